@@ -7,6 +7,7 @@ packages=(
     libopenmpi-dev openmpi-bin
     libgrpc-dev grpc-proto libprotobuf-c-dev protobuf-compiler protobuf-c-compiler
     libjansson-dev libpcre2-dev libutf8proc-dev liburing-dev libmicrohttpd-dev libcmocka-dev
+    libxxhash-dev
     libsndfile1-dev libsoxr-dev libmpg123-dev
     "$@"
 )
