@@ -49,6 +49,9 @@ typedef struct {
     /* GL_NO_LOGPROBS, or the number of alternatives: at most GL_MAX_TOP_LOGPROBS and the
      * vocabulary's size. */
     int32_t logprobs, prompt_logprobs;
+    /* Requests share cached prefixes only if this is equal. It is a hash of the caller's
+     * credentials and the request's cache_salt. */
+    uint8_t cache_scope[32];
     gl_clip_request clip;
     gl_request_share share;
 } gl_request;

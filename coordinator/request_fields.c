@@ -44,6 +44,7 @@ static const field_rule rules[] = {
     {"logprobs", "an integer from 0 to 20", 0, GL_MAX_TOP_LOGPROBS},
     {"prompt_logprobs", "an integer from 0 to 20", 0, GL_MAX_TOP_LOGPROBS},
     {"adapter", "a string: the name of an adapter that --lora loaded", 0, 0},
+    {"cache_salt", "a string", 0, 0},
 };
 
 gl_status gl_field_refuse(const char *name, const char *label, const char *shown, gl_error *err) {
@@ -137,6 +138,7 @@ gl_status gl_fields_check(const gl_api_request *request, gl_error *err) {
             GL_TRY(check_range(request, rule, err));
     GL_TRY(check_text("id", request->id, GL_MAX_ID_BYTES, err));
     GL_TRY(check_text("adapter", request->adapter, GL_MAX_ID_BYTES, err));
+    GL_TRY(check_text("cache_salt", request->cache_salt, GL_MAX_ID_BYTES, err));
     if (request->prompt_set_case)
         GL_TRY(check_text("prompt", request->prompt, GL_MAX_PROMPT_BYTES, err));
     GL_TRY(check_count("messages", request->n_messages, GL_MAX_MESSAGES, err));

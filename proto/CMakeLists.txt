@@ -8,7 +8,7 @@ find_program(PROTOC_GEN_C protoc-gen-c REQUIRED)
 file(GLOB sources CONFIGURE_DEPENDS *.c)
 file(GLOB protos CONFIGURE_DEPENDS *.proto)
 set(generated ${PROJECT_BINARY_DIR}/generated)
-set(users_text "id|prompt|stop|text|adapter|role|content|chat_template_kwargs")
+set(users_text "id|prompt|stop|text|adapter|role|content|chat_template_kwargs|cache_salt")
 foreach(proto ${protos})
   get_filename_component(name ${proto} NAME_WE)
   # protobuf-c ends a string at its first NUL. So the C binding sees users' text as `bytes`,
