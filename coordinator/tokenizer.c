@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <sys/stat.h>
 
+#include "base/digest.h"
 #include "base/json.h"
 #include "base/memory.h"
 #include "coordinator/chat.h"
@@ -28,6 +29,7 @@ struct gl_tokenizer {
     gl_text_buffer token_bytes; /* all tokens, end to end */
     span *tokens;               /* by id */
     size_t token_count;
+    uint64_t vocabulary_digest; /* a sum, so that the order of the keys does not count */
 };
 
 static void set_token(gl_tokenizer *tokenizer, size_t id, gl_text name) {
@@ -52,6 +54,7 @@ static gl_status read_vocabulary(gl_tokenizer *tokenizer, json_t *vocabulary, gl
         if (gl_part_id(value) < 0)
             return gl_fail(err, GL_INVALID_ARGUMENT, "the token \"%s\" has no valid id", name);
         set_token(tokenizer, gl_part_id(value), gl_text_of_string(name));
+        tokenizer->vocabulary_digest += gl_digest_string(gl_part_id(value), name);
     }
     return GL_OK;
 }
@@ -228,6 +231,26 @@ gl_status gl_tokenizer_encode(const gl_tokenizer *tokenizer, gl_text text, int32
 
 size_t gl_tokenizer_leading_count(const gl_tokenizer *tokenizer) {
     return tokenizer->leading_ids.count;
+}
+
+uint64_t gl_tokenizer_digest(const gl_tokenizer *tokenizer) {
+    if (!tokenizer)
+        return 0;
+    uint64_t digest = tokenizer->vocabulary_digest;
+    digest = gl_added_tokens_digest(digest, &tokenizer->raw_tokens);
+    digest = gl_added_tokens_digest(digest, &tokenizer->normalized_tokens);
+    for (size_t id = 0; id < tokenizer->token_count; id++) {
+        gl_text text = gl_tokenizer_token(tokenizer, (int32_t)id);
+        if (text.size)
+            digest = gl_digest_bytes(digest + id, text.bytes, text.size);
+    }
+    if (tokenizer->pieces_only)
+        return digest;
+    for (size_t i = 0; i < tokenizer->leading_ids.count; i++)
+        digest = gl_digest_number(digest, tokenizer->leading_ids.items[i]);
+    digest = gl_normalizer_digest(digest, tokenizer->normalizer);
+    digest = gl_splitter_digest(digest, tokenizer->splitter);
+    return gl_bpe_digest(digest, tokenizer->bpe);
 }
 
 const gl_chat *gl_tokenizer_chat(const gl_tokenizer *tokenizer) {

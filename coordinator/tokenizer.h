@@ -23,6 +23,9 @@ gl_status gl_tokenizer_encode(const gl_tokenizer *tokenizer, gl_text text, int32
                               size_t *count, gl_error *err);
 /* How many of a prompt's ids are those leading tokens. */
 size_t gl_tokenizer_leading_count(const gl_tokenizer *tokenizer);
+/* A hash of all that decides ids and text, but for the chat template. How the files spell it does
+ * not count, and result files keep it, so it must be the same in every release. NULL gives 0. */
+uint64_t gl_tokenizer_digest(const gl_tokenizer *tokenizer);
 /* The chat template that was beside the file; see chat.h. */
 const struct gl_chat *gl_tokenizer_chat(const gl_tokenizer *tokenizer);
 /* The bytes that `id` adds to generated text, which need not be whole UTF-8. They are empty for a

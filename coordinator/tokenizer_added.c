@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <utf8proc.h>
 
+#include "base/digest.h"
 #include "base/memory.h"
 #include "coordinator/tokenizer_parts.h"
 
@@ -27,6 +28,16 @@ void gl_added_tokens_clear(gl_added_tokens *set) {
         free(set->tokens[i].content.bytes);
     free(set->tokens);
     *set = (gl_added_tokens){0};
+}
+
+uint64_t gl_added_tokens_digest(uint64_t digest, const gl_added_tokens *set) {
+    for (size_t i = 0; i < set->count; i++) {
+        const gl_added_token *token = &set->tokens[i];
+        int32_t traits[] = {token->id, token->single_word, token->lstrip, token->rstrip};
+        digest = gl_digest_bytes(digest, token->content.bytes, token->content.size);
+        digest = gl_digest_bytes(digest, traits, sizeof traits);
+    }
+    return gl_digest_number(digest, set->count);
 }
 
 /* The first token of [low, high) whose byte at `depth` is at least `byte`. */

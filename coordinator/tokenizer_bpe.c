@@ -1,6 +1,7 @@
 /* Byte-pair encoding: a word starts as bytes, and the best-ranked pair merges until none can. */
 #include <stdlib.h>
 
+#include "base/digest.h"
 #include "base/memory.h"
 #include "base/random.h"
 #include "coordinator/tokenizer_parts.h"
@@ -142,6 +143,15 @@ void gl_bpe_destroy(gl_bpe *bpe) {
     if (bpe)
         free(bpe->merges);
     free(bpe);
+}
+
+/* The merges' hashes are summed, so that their places in the table do not count. */
+uint64_t gl_bpe_digest(uint64_t digest, const gl_bpe *bpe) {
+    uint64_t traits[] = {0, (uint64_t)bpe->unknown_id, bpe->fuse_unknown, bpe->ignore_merges};
+    for (const merge *entry = bpe->merges; entry <= bpe->merges + bpe->mask; entry++)
+        if (entry->rank)
+            traits[0] += gl_digest_number(entry->rank, (uint64_t)entry->left << 32 | entry->right);
+    return gl_digest_bytes(digest, traits, sizeof traits);
 }
 
 /* A word is a linked list of symbols. A symbol that merged into its left neighbour has id -1. */

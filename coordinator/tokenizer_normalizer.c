@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <utf8proc.h>
 
+#include "base/digest.h"
 #include "base/memory.h"
 #include "coordinator/tokenizer_parts.h"
 
@@ -44,6 +45,14 @@ void gl_normalizer_destroy(gl_normalizer *normalizer) {
     if (normalizer)
         free(normalizer->forms.items);
     free(normalizer);
+}
+
+uint64_t gl_normalizer_digest(uint64_t digest, const gl_normalizer *normalizer) {
+    for (size_t i = 0; i < normalizer->forms.count; i++)
+        for (size_t kind = 0; kind < GL_COUNT(kinds); kind++)
+            if ((int32_t)kinds[kind].form == normalizer->forms.items[i])
+                digest = gl_digest_string(digest, kinds[kind].type);
+    return digest;
 }
 
 static gl_int_list expand(gl_text text, utf8proc_option_t form) {

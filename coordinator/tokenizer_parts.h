@@ -1,7 +1,7 @@
 /* tokenizer_parts.h: the four parts of a tokenizer, in the order that text meets them.
  * Each is read from its own key of tokenizer.json (NULL if absent) and may point into that JSON.
  * Each destroy accepts NULL, and must be called after a failed read too. All text is valid UTF-8.
- */
+ * Each digest function adds what the part does to a hash; see base/digest.h. */
 #ifndef GL_TOKENIZER_PARTS_H
 #define GL_TOKENIZER_PARTS_H
 #include <jansson.h>
@@ -30,6 +30,7 @@ typedef struct {
 void gl_added_tokens_add(gl_added_tokens *set, gl_added_token token);
 void gl_added_tokens_sort(gl_added_tokens *set);
 void gl_added_tokens_clear(gl_added_tokens *set);
+uint64_t gl_added_tokens_digest(uint64_t digest, const gl_added_tokens *set);
 /* Adds each token found to `ids`, and gives the text between tokens to `sink`. */
 gl_status gl_added_tokens_cut(const gl_added_tokens *set, gl_text text, gl_int_list *ids,
                               gl_piece_sink sink, void *context, gl_error *err);
@@ -37,6 +38,7 @@ gl_status gl_added_tokens_cut(const gl_added_tokens *set, gl_text text, gl_int_l
 typedef struct gl_normalizer gl_normalizer;
 gl_status gl_normalizer_read(const json_t *json, gl_normalizer **out, gl_error *err);
 void gl_normalizer_destroy(gl_normalizer *normalizer);
+uint64_t gl_normalizer_digest(uint64_t digest, const gl_normalizer *normalizer);
 /* The caller frees the result. */
 gl_text_buffer gl_normalize(const gl_normalizer *normalizer, gl_text text);
 
@@ -44,12 +46,14 @@ gl_text_buffer gl_normalize(const gl_normalizer *normalizer, gl_text text);
 typedef struct gl_splitter gl_splitter;
 gl_status gl_splitter_read(const json_t *json, gl_splitter **out, gl_error *err);
 void gl_splitter_destroy(gl_splitter *splitter);
+uint64_t gl_splitter_digest(uint64_t digest, const gl_splitter *splitter);
 gl_status gl_split(const gl_splitter *splitter, gl_text text, gl_piece_sink sink, void *context,
                    gl_error *err);
 
 typedef struct gl_bpe gl_bpe;
 gl_status gl_bpe_read(const json_t *json, gl_bpe **out, gl_error *err);
 void gl_bpe_destroy(gl_bpe *bpe);
+uint64_t gl_bpe_digest(uint64_t digest, const gl_bpe *bpe);
 /* Adds the word's tokens to `ids`, in time n log n. */
 void gl_bpe_encode(const gl_bpe *bpe, gl_text word, gl_int_list *ids);
 /* Appends the bytes that a token's name in the vocabulary stands for. */

@@ -4,6 +4,7 @@
 #include <pcre2.h>
 #include <stdlib.h>
 
+#include "base/digest.h"
 #include "base/memory.h"
 #include "coordinator/tokenizer_parts.h"
 
@@ -26,6 +27,7 @@ static const behavior behaviors[] = {
 
 typedef struct {
     pcre2_code *pattern; /* NULL leaves the text whole */
+    uint64_t source;     /* a digest of the pattern as the file has it */
     const behavior *behavior;
     bool invert, add_space;
 } step;
@@ -99,6 +101,7 @@ static gl_status compile(step *out, const char *pattern, uint32_t options, gl_er
 
 static gl_status compile_regex(step *out, const char *source, gl_error *err) {
     gl_text_buffer pattern = {0};
+    out->source = gl_digest_string(0, source);
     gl_status status = translate(source, &pattern, err);
     if (status == GL_OK)
         status = compile(out, pattern.bytes, PCRE2_UCP | PCRE2_MULTILINE, err);
@@ -122,6 +125,7 @@ static gl_status read_split(step *out, const json_t *json, gl_error *err) {
     const json_t *pattern = json_object_get(json, "pattern");
     if (*gl_part_string(pattern, "Regex"))
         return compile_regex(out, gl_part_string(pattern, "Regex"), err);
+    out->source = gl_digest_json(0, pattern);
     if (*gl_part_string(pattern, "String"))
         return compile(out, gl_part_string(pattern, "String"), PCRE2_LITERAL, err);
     return gl_fail(err, GL_INVALID_ARGUMENT, "a Split has no pattern");
@@ -174,6 +178,15 @@ void gl_splitter_destroy(gl_splitter *splitter) {
     pcre2_match_context_free(splitter->limits);
     free(splitter->steps);
     free(splitter);
+}
+
+uint64_t gl_splitter_digest(uint64_t digest, const gl_splitter *splitter) {
+    for (const step *at = splitter->steps; at < splitter->steps + splitter->count; at++) {
+        uint64_t traits[] = {at->source, at->invert, at->add_space};
+        digest = gl_digest_bytes(digest, traits, sizeof traits);
+        digest = gl_digest_string(digest, at->behavior->name);
+    }
+    return digest;
 }
 
 /* One call of gl_split. */
