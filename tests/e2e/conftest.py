@@ -34,7 +34,13 @@ def pytest_collection_modifyitems(config, items):
 
 
 def descendants():
-    return {child for child in psutil.Process().children(recursive=True) if is_alive(child)}
+    """A server's decoders count only once it has ended, since it starts them on demand."""
+    me, found = psutil.Process(), set()
+    for child in me.children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if is_alive(child) and (child.name() != "gramline-decode" or child.ppid() == me.pid):
+                found.add(child)
+    return found
 
 
 @contextlib.contextmanager
