@@ -151,7 +151,7 @@ static gl_status get_model_info(gl_rpc_call *call, const gl_inference *service, 
 static const gl_method methods[] = {
     {"Generate", .handle = generate},
     {"GetStatus", .handle = get_status, .while_draining = true},
-    {"GetModelInfo", .handle = get_model_info},
+    {"GetModelInfo", .handle = get_model_info, .while_draining = true},
     {0},
 };
 
