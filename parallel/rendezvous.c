@@ -126,20 +126,23 @@ static gl_control *hear_caller(gl_rendezvous *place, size_t slot, gl_from_worker
 }
 
 gl_control *gl_rendezvous_accept(gl_rendezvous *place, int timeout_ms, gl_from_worker **join) {
-    struct pollfd fds[MAX_CALLERS + 1];
+    /* Only open links are listed, since poll refuses a list longer than the limit on open files. */
+    struct pollfd fds[1 + MAX_CALLERS] = {{.fd = place->listener, .events = POLLIN}};
+    size_t slots[1 + MAX_CALLERS], count = 1;
     *join = NULL;
-    for (size_t i = 0; i < MAX_CALLERS; i++)
-        fds[i] =
-            place->callers[i] ? gl_control_interest(place->callers[i]) : (struct pollfd){.fd = -1};
-    fds[MAX_CALLERS] = (struct pollfd){.fd = place->listener, .events = POLLIN};
-    if (poll(fds, GL_COUNT(fds), timeout_ms) < 1)
+    for (size_t slot = 0; slot < MAX_CALLERS; slot++)
+        if (place->callers[slot]) {
+            slots[count] = slot;
+            fds[count++] = gl_control_interest(place->callers[slot]);
+        }
+    if (poll(fds, count, timeout_ms) < 1)
         return NULL;
-    for (size_t i = 0; i < MAX_CALLERS; i++) {
-        gl_control *link = fds[i].revents ? hear_caller(place, i, join) : NULL;
+    for (size_t i = 1; i < count; i++) {
+        gl_control *link = fds[i].revents ? hear_caller(place, slots[i], join) : NULL;
         if (link)
             return link;
     }
-    if (fds[MAX_CALLERS].revents)
+    if (fds[0].revents)
         greet_caller(place);
     return NULL;
 }
