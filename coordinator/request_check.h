@@ -10,6 +10,8 @@ typedef struct {
     gl_api_request defaults; /* max_tokens and every sampling field but the seed are set */
     /* What all of a server's calls share: places for requests, and bytes. NULL without a server. */
     gl_quota *queue, *memory;
+    /* A hash of the caller's credentials, which scopes the prefix cache. Zero without a server. */
+    uint8_t caller[32];
 } gl_request_rules;
 
 /* Takes them from the generation_config.json in a model's folder, if it has one. */

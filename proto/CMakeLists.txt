@@ -1,5 +1,6 @@
 pkg_check_modules(PROTOBUF_C REQUIRED IMPORTED_TARGET libprotobuf-c)
-pkg_check_modules(CRYPTO REQUIRED IMPORTED_TARGET libcrypto)
+pkg_check_modules(CRYPTO REQUIRED IMPORTED_TARGET openssl)
+pkg_check_modules(ZLIB REQUIRED IMPORTED_TARGET zlib)
 find_library(GRPC_LIBRARY grpc REQUIRED)
 find_library(GPR_LIBRARY gpr REQUIRED)
 find_program(PROTOC protoc REQUIRED)
@@ -47,4 +48,4 @@ list(APPEND sources ${generated}/proto/descriptor_set.c)
 add_library(gl_proto STATIC ${sources})
 target_include_directories(gl_proto SYSTEM PUBLIC ${generated})
 target_link_libraries(gl_proto PUBLIC gl_base PkgConfig::PROTOBUF_C PkgConfig::CRYPTO
-  ${GRPC_LIBRARY} ${GPR_LIBRARY})
+  PkgConfig::ZLIB ${GRPC_LIBRARY} ${GPR_LIBRARY})
