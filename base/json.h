@@ -7,7 +7,8 @@
 
 #include "base/status.h"
 
-/* Reads a file that holds one object. A missing file is GL_NOT_FOUND. Release with json_decref. */
+/* Reads a file that holds one object, in JSON as Python writes it: NaN and the infinities arrive as
+ * strings. A missing file is GL_NOT_FOUND. Release with json_decref. */
 gl_status gl_json_load(const char *path, json_t **out, gl_error *err);
 /* NULL where the field is absent or null, or `object` is no object. */
 json_t *gl_json_field(const json_t *object, const char *key);

@@ -4,8 +4,10 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -13,7 +15,9 @@
 #include "base/memory.h"
 #include "model/quantize.h"
 
-enum { MAX_HEADER_BYTES = 100 << 20, CONVERT_BYTES = 64 << 10 };
+enum { MAX_HEADER_BYTES = 100 << 20, CONVERT_BYTES = 64 << 10, SPARE_DESCRIPTORS = 64 };
+
+static _Atomic uint64_t bytes_read;
 
 static const struct {
     const char *name;
@@ -47,7 +51,12 @@ static gl_status read_exactly(const gl_shard *shard, uint64_t offset, size_t byt
         else if (errno != EINTR)
             return gl_fail(err, GL_DATA_LOSS, "%s", strerror(errno));
     }
+    atomic_fetch_add_explicit(&bytes_read, bytes, memory_order_relaxed);
     return GL_OK;
+}
+
+uint64_t gl_checkpoint_bytes_read(void) {
+    return atomic_load_explicit(&bytes_read, memory_order_relaxed);
 }
 
 /* Whether `array` holds at most `capacity` integers, none negative. */
@@ -165,6 +174,8 @@ static gl_status open_shard(gl_checkpoint *checkpoint, const char *folder, const
     if (shard->descriptor < 0 || fstat(shard->descriptor, &file) != 0)
         return gl_fail(err, errno == ENOENT ? GL_NOT_FOUND : GL_FAILED_PRECONDITION,
                        "cannot read %s: %s", shard->path, strerror(errno));
+    if (!S_ISREG(file.st_mode))
+        return gl_fail(err, GL_INVALID_ARGUMENT, "%s is not a regular file", shard->path);
     json_t *header = NULL;
     uint64_t data_start = 0, file_bytes = (uint64_t)file.st_size;
     gl_status status = read_header(shard, file_bytes, &header, &data_start, err);
@@ -174,48 +185,23 @@ static gl_status open_shard(gl_checkpoint *checkpoint, const char *folder, const
     return status == GL_OK ? GL_OK : gl_fail_within(err, "%s", shard->path);
 }
 
-/* Adds the index's file names to `files`, as keys. */
-static gl_status list_indexed_files(json_t *index, json_t *files, gl_error *err) {
-    json_t *map = json_object_get(index, "weight_map"), *value;
-    if (json_object_size(map) == 0)
-        return gl_fail(err, GL_DATA_LOSS, "it has no weight_map");
-    const char *tensor;
-    json_object_foreach(map, tensor, value) {
-        const char *file = json_string_value(value);
-        if (!file || !*file || strchr(file, '/'))
-            return gl_fail(err, GL_DATA_LOSS, "tensor %s must map to a file of this folder",
-                           tensor);
-        json_object_set_new(files, file, json_null());
-    }
-    return GL_OK;
-}
-
-static gl_status list_files(const char *folder, json_t *files, gl_error *err) {
-    char *index_path = gl_format("%s/" GL_CHECKPOINT_INDEX, folder);
-    char *single_path = gl_format("%s/model.safetensors", folder);
-    json_t *index = NULL;
-    gl_status status = GL_OK;
-    /* The single file wins, as in transformers, which leaves the old index when it saves one. */
-    if (access(single_path, F_OK) == 0) {
-        json_object_set_new(files, "model.safetensors", json_null());
-    } else if (access(index_path, F_OK) == 0) {
-        status = gl_json_load(index_path, &index, err);
-        if (status == GL_OK && list_indexed_files(index, files, err) != GL_OK)
-            status = gl_fail_within(err, "%s", index_path);
-    } else {
-        status = gl_fail(err, GL_NOT_FOUND,
-                         "%s has neither model.safetensors nor " GL_CHECKPOINT_INDEX
-                         "; --random-weights runs without them",
-                         folder);
-    }
-    json_decref(index);
-    free(index_path);
-    free(single_path);
-    return status;
+/* Every shard stays open, so a large set gets descriptors beyond those that the process had. */
+static gl_status allow_shards(const char *folder, size_t count, gl_error *err) {
+    struct rlimit files;
+    if (getrlimit(RLIMIT_NOFILE, &files) != 0 || count <= files.rlim_cur / 4)
+        return GL_OK;
+    files.rlim_cur = GL_MIN(files.rlim_cur + count, files.rlim_max);
+    if (count + SPARE_DESCRIPTORS <= files.rlim_cur && setrlimit(RLIMIT_NOFILE, &files) == 0)
+        return GL_OK;
+    return gl_fail(err, GL_RESOURCE_EXHAUSTED,
+                   "%s has %zu shards, which stay open, but the limit on open files is %ju; raise "
+                   "it with `ulimit -n`",
+                   folder, count, (uintmax_t)files.rlim_max);
 }
 
 static gl_status open_shards(gl_checkpoint *checkpoint, const char *folder, json_t *files,
                              gl_error *err) {
+    GL_TRY(allow_shards(folder, json_object_size(files), err));
     checkpoint->shards = gl_alloc(json_object_size(files), sizeof *checkpoint->shards);
     for (void *file = json_object_iter(files); file; file = json_object_iter_next(files, file))
         GL_TRY(open_shard(checkpoint, folder, json_object_iter_key(file), err));
@@ -233,8 +219,8 @@ static gl_status open_shards(gl_checkpoint *checkpoint, const char *folder, json
 gl_status gl_checkpoint_open_file(const char *folder, const char *name, gl_checkpoint **out,
                                   gl_error *err) {
     *out = gl_alloc(1, sizeof **out);
-    json_t *files = name ? json_pack("{s:n}", name) : json_object();
-    gl_status status = name ? GL_OK : list_files(folder, files, err);
+    json_t *files = json_object();
+    gl_status status = gl_list_weight_files(folder, name, files, err);
     if (status == GL_OK)
         status = open_shards(*out, folder, files, err);
     json_decref(files);
@@ -267,6 +253,24 @@ void gl_checkpoint_close(gl_checkpoint *checkpoint) {
 const gl_stored_tensor *gl_checkpoint_find(const gl_checkpoint *checkpoint, const char *name) {
     gl_stored_tensor wanted = {.name = (char *)name};
     return bsearch(&wanted, checkpoint->tensors, checkpoint->tensor_count, sizeof wanted, by_name);
+}
+
+bool gl_checkpoint_has_prefix(const gl_checkpoint *checkpoint, const char *prefix) {
+    for (size_t i = 0; i < checkpoint->tensor_count; i++)
+        if (strncmp(checkpoint->tensors[i].name, prefix, strlen(prefix)) == 0)
+            return true;
+    return false;
+}
+
+void gl_checkpoint_rename(gl_checkpoint *checkpoint, const char *from, const char *to) {
+    for (size_t i = 0; i < checkpoint->tensor_count; i++) {
+        char *name = checkpoint->tensors[i].name;
+        if (strncmp(name, from, strlen(from)) == 0) {
+            checkpoint->tensors[i].name = gl_format("%s%s", to, name + strlen(from));
+            free(name);
+        }
+    }
+    qsort(checkpoint->tensors, checkpoint->tensor_count, sizeof *checkpoint->tensors, by_name);
 }
 
 static float f16_to_f32(uint16_t half) {

@@ -3,8 +3,7 @@
 #define GL_CHECKPOINT_H
 #include "base/dtype.h"
 #include "base/status.h"
-
-#define GL_CHECKPOINT_INDEX "model.safetensors.index.json"
+#include "model/weight_files.h"
 
 enum { GL_MAX_DIMS = 8 };
 
@@ -32,8 +31,8 @@ typedef struct {
     uint64_t offset, bytes; /* in the shard's file */
 } gl_stored_tensor;
 
-/* Immutable once open. The tensors are sorted by name. Each lies within its file, overlaps no
- * other, and has the bytes that its shape needs unless its type is GL_STORED_OTHER. */
+/* Immutable once its model is open. The tensors are sorted by name. Each lies within its file,
+ * overlaps no other, and has the bytes that its shape needs unless its type is GL_STORED_OTHER. */
 typedef struct {
     gl_shard *shards;
     gl_stored_tensor *tensors;
@@ -42,13 +41,16 @@ typedef struct {
 
 /* Reads the headers only. On failure *out is NULL. */
 gl_status gl_checkpoint_open(const char *folder, gl_checkpoint **out, gl_error *err);
-/* The same for one file of the folder, whatever its name. A NULL name finds the model's files. */
+/* The same for one file or index of the folder. A NULL name finds the model's files. */
 gl_status gl_checkpoint_open_file(const char *folder, const char *name, gl_checkpoint **out,
                                   gl_error *err);
 /* Accepts NULL. */
 void gl_checkpoint_close(gl_checkpoint *checkpoint);
 /* NULL if there is none of that name. */
 const gl_stored_tensor *gl_checkpoint_find(const gl_checkpoint *checkpoint, const char *name);
+bool gl_checkpoint_has_prefix(const gl_checkpoint *checkpoint, const char *prefix);
+/* Names that start with `from` get `to` in its place. No name may start with `to` yet. */
+void gl_checkpoint_rename(gl_checkpoint *checkpoint, const char *from, const char *to);
 /* Reads `count` elements from element `first` on, as gl_convert_stored gives them. Any thread may
  * call these. */
 gl_status gl_checkpoint_read(const gl_stored_tensor *tensor, uint64_t first, size_t count,
@@ -56,6 +58,9 @@ gl_status gl_checkpoint_read(const gl_stored_tensor *tensor, uint64_t first, siz
 /* `offset` counts from the tensor's start. */
 gl_status gl_checkpoint_read_bytes(const gl_stored_tensor *tensor, uint64_t offset, size_t bytes,
                                    void *out, gl_error *err);
+
+/* All that this process has read of any checkpoint, which shows that a load is moving. */
+uint64_t gl_checkpoint_bytes_read(void);
 
 size_t gl_stored_size(gl_stored_type type);
 /* BF16, F16 or F32 elements, at any alignment, to GL_BF16 or GL_F32; or FP8 ones to GL_FP8. */

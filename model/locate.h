@@ -1,4 +1,4 @@
-/* locate.h: finds a model on this host. */
+/* locate.h: finds a model or an adapter on this host. */
 #ifndef GL_LOCATE_H
 #define GL_LOCATE_H
 #include "base/status.h"
