@@ -1,19 +1,21 @@
 #include "model/adapter.h"
 
-#include <errno.h>
 #include <math.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "base/memory.h"
 #include "model/adapter_config.h"
+#include "model/locate.h"
 #include "model/tensor_check.h"
 
+#define CONFIG_FILE "adapter_config.json"
 #define WEIGHTS_FILE "adapter_model.safetensors"
 #define PEFT_PREFIX "base_model.model."
 #define DOWN_SUFFIX ".lora_A.weight"
 #define UP_SUFFIX ".lora_B.weight"
 
-enum { MAX_NAME_BYTES = 128 };
+enum { MAX_NAME_BYTES = 128, COMPARED_VALUES = 8192 };
 
 typedef struct {
     char *folder;
@@ -85,10 +87,9 @@ static gl_status refuse_target(const char *what, const char *name, gl_error *err
         what, name);
 }
 
-static gl_status find_half(const adapter *item, const char *module, const char *suffix,
-                           uint64_t rows, uint32_t cols, const gl_stored_tensor **out,
-                           gl_error *err) {
-    gl_tensor half = gl_linear_tensor(rows, cols, 1, PEFT_PREFIX "%s%s", module, suffix);
+static gl_status find_half(const adapter *item, const char *stem, const char *suffix, uint64_t rows,
+                           uint32_t cols, const gl_stored_tensor **out, gl_error *err) {
+    gl_tensor half = gl_linear_tensor(rows, cols, 1, "%s%s", stem, suffix);
     half.f32 = true; /* any type but FP8 */
     return gl_find_tensor(item->weights, &half, out, err);
 }
@@ -98,14 +99,64 @@ static bool has_suffix(const char *name, const char *suffix) {
            strcmp(name + strlen(name) - strlen(suffix), suffix) == 0;
 }
 
-/* Adds the LoRA of which `name` is one half, unless the other half did. */
-static gl_status add_lora(gl_model *model, adapter *item, const json_t *modules, const char *name,
-                          gl_error *err) {
-    size_t prefix = strlen(PEFT_PREFIX), affixes = prefix + strlen(DOWN_SUFFIX);
-    if (strncmp(name, PEFT_PREFIX, prefix) != 0 || strlen(name) <= affixes ||
-        !(has_suffix(name, DOWN_SUFFIX) || has_suffix(name, UP_SUFFIX)))
-        return refuse_target("tensor", name, err);
-    gl_tensor_name module = gl_name("%.*s", (int)(strlen(name) - affixes), name + prefix);
+static const char *without_prefix(const char *name) {
+    return strncmp(name, PEFT_PREFIX, strlen(PEFT_PREFIX)) == 0 ? name + strlen(PEFT_PREFIX) : name;
+}
+
+static bool is_real(const gl_stored_tensor *tensor) {
+    return tensor->type == GL_STORED_BF16 || tensor->type == GL_STORED_F16 ||
+           tensor->type == GL_STORED_F32;
+}
+
+static gl_status compare_values(const gl_stored_tensor *a, const gl_stored_tensor *b, bool *same,
+                                gl_error *err) {
+    *same = is_real(a) && is_real(b) && a->dims == b->dims &&
+            memcmp(a->shape, b->shape, a->dims * sizeof *a->shape) == 0;
+    uint64_t count = *same ? a->bytes / gl_stored_size(a->type) : 0;
+    for (uint64_t first = 0; first < count && *same; first += COMPARED_VALUES) {
+        _Alignas(float) char values[2][COMPARED_VALUES * sizeof(float)];
+        size_t chunk = GL_MIN(count - first, COMPARED_VALUES);
+        GL_TRY(gl_checkpoint_read(a, first, chunk, GL_F32, values[0], err));
+        GL_TRY(gl_checkpoint_read(b, first, chunk, GL_F32, values[1], err));
+        *same = memcmp(values[0], values[1], chunk * sizeof(float)) == 0;
+    }
+    return GL_OK;
+}
+
+/* PEFT may save the embedding and the head beside the LoRAs, and loads them over the model's. */
+static gl_status check_saved_weight(const gl_model *model, const gl_stored_tensor *saved,
+                                    gl_error *err) {
+    gl_tensor_name key = module_key(without_prefix(saved->name));
+    bool head = strcmp(key.text, "lm_head") == 0, same = false;
+    if (!model->checkpoint || (!head && strcmp(key.text, "model.embed_tokens") != 0))
+        return refuse_target("tensor", saved->name, err);
+    /* A head that the checkpoint lacks is tied to the embedding. */
+    static const char *const names[] = {"lm_head.weight", "model.embed_tokens.weight",
+                                        "model.language_model.embed_tokens.weight"};
+    const gl_stored_tensor *own = NULL;
+    for (size_t i = head ? 0 : 1; i < GL_COUNT(names) && !own; i++)
+        own = gl_checkpoint_find(model->checkpoint, names[i]);
+    if (own)
+        GL_TRY(compare_values(saved, own, &same, err));
+    if (same)
+        return GL_OK;
+    return gl_fail(err, GL_UNIMPLEMENTED,
+                   "tensor %s differs from the model's, and replacing that is not supported; save "
+                   "the result of PEFT's merge_and_unload, and run that",
+                   saved->name);
+}
+
+/* Adds the LoRA of which `tensor` is one half, unless the other half did. */
+static gl_status add_lora(gl_model *model, adapter *item, const json_t *modules,
+                          const gl_stored_tensor *tensor, gl_error *err) {
+    const char *name = tensor->name;
+    /* An adapter of the multimodal model may have LoRAs for the vision tower too. */
+    if (gl_is_extra_tensor(model->family, without_prefix(name)))
+        return GL_OK;
+    if (!has_suffix(name, DOWN_SUFFIX) && !has_suffix(name, UP_SUFFIX))
+        return check_saved_weight(model, tensor, err);
+    gl_tensor_name stem = gl_name("%.*s", (int)(strlen(name) - strlen(DOWN_SUFFIX)), name);
+    gl_tensor_name module = gl_name("%s", without_prefix(stem.text));
     gl_tensor_name key = module_key(module.text);
     const json_t *target = json_object_get(modules, key.text);
     if (!target)
@@ -113,6 +164,10 @@ static gl_status add_lora(gl_model *model, adapter *item, const json_t *modules,
                        module.text);
     if (adapting_of(target) == GL_NOT_ADAPTED)
         return refuse_target("the target", module.text, err);
+    bool targeted = false;
+    GL_TRY(gl_adapter_targets(item->config, module.text, &targeted, err));
+    if (!targeted)
+        return GL_OK;
     const json_t *place = json_object_get(item->places, key.text);
     if (place) {
         const gl_lora *known = &item->loras[json_integer_value(place)];
@@ -123,9 +178,9 @@ static gl_status add_lora(gl_model *model, adapter *item, const json_t *modules,
     size_t count = json_object_size(item->places);
     gl_lora *lora = &item->loras[count];
     GL_TRY(gl_lora_settings(item->config, module.text, &lora->rank, &lora->scale, err));
-    GL_TRY(find_half(item, module.text, DOWN_SUFFIX, lora->rank, (uint32_t)module_field(target, 1),
+    GL_TRY(find_half(item, stem.text, DOWN_SUFFIX, lora->rank, (uint32_t)module_field(target, 1),
                      &lora->down, err));
-    GL_TRY(find_half(item, module.text, UP_SUFFIX, (uint64_t)module_field(target, 0), lora->rank,
+    GL_TRY(find_half(item, stem.text, UP_SUFFIX, (uint64_t)module_field(target, 0), lora->rank,
                      &lora->up, err));
     json_object_set_new(item->places, key.text, json_integer((json_int_t)count));
     model->info.split_by_adapter |= adapting_of(target) == GL_ADAPTED_MERGED;
@@ -160,10 +215,8 @@ static gl_status check_listed_targets(const adapter *item, json_t *modules, gl_e
 }
 
 static gl_status read_files(adapter *item, const char *folder, gl_error *err) {
-    item->folder = realpath(folder, NULL);
-    if (!item->folder)
-        return gl_fail(err, GL_NOT_FOUND, "cannot open %s: %s", folder, strerror(errno));
-    char *config = gl_format("%s/adapter_config.json", item->folder);
+    GL_TRY(gl_locate_model(folder, &item->folder, err));
+    char *config = gl_format("%s/" CONFIG_FILE, item->folder);
     gl_status status = gl_json_load(config, &item->config, err);
     if (status == GL_OK && gl_check_adapter_config(item->config, err) != GL_OK)
         status = gl_fail_within(err, "%s", config);
@@ -178,8 +231,13 @@ static gl_status open_adapter(gl_model *model, adapter *item, const char *folder
     item->places = json_object();
     item->loras = gl_alloc(item->weights->tensor_count, sizeof *item->loras);
     for (size_t i = 0; i < item->weights->tensor_count; i++)
-        GL_TRY(add_lora(model, item, modules, item->weights->tensors[i].name, err));
-    return gl_targets_are_filtered(item->config) ? GL_OK : check_listed_targets(item, modules, err);
+        GL_TRY(add_lora(model, item, modules, &item->weights->tensors[i], err));
+    if (!gl_targets_are_filtered(item->config))
+        GL_TRY(check_listed_targets(item, modules, err));
+    if (json_object_size(item->places) == 0)
+        return gl_fail(err, GL_INVALID_ARGUMENT,
+                       "it has no LoRA that its target_modules apply to this model");
+    return GL_OK;
 }
 
 static gl_status check_name(const gl_adapters *adapters, const char *name, gl_error *err) {
@@ -220,6 +278,51 @@ gl_status gl_open_adapters(gl_model *model, gl_error *err) {
     gl_status status = open_each(model, modules, err);
     json_decref(modules);
     return status;
+}
+
+static bool has_file(const char *folder, const char *name) {
+    char *path = gl_format("%s/%s", folder, name);
+    bool found = access(path, F_OK) == 0;
+    free(path);
+    return found;
+}
+
+static bool is_given_as_adapter(const gl_model_info *info) {
+    bool given = false;
+    for (uint32_t i = 0; i < info->options.adapter_count && !given; i++) {
+        char *folder = NULL;
+        gl_error ignored; /* opening the adapter reports it */
+        given = gl_locate_model(info->options.adapters[i].folder, &folder, &ignored) == GL_OK &&
+                strcmp(folder, info->folder) == 0;
+        free(folder);
+    }
+    return given;
+}
+
+gl_status gl_refuse_adapter_as_model(const gl_model_info *info, gl_error *err) {
+    const char *folder = info->folder;
+    if (!has_file(folder, CONFIG_FILE))
+        return GL_OK;
+    if (has_file(folder, "config.json")) {
+        if (is_given_as_adapter(info))
+            return GL_OK;
+        return gl_fail(err, GL_FAILED_PRECONDITION,
+                       "%s also has an " CONFIG_FILE ", which transformers would apply; give the "
+                       "folder again as --lora NAME=DIR, or remove that file if the weights are "
+                       "merged",
+                       folder);
+    }
+    char *path = gl_format("%s/" CONFIG_FILE, folder);
+    json_t *config = NULL;
+    if (gl_json_load(path, &config, err) == GL_OK) {
+        const char *base = json_string_value(json_object_get(config, "base_model_name_or_path"));
+        gl_fail(err, GL_INVALID_ARGUMENT,
+                "%s is an adapter; give it as --lora NAME=DIR, and its base (%s) as the model",
+                folder, base ? base : "which it does not name");
+    }
+    json_decref(config);
+    free(path);
+    return err->status;
 }
 
 void gl_close_adapters(gl_adapters *adapters) {

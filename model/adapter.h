@@ -19,6 +19,9 @@ typedef struct gl_adapters gl_adapters;
 /* Opens those of the model's options, checks every tensor's name and shape, and completes the
  * model's info. The model owns them, even after a failure. */
 gl_status gl_open_adapters(gl_model *model, gl_error *err);
+/* transformers applies an adapter that lies in the model's folder, but here requests choose theirs.
+ * So this fails on one, unless the options list it. */
+gl_status gl_refuse_adapter_as_model(const gl_model_info *info, gl_error *err);
 /* Accepts NULL. */
 void gl_close_adapters(gl_adapters *adapters);
 

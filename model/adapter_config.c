@@ -8,6 +8,8 @@
 
 #include "base/memory.h"
 
+enum { DEFAULT_RANK = 8, DEFAULT_ALPHA = 8 };
+
 static bool is_set(const json_t *value) {
     if (json_is_array(value) || json_is_object(value))
         return json_array_size(value) + json_object_size(value) > 0;
@@ -43,9 +45,6 @@ gl_status gl_check_adapter_config(const json_t *config, gl_error *err) {
         if (is_set(gl_json_field(config, variants[i])))
             return gl_fail(err, GL_UNIMPLEMENTED, "%s is set, but only plain LoRA is supported",
                            variants[i]);
-    const char *bias = json_string_value(json_object_get(config, "bias"));
-    if (bias && strcmp(bias, "none") != 0)
-        return gl_fail(err, GL_UNIMPLEMENTED, "bias is %s, but only none is supported", bias);
     const char *start = json_string_value(json_object_get(config, "init_lora_weights"));
     if (rewrites_base(start))
         return gl_fail(err, GL_UNIMPLEMENTED,
@@ -55,9 +54,10 @@ gl_status gl_check_adapter_config(const json_t *config, gl_error *err) {
     return GL_OK;
 }
 
-static gl_status pattern_matches(const char *pattern, const char *module, bool *matches,
-                                 gl_error *err) {
-    char *whole = gl_format("^(.*\\.)?(%s)$", pattern);
+/* Whether `pattern` matches `module` once it stands between `before` and `after`. */
+static gl_status pattern_matches(const char *before, const char *pattern, const char *after,
+                                 const char *module, bool *matches, gl_error *err) {
+    char *whole = gl_format("^%s(?:%s)%s", before, pattern, after);
     int code;
     PCRE2_SIZE offset;
     pcre2_code *compiled =
@@ -84,7 +84,8 @@ static gl_status find_override(const json_t **holder, const char **key, const ch
     for (void *entry = json_object_iter(table); entry;
          entry = json_object_iter_next(table, entry)) {
         bool matches = false;
-        if (pattern_matches(json_object_iter_key(entry), module, &matches, err) != GL_OK)
+        if (pattern_matches("(.*\\.)?", json_object_iter_key(entry), "$", module, &matches, err) !=
+            GL_OK)
             return gl_fail_within(err, "%s", patterns);
         if (matches) {
             *holder = table;
@@ -99,12 +100,15 @@ gl_status gl_lora_settings(const json_t *config, const char *module, uint32_t *r
                            gl_error *err) {
     const json_t *ranks = config, *alphas = config;
     const char *rank_key = "r", *alpha_key = "lora_alpha";
-    double alpha = 0;
+    double alpha = DEFAULT_ALPHA;
+    *rank = DEFAULT_RANK;
     bool stabilized = false;
     GL_TRY(find_override(&ranks, &rank_key, "rank_pattern", module, err));
     GL_TRY(find_override(&alphas, &alpha_key, "alpha_pattern", module, err));
-    GL_TRY(gl_json_count(ranks, rank_key, 1, GL_MAX_LORA_RANK, rank, err));
-    GL_TRY(gl_json_number(alphas, alpha_key, -1e9, 1e9, &alpha, err));
+    if (json_object_get(ranks, rank_key))
+        GL_TRY(gl_json_count(ranks, rank_key, 1, GL_MAX_LORA_RANK, rank, err));
+    if (json_object_get(alphas, alpha_key))
+        GL_TRY(gl_json_number(alphas, alpha_key, -1e9, 1e9, &alpha, err));
     GL_TRY(gl_json_optional_flag(config, "use_rslora", &stabilized, err));
     *scale = (float)(alpha / (stabilized ? sqrt(*rank) : *rank));
     return GL_OK;
@@ -114,6 +118,60 @@ bool gl_target_matches(const char *target, const char *module) {
     size_t length = strlen(target), all = strlen(module);
     return length <= all && strcmp(module + all - length, target) == 0 &&
            (length == all || module[all - length - 1] == '.');
+}
+
+/* `modules` is a regular expression, or a list of the ends of names. */
+static gl_status names_module(const json_t *modules, const char *module, bool *named,
+                              gl_error *err) {
+    *named = false;
+    if (json_is_string(modules))
+        return pattern_matches("", json_string_value(modules), "$", module, named, err);
+    for (size_t i = 0; i < json_array_size(modules); i++) {
+        const char *end = json_string_value(json_array_get(modules, i));
+        if (!end)
+            return gl_fail(err, GL_INVALID_ARGUMENT, "it must hold strings");
+        *named |= gl_target_matches(end, module);
+    }
+    return GL_OK;
+}
+
+/* With another layers_pattern the numbers are not those of layers, and the tensors decide. */
+static bool counts_layers(const json_t *config) {
+    const json_t *pattern = gl_json_field(config, "layers_pattern");
+    const char *word =
+        json_string_value(json_array_size(pattern) == 1 ? json_array_get(pattern, 0) : pattern);
+    return !is_set(pattern) || (word && (!*word || gl_target_matches("layers", word)));
+}
+
+/* PEFT transforms a module that the list names in full, whatever its layer. */
+static bool is_in_chosen_layer(const json_t *config, const char *module) {
+    const json_t *layers = gl_json_field(config, "layers_to_transform");
+    const json_t *targets = gl_json_field(config, "target_modules");
+    if (!is_set(layers) || json_is_string(targets) || !counts_layers(config))
+        return true;
+    for (size_t i = 0; i < json_array_size(targets); i++)
+        if (strcmp(json_string_value(json_array_get(targets, i)), module) == 0)
+            return true;
+    const char *layer = strstr(module, "layers.");
+    json_int_t number = layer ? strtol(layer + strlen("layers."), NULL, 10) : -1;
+    bool chosen = json_is_integer(layers) && json_integer_value(layers) == number;
+    for (size_t i = 0; i < json_array_size(layers); i++)
+        chosen |= json_integer_value(json_array_get(layers, i)) == number;
+    return chosen;
+}
+
+gl_status gl_adapter_targets(const json_t *config, const char *module, bool *targeted,
+                             gl_error *err) {
+    const json_t *targets = gl_json_field(config, "target_modules");
+    const char *text = json_string_value(targets);
+    bool excluded = false;
+    *targeted = !targets || (text && strcasecmp(text, "all-linear") == 0);
+    if (!*targeted && names_module(targets, module, targeted, err) != GL_OK)
+        return gl_fail_within(err, "target_modules");
+    if (names_module(gl_json_field(config, "exclude_modules"), module, &excluded, err) != GL_OK)
+        return gl_fail_within(err, "exclude_modules");
+    *targeted = *targeted && !excluded && is_in_chosen_layer(config, module);
+    return GL_OK;
 }
 
 bool gl_targets_are_filtered(const json_t *config) {

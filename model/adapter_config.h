@@ -12,6 +12,9 @@ gl_status gl_lora_settings(const json_t *config, const char *module, uint32_t *r
                            gl_error *err);
 /* Whether an entry of the list target_modules names the module. */
 bool gl_target_matches(const char *target, const char *module);
+/* Whether PEFT gives the module a LoRA. It ignores the tensors of any other. */
+gl_status gl_adapter_targets(const json_t *config, const char *module, bool *targeted,
+                             gl_error *err);
 /* Whether other settings may leave out modules that target_modules names. */
 bool gl_targets_are_filtered(const json_t *config);
 

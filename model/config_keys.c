@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "base/memory.h"
+
 gl_status gl_read_size_keys(const json_t *json, const gl_size_key *keys, size_t count,
                             gl_error *err) {
     for (const gl_size_key *size = keys; size < keys + count; size++)
@@ -14,7 +16,9 @@ bool gl_key_is_set(const json_t *json, const char *key) {
     const json_t *value = gl_json_field(json, key);
     if (json_is_number(value))
         return json_number_value(value) != 0;
-    return json_is_array(value) ? json_array_size(value) > 0 : value && !json_is_false(value);
+    if (json_is_array(value) || json_is_object(value))
+        return json_array_size(value) + json_object_size(value) > 0;
+    return value && !json_is_false(value);
 }
 
 gl_status gl_refuse_set_keys(const json_t *json, const char *const *keys, size_t count,
@@ -37,5 +41,32 @@ gl_status gl_require_count(const json_t *json, const char *key, uint32_t wanted,
     const json_t *field = gl_json_field(json, key);
     if (field && (!json_is_integer(field) || json_integer_value(field) != wanted))
         return gl_fail(err, GL_UNIMPLEMENTED, "%s must be %u; no other is supported", key, wanted);
+    return GL_OK;
+}
+
+gl_status gl_require_silu(const json_t *json, gl_error *err) {
+    const char *name = json_string_value(json_object_get(json, "hidden_act"));
+    bool alias = name && strcmp(name, "swish") == 0;
+    return alias ? GL_OK : gl_require_text(json, "hidden_act", "silu", err);
+}
+
+gl_status gl_require_full_attention(const json_t *json, uint32_t context, gl_error *err) {
+    static const char *const windows[] = {"sliding_window", "attention_chunk_size"};
+    if (json_is_false(json_object_get(json, "is_causal")))
+        return gl_fail(err, GL_UNIMPLEMENTED, "is_causal is false, which is not supported");
+    const json_t *types = gl_json_field(json, "layer_types");
+    bool windowed = !types;
+    for (size_t i = 0; i < json_array_size(types); i++) {
+        const char *type = json_string_value(json_array_get(types, i));
+        windowed |= type && (strstr(type, "sliding") || strstr(type, "chunked"));
+    }
+    for (size_t i = 0; windowed && i < GL_COUNT(windows); i++) {
+        double window = json_number_value(gl_json_field(json, windows[i]));
+        if (window > 0 && window < context)
+            return gl_fail(err, GL_UNIMPLEMENTED,
+                           "%s is %.0f, but no window under the context of %u is supported; remove "
+                           "it, or lower max_position_embeddings to it",
+                           windows[i], window, context);
+    }
     return GL_OK;
 }

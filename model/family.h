@@ -52,7 +52,8 @@ typedef struct {
 /* A config and a stage are each one allocation, released with free. */
 typedef struct {
     const char *const *architectures; /* those that config.json may name, then NULL */
-    const char *const *model_types;   /* of each, to go by where it names none; may be NULL */
+    const char *const *model_types;   /* of each, to go by if it names none of those */
+    const char *defaults; /* transformers' for keys that are absent, as JSON; may be NULL */
     gl_fp8_format fp8;
     const char *const *extras; /* patterns for the names of tensors to skip, then NULL */
 
@@ -60,7 +61,7 @@ typedef struct {
     gl_status (*read_config)(const json_t *json, void **config, gl_model_info *info, gl_error *);
     /* Lets the config follow a checkpoint's layout and buffers, before that is checked. May be
      * NULL. */
-    gl_status (*inspect)(void *config, const gl_checkpoint *, gl_error *);
+    gl_status (*inspect)(void *config, gl_checkpoint *, gl_model_info *info, gl_error *);
     /* A stage's cache and state pool are sized by the sums over its layers. */
     gl_context_cost (*count_context)(const void *config, uint32_t layer, gl_dtype act);
 

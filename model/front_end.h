@@ -4,8 +4,8 @@
 #include "base/json.h"
 #include "model/speech.h"
 
-/* Takes preprocessor_config.json or processor_config.json. Only the pre-emphasis may differ
- * from what `speech` has. */
-gl_status gl_read_front_end(const json_t *json, gl_speech_info *speech, gl_error *err);
+/* Reads the folder's processor_config.json or preprocessor_config.json, if any. Only the
+ * pre-emphasis may differ from what `speech` has. */
+gl_status gl_read_front_end(const char *folder, gl_speech_info *speech, gl_error *err);
 
 #endif

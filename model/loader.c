@@ -104,6 +104,18 @@ const float *gl_load_values(gl_loader *loader, const float *values, size_t count
     return memory;
 }
 
+const float *gl_load_biases(gl_loader *loader, const gl_tensor *weights, size_t count) {
+    size_t rows = 0;
+    for (size_t i = 0; i < count; i++)
+        rows += weights[i].rows;
+    float *biases = gl_alloc(rows, sizeof *biases), *next = biases;
+    for (size_t i = 0; i < count; next += weights[i++].rows)
+        gl_read_values(loader, gl_bias_of(&weights[i], (uint32_t)weights[i].rows), next);
+    const float *memory = gl_load_values(loader, biases, rows);
+    free(biases);
+    return memory;
+}
+
 const float *gl_load_vector(gl_loader *loader, gl_tensor tensor, double scale) {
     return load_floats(loader, &tensor, (float)scale, NULL, false);
 }

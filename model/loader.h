@@ -57,6 +57,8 @@ const float *gl_load_mapped(gl_loader *loader, gl_tensor tensor, float (*map)(fl
 /* For weights that are combined on the host first. The first leaves `out` alone unless loading. */
 void gl_read_values(gl_loader *loader, gl_tensor tensor, float *out);
 const float *gl_load_values(gl_loader *loader, const float *values, size_t count);
+/* The biases that go with `weights`, one after another. */
+const float *gl_load_biases(gl_loader *loader, const gl_tensor *weights, size_t count);
 /* Row-major in the weights' dtype, for `gather`. */
 const void *gl_load_rows(gl_loader *loader, gl_tensor tensor);
 /* Elements [first, first + count) of a tensor, into memory that the caller allocated. */
@@ -75,10 +77,10 @@ gl_matrix gl_load_matrix(gl_loader *loader, gl_tensor tensor);
 /* `parts` have one shape. */
 gl_matrix gl_load_side_by_side(gl_loader *loader, const gl_tensor *parts, size_t count);
 /* Cuts `tensor` into `groups` runs of rows. The first `top_rows` of each run become a group of
- * `top`, transposed, and the others a group of `bottom`. Neither is ever 8-bit. `lora`, which may
- * be NULL, is merged in. */
+ * `top`, transposed and times `top_scale`, and the others a group of `bottom`. Neither is ever
+ * 8-bit. `lora`, which may be NULL, is merged in. */
 void gl_load_split(gl_loader *loader, gl_tensor tensor, const gl_lora *lora, uint32_t groups,
-                   uint32_t top_rows, gl_matrix *top, gl_matrix *bottom);
+                   uint32_t top_rows, float top_scale, gl_matrix *top, gl_matrix *bottom);
 
 /* Gives memory to a matrix of any shape and type. */
 gl_matrix gl_place_matrix(gl_loader *loader, gl_matrix matrix);

@@ -270,6 +270,11 @@ GL_WIDEST_VECTORS static void add_multiple(float *restrict sums, const float *re
         sums[i] += factor * values[i];
 }
 
+static void scale_values(float *values, float factor, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        values[i] *= factor;
+}
+
 static gl_status read_merged(const void *opaque, size_t first, size_t rows, gl_error *err) {
     const merged_rows *job = opaque;
     size_t cols = job->tensor->cols;
@@ -283,10 +288,10 @@ static gl_status read_merged(const void *opaque, size_t first, size_t rows, gl_e
 }
 
 void gl_load_split(gl_loader *loader, gl_tensor tensor, const gl_lora *lora, uint32_t groups,
-                   uint32_t top_rows, gl_matrix *top, gl_matrix *bottom) {
+                   uint32_t top_rows, float top_scale, gl_matrix *top, gl_matrix *bottom) {
     gl_declare(loader, &tensor, 1);
     uint32_t run = (uint32_t)(tensor.rows / groups), cols = tensor.cols;
-    gl_dtype dtype = lora ? loader->act : wide_dtype(loader, &tensor, 1);
+    gl_dtype dtype = lora || top_scale != 1 ? loader->act : wide_dtype(loader, &tensor, 1);
     *top = gl_place_matrix(loader, (gl_matrix){groups, cols, top_rows, .dtype = dtype});
     *bottom = gl_place_matrix(loader, (gl_matrix){groups, run - top_rows, cols, .dtype = dtype});
     if (!gl_loading(loader))
@@ -301,6 +306,8 @@ void gl_load_split(gl_loader *loader, gl_tensor tensor, const gl_lora *lora, uin
          group++, job.first_row += run) {
         gl_loader_read(loader, run, GL_CEIL_DIV(GL_PIECE_BYTES / sizeof(float), cols), read_merged,
                        &job);
+        if (top_scale != 1)
+            scale_values(job.values, top_scale, (size_t)top_rows * cols);
         gl_write_group(loader, top, group, job.values, 1, cols);
         gl_write_group(loader, bottom, group, job.values + (size_t)top_rows * cols, cols, 1);
     }

@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 
 #include "base/memory.h"
+#include "model/config_keys.h"
 #include "model/family.h"
 #include "model/front_end.h"
 #include "model/llama/llama.h"
@@ -24,24 +25,33 @@ static int find_name(const char *const *names, const char *name) {
     return -1;
 }
 
-static gl_status choose_family(gl_model *model, const json_t *json, gl_error *err) {
-    const char *name = json_string_value(json_array_get(json_object_get(json, "architectures"), 0));
-    const char *type = json_string_value(json_object_get(json, "model_type"));
+static bool take_family(gl_model *model, const char *name, bool is_type) {
     for (size_t i = 0; FAMILIES[i]; i++) {
         const gl_family *family = FAMILIES[i];
-        int place =
-            name ? find_name(family->architectures, name) : find_name(family->model_types, type);
+        int place = find_name(is_type ? family->model_types : family->architectures, name);
         if (place >= 0) {
             model->family = family;
             model->info.architecture = family->architectures[place];
-            return GL_OK;
+            return true;
         }
     }
-    if (!name)
+    return false;
+}
+
+/* transformers goes by model_type, and saves the name of whatever class or wrapper held the
+ * weights. But LongCat's releases have no model_type, and a name in auto_map stands for other code.
+ */
+static gl_status choose_family(gl_model *model, const json_t *json, gl_error *err) {
+    const char *name = json_string_value(json_array_get(json_object_get(json, "architectures"), 0));
+    const char *type = json_string_value(json_object_get(json, "model_type"));
+    bool custom = name && gl_key_is_set(json, "auto_map");
+    if (take_family(model, name, false) || (!custom && take_family(model, type, true)))
+        return GL_OK;
+    if (!name && !type)
         return gl_fail(err, GL_INVALID_ARGUMENT, "architectures is missing");
     return gl_fail(err, GL_UNIMPLEMENTED,
-                   "the architecture %s is not supported; docs/models.md lists those that are",
-                   name);
+                   "the %s %s is not supported; docs/models.md lists those that are",
+                   name ? "architecture" : "model_type", name ? name : type);
 }
 
 static gl_status add_eos_id(gl_model_info *info, const json_t *value, gl_error *err) {
@@ -68,12 +78,29 @@ static gl_status add_eos_ids(gl_model *model, const json_t *json, gl_error *err)
     return GL_OK;
 }
 
+/* Lets the family read `json`, once that has the keys that it left to transformers' defaults. */
+static gl_status read_family_config(gl_model *model, json_t *json, gl_error *err) {
+    static const char *const unsupported[] = {"per_layer_config", "configuration_files"};
+    json_t *nested = gl_json_field(json, "text_config"), *text = nested ? nested : json;
+    GL_TRY(gl_refuse_set_keys(json, unsupported, GL_COUNT(unsupported), err));
+    GL_TRY(gl_refuse_set_keys(text, unsupported, GL_COUNT(unsupported), err));
+    if (model->family->defaults)
+        json_object_update_missing_new(text, json_loads(model->family->defaults, 0, NULL));
+    GL_TRY(model->family->read_config(json, &model->config, &model->info, err));
+    return gl_hears_speech(&model->info)
+               ? GL_OK
+               : gl_require_full_attention(text, model->info.max_context, err);
+}
+
 static gl_status apply_config(gl_model *model, const json_t *json, gl_error *err) {
     model->json = json_deep_copy(json);
     GL_TRY(choose_family(model, model->json, err));
     model->source.fp8 = model->family->fp8;
     GL_TRY(gl_source_configure(&model->source, model->json, err));
-    GL_TRY(model->family->read_config(json, &model->config, &model->info, err));
+    json_t *completed = json_deep_copy(json);
+    gl_status status = read_family_config(model, completed, err);
+    json_decref(completed);
+    GL_TRY(status);
     if (gl_hears_speech(&model->info))
         return GL_OK;
     GL_TRY(add_eos_ids(model, json, err));
@@ -93,28 +120,14 @@ static gl_status apply_file(gl_model *model, char *path,
     return status;
 }
 
-static gl_status add_front_end(gl_model *model, const json_t *json, gl_error *err) {
-    return gl_read_front_end(json, &model->info.speech, err);
-}
-
 /* The files beside config.json, any of which may be absent. */
 static gl_status apply_settings(gl_model *model, gl_error *err) {
-    static const struct {
-        const char *name;
-        bool speech;
-        gl_status (*apply)(gl_model *, const json_t *, gl_error *);
-    } files[] = {{"generation_config.json", false, add_eos_ids},
-                 {"preprocessor_config.json", true, add_front_end},
-                 {"processor_config.json", true, add_front_end}};
-    for (size_t i = 0; i < GL_COUNT(files); i++) {
-        if (files[i].speech != gl_hears_speech(&model->info))
-            continue;
-        gl_status status = apply_file(model, gl_format("%s/%s", model->info.folder, files[i].name),
-                                      files[i].apply, err);
-        if (status != GL_OK && status != GL_NOT_FOUND)
-            return status;
-    }
-    return GL_OK;
+    const char *folder = model->info.folder;
+    if (gl_hears_speech(&model->info))
+        return gl_read_front_end(folder, &model->info.speech, err);
+    gl_status status =
+        apply_file(model, gl_format("%s/generation_config.json", folder), add_eos_ids, err);
+    return status == GL_NOT_FOUND ? GL_OK : status;
 }
 
 typedef struct {
@@ -163,10 +176,21 @@ gl_status gl_model_list_tensors(const gl_model *model, gl_visit_tensor_fn *visit
 }
 
 static gl_status open_checkpoint(gl_model *model, gl_error *err) {
-    GL_TRY(gl_checkpoint_open(model->info.folder, &model->checkpoint, err));
-    model->source.checkpoint = model->checkpoint;
+    const json_t *named = gl_json_field(model->json, "transformers_weights");
+    if (named && !json_is_string(named))
+        return gl_fail(err, GL_INVALID_ARGUMENT,
+                       "%s/config.json: transformers_weights must be a string", model->info.folder);
+    GL_TRY(gl_checkpoint_open_file(model->info.folder, json_string_value(named), &model->checkpoint,
+                                   err));
+    gl_checkpoint *checkpoint = model->checkpoint;
+    model->source.checkpoint = checkpoint;
+    /* A model that was saved without its head has no such prefix, and transformers adds it. */
+    if (!gl_hears_speech(&model->info) && !gl_checkpoint_has_prefix(checkpoint, "model.")) {
+        gl_checkpoint_rename(checkpoint, "", "model.");
+        gl_checkpoint_rename(checkpoint, "model.lm_head.", "lm_head.");
+    }
     gl_status status = model->family->inspect
-                           ? model->family->inspect(model->config, model->checkpoint, err)
+                           ? model->family->inspect(model->config, checkpoint, &model->info, err)
                            : GL_OK;
     if (status == GL_OK)
         status = gl_open_tables(model, err);
@@ -190,6 +214,7 @@ static gl_status open_model(gl_model *model, const char *name, bool random_weigh
         return apply_file(model, gl_format("%s", path), apply_config, err);
     }
     model->info.folder = gl_format("%s", path);
+    GL_TRY(gl_refuse_adapter_as_model(&model->info, err));
     GL_TRY(apply_file(model, gl_format("%s/config.json", path), apply_config, err));
     GL_TRY(apply_settings(model, err));
     return random_weights ? GL_OK : open_checkpoint(model, err);

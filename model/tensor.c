@@ -38,6 +38,12 @@ gl_tensor gl_vector_tensor(uint32_t length, double center, double bound, const c
     return tensor;
 }
 
+gl_tensor gl_bias_of(const gl_tensor *weight, uint32_t length) {
+    const char *word = strstr(weight->name, "weight");
+    return gl_vector_tensor(length, 0, 0.1, "%.*sbias%s", (int)(word - weight->name), weight->name,
+                            word + strlen("weight"));
+}
+
 gl_tensor gl_integer_tensor(const int64_t *values, uint32_t length, const char *format, ...) {
     gl_tensor tensor = {.rows = 1, .cols = length, .vector = true, .integers = values};
     va_list args;

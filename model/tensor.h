@@ -37,6 +37,8 @@ gl_tensor gl_linear_tensor(uint64_t rows, uint32_t cols, double gain, const char
     __attribute__((format(printf, 4, 5)));
 gl_tensor gl_vector_tensor(uint32_t length, double center, double bound, const char *format, ...)
     __attribute__((format(printf, 4, 5)));
+/* The bias that goes with a weight: its name has "bias" for "weight". */
+gl_tensor gl_bias_of(const gl_tensor *weight, uint32_t length);
 /* `values` live as long as the model. */
 gl_tensor gl_integer_tensor(const int64_t *values, uint32_t length, const char *format, ...)
     __attribute__((format(printf, 3, 4)));

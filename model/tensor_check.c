@@ -81,11 +81,24 @@ static gl_status check_tensor(void *context, const gl_tensor *tensor, gl_error *
     return GL_OK;
 }
 
-static bool is_extra(const gl_family *family, const char *name) {
-    for (const char *const *pattern = family->extras; *pattern; pattern++)
-        if (fnmatch(*pattern, name, 0) == 0)
+static bool matches_any(const char *const *patterns, const char *name) {
+    for (; *patterns; patterns++)
+        if (fnmatch(*patterns, name, 0) == 0)
             return true;
     return false;
+}
+
+bool gl_is_extra_tensor(const gl_family *family, const char *name) {
+    /* RoPE's frequencies follow from the config, a value head serves only training, and we round
+     * neither activations nor the KV cache to FP8. */
+    static const char *const common[] = {"*.rotary_emb.inv_freq",
+                                         "v_head.*",
+                                         "*.input_scale",
+                                         "*.activation_scale",
+                                         "*.[kv]_scale",
+                                         "*.kv_scale",
+                                         NULL};
+    return matches_any(common, name) || matches_any(family->extras, name);
 }
 
 gl_status gl_check_tensors(gl_model *model, gl_error *err) {
@@ -93,7 +106,7 @@ gl_status gl_check_tensors(gl_model *model, gl_error *err) {
     tensor_check check = {model, gl_alloc(checkpoint->tensor_count, sizeof(bool))};
     gl_status status = gl_model_list_tensors(model, check_tensor, &check, err);
     for (size_t i = 0; i < checkpoint->tensor_count && status == GL_OK; i++)
-        if (!check.expected[i] && !is_extra(model->family, checkpoint->tensors[i].name))
+        if (!check.expected[i] && !gl_is_extra_tensor(model->family, checkpoint->tensors[i].name))
             status = gl_fail(err, GL_DATA_LOSS, "tensor %s is unknown to a %s with this config",
                              checkpoint->tensors[i].name, model->info.architecture);
     free(check.expected);

@@ -58,9 +58,21 @@ gl_gqa_work gl_load_gqa_work(gl_loader *loader, const gl_gqa_config *config, uin
     return work;
 }
 
-static const float *load_head_norm(gl_loader *loader, const char *name, const char *part,
-                                   uint32_t dim) {
-    return gl_load_offset_norm(loader, gl_name("%s.%s", name, part).text, dim);
+/* The rotation follows the norm and is linear, so YaRN's amplitude is folded into the weights. */
+static const float *load_head_norm(gl_loader *loader, const gl_gqa_config *config, const char *name,
+                                   const char *part, uint32_t dim) {
+    float weights[GL_MAX_ROPE_DIM] = {0};
+    gl_read_values(loader, gl_vector_tensor(dim, 0, 0.1, "%s.%s.weight", name, part), weights);
+    for (uint32_t i = 0; i < dim; i++)
+        weights[i] =
+            (1 + weights[i]) * (i < config->rotary_dims ? (float)config->rope.amplitude : 1);
+    return gl_load_values(loader, weights, dim);
+}
+
+/* Heads without norms turn whole, so the amplitude of their queries and keys scales the scores. */
+static float score_scale(const gl_gqa_config *config) {
+    double amplitude = config->head_norms ? 1 : config->rope.amplitude;
+    return (float)(amplitude * amplitude / sqrt(config->shape.head_dim));
 }
 
 gl_gqa gl_load_gqa(gl_loader *loader, const char *name, const gl_gqa_config *config) {
@@ -75,14 +87,18 @@ gl_gqa gl_load_gqa(gl_loader *loader, const char *name, const gl_gqa_config *con
     gl_tensor output =
         gl_linear_tensor(width, heads * dim, GL_RANDOM_OUTPUT_GAIN, "%s.o_proj.weight", name);
     gqa.output = gl_load_linear(loader, &output, 1, false);
+    if (config->biased) {
+        gqa.input.bias = gl_load_biases(loader, inputs, 3);
+        gqa.output.bias = gl_load_biases(loader, &output, 1);
+    }
     if (config->head_norms) {
-        gqa.q_norm = load_head_norm(loader, name, "q_norm", dim);
-        gqa.k_norm = load_head_norm(loader, name, "k_norm", dim);
+        gqa.q_norm = load_head_norm(loader, config, name, "q_norm", dim);
+        gqa.k_norm = load_head_norm(loader, config, name, "k_norm", dim);
     }
     if (config->index.heads) {
         dim = config->index.head_dim;
-        gqa.index_q_norm = load_head_norm(loader, name, "indexer.q_layernorm", dim);
-        gqa.index_k_norm = load_head_norm(loader, name, "indexer.k_layernorm", dim);
+        gqa.index_q_norm = load_head_norm(loader, config, name, "indexer.q_layernorm", dim);
+        gqa.index_k_norm = load_head_norm(loader, config, name, "indexer.k_layernorm", dim);
     }
     return gqa;
 }
@@ -138,7 +154,7 @@ void gl_run_gqa(const gl_gqa *gqa, const gl_gqa_work *work, const gl_pass *pass,
                            .blocks = work->blocks,
                            .block_tokens = config->index.block_tokens,
                            .most_blocks = config->index.most_blocks,
-                           .scale = (float)(1 / sqrt(config->shape.head_dim)),
+                           .scale = score_scale(config),
                            .cache = cache,
                            .batch = pass->batch});
     gl_run_linear(&gqa->output, pass, work->heads, epilogue, out);

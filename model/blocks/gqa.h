@@ -8,8 +8,9 @@ typedef struct {
     uint32_t width;
     gl_gqa_shape shape;
     gl_rope rope;
-    uint32_t rotary_dims;
+    uint32_t rotary_dims; /* all of a head, unless it has norms */
     bool head_norms;      /* of queries and keys; like the indexer's, they store weight - 1 */
+    bool biased;          /* the projections have biases, and there is no indexer */
     bool gated;           /* q_proj gives each head's query, then its gate */
     gl_index_shape index; /* no heads: every key is seen */
     double eps;

@@ -2,6 +2,12 @@
 
 #include "base/memory.h"
 
+bool gl_head_stays_tied(gl_checkpoint *checkpoint, const char *embedding, bool tied) {
+    if (tied && !gl_checkpoint_has_prefix(checkpoint, gl_name("%s.", embedding).text))
+        gl_checkpoint_rename(checkpoint, "lm_head.", gl_name("%s.", embedding).text);
+    return tied && !gl_checkpoint_find(checkpoint, "lm_head.weight");
+}
+
 gl_words gl_load_words(gl_loader *loader, gl_tensor tensor) {
     return (gl_words){gl_load_rows(loader, tensor), loader->weight_dtype, tensor.cols};
 }

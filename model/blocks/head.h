@@ -9,6 +9,10 @@ typedef struct {
     uint32_t width;
 } gl_words;
 
+/* Follows transformers where the config ties the head to the module `embedding`: a checkpoint may
+ * store either one for both, and if it stores both then each is used. */
+bool gl_head_stays_tied(gl_checkpoint *checkpoint, const char *embedding, bool tied);
+
 gl_words gl_load_words(gl_loader *loader, gl_tensor tensor);
 /* out, f32 [rows, width], = scale * the embedding of each of the pass's tokens. */
 void gl_run_words(const gl_words *words, const gl_pass *pass, float scale, float *out);

@@ -106,14 +106,15 @@ gl_linear gl_load_linear(gl_loader *loader, const gl_tensor *parts, size_t count
     return linear;
 }
 
-static void multiply(const gl_matrix *matrix, const gl_pass *pass, const void *in,
-                     gl_epilogue epilogue, void *out) {
+static void multiply(const gl_matrix *matrix, const float *bias, const gl_pass *pass,
+                     const void *in, gl_epilogue epilogue, void *out) {
     gl_matmul_op op = {.out = out,
                        .in = in,
                        .matrix = matrix,
                        .rows = pass->batch.rows,
                        .epilogue = epilogue,
-                       .add_scale = 1};
+                       .add_scale = 1,
+                       .bias = bias};
     pass->device->matmul(pass->device, GL_STREAM_MAIN, &op);
 }
 
@@ -121,7 +122,7 @@ static void multiply(const gl_matrix *matrix, const gl_pass *pass, const void *i
  * add exact zeros, so the row's bits do not depend on its neighbours. */
 static void add_loras(const gl_linear *linear, const gl_pass *pass, const void *in, float *sums) {
     const gl_lora_work *work = &linear->work;
-    multiply(&linear->down, pass, in, GL_STORE_F32, work->reduced);
+    multiply(&linear->down, NULL, pass, in, GL_STORE_F32, work->reduced);
     pass->device->activate(pass->device, GL_STREAM_MAIN,
                            &(gl_activate_op){.out = work->owned,
                                              .in = work->reduced,
@@ -132,7 +133,7 @@ static void add_loras(const gl_linear *linear, const gl_pass *pass, const void *
                                              .in_stride = linear->down.rows,
                                              .activation = GL_IDENTITY,
                                              .scale = 1});
-    multiply(&linear->up, pass, work->owned, GL_ADD_F32, sums);
+    multiply(&linear->up, NULL, pass, work->owned, GL_ADD_F32, sums);
 }
 
 void gl_run_linear(const gl_linear *linear, const gl_pass *pass, const void *in,
@@ -140,7 +141,7 @@ void gl_run_linear(const gl_linear *linear, const gl_pass *pass, const void *in,
     bool adapted = linear->owners && pass->adapters;
     bool rounds_later = epilogue == GL_STORE_ACT && (adapted || linear->gate_apart);
     void *sums = rounds_later ? linear->work.sums : out;
-    multiply(&linear->matrix, pass, in, rounds_later ? GL_STORE_F32 : epilogue, sums);
+    multiply(&linear->matrix, linear->bias, pass, in, rounds_later ? GL_STORE_F32 : epilogue, sums);
     if (adapted)
         add_loras(linear, pass, in, sums);
     if (!rounds_later)

@@ -10,13 +10,20 @@ size_t gl_mla_slot_bytes(const gl_mla_shape *shape, gl_dtype act) {
     return (shape->kv_rank + shape->rope_dim) * gl_dtype_size(act);
 }
 
+/* YaRN's amplitude multiplies only the rotary part of a score by this. We multiply the whole score,
+ * and divide the matrices that give the plain part of the keys. */
+static double rotary_gain(const gl_mla_config *config) {
+    return config->rope.amplitude * config->rope.amplitude;
+}
+
 gl_mla_work gl_load_mla_work(gl_loader *loader, const gl_mla_config *config, uint32_t rows) {
     const gl_mla_shape *shape = &config->shape;
     size_t act = gl_dtype_size(loader->act), query_dim = shape->nope_dim + shape->rope_dim;
     float frequencies[GL_MAX_ROPE_DIM / 2];
     gl_rope_frequencies(&config->rope, shape->rope_dim, frequencies);
     gl_mla_work work = {.config = *config};
-    work.score_scale = (float)(gl_rope_score_gain(&config->rope) / sqrt((double)query_dim));
+    work.score_scale =
+        (float)(gl_rope_score_gain(&config->rope) * rotary_gain(config) / sqrt((double)query_dim));
     work.frequencies = gl_load_constants(loader, frequencies, shape->rope_dim / 2);
     work.latents = gl_load_buffer(
         loader, rows, (shape->q_rank + shape->kv_rank + shape->rope_dim) * sizeof(float));
@@ -27,16 +34,18 @@ gl_mla_work gl_load_mla_work(gl_loader *loader, const gl_mla_config *config, uin
     return work;
 }
 
-static void load_up(gl_mla *mla, gl_loader *loader, const gl_mla_shape *shape, gl_tensor tensor) {
+static void load_up(gl_mla *mla, gl_loader *loader, const gl_mla_config *config, gl_tensor tensor) {
+    const gl_mla_shape *shape = &config->shape;
+    float key_scale = (float)(1 / rotary_gain(config));
     tensor.adapting = GL_ADAPTED_MERGED;
-    gl_load_split(loader, tensor, NULL, shape->heads, shape->nope_dim, &mla->up[0].keys,
+    gl_load_split(loader, tensor, NULL, shape->heads, shape->nope_dim, key_scale, &mla->up[0].keys,
                   &mla->up[0].values);
     double flops = loader->flops; /* a row meets only one copy */
     for (uint32_t i = 0; i < gl_adapter_count(loader->source.adapters); i++) {
         const gl_lora *lora = gl_find_lora(loader->source.adapters, i, &tensor);
         gl_mla_up *up = &mla->up[1 + i];
         if (lora)
-            gl_load_split(loader, tensor, lora, shape->heads, shape->nope_dim, &up->keys,
+            gl_load_split(loader, tensor, lora, shape->heads, shape->nope_dim, key_scale, &up->keys,
                           &up->values);
         mla->merged |= lora != NULL;
     }
@@ -60,7 +69,7 @@ gl_mla gl_load_mla(gl_loader *loader, const char *name, const gl_mla_config *con
     gl_tensor queries = gl_linear_tensor(heads * (shape->nope_dim + shape->rope_dim), shape->q_rank,
                                          1 / config->q_scale, "%s.q_b_proj.weight", name);
     mla.to_queries = gl_load_linear(loader, &queries, 1, false);
-    load_up(&mla, loader, shape,
+    load_up(&mla, loader, config,
             gl_linear_tensor(heads * (shape->nope_dim + shape->v_dim), shape->kv_rank,
                              1 / config->kv_scale, "%s.kv_b_proj.weight", name));
     gl_tensor output = gl_linear_tensor(width, heads * shape->v_dim, GL_RANDOM_OUTPUT_GAIN,

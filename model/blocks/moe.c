@@ -55,8 +55,9 @@ static gl_ffn_tensors name_expert(const char *name, const gl_moe_config *config,
     gl_tensor gate_up = gl_linear_tensor(2ULL * hidden, width, 1, "%s.experts.gate_up_proj", name);
     gl_tensor down =
         gl_linear_tensor(width, hidden, GL_RANDOM_OUTPUT_GAIN, "%s.experts.down_proj", name);
-    return (gl_ffn_tensors){.gate_up = {gl_slice(gate_up, config->experts, expert)},
-                            .down = gl_slice(down, config->experts, expert)};
+    return (gl_ffn_tensors){
+        .gate_up = {gl_slice(gate_up, config->experts + config->spare_experts, expert)},
+        .down = gl_slice(down, config->experts, expert)};
 }
 
 gl_moe gl_load_moe(gl_loader *loader, const char *name, const gl_moe_work *work) {
@@ -73,6 +74,10 @@ gl_moe gl_load_moe(gl_loader *loader, const char *name, const gl_moe_work *work)
         expert = name_expert(name, config, first + i);
         gl_fill_group(loader, &moe.gate_up, i, expert.gate_up, parts);
         gl_fill_group(loader, &moe.down, i, &expert.down, 1);
+    }
+    for (uint32_t i = 0; i < config->spare_experts; i++) {
+        expert = name_expert(name, config, config->experts + i);
+        gl_declare(loader, expert.gate_up, parts);
     }
     if (config->shared_width > 0) {
         moe.shared = gl_load_ffn(loader, gl_name("%s.shared_expert", name).text, config->width,

@@ -10,11 +10,12 @@
 typedef struct {
     uint32_t width, expert_width;
     uint32_t experts, identity_experts, top_k;
-    uint32_t shared_width; /* of an expert that every token uses, behind a gate; 0 is none */
-    double scale;          /* of a chosen expert's probability */
-    bool normalize;        /* the chosen probabilities are made to sum to 1 */
-    bool biased;           /* the router is `router.classifier`, in F32 with a bias, not `gate` */
-    bool fused;            /* a layer's experts are stored as two tensors, not three for each */
+    uint32_t shared_width;  /* of an expert that every token uses, behind a gate; 0 is none */
+    double scale;           /* of a chosen expert's probability */
+    bool normalize;         /* the chosen probabilities are made to sum to 1 */
+    bool biased;            /* the router is `router.classifier`, in F32 with a bias, not `gate` */
+    bool fused;             /* a layer's experts are stored as two tensors, not three for each */
+    uint32_t spare_experts; /* stored gate and up projections past `experts`, which are not read */
 } gl_moe_config;
 
 /* What all the mixtures of a stage share. */

@@ -5,24 +5,27 @@
 
 enum { GL_MAX_ROPE_DIM = 1024 };
 
-typedef enum { GL_ROPE_LINEAR, GL_ROPE_YARN, GL_ROPE_LLAMA3 } gl_rope_kind;
+typedef enum { GL_ROPE_PLAIN, GL_ROPE_LINEAR, GL_ROPE_YARN, GL_ROPE_LLAMA3 } gl_rope_kind;
 
 typedef struct {
     gl_rope_kind kind;
     double theta;
-    double factor; /* 1 stretches nothing */
+    double share;     /* of a head that turns: partial_rotary_factor */
+    double factor;    /* 1 stretches nothing */
+    double amplitude; /* multiplies the turned part of each query and key: attention_factor */
     /* Pairs that turn over beta_fast times in the original context are kept, and those under
      * beta_slow are slowed by the whole factor. */
     double original_context, beta_fast, beta_slow, mscale_all_dim;
     bool truncate;
 } gl_rope;
 
-/* Reads rope_theta and rope_scaling, or rope_parameters, from a config.json. A `theta` that is
- * already set serves where the file has none. */
-gl_status gl_rope_read(const json_t *config, gl_rope *rope, gl_error *err);
+/* Reads a config.json's RoPE as transformers does, and the longest sequence that it allows. `theta`
+ * must hold the family's default. Unless the family is `partial`, whole heads turn. */
+gl_status gl_rope_read(const json_t *config, bool partial, gl_rope *rope, uint32_t *context,
+                       gl_error *err);
 /* Writes dims / 2 of them. */
 void gl_rope_frequencies(const gl_rope *rope, uint32_t dims, float *frequencies);
-/* What YaRN multiplies attention scores by. */
+/* What latent attention multiplies its scores by, for mscale_all_dim. */
 double gl_rope_score_gain(const gl_rope *rope);
 
 #endif

@@ -25,16 +25,17 @@ static gl_status read_heads(const json_t *json, gl_gqa_config *attention, gl_err
 }
 
 gl_status gl_llama_read_config(const json_t *json, void **out, gl_model_info *info, gl_error *err) {
-    static const char *const unsupported[] = {"attention_bias", "mlp_bias", "rope_interleaved"};
     gl_llama_config *config = *out = gl_alloc(1, sizeof *config);
-    GL_TRY(gl_refuse_set_keys(json, unsupported, GL_COUNT(unsupported), err));
-    GL_TRY(gl_require_text(json, "hidden_act", "silu", err));
+    /* Other types have tensors of the same names, and transformers would run their code. */
+    GL_TRY(gl_require_text(json, "model_type", "llama", err));
+    GL_TRY(gl_refuse_set_keys(json, (const char *const[]){"mlp_bias"}, 1, err));
+    GL_TRY(gl_require_silu(json, err));
+    GL_TRY(gl_json_optional_flag(json, "attention_bias", &config->attention.biased, err));
     const gl_size_key sizes[] = {
         {"vocab_size", 1, GL_MAX_VOCAB, &config->vocab},
         {"hidden_size", 1, GL_MAX_WIDTH, &config->width},
         {"intermediate_size", 1, GL_MAX_WIDTH, &config->ffn_width},
         {"num_hidden_layers", 1, GL_MAX_LAYERS, &info->layers},
-        {"max_position_embeddings", 1, GL_MAX_CONTEXT, &info->max_context},
     };
     GL_TRY(gl_read_size_keys(json, sizes, GL_COUNT(sizes), err));
     GL_TRY(gl_json_number(json, "rms_norm_eps", 1e-30, 1, &config->eps, err));
@@ -43,5 +44,5 @@ gl_status gl_llama_read_config(const json_t *json, void **out, gl_model_info *in
     info->width = info->stream_width = config->attention.width = config->width;
     GL_TRY(read_heads(json, &config->attention, err));
     config->attention.rope.theta = DEFAULT_ROPE_THETA;
-    return gl_rope_read(json, &config->attention.rope, err);
+    return gl_rope_read(json, false, &config->attention.rope, &info->max_context, err);
 }

@@ -5,7 +5,7 @@
 #include "model/blocks/head.h"
 #include "model/llama/llama.h"
 
-#define EMBEDDING "model.embed_tokens.weight"
+#define EMBEDDING "model.embed_tokens"
 #define HEAD "lm_head.weight"
 
 typedef struct {
@@ -24,10 +24,11 @@ typedef struct {
     layer_weights layers[];
 } llama_stage;
 
-static gl_status inspect(void *opaque, const gl_checkpoint *checkpoint, gl_error *err) {
-    (void)err;
+static gl_status inspect(void *opaque, gl_checkpoint *checkpoint, gl_model_info *info,
+                         gl_error *err) {
+    (void)info, (void)err;
     gl_llama_config *config = opaque;
-    config->tied &= !gl_checkpoint_find(checkpoint, HEAD);
+    config->tied = gl_head_stays_tied(checkpoint, EMBEDDING, config->tied);
     return GL_OK;
 }
 
@@ -57,7 +58,7 @@ static void *load_stage(const void *opaque, const gl_stage_plan *plan, gl_loader
     stage->ffn_hidden = gl_load_buffer(loader, plan->rows, config->ffn_width * act);
     stage->attention = gl_load_gqa_work(loader, &config->attention, plan->rows);
     gl_tensor words =
-        gl_linear_tensor(config->vocab, width, config->tied ? 2 : sqrt(width), EMBEDDING);
+        gl_linear_tensor(config->vocab, width, config->tied ? 2 : sqrt(width), EMBEDDING ".weight");
     if (plan->embedding)
         stage->words = gl_load_words(loader, words);
     for (uint32_t i = plan->first_layer; i < plan->end_layer && gl_loader_ok(loader); i++)
@@ -100,8 +101,11 @@ static gl_context_cost count_context(const void *opaque, uint32_t layer, gl_dtyp
 
 const gl_family gl_llama_family = {
     .architectures = (const char *const[]){"LlamaForCausalLM", NULL},
-    /* Older checkpoints store RoPE's frequencies, which follow from the config. */
-    .extras = (const char *const[]){"model.layers.*.self_attn.rotary_emb.inv_freq", NULL},
+    .model_types = (const char *const[]){"llama", NULL},
+    .defaults = "{\"vocab_size\": 32000, \"hidden_size\": 4096, \"intermediate_size\": 11008,"
+                " \"num_hidden_layers\": 32, \"num_attention_heads\": 32,"
+                " \"max_position_embeddings\": 2048, \"rms_norm_eps\": 1e-6}",
+    .extras = (const char *const[]){NULL},
     .fp8 = {(const char *const[]){"model.layers.*", NULL}, .f32_scales = true},
     .read_config = gl_llama_read_config,
     .inspect = inspect,

@@ -18,6 +18,7 @@ typedef struct {
 typedef struct {
     uint32_t vocab, width, layers, ffn_width;
     double eps;
+    bool tied; /* the head is the embedding */
     gl_mla_config mla;
     gl_moe_config moe;
     int32_t eos; /* no n-gram reaches back past it */
@@ -30,6 +31,8 @@ extern const gl_family gl_longcat_family;
 /* The members of the family that have a file of their own. */
 gl_status gl_longcat_read_config(const json_t *json, void **out, gl_model_info *info,
                                  gl_error *err);
+gl_status gl_longcat_inspect(void *opaque, gl_checkpoint *checkpoint, gl_model_info *info,
+                             gl_error *err);
 gl_status gl_longcat_read_tables(const json_t *json, gl_longcat_config *config, gl_error *err);
 gl_tensor gl_longcat_table_tensor(const void *opaque, uint32_t index);
 void gl_longcat_hash(const void *opaque, const int32_t *history, size_t history_count,

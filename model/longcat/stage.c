@@ -30,17 +30,22 @@ typedef struct {
     layer_weights layers[];
 } longcat_stage;
 
+static gl_tensor word_tensor(const gl_longcat_config *config) {
+    double gain = sqrt(config->table_count + 1.0); /* so that the mean of the terms is of size 1 */
+    return gl_linear_tensor(config->vocab, config->width,
+                            config->tied ? 2 : gain * sqrt(config->width),
+                            "model.embed_tokens.weight");
+}
+
 static void load_embedding(longcat_stage *stage, gl_loader *loader) {
     const gl_longcat_config *config = stage->config;
     uint32_t width = config->width, tables = config->table_count;
-    double gain = sqrt(tables + 1.0); /* so that the mean of the terms is of size 1 */
-    stage->words = gl_load_words(loader, gl_linear_tensor(config->vocab, width, gain * sqrt(width),
-                                                          "model.embed_tokens.weight"));
+    stage->words = gl_load_words(loader, word_tensor(config));
     if (tables == 0)
         return;
     gl_tensor projections[GL_MAX_TABLES];
     for (uint32_t i = 0; i < tables; i++)
-        projections[i] = gl_linear_tensor(width, width / tables, gain,
+        projections[i] = gl_linear_tensor(width, width / tables, sqrt(tables + 1.0),
                                           "model.ngram_embeddings.post_projs.%u.weight", i);
     stage->table_projection = gl_load_side_by_side(loader, projections, tables);
 }
@@ -82,9 +87,8 @@ static void *load_stage(const void *opaque, const gl_stage_plan *plan, gl_loader
         load_layer(stage, loader, i);
     if (plan->head) {
         stage->last_norm = gl_load_norm(loader, "model.norm", config->width, config->eps);
-        stage->head = gl_load_head(
-            loader, gl_linear_tensor(config->vocab, config->width, 2, "lm_head.weight"),
-            plan->rows);
+        gl_tensor own = gl_linear_tensor(config->vocab, config->width, 2, "lm_head.weight");
+        stage->head = gl_load_head(loader, config->tied ? word_tensor(config) : own, plan->rows);
     }
     return stage;
 }
@@ -162,9 +166,18 @@ const gl_family gl_longcat_family = {
     /* The sparse model is listed so that it can be refused by name. */
     .architectures =
         (const char *const[]){GL_LONGCAT_LITE, GL_LONGCAT_FLASH, GL_LONGCAT_SPARSE, NULL},
+    .model_types = (const char *const[]){"longcat_flash_ngram", "longcat_flash", NULL},
+    .defaults = "{\"vocab_size\": 131072, \"hidden_size\": 6144, \"num_layers\": 28,"
+                " \"num_attention_heads\": 64, \"max_position_embeddings\": 131072,"
+                " \"rms_norm_eps\": 1e-5, \"eos_token_id\": 2, \"ffn_hidden_size\": 12288,"
+                " \"q_lora_rank\": 1536, \"kv_lora_rank\": 512, \"qk_nope_head_dim\": 128,"
+                " \"qk_rope_head_dim\": 64, \"v_head_dim\": 128, \"moe_topk\": 12,"
+                " \"n_routed_experts\": 512, \"zero_expert_num\": 256,"
+                " \"expert_ffn_hidden_size\": 2048, \"routed_scaling_factor\": 6}",
     .extras = (const char *const[]){"model.mtp.*", NULL},
     .fp8 = {(const char *const[]){"model.layers.*", NULL}, .f32_scales = true},
     .read_config = gl_longcat_read_config,
+    .inspect = gl_longcat_inspect,
     .count_context = count_context,
     .table = gl_longcat_table_tensor,
     .hash = gl_longcat_hash,

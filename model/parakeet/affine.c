@@ -1,29 +1,14 @@
 #include "model/parakeet/affine.h"
 
-#include <stdlib.h>
-
-#include "base/memory.h"
-
 gl_tensor gl_module_weight(const char *name, uint32_t rows, uint32_t cols, uint32_t unit_dims) {
     gl_tensor weight = gl_linear_tensor(rows, cols, 1, "%s.weight", name);
     return gl_stored_as(weight, 2 + unit_dims, (uint32_t[]){rows, cols, 1, 1});
 }
 
-gl_tensor gl_bias_of(const gl_tensor *weight, uint32_t length) {
-    const char *word = strstr(weight->name, "weight");
-    return gl_vector_tensor(length, 0, 0.1, "%.*sbias%s", (int)(word - weight->name), weight->name,
-                            word + strlen("weight"));
-}
-
 gl_affine gl_load_affines(gl_loader *loader, const gl_tensor *weights, size_t count, bool biased) {
     gl_affine affine = {.matrix = gl_load_stacked(loader, weights, count, false)};
-    if (!biased)
-        return affine;
-    float *biases = gl_alloc(affine.matrix.rows, sizeof *biases), *next = biases;
-    for (size_t i = 0; i < count; next += weights[i++].rows)
-        gl_read_values(loader, gl_bias_of(&weights[i], (uint32_t)weights[i].rows), next);
-    affine.bias = gl_load_values(loader, biases, affine.matrix.rows);
-    free(biases);
+    if (biased)
+        affine.bias = gl_load_biases(loader, weights, count);
     return affine;
 }
 

@@ -11,8 +11,6 @@ typedef struct {
 /* The weight of the module `name`, stored with `unit_dims` more dimensions of 1, as a pointwise
  * convolution's is. */
 gl_tensor gl_module_weight(const char *name, uint32_t rows, uint32_t cols, uint32_t unit_dims);
-/* The bias that goes with a weight: its name has "bias" for "weight". */
-gl_tensor gl_bias_of(const gl_tensor *weight, uint32_t length);
 
 /* Stacks `weights`, and their biases. */
 gl_affine gl_load_affines(gl_loader *loader, const gl_tensor *weights, size_t count, bool biased);

@@ -15,7 +15,8 @@ enum {
 
 static gl_status check_encoder(const json_t *json, const gl_parakeet_config *config,
                                gl_error *err) {
-    GL_TRY(gl_require_text(json, "hidden_act", "silu", err));
+    GL_TRY(gl_require_silu(json, err));
+    GL_TRY(gl_require_text(json, "subsampler_hidden_act", "relu", err));
     GL_TRY(gl_require_count(json, "subsampling_factor", GL_SUBSAMPLING, err));
     GL_TRY(gl_require_count(json, "subsampling_conv_kernel_size", 3, err));
     GL_TRY(gl_require_count(json, "subsampling_conv_stride", 2, err));

@@ -1,8 +1,9 @@
 /* config.c: Qwen4-Exp's config.json, and which of its layouts a checkpoint has. */
 #include "base/memory.h"
+#include "model/blocks/head.h"
 #include "model/qwen4/qwen4.h"
 
-enum { MAX_HEADS = 256, MAX_HEAD_DIM = GL_MAX_ROPE_DIM };
+enum { MAX_HEADS = 256, MAX_HEAD_DIM = GL_MAX_ROPE_DIM, DEFAULT_ROPE_THETA = 10000 };
 
 /* Whether the field is this string. */
 static bool says(const json_t *field, const char *text) {
@@ -75,19 +76,15 @@ static gl_status read_layer_types(const json_t *json, gl_qwen4_config *config, g
     return GL_OK;
 }
 
-static gl_status read_rotation(const json_t *json, gl_gqa_config *attention, gl_error *err) {
-    double share = 1;
-    GL_TRY(gl_json_optional_number(json, "partial_rotary_factor", 0, 1, &share, err));
-    GL_TRY(gl_json_optional_number(gl_json_field(json, "rope_parameters"), "partial_rotary_factor",
-                                   0, 1, &share, err));
-    attention->rotary_dims = (uint32_t)(attention->shape.head_dim * share);
+static gl_status read_rotation(const json_t *json, gl_gqa_config *attention, uint32_t *context,
+                               gl_error *err) {
+    attention->rope.theta = DEFAULT_ROPE_THETA;
+    GL_TRY(gl_rope_read(json, true, &attention->rope, context, err));
+    attention->rotary_dims = (uint32_t)(attention->shape.head_dim * attention->rope.share);
     if (attention->rotary_dims == 0 || attention->rotary_dims % 2 != 0)
         return gl_fail(err, GL_INVALID_ARGUMENT,
                        "partial_rotary_factor turns %u entries of a head, but they go in pairs",
                        attention->rotary_dims);
-    GL_TRY(gl_rope_read(json, &attention->rope, err));
-    if (attention->rope.factor != 1)
-        return gl_fail(err, GL_UNIMPLEMENTED, "rope_type must be default; no other is supported");
     return GL_OK;
 }
 
@@ -111,7 +108,7 @@ static gl_status read_indexer(const json_t *json, gl_gqa_config *attention, gl_e
 }
 
 static gl_status read_choices(const json_t *json, gl_qwen4_config *config, gl_error *err) {
-    GL_TRY(gl_require_text(json, "hidden_act", "silu", err));
+    GL_TRY(gl_require_silu(json, err));
     GL_TRY(gl_refuse_set_keys(json, (const char *const[]){"attention_bias"}, 1, err));
     const json_t *gate = gl_json_field(json, "output_gate_type");
     config->delta.silu_gate = !gate || says(gate, "silu");
@@ -128,11 +125,9 @@ static gl_status read_text_config(const json_t *json, gl_qwen4_config *config, g
                                   gl_error *err) {
     GL_TRY(read_sizes(json, config, err));
     GL_TRY(read_layer_types(json, config, err));
-    GL_TRY(read_rotation(json, &config->attention, err));
+    GL_TRY(read_rotation(json, &config->attention, &info->max_context, err));
     GL_TRY(read_indexer(json, &config->attention, err));
     GL_TRY(read_choices(json, config, err));
-    GL_TRY(
-        gl_json_count(json, "max_position_embeddings", 1, GL_MAX_CONTEXT, &info->max_context, err));
     info->vocab = config->vocab;
     info->layers = config->layers;
     info->width = config->width;
@@ -152,26 +147,24 @@ gl_status gl_qwen4_read_config(const json_t *json, void **out, gl_model_info *in
                                   .fused = text && !gl_json_field(json, "quantization_config")};
     if (!text)
         return read_text_config(json, config, info, err);
-    GL_TRY(gl_json_optional_flag(json, "tie_word_embeddings", &config->tied, err));
     if (read_text_config(text, config, info, err) != GL_OK)
         return gl_fail_within(err, "text_config");
+    /* The multimodal class goes by this key, and the text class by its own. */
+    config->tied |= gl_key_is_set(json, "tie_word_embeddings");
     return GL_OK;
 }
 
-static bool has_names_from(const gl_checkpoint *checkpoint, const char *start) {
-    for (size_t i = 0; i < checkpoint->tensor_count; i++)
-        if (strncmp(checkpoint->tensors[i].name, start, strlen(start)) == 0)
-            return true;
-    return false;
-}
-
 /* A fine-tune may be saved in any layout, whichever form its config has. */
-gl_status gl_qwen4_inspect(void *opaque, const gl_checkpoint *checkpoint, gl_error *err) {
+gl_status gl_qwen4_inspect(void *opaque, gl_checkpoint *checkpoint, gl_model_info *info,
+                           gl_error *err) {
     gl_qwen4_config *config = opaque;
-    config->prefix = has_names_from(checkpoint, GL_QWEN4_RELEASE_PREFIX ".")
+    config->prefix = gl_checkpoint_has_prefix(checkpoint, GL_QWEN4_RELEASE_PREFIX ".")
                          ? GL_QWEN4_RELEASE_PREFIX
                          : GL_QWEN4_TEXT_PREFIX;
-    config->moe.fused =
-        !has_names_from(checkpoint, gl_name("%s.layers.0.mlp.experts.0.", config->prefix).text);
+    config->moe.fused = !gl_checkpoint_has_prefix(
+        checkpoint, gl_name("%s.layers.0.mlp.experts.0.", config->prefix).text);
+    config->tied = gl_head_stays_tied(checkpoint, gl_name("%s.embed_tokens", config->prefix).text,
+                                      config->tied);
+    gl_qwen4_find_whole_tables(config, checkpoint, info);
     return gl_qwen4_read_hashes(config, checkpoint, err);
 }

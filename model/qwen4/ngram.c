@@ -122,8 +122,24 @@ gl_tensor gl_qwen4_table_shard(const void *opaque, uint32_t part) {
         part -= table->shards;
     uint32_t width = config->ple_width / gl_qwen4_hash_heads(&table->hash);
     return gl_linear_tensor(GL_MIN(table->shard_rows, table->rows - part * table->shard_rows),
-                            width, sqrt(width), "%s.ngram_embedding.shard_%u.weight",
-                            embedding_name(config, table->layer).text, part);
+                            width, sqrt(width), "%s.ngram_embedding.%sweight",
+                            embedding_name(config, table->layer).text,
+                            table->whole ? "" : gl_name("shard_%u.", part).text);
+}
+
+void gl_qwen4_find_whole_tables(gl_qwen4_config *config, const gl_checkpoint *checkpoint,
+                                gl_model_info *info) {
+    for (uint32_t i = 0; i < config->table_count; i++) {
+        gl_qwen4_table *table = &config->tables[i];
+        gl_tensor_name module = embedding_name(config, table->layer);
+        table->whole =
+            gl_checkpoint_find(checkpoint, gl_name("%s.ngram_embedding.weight", module.text).text);
+        if (table->whole) {
+            info->table_parts -= table->shards - 1;
+            table->shards = 1;
+            table->shard_rows = table->rows;
+        }
+    }
 }
 
 gl_tensor gl_qwen4_table_scale(const void *opaque, uint32_t layer) {

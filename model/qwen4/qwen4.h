@@ -17,6 +17,7 @@ enum { GL_QWEN4_MAX_PLES = 8 };
 /* The n-gram table of one layer. It is stored in shards of `shard_rows`; the last may be short. */
 typedef struct {
     uint32_t layer, shards;
+    bool whole; /* its one shard has no number */
     uint64_t first_row, rows, shard_rows;
     gl_qwen4_hash hash;
 } gl_qwen4_table;
@@ -38,7 +39,8 @@ extern const gl_family gl_qwen4_family;
 
 /* The members of the family that have a file of their own. */
 gl_status gl_qwen4_read_config(const json_t *json, void **out, gl_model_info *info, gl_error *err);
-gl_status gl_qwen4_inspect(void *opaque, const gl_checkpoint *checkpoint, gl_error *err);
+gl_status gl_qwen4_inspect(void *opaque, gl_checkpoint *checkpoint, gl_model_info *info,
+                           gl_error *err);
 gl_tensor gl_qwen4_table_shard(const void *opaque, uint32_t part);
 gl_tensor gl_qwen4_table_scale(const void *opaque, uint32_t layer);
 void gl_qwen4_hash_tokens(const void *opaque, const int32_t *history, size_t history_count,
@@ -47,6 +49,9 @@ void gl_qwen4_hash_tokens(const void *opaque, const int32_t *history, size_t his
 /* Fills the tables of `config` and `info`, once the layers are known. */
 gl_status gl_qwen4_read_tables(const json_t *json, gl_qwen4_config *config, gl_model_info *info,
                                gl_error *err);
+/* Takes a table that is stored as one tensor for a table of one shard. */
+void gl_qwen4_find_whole_tables(gl_qwen4_config *config, const gl_checkpoint *checkpoint,
+                                gl_model_info *info);
 /* Replaces each derived hash by the checkpoint's own. */
 gl_status gl_qwen4_read_hashes(gl_qwen4_config *config, const gl_checkpoint *checkpoint,
                                gl_error *err);

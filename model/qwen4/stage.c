@@ -198,8 +198,18 @@ const gl_family gl_qwen4_family = {
         (const char *const[]){"Qwen4ExpForConditionalGeneration", "Qwen4ExpForCausalLM", NULL},
     .model_types = (const char *const[]){"qwen4_exp", "qwen4_exp_text", NULL},
     .fp8.tensors = (const char *const[]){"*.mlp.experts.*", "*.ngram_embedding.shard_*", NULL},
-    /* A tied checkpoint may hold a copy of the embedding as its head. */
-    .extras = (const char *const[]){"mtp.*", "model.visual.*", "lm_head.*", NULL},
+    .defaults = "{\"vocab_size\": 248320, \"hidden_size\": 2048, \"num_hidden_layers\": 40,"
+                " \"num_attention_heads\": 16, \"num_key_value_heads\": 2, \"head_dim\": 256,"
+                " \"max_position_embeddings\": 32768, \"rms_norm_eps\": 1e-6,"
+                " \"linear_conv_kernel_dim\": 4, \"linear_key_head_dim\": 128,"
+                " \"linear_value_head_dim\": 128, \"linear_num_key_heads\": 16,"
+                " \"linear_num_value_heads\": 32, \"moe_intermediate_size\": 512,"
+                " \"shared_expert_intermediate_size\": 512, \"num_experts_per_tok\": 10,"
+                " \"num_experts\": 512, \"hc_count\": 4, \"hc_lowrank\": 320,"
+                " \"ple_conv_kernel_size\": 4, \"ngram_size\": 3, \"heads_per_ngram\": 8,"
+                " \"ngram_vocab_size_base\": 20000000, \"split_ngram_parts\": 512,"
+                " \"make_ngram_vocab_size_divisible_by\": 128}",
+    .extras = (const char *const[]){"mtp.*", "model.visual.*", NULL},
     .read_config = gl_qwen4_read_config,
     .inspect = gl_qwen4_inspect,
     .count_context = count_context,

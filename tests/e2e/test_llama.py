@@ -45,12 +45,13 @@ def test_a_checkpoint_as_llama_2_was_published(tmp_path):
     ("settings", "cause"),
     [
         ({"tie_word_embeddings": False}, "lm_head.weight is missing"),
-        ({"attention_bias": True}, "attention_bias is set"),
+        ({"attention_bias": True}, "q_proj.bias is missing"),
+        ({"mlp_bias": True}, "mlp_bias is set"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"num_key_value_heads": 3}, "must divide the 4 attention heads"),
         ({"head_dim": 63}, "head_dim is 63"),
         ({"head_dim": None}, "q_proj.weight has shape [256, 64], but the config needs [64, 64]"),
-        ({"rope_scaling": {"rope_type": "dynamic"}}, "rope_type dynamic"),
+        ({"rope_scaling": {"rope_type": "longrope"}}, "rope_type longrope"),
     ],
     ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
 )

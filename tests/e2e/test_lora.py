@@ -103,7 +103,7 @@ def test_an_adapter_may_name_the_multimodal_models_modules(tmp_path):
     source = LORAS / FAMILIES[1] / "narrow"
     old = read_raw(source)
     new = {name.replace(".layers.", ".language_model.layers."): t for name, t in old.items()}
-    edited_copy(source, tmp_path, dict.fromkeys(old) | new, target_modules=".*_proj")
+    edited_copy(source, tmp_path, dict.fromkeys(old) | new, target_modules=".*_proj.*")
     flags = [*adapters(FAMILIES[1], ["broad"]), f"--lora=narrow={tmp_path}"]
     check_goldens(FAMILIES[1], "cpu", "f32", *flags)
 
@@ -160,7 +160,8 @@ INFINITE = ("F32", [64, 2], struct.pack("<f", float("inf")) * 128)
         ({}, {"target_modules": ["o_proj", "embed_tokens"]}, "embed_tokens is not supported"),
         (NO_O_PROJ, {"target_modules": ["o_proj"]}, "lists o_proj, but it has no tensors"),
         ({}, {"use_dora": True}, "use_dora"),
-        ({}, {"bias": "all"}, "bias is all"),
+        ({f"{UP}.base_layer.bias": zeros(1, 64)}, {"bias": "all"}, "base_layer.bias is not sup"),
+        ({}, {"target_modules": "none"}, "no LoRA that its target_modules apply"),
         ({}, {"modules_to_save": ["lm_head"]}, "modules_to_save"),
         ({}, {"init_lora_weights": "pissa_niter_4"}, "changes the base weights"),
         ({}, {"peft_type": "IA3"}, "peft_type is IA3"),

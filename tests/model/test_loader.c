@@ -50,7 +50,7 @@ static void large_tensors_arrive_whole(void **state) {
     expect_counting(wide, ROWS, 2 * COLS, 0, COLS, 1, COLS);
     expect_counting(wide + COLS, ROWS, 2 * COLS, ELEMENTS, COLS, 1, COLS);
     gl_matrix top, bottom;
-    gl_load_split(&loader, parts[0], NULL, 1, ROWS - 2, &top, &bottom);
+    gl_load_split(&loader, parts[0], NULL, 1, ROWS - 2, 1, &top, &bottom);
     expect_counting(top.data, COLS, ROWS - 2, 0, 1, COLS, ROWS - 2);
     expect_counting(bottom.data, 2, COLS, (ROWS - 2) * COLS, COLS, 1, COLS);
 

@@ -160,7 +160,6 @@ static void unsupported_and_bad_configs_are_refused_by_name(void **state) {
         {"{'ngram_exclude_sp_token': true}", "ngram_exclude_sp_token"},
         {"{'ngram_fix_normalize_factor': 2.0}", "ngram_fix_normalize_factor"},
         {"{'attention_bias': true}", "attention_bias"},
-        {"{'tie_word_embeddings': true}", "tie_word_embeddings"},
         {"{'zero_expert_type': 'copy'}", "zero_expert_type"},
         {"{'hidden_act': 'gelu'}", "hidden_act"},
         {"{'hidden_size': null}", "config.json: hidden_size is missing"},
@@ -179,13 +178,12 @@ static void unsupported_and_bad_configs_are_refused_by_name(void **state) {
         {"{'ngram_vocab_size_ratio': 1e12}", "ngram_vocab_size_ratio"},
         {"{'eos_token_id': 131072}", "eos_token_id"},
         {"{'eos_token_id': [2, 47]}", "list any others in generation_config.json"},
-        {"{'rope_theta': null}", "rope_theta is missing"},
+        {"{'rope_theta': 0}", "rope_theta is 0"},
         {"{'rope_scaling': 4}", "rope_scaling"},
-        {"{'rope_scaling': {'rope_type': 'dynamic'}}", "dynamic"},
+        {"{'rope_scaling': {'rope_type': 'longrope'}}", "longrope"},
         {"{'rope_scaling': {'rope_type': 'yarn'}}", "rope_scaling: factor is missing"},
-        {"{'rope_scaling': {'rope_type': 'yarn', 'factor': 2,"
-         " 'original_max_position_embeddings': 64}}",
-         "mscale"},
+        {"{'rope_scaling': {'rope_type': 'yarn', 'factor': 2, 'attention_factor': 0}}",
+         "attention_factor is 0"},
     };
     for (size_t i = 0; i < GL_COUNT(cases); i++) {
         write_config(LITE, cases[i][0]);

@@ -265,7 +265,7 @@ static void bad_configs_are_refused_by_name(void **state) {
         {"{'norm_topk_prob': 'no'}", "norm_topk_prob"},
         {"{'rope_parameters': {'rope_theta': 1e7, 'partial_rotary_factor': 0.02}}", "in pairs"},
         {"{'rope_parameters': {'rope_theta': 1e7, 'rope_type': 'longrope'}}", "longrope"},
-        {"{'rope_parameters': null}", "rope_theta is missing"},
+        {"{'rope_parameters': 4}", "rope_parameters: it must be an object"},
         {"{'indexer_kv_heads': 2}", "indexer_kv_heads is 2"},
         {"{'indexer_head_dim': 32}", "indexer_head_dim is 32, but must be from 64"},
         {"{'indexer_budget': 2047}", "not a multiple of indexer_compress_ratio"},
@@ -282,7 +282,7 @@ static void bad_configs_are_refused_by_name(void **state) {
         {"{'seed': 1.5}", "seed must be a whole number"},
         {"{'eos_token_id': []}", "eos_token_id"},
         {"{'eos_token_id': 32768}", "eos_token_id"},
-        {"{'text_config': {}}", "text_config: vocab_size is missing"},
+        {"{'text_config': {}}", "text_config: indexer_n_heads is missing"},
     };
     for (size_t i = 0; i < GL_COUNT(cases); i++) {
         write_config(SLICE, cases[i][0]);
