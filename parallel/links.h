@@ -2,7 +2,9 @@
  *
  * No order of calls can deadlock if, in each step, a worker receives from the stage before, then
  * makes the same exchanges as the other lanes of its stage, then sends to the stage after: every
- * wait is for an earlier step, an earlier stage, or the same exchange. */
+ * wait is for an earlier step, an earlier stage, or the same exchange. On a GPU any call may wait
+ * for the transfers that have been started, so start none while a peer still needs another thread
+ * of this worker to use the device for that step. */
 #ifndef GL_LINKS_H
 #define GL_LINKS_H
 #include "kernels/device.h"
@@ -36,8 +38,8 @@ struct gl_links {
 typedef struct {
     gl_device *device;
     uint32_t rank, workers;
-    uint32_t lanes; /* rank = stage * lanes + lane */
-    double timeout_seconds;
+    uint32_t lanes;         /* rank = stage * lanes + lane */
+    double timeout_seconds; /* for connecting, and from then on for any wait on the device */
     /* Gives every worker rank 0's bytes. */
     gl_status (*broadcast)(void *context, void *data, size_t bytes, gl_error *);
     void *context;

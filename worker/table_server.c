@@ -5,16 +5,18 @@
 #include <stdlib.h>
 
 #include "base/clock.h"
+#include "base/log.h"
 #include "base/memory.h"
-#include "parallel/mpi_exchange.h"
+#include "parallel/mpi_courier.h"
 #include "worker/lookup.h"
 
-/* One step's rows, on their way. */
+/* One step's rows, on their way. A courier moves them, because this thread may block on the GPU
+ * for the next step while a peer that the GPU waits for still needs them. */
 typedef struct {
     char *rows;
     size_t capacity;
     gl_exchange *send;
-    bool delivered;
+    gl_courier *courier;
 } parcel;
 
 struct gl_table_server {
@@ -72,31 +74,27 @@ static gl_status read_rows(gl_table_server *server, const uint64_t *rows, size_t
     return GL_OK;
 }
 
-static parcel *take_parcel(gl_table_server *server, size_t bytes) {
-    size_t i = 0;
-    while (i < server->parcel_count && !server->parcels[i].delivered)
-        i++;
-    if (i == server->parcel_count) {
-        server->parcels = gl_resize(server->parcels, ++server->parcel_count, sizeof(parcel));
-        server->parcels[i] =
-            (parcel){.send = gl_exchange_create(server->cell->job, GL_TRAFFIC_TABLE_ROWS)};
-    }
-    parcel *taken = &server->parcels[i];
-    if (bytes > taken->capacity)
-        taken->rows = gl_resize(taken->rows, taken->capacity = bytes, 1);
-    taken->delivered = false;
-    return taken;
+static gl_status is_delivered(parcel *item, bool *delivered, gl_error *err) {
+    GL_TRY(gl_courier_recall(item->courier, err));
+    GL_TRY(gl_exchange_test(item->send, delivered, err));
+    return *delivered ? GL_OK : gl_courier_carry(item->courier, err);
 }
 
-/* MPI moves data only while it is called. */
-static gl_status move_parcels(gl_table_server *server, bool *idle, gl_error *err) {
-    *idle = true;
-    for (size_t i = 0; i < server->parcel_count; i++) {
-        parcel *item = &server->parcels[i];
-        if (!item->delivered)
-            GL_TRY(gl_exchange_test(item->send, &item->delivered, err));
-        *idle &= item->delivered;
+static gl_status take_parcel(gl_table_server *server, size_t bytes, parcel **out, gl_error *err) {
+    size_t i = 0;
+    for (bool delivered = false; i < server->parcel_count; i++) {
+        GL_TRY(is_delivered(&server->parcels[i], &delivered, err));
+        if (delivered)
+            break;
     }
+    if (i == server->parcel_count) {
+        server->parcels = gl_resize(server->parcels, ++server->parcel_count, sizeof(parcel));
+        gl_exchange *send = gl_exchange_create(server->cell->job, GL_TRAFFIC_TABLE_ROWS);
+        server->parcels[i] = (parcel){.send = send, .courier = gl_courier_create(send)};
+    }
+    parcel *taken = *out = &server->parcels[i];
+    if (bytes > taken->capacity)
+        taken->rows = gl_resize(taken->rows, taken->capacity = bytes, 1);
     return GL_OK;
 }
 
@@ -133,14 +131,15 @@ static size_t list_wanted_rows(gl_table_server *server, const gl_step_message *s
 /* All readers' rows are read at once, so that the disk or the device is waited for once. */
 static gl_status send_rows(gl_table_server *server, size_t count, gl_error *err) {
     size_t row_bytes = server->shard->row_bytes, first = 0;
-    parcel *next = take_parcel(server, count * row_bytes);
+    parcel *next = NULL;
+    GL_TRY(take_parcel(server, count * row_bytes, &next, err));
     GL_TRY(read_rows(server, server->wanted, count, next->rows, err));
     for (uint32_t reader = 0; first < count; first = server->ends[reader++])
         GL_TRY(gl_exchange_add(next->send,
                                (gl_transfer){reader, true, next->rows + first * row_bytes,
                                              (server->ends[reader] - first) * row_bytes},
                                err));
-    return GL_OK;
+    return gl_courier_carry(next->courier, err);
 }
 
 static gl_status serve_step(gl_table_server *server, const gl_step_message *step, gl_error *err) {
@@ -148,6 +147,8 @@ static gl_status serve_step(gl_table_server *server, const gl_step_message *step
     size_t count = list_wanted_rows(server, step);
     if (count > 0)
         GL_TRY(send_rows(server, count, err));
+    if (server->shard->gathered)
+        sem_post(server->shard->gathered);
     gl_table_disk *disk = server->shard->disk;
     if (disk) { /* this worker's own stage may come to the step much later */
         gl_table_disk_expect(disk, server->lookup.distinct,
@@ -157,34 +158,29 @@ static gl_status serve_step(gl_table_server *server, const gl_step_message *step
     return GL_OK;
 }
 
-/* Keeps earlier rows moving while it waits, and blocks once they are all delivered. */
-static gl_status await_message(gl_table_server *server, const gl_to_worker **message,
-                               gl_error *err) {
-    *message = NULL;
-    for (double start = gl_seconds(); !*message;) {
-        bool idle;
-        GL_TRY(move_parcels(server, &idle, err));
-        double pause = idle ? INFINITY : gl_poll_pause(gl_seconds() - start);
-        GL_TRY(gl_inbox_next(server->inbox, GL_READER_TABLE, pause, message, err));
+static gl_status await_delivery(gl_table_server *server, gl_error *err) {
+    double start = gl_seconds();
+    for (size_t i = 0; i < server->parcel_count;) {
+        bool delivered = false;
+        GL_TRY(is_delivered(&server->parcels[i], &delivered, err));
+        double waited = gl_seconds() - start;
+        if (delivered)
+            i++;
+        else if (gl_inbox_is_shut(server->inbox))
+            return gl_fail(err, GL_CANCELLED, "the worker is ending");
+        else if (waited > GL_PEER_TIMEOUT_SECONDS)
+            return gl_fail(err, GL_DEADLINE_EXCEEDED, "the last were not taken in %g s",
+                           GL_PEER_TIMEOUT_SECONDS);
+        else
+            gl_sleep(gl_poll_pause(waited));
     }
     return GL_OK;
-}
-
-static gl_status await_delivery(gl_table_server *server, gl_error *err) {
-    for (double start = gl_seconds();; gl_sleep(gl_poll_pause(gl_seconds() - start))) {
-        bool idle;
-        GL_TRY(move_parcels(server, &idle, err));
-        if (idle)
-            return GL_OK;
-        if (gl_inbox_is_shut(server->inbox))
-            return gl_fail(err, GL_CANCELLED, "the worker is ending");
-    }
 }
 
 static gl_status serve(gl_table_server *server, gl_error *err) {
     const gl_to_worker *message = NULL;
     do {
-        GL_TRY(await_message(server, &message, err));
+        GL_TRY(gl_inbox_next(server->inbox, GL_READER_TABLE, INFINITY, &message, err));
         if (message->kind_case == GRAMLINE__CONTROL__TO_WORKER__KIND_STEP)
             GL_TRY(serve_step(server, message->step, err));
     } while (message->kind_case != GRAMLINE__CONTROL__TO_WORKER__KIND_STOP);
@@ -214,9 +210,8 @@ static gl_status allocate_buffers(gl_table_server *server, gl_error *err) {
 }
 
 static bool has_work(const gl_cell *cell, const gl_table_shard *shard) {
-    bool others_read = cell->plan.lanes > 1 || cell->tables.count < cell->model->info.tables;
     return shard->first_row < shard->end_row &&
-           (others_read || (shard->disk && cell->setup->n_shares > 1));
+           (shard->others_read || (shard->disk && cell->setup->n_shares > 1));
 }
 
 gl_status gl_table_server_start(const gl_cell *cell, const gl_table_shard *shard, gl_inbox *inbox,
@@ -244,9 +239,16 @@ gl_status gl_table_server_start(const gl_cell *cell, const gl_table_shard *shard
 void gl_table_server_join(gl_table_server *server) {
     if (!server)
         return;
-    if (server->running)
-        pthread_join(server->thread, NULL);
+    /* Its own waits end before this one, so only a call that is stuck in a library outlasts it. */
+    struct timespec until;
+    clock_gettime(CLOCK_REALTIME, &until);
+    until.tv_sec += (time_t)(2 * GL_PEER_TIMEOUT_SECONDS);
+    if (server->running && pthread_timedjoin_np(server->thread, NULL, &until) != 0) {
+        gl_log("the table server is stuck");
+        gl_job_abort(server->cell->job, EXIT_FAILURE);
+    }
     for (size_t i = 0; i < server->parcel_count; i++) {
+        gl_courier_destroy(server->parcels[i].courier);
         gl_exchange_destroy(server->parcels[i].send);
         free(server->parcels[i].rows);
     }

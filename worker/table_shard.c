@@ -3,8 +3,10 @@
 #include <errno.h>
 #include <inttypes.h>
 #include <stdatomic.h>
+#include <stdlib.h>
 #include <sys/mman.h>
 
+#include "base/clock.h"
 #include "base/log.h"
 #include "base/memory.h"
 #include "base/pool.h"
@@ -115,6 +117,11 @@ void gl_table_shard_load(gl_table_shard *shard, const gl_cell *cell, gl_loader *
                               .dtype = gl_model_table_dtype(cell->model, loader->act),
                               .resident = cell->setup->tables_on_device ? rows : 0};
     shard->row_bytes = info->table_width * gl_dtype_size(shard->dtype);
+    shard->others_read = cell->plan.lanes > 1 || cell->tables.count < info->tables;
+    if (shard->resident && shard->others_read) {
+        shard->gathered = gl_alloc(1, sizeof *shard->gathered);
+        sem_init(shard->gathered, 0, 0);
+    }
     uint64_t landing = (uint64_t)cell->plan.rows * cell->tables.count;
     if (gl_loader_ok(loader) && shard->resident + landing > INT32_MAX)
         gl_fail(&loader->error, GL_RESOURCE_EXHAUSTED,
@@ -150,6 +157,18 @@ void gl_table_shard_free(gl_table_shard *shard) {
     gl_table_disk_close(shard->disk);
     if (shard->host_rows)
         munmap(shard->host_rows, shard->host_bytes);
+    if (shard->gathered)
+        sem_destroy(shard->gathered);
+    free(shard->gathered);
+}
+
+gl_status gl_table_shard_await_gather(const gl_table_shard *shard, gl_error *err) {
+    struct timespec until = {.tv_sec = (time_t)(gl_seconds() + GL_PEER_TIMEOUT_SECONDS)};
+    while (shard->gathered && sem_clockwait(shard->gathered, CLOCK_MONOTONIC, &until) != 0)
+        if (errno != EINTR)
+            return gl_fail(err, GL_DEADLINE_EXCEEDED, "its table server has not answered in %g s",
+                           GL_PEER_TIMEOUT_SECONDS);
+    return GL_OK;
 }
 
 static const char *host_row(const gl_table_shard *shard, uint64_t row) {

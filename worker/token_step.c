@@ -116,6 +116,7 @@ gl_status gl_token_step_run(gl_token_step *self, const gl_step_message *step,
     GL_TRY(upload_step(self, step, err));
     const gl_lane_message *lane = step->lanes[plan->lane];
     gl_state_pool_restore(&self->states, lane);
+    GL_TRY(gl_table_shard_await_gather(self->shard, err));
     gl_relay_receive(self->relay, self->x, self->input.shape.rows);
     if (can_replay(self))
         replay_compute(self, lane);
