@@ -4,6 +4,7 @@
 #include "kernels/device.h"
 
 typedef gl_status gl_open_device_fn(const gl_device_options *, gl_device **, gl_error *);
+/* GL_NOT_FOUND means that there is no GPU, and any other failure that none can be used. */
 typedef gl_status gl_count_gpus_fn(uint32_t *, gl_error *);
 
 gl_open_device_fn gl_reference_open, gl_cpu_open;

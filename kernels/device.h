@@ -31,6 +31,7 @@ typedef struct {
     bool deterministic;
     uint32_t threads;
     uint32_t host_rank, host_workers; /* this worker's place among its host's: picks the GPU */
+    const char *cpu_path; /* the CPU's instruction set, by name; NULL for the best that it has */
 } gl_device_options;
 
 /* The largest operations that will be queued, from which a back end sizes its scratch memory. */
@@ -53,6 +54,12 @@ typedef struct {
     double flops;            /* the best multiply-add rate for the dtype, two to a pair */
 } gl_device_peaks;
 
+typedef struct {
+    char uuid[16];
+    uint32_t visible; /* how many GPUs this process sees */
+    bool shared;      /* with other workers, as GRAMLINE_SHARE_GPU allows */
+} gl_gpu_identity;
+
 typedef struct gl_device gl_device;
 typedef struct gl_graph gl_graph;
 
@@ -61,7 +68,8 @@ struct gl_device {
     gl_device_kind kind;
     gl_dtype dtype;
     bool deterministic;
-    char name[96]; /* the GPU's model or the CPU's instruction set */
+    char name[96];       /* the GPU's model or the CPU's instruction set */
+    gl_gpu_identity gpu; /* zero on a CPU */
 
     /* Frees all that the device allocated, and waits for no other worker. */
     void (*close)(gl_device *);
@@ -157,7 +165,8 @@ static inline size_t gl_partial_size(const gl_device *device) {
     return device->deterministic ? sizeof(double) : sizeof(float);
 }
 
-/* AUTO becomes CUDA if its module loads and finds a GPU, and otherwise the CPU. */
+/* AUTO becomes the CPU only if the host shows no GPU. One that cannot be used still gives CUDA, so
+ * that the two calls below fail with the cause. */
 gl_device_kind gl_choose_device(gl_device_kind wanted);
 gl_status gl_device_open(const gl_device_options *options, gl_device **out, gl_error *err);
 /* Fails, with what is lacking, unless there is at least one. */

@@ -9,14 +9,12 @@
 #include "kernels/cuda/ops.h"
 #include "parallel/links.h"
 
-/* A decode step ends within the spin; a longer wait can afford to sleep between looks. */
-#define SPIN_SECONDS 0.02
-#define NAP_SECONDS 50e-6
-
 typedef struct {
     gl_links links;
     gl_links_options options;
     gl_cuda *cuda;
+    ncclUniqueId id;
+    char *greetings; /* a byte of device memory for each lane */
     ncclComm_t comm; /* NULL for a single worker, and once aborted */
     cudaEvent_t done[GL_CHANNEL_COUNT];
     bool open[GL_CHANNEL_COUNT];
@@ -83,13 +81,18 @@ static void name_awaited_peers(const nccl_links *self, char *text, size_t size) 
         snprintf(text, size, "its own GPU");
 }
 
-static void abort_links(nccl_links *self) {
-    if (!self->comm)
-        return;
+static void abort_communicator(void *context) {
+    nccl_links *self = context;
     /* An abort does not return while a graph holds one of the communicator's transfers. */
     gl_cuda_destroy_graphs(self->cuda);
     ncclCommAbort(self->comm);
     self->comm = NULL;
+}
+
+static void abort_links(nccl_links *self) {
+    if (!self->cuda->abandoned && self->comm)
+        gl_cuda_run_within(self->cuda, gl_cuda_closing_seconds(self->cuda), abort_communicator,
+                           self);
 }
 
 static void check_peers(nccl_links *self, double waited) {
@@ -120,8 +123,7 @@ static gl_status finish(gl_links *links, gl_stream stream, gl_error *err) {
         double waited = gl_seconds() - began;
         if (self->comm)
             check_peers(self, waited);
-        if (waited > SPIN_SECONDS)
-            gl_sleep(NAP_SECONDS);
+        gl_cuda_pause(waited);
     }
     abort_links(self);
     return err->status;
@@ -130,6 +132,8 @@ static gl_status finish(gl_links *links, gl_stream stream, gl_error *err) {
 static void close_links(gl_links *links) {
     nccl_links *self = (nccl_links *)links;
     abort_links(self);
+    if (self->cuda->abandoned)
+        return;
     for (int channel = 0; channel < GL_CHANNEL_COUNT; channel++)
         if (self->done[channel])
             cudaEventDestroy(self->done[channel]);
@@ -138,11 +142,10 @@ static void close_links(gl_links *links) {
 
 /* NCCL connects two workers at their first transfer, blocking the host and taking memory.
  * So each worker greets its neighbours now, in the order of a step. */
-static gl_status greet_peers(nccl_links *self, gl_error *err) {
+static void greet_peers(nccl_links *self) {
     uint32_t rank = self->options.rank;
     uint32_t lanes = self->options.lanes;
-    char *bytes = gl_cuda_scratch(self->cuda, lanes, 1);
-    GL_TRY(gl_cuda_status(self->cuda, err));
+    char *bytes = self->greetings;
     gl_transfer *transfers = gl_alloc(2 * (size_t)lanes, sizeof *transfers);
     size_t count = 0;
     for (uint32_t peer = rank / lanes * lanes; peer < (rank / lanes + 1) * lanes; peer++)
@@ -160,7 +163,17 @@ static gl_status greet_peers(nccl_links *self, gl_error *err) {
     free(transfers);
     for (int channel = 0; channel < GL_CHANNEL_COUNT; channel++)
         join(links, (gl_channel)channel, GL_STREAM_MAIN);
-    return finish(links, GL_STREAM_MAIN, err);
+}
+
+/* Both calls block until the peers have made theirs. A non-blocking communicator would allow a
+ * deadline too, but would let NCCL hand every later transfer to a thread. */
+static void meet_peers(void *context) {
+    nccl_links *self = context;
+    const gl_links_options *options = &self->options;
+    if (check(self,
+              ncclCommInitRank(&self->comm, (int)options->workers, self->id, (int)options->rank),
+              "connecting the workers"))
+        greet_peers(self);
 }
 
 static gl_status connect_workers(nccl_links *self, gl_error *err) {
@@ -171,14 +184,17 @@ static gl_status connect_workers(nccl_links *self, gl_error *err) {
         snprintf(host, sizeof host, "gramline-%u-%ld", options->rank, (long)getpid());
         setenv("NCCL_HOSTID", host, 1);
     }
-    ncclUniqueId id = {0};
-    if (options->rank == 0 && !check(self, ncclGetUniqueId(&id), "starting"))
-        return gl_cuda_status(self->cuda, err);
-    GL_TRY(options->broadcast(options->context, &id, sizeof id, err));
-    if (!check(self, ncclCommInitRank(&self->comm, (int)options->workers, id, (int)options->rank),
-               "connecting the workers"))
-        return gl_cuda_status(self->cuda, err);
-    return greet_peers(self, err);
+    self->greetings = gl_cuda_scratch(self->cuda, options->lanes, 1);
+    if (options->rank == 0)
+        check(self, ncclGetUniqueId(&self->id), "starting");
+    GL_TRY(gl_cuda_status(self->cuda, err));
+    GL_TRY(options->broadcast(options->context, &self->id, sizeof self->id, err));
+    if (!gl_cuda_run_within(self->cuda, options->timeout_seconds, meet_peers, self))
+        return gl_fail(err, GL_UNAVAILABLE,
+                       "NCCL has not connected the workers in %g s; NCCL_DEBUG=INFO shows which "
+                       "interface it tries, and NCCL_SOCKET_IFNAME names another",
+                       options->timeout_seconds);
+    return finish(&self->links, GL_STREAM_MAIN, err);
 }
 
 gl_status gl_nccl_links_open(const gl_links_options *options, gl_links **out, gl_error *err) {
@@ -186,6 +202,7 @@ gl_status gl_nccl_links_open(const gl_links_options *options, gl_links **out, gl
     self->links = (gl_links){.start = start, .join = join, .finish = finish, .close = close_links};
     self->options = *options;
     self->cuda = gl_cuda_of(options->device);
+    self->cuda->timeout_seconds = options->timeout_seconds;
     for (int channel = 0; channel < GL_CHANNEL_COUNT; channel++)
         gl_cuda_check(self->cuda,
                       cudaEventCreateWithFlags(&self->done[channel], cudaEventDisableTiming),

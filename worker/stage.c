@@ -5,6 +5,7 @@
 #include "base/memory.h"
 #include "parallel/mpi_links.h"
 #include "worker/clip_step.h"
+#include "worker/own_gpu.h"
 #include "worker/token_step.h"
 
 struct gl_stage {
@@ -43,6 +44,7 @@ static gl_status load_weights(gl_stage *stage, gl_error *err) {
 gl_status gl_stage_load(const gl_cell *cell, gl_stage **out, gl_error *err) {
     gl_stage *stage = *out = gl_alloc(1, sizeof *stage);
     stage->cell = cell;
+    GL_TRY(gl_check_own_gpu(cell, err));
     GL_TRY(gl_links_open(cell->job, cell->device, cell->plan.lanes, GL_PEER_TIMEOUT_SECONDS,
                          &stage->links, err));
     stage->links = gl_step_timer_watch(cell->timer, stage->links);

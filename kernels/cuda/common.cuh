@@ -15,8 +15,7 @@ void launch(gl_cuda *cuda, gl_stream stream, void (*kernel)(Args), dim3 grid, un
             size_t shared_bytes, const Args &args) {
     if (!grid.x || !grid.y || !grid.z || !gl_cuda_ready(cuda, stream))
         return;
-    launch_shape shape = {grid, threads, shared_bytes, cuda->streams[stream],
-                          cuda->capability >= 90};
+    launch_shape shape = {grid, threads, shared_bytes, cuda->streams[stream], cuda->starts_early};
     gl_cuda_check(cuda, launch_kernel(kernel, shape, args), "launching a kernel");
 }
 

@@ -68,9 +68,10 @@ static inline bool gl_span_list_add(gl_span_list *list, gl_span span) {
 typedef struct {
     gl_device device;
     int ordinal;
-    uint32_t multiprocessors, capability; /* 90 is sm_90 */
-    uint32_t sharers;                     /* workers on this GPU */
-    size_t shared_bytes;                  /* the most that a block may have */
+    uint32_t multiprocessors;
+    bool has_wgmma, starts_early; /* what the kernels, as they were compiled, can do here */
+    uint32_t sharers;             /* workers on this GPU */
+    size_t shared_bytes;          /* the most that a block may have */
 
     cudaStream_t streams[GL_STREAM_COUNT];
     cudaEvent_t marks[GL_STREAM_COUNT];
@@ -98,6 +99,8 @@ typedef struct {
 
     pthread_mutex_t failure_lock;
     gl_error failure;
+    double timeout_seconds; /* of any one wait */
+    bool abandoned;         /* a call is stuck on another thread, so nothing may be freed */
 } gl_cuda;
 
 static inline gl_cuda *gl_cuda_of(gl_device *device) {

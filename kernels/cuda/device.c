@@ -6,35 +6,42 @@
 #include "kernels/cuda/blas.h"
 #include "kernels/cuda/ops.h"
 
+/* It holds until the worker's links bring their own. */
+#define TIMEOUT_SECONDS 900.0
+
 gl_status gl_cuda_count_gpus(uint32_t *count, gl_error *err) {
-    int found = 0;
+    int found = 0, driver = 0;
     cudaError_t result = cudaGetDeviceCount(&found);
     *count = result == cudaSuccess ? (uint32_t)found : 0;
     if (*count > 0)
         return GL_OK;
-    if (result == cudaErrorInsufficientDriver)
+    cudaDriverGetVersion(&driver);
+    if (result == cudaSuccess || result == cudaErrorNoDevice)
+        gl_fail(err, GL_NOT_FOUND, "no GPU is visible; check CUDA_VISIBLE_DEVICES");
+    else if (result == cudaErrorStubLibrary || (result == cudaErrorInsufficientDriver && !driver))
+        gl_fail(err, GL_NOT_FOUND, "there is no NVIDIA driver for CUDA %d", CUDART_VERSION / 1000);
+    else if (result == cudaErrorInsufficientDriver)
         gl_fail(err, GL_FAILED_PRECONDITION,
-                "there is no NVIDIA driver for CUDA %d; install one, or use --device cpu",
-                CUDART_VERSION / 1000);
+                "the NVIDIA driver is for CUDA %d.%d, but this build uses CUDA %d; update the "
+                "driver, or build with its CUDA if that is 12 or later",
+                driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000);
     else
-        gl_fail(err, GL_FAILED_PRECONDITION,
-                "no GPU is visible (%s); check CUDA_VISIBLE_DEVICES, or use --device cpu",
+        gl_fail(err, GL_FAILED_PRECONDITION, "CUDA does not start (%s)",
                 cudaGetErrorString(result));
-    return GL_FAILED_PRECONDITION;
+    return err->status;
 }
 
-static gl_status choose_gpu(gl_cuda *cuda, const gl_device_options *options, gl_error *err) {
+/* Workers that come to the same GPU by mistake find that out later, by its UUID. */
+static gl_status choose_gpu(gl_cuda *cuda, const gl_device_options *options, int *capability,
+                            gl_error *err) {
     uint32_t count = 0;
-    GL_TRY(gl_cuda_count_gpus(&count, err));
+    gl_status counted = gl_cuda_count_gpus(&count, err);
+    if (count == 0)
+        return counted;
     const char *share = getenv("GRAMLINE_SHARE_GPU");
-    uint32_t workers = GL_MAX(options->host_workers, 1);
-    if (workers > count && !(share && strcmp(share, "1") == 0))
-        return gl_fail(err, GL_FAILED_PRECONDITION,
-                       "%u workers on this host need a GPU each, but it shows %u; "
-                       "--workers %u would fit",
-                       workers, count, count);
+    bool may_share = share && strcmp(share, "1") == 0;
     cuda->ordinal = (int)(options->host_rank % count);
-    cuda->sharers = GL_CEIL_DIV(workers, count);
+    cuda->sharers = may_share ? GL_CEIL_DIV(GL_MAX(options->host_workers, 1), count) : 1;
 
     struct cudaDeviceProp gpu;
     if (!gl_cuda_check(cuda, cudaGetDeviceProperties(&gpu, cuda->ordinal), "describing itself") ||
@@ -42,13 +49,32 @@ static gl_status choose_gpu(gl_cuda *cuda, const gl_device_options *options, gl_
         return gl_cuda_status(cuda, err);
     if (gpu.major < 8)
         return gl_fail(err, GL_FAILED_PRECONDITION,
-                       "%s has compute capability %d.%d, but 8.0 is needed; use --device cpu",
-                       gpu.name, gpu.major, gpu.minor);
+                       "%s has compute capability %d.%d, but 8.0 is needed", gpu.name, gpu.major,
+                       gpu.minor);
     snprintf(cuda->device.name, sizeof cuda->device.name, "%.95s", gpu.name);
-    cuda->capability = (uint32_t)(gpu.major * 10 + gpu.minor);
+    cuda->device.gpu = (gl_gpu_identity){.visible = count, .shared = cuda->sharers > 1};
+    memcpy(cuda->device.gpu.uuid, gpu.uuid.bytes, sizeof gpu.uuid.bytes);
+    *capability = gpu.major * 10 + gpu.minor;
     cuda->multiprocessors = (uint32_t)gpu.multiProcessorCount;
     cuda->shared_bytes = gpu.sharedMemPerBlockOptin;
     return GL_OK;
+}
+
+static gl_status start_gpu(gl_cuda *cuda, const gl_device_options *options, gl_error *err) {
+    int capability = 0;
+    GL_TRY(choose_gpu(cuda, options, &capability, err));
+    gl_cuda_streams_open(cuda);
+    gl_cuda_memory_open(cuda);
+    GL_TRY(gl_cuda_status(cuda, err));
+    gl_cuda_find_target(cuda);
+    gl_error cause;
+    if (gl_cuda_status(cuda, &cause) != GL_OK)
+        return gl_fail(err, GL_FAILED_PRECONDITION,
+                       "%s cannot run this build's kernels (%s); build them with "
+                       "-DCMAKE_CUDA_ARCHITECTURES=%d",
+                       cuda->device.name, cause.message, capability);
+    gl_blas_open(cuda);
+    return gl_cuda_status(cuda, err);
 }
 
 static gl_status reserve(gl_device *device, const gl_work_limits *limits, gl_error *err) {
@@ -66,11 +92,17 @@ static gl_status reserve(gl_device *device, const gl_work_limits *limits, gl_err
     return gl_cuda_status(cuda, err);
 }
 
-static void close_device(gl_device *device) {
-    gl_cuda *cuda = gl_cuda_of(device);
+static void free_resources(void *cuda) {
     gl_blas_close(cuda);
     gl_cuda_memory_close(cuda);
     gl_cuda_streams_close(cuda);
+}
+
+/* Freeing waits for the GPU's kernels. If one is stuck, the end of the process frees instead. */
+static void close_device(gl_device *device) {
+    gl_cuda *cuda = gl_cuda_of(device);
+    if (!gl_cuda_run_within(cuda, gl_cuda_closing_seconds(cuda), free_resources, cuda))
+        return;
     pthread_mutex_destroy(&cuda->failure_lock);
     free(cuda);
 }
@@ -78,6 +110,7 @@ static void close_device(gl_device *device) {
 gl_status gl_cuda_open(const gl_device_options *options, gl_device **out, gl_error *err) {
     gl_cuda *cuda = gl_alloc(1, sizeof *cuda);
     pthread_mutex_init(&cuda->failure_lock, NULL);
+    cuda->timeout_seconds = TIMEOUT_SECONDS;
     cuda->device = (gl_device){
         .kind = GL_DEVICE_CUDA,
         .dtype = options->dtype,
@@ -116,13 +149,7 @@ gl_status gl_cuda_open(const gl_device_options *options, gl_device **out, gl_err
         .tdt_join = gl_cuda_tdt_join,
         .tdt_advance = gl_cuda_tdt_advance,
     };
-    gl_status status = choose_gpu(cuda, options, err);
-    if (status == GL_OK) {
-        gl_cuda_streams_open(cuda);
-        gl_cuda_memory_open(cuda);
-        gl_blas_open(cuda);
-        status = gl_cuda_status(cuda, err);
-    }
+    gl_status status = start_gpu(cuda, options, err);
     *out = status == GL_OK ? &cuda->device : NULL;
     if (status != GL_OK)
         close_device(&cuda->device);

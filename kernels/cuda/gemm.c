@@ -66,8 +66,7 @@ gl_gemm_kernel gl_gemm_choose(const gl_cuda *cuda, const gl_gemm *gemm, uint32_t
         if (few_rows_tile(gemm, rows))
             return (gl_gemm_kernel){gl_gemm_few_rows, few_rows_tile(gemm, rows)};
         bool whole_blocks = gemm->outputs * (gemm->gated ? 2 : 1) % GL_GEMM_HOPPER_WEIGHTS == 0;
-        if (cuda->capability == 90 && gemm->tiles && whole_blocks &&
-            tile_rows == GL_GEMM_HOPPER_ROWS)
+        if (cuda->has_wgmma && gemm->tiles && whole_blocks && tile_rows == GL_GEMM_HOPPER_ROWS)
             return (gl_gemm_kernel){gl_gemm_hopper, tile_rows};
     }
     return (gl_gemm_kernel){gl_gemm_tiled, GL_MAX(tile_rows, 32)};

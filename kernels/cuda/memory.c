@@ -1,6 +1,7 @@
 /* memory.c: device and pinned memory, and loading weights through it. */
 #include <stdlib.h>
 
+#include "base/clock.h"
 #include "kernels/cuda/gemm.h"
 #include "kernels/cuda/ops.h"
 
@@ -54,8 +55,10 @@ static size_t matrix_bytes(gl_device *device, const gl_matrix *matrix) {
 static void *staging(gl_device *device) {
     gl_cuda *cuda = gl_cuda_of(device);
     cuda->staging_turn = (cuda->staging_turn + 1) % GL_CUDA_STAGING_BUFFERS;
-    gl_cuda_check(cuda, cudaEventSynchronize(cuda->staging_sent[cuda->staging_turn]),
-                  "loading weights");
+    cudaEvent_t sent = cuda->staging_sent[cuda->staging_turn];
+    double began = gl_seconds();
+    while (gl_cuda_keep_waiting(cuda, cudaEventQuery(sent), began, "loading weights"))
+        continue;
     return cuda->staging[cuda->staging_turn];
 }
 

@@ -17,6 +17,24 @@ void gl_cuda_marks_close(gl_cuda *);
 /* None may be replayed afterwards. One that is running is freed when it ends. */
 void gl_cuda_destroy_graphs(gl_cuda *);
 
+/* deadline.c */
+/* Sleeps between two looks at the GPU, unless the wait has only just begun. */
+void gl_cuda_pause(double waited_seconds);
+/* Takes the answer to a query of a stream or event, and returns whether to ask again. An error or a
+ * time-out is kept as the device's failure. */
+bool gl_cuda_keep_waiting(gl_cuda *, cudaError_t answer, double began, const char *doing);
+/* Runs a call that may block for ever on a thread of its own, and returns whether it ended in time.
+ * If not, the device is `abandoned`: `context` must stay allocated, and no later call is run. */
+bool gl_cuda_run_within(gl_cuda *, double seconds, void (*run)(void *), void *context);
+/* Ending waits for no peer, so it can be given up sooner than a step. */
+static inline double gl_cuda_closing_seconds(const gl_cuda *cuda) {
+    return GL_MIN(cuda->timeout_seconds, 30.0);
+}
+
+/* target.cu */
+/* Sets has_wgmma and starts_early. It fails the device if no kernel was built for this GPU. */
+void gl_cuda_find_target(gl_cuda *);
+
 /* measure.c */
 gl_status gl_cuda_measure(gl_device *, gl_device_peaks *, gl_error *);
 

@@ -1,6 +1,7 @@
 /* streams.c: copies, ordering between streams, and graphs. */
 #include <stdlib.h>
 
+#include "base/clock.h"
 #include "kernels/cuda/ops.h"
 
 struct gl_graph {
@@ -51,8 +52,10 @@ static gl_status poll_stream(gl_device *device, gl_stream stream, bool *idle, gl
 
 static gl_status finish(gl_device *device, gl_stream stream, gl_error *err) {
     gl_cuda *cuda = gl_cuda_of(device);
-    if (gl_cuda_ready(cuda, stream))
-        gl_cuda_check(cuda, cudaStreamSynchronize(cuda->streams[stream]), "running a step");
+    double began = gl_seconds();
+    for (bool busy = gl_cuda_ready(cuda, stream); busy;)
+        busy = gl_cuda_keep_waiting(cuda, cudaStreamQuery(cuda->streams[stream]), began,
+                                    "running a step");
     return gl_cuda_status(cuda, err);
 }
 
