@@ -58,7 +58,7 @@ def refusal(*flags, **options):
     return done.stderr
 
 
-# Only f32 is judged on generated tokens, so it has each order both with graphs and without.
+# f32 is judged most strictly, so it has each order both with graphs and without.
 @pytest.mark.parametrize("graphs", [[], ["--no-graphs"]], ids=["graphs", "no-graphs"])
 @pytest.mark.parametrize(
     ("dtype", "layout", "tables", "order"),
@@ -79,11 +79,63 @@ def test_goldens(dtype, layout, tables, order, graphs):
     [
         pytest.param(ALIGNED, "bf16", (1, 1), EAGER, id="aligned-1x1"),
         pytest.param(ALIGNED, "bf16", (1, 2), {"CAPABILITY": "8.0"}, id="aligned-1x2-sm80"),
+        pytest.param(ALIGNED, "bf16", (1, 1), {"CAPABILITY": "8.9"}, id="aligned-1x1-sm89"),
         pytest.param(ODD, "f32", (1, 3), EAGER, id="odd-1x3"),
     ],
 )
 def test_goldens_of_other_sizes(model, dtype, layout, machine):
     check_goldens(model, dtype, *cuda(*layout), "--tables", "device", **machine)
+
+
+@pytest.mark.parametrize(("model", "lanes"), [(ALIGNED, 1), (TINY, 2)], ids=["2x1", "2x2"])
+def test_a_later_stage_serves_rows_while_its_kernels_load(model, lanes):
+    """Without single copies, MPI too moves rows only while their sender calls it."""
+    env = {"OMPI_MCA_btl_vader_single_copy_mechanism": "none"}
+    flags = [*cuda(2, lanes), "--tables", "device", "--max-restarts", 0]
+    requests = [{"prompt_ids": list(range(n, 70)), "max_tokens": 3} for n in range(3)]
+    results = run(model, requests, *flags, env=env).succeed().results
+    assert [result["usage"]["prompt_tokens"] for result in results] == [70, 69, 68]
+
+
+def one_gpu_a_task(*gpus):
+    """A launcher that shows each rank one GPU, as srun --gpus-per-task=1 does."""
+    choose = 'gpus=($0); CUDA_VISIBLE_DEVICES=${gpus[OMPI_COMM_WORLD_RANK]} exec "$@"'
+    return [*mpirun(len(gpus)), "bash", "-c", choose, " ".join(gpus)]
+
+
+def test_each_task_may_see_only_its_own_gpu():
+    check_goldens(TINY, "f32", "--stages", 2, launcher=one_gpu_a_task(*"012"), longest_prompt=20)
+
+
+def test_two_tasks_that_see_the_same_gpu_are_refused():
+    said = refusal("--stages", 1, launcher=one_gpu_a_task(*"0343"))
+    assert re.search("worker 2.*the same GPU as worker 0", said)
+
+
+def test_workers_may_be_told_to_share_a_gpu():
+    flags = [*cuda(2, 1), "--kv-tokens", 4096]
+    run(TINY, ONE_REQUEST, *flags, env={"GRAMLINE_SHARE_GPU": "1"}, DEVICES=1).succeed()
+
+
+@pytest.mark.parametrize("built_for", [90, 80])
+def test_an_h100_runs_kernels_built_for_less(built_for):
+    """The first has no wgmma, and the second cannot start early either."""
+    table = [BUILD / "tests/kernel_table", "--device", "cuda", "experts rows=160*bf16 fast"]
+    env = {"GRAMLINE_EMU_BUILT_FOR": str(built_for)}
+    done = Process([ROOT / "tests/emulated-gpu", *table], env=env).succeed()
+    assert re.search(r"\b[1-9]\d* passed", done.stdout), done.stdout
+
+
+@pytest.mark.parametrize(
+    ("machine", "cause"),
+    [
+        ({"DRIVER": 11080}, r"driver is for CUDA 11\.8, but this build uses CUDA 1"),
+        ({"CAPABILITY": "8.9", "BUILT_FOR": 90}, "no kernel image.*CMAKE_CUDA_ARCHITECTURES=89"),
+    ],
+    ids=["old-driver", "no-kernel-image"],
+)
+def test_auto_does_not_pass_over_a_gpu_that_cannot_be_used(machine, cause):
+    assert re.search(f"{cause}.*--device cpu", refusal(DEVICES=1, **machine))
 
 
 def test_five_ranks_on_four_gpus():

@@ -56,6 +56,7 @@ endfunction()
 emulated_kernel_table(forward GRAMLINE_EMU_THREADS=forward)
 emulated_kernel_table(reversed GRAMLINE_EMU_THREADS=reversed GRAMLINE_EMU_STREAMS=eager)
 emulated_kernel_table(sm80 GRAMLINE_EMU_CAPABILITY=8.0)
+emulated_kernel_table(sm89 GRAMLINE_EMU_CAPABILITY=8.9)
 
 add_library(gl_twin_probes STATIC checks/twin_probes.cpp)
 emulate_kernels(gl_twin_probes)
@@ -73,9 +74,12 @@ add_test(NAME test_emulator COMMAND test_emulator)
 set_tests_properties(test_emulator PROPERTIES TIMEOUT 300)
 
 gramline_unit_test(checks/test_nccl_links.c gl_kernels)
-set_tests_properties(test_nccl_links PROPERTIES
-  ENVIRONMENT GRAMLINE_CUDA_MODULE=$<TARGET_FILE:gramline-cuda-emulated>)
+set(emulated GRAMLINE_CUDA_MODULE=$<TARGET_FILE:gramline-cuda-emulated>)
+set_tests_properties(test_nccl_links PROPERTIES ENVIRONMENT ${emulated})
+add_test(NAME test_nccl_abort_hangs COMMAND test_nccl_links names_the_stage_before)
+set_tests_properties(test_nccl_abort_hangs PROPERTIES
+  ENVIRONMENT "${emulated};GRAMLINE_EMU_HANGING_RANK=3" TIMEOUT 300)
 
 gramline_unit_test(checks/test_cuda_scratch.c gl_kernels)
 set_tests_properties(test_cuda_scratch PROPERTIES
-  ENVIRONMENT "GRAMLINE_CUDA_MODULE=$<TARGET_FILE:gramline-cuda-emulated>;GRAMLINE_EMU_SMS=132")
+  ENVIRONMENT "${emulated};GRAMLINE_EMU_SMS=132")

@@ -1,9 +1,12 @@
 // The two ranks are threads, each with a device of its own.
 #include <atomic>
+#include <cublas_v2.h>
 #include <functional>
 #include <nccl.h>
 #include <thread>
+#include <unistd.h>
 
+#include "kernels/cuda/ptx.cuh"
 #include "tests/emulator/checks/faults.h"
 
 namespace {
@@ -109,9 +112,9 @@ bool reads_before_arrival(bool planted) {
                 std::this_thread::yield();
             return true;
         }
+        Bench other;
         self.receive();
         bool waiting = cudaStreamQuery(self.stream) == cudaErrorNotReady;
-        Bench other;
         stage = 1;
         if (!planted)
             self.finish();
@@ -139,6 +142,61 @@ bool keeps_a_graph(bool planted) {
     });
 }
 
+struct Nothing {
+    float *unused;
+};
+
+void idle_kernel(Nothing) {
+    await_inputs();
+}
+
+void launch_idle_kernel(Rank &self) {
+    must(launch_kernel(idle_kernel, {1, 32, 0, self.stream, false}, Nothing{}));
+}
+
+void multiply(Rank &self) {
+    static thread_local cublasHandle_t handle;
+    if (!handle)
+        must(cublasCreate(&handle));
+    must(cublasSetStream(handle, self.stream));
+    float one = 1, zero = 0;
+    must(cublasGemmEx(handle, CUBLAS_OP_N, CUBLAS_OP_N, 1, 1, 1, &one, self.in, CUDA_R_32F, 1,
+                      self.in, CUDA_R_32F, 1, &zero, self.out, CUDA_R_32F, 1, CUBLAS_COMPUTE_32F,
+                      CUBLAS_GEMM_DEFAULT));
+}
+
+// Rank 0 sends only once a second thread of rank 1 has used its GPU, as a table server does.
+template <void Use(Rank &)>
+bool loads_during_a_receive(bool planted) {
+    std::atomic<bool> served = false, used = false;
+    return on_two_ranks([&](Rank &self) {
+        self.greet();
+        if (self.rank == 0) {
+            while (!served)
+                usleep(1000);
+            self.send();
+            self.finish();
+            return true;
+        }
+        Bench table;
+        if (!planted)
+            Use(self);
+        self.receive();
+        std::thread server([&] {
+            must(cudaSetDevice(1));
+            // Until the first thread is past its call, or has blocked this one.
+            do
+                must(cudaStreamSynchronize(table.stream));
+            while (!used);
+            served = true;
+        });
+        Use(self);
+        used = true;
+        server.join();
+        return self.gives_input();
+    });
+}
+
 } // namespace
 
 std::vector<Fault> nccl_faults() {
@@ -155,5 +213,9 @@ std::vector<Fault> nccl_faults() {
         {"a peer has gone", loses_a_peer, "rank 1 has gone"},
         {"no wait for a receive", reads_before_arrival, nullptr, "GRAMLINE_EMU_STREAMS=lazy"},
         {"an abort before its graphs are destroyed", keeps_a_graph, "ncclCommAbort would hang"},
+        {"a kernel loads during a receive", loads_during_a_receive<launch_idle_kernel>,
+         "deadlock: a kernel's first launch", "GRAMLINE_EMU_PATIENCE=1"},
+        {"cuBLAS loads during a receive", loads_during_a_receive<multiply>,
+         "deadlock: (cublasCreate|a cuBLAS product)", "GRAMLINE_EMU_PATIENCE=1"},
     };
 }

@@ -17,6 +17,7 @@ typedef struct {
     uint32_t rank, peer; /* the first waits for the second */
     gl_channel channel;
     bool in_graph;
+    enum { ON_LINKS, ON_STREAM, ON_STAGING } waits;
     pthread_barrier_t all;
     char unique_id[256];
     gl_error error;
@@ -47,7 +48,12 @@ static gl_status wait_in_vain(scene *play, gl_device *device, gl_links *links) {
     links->join(links, play->channel, GL_STREAM_MAIN);
     if (play->in_graph)
         device->replay(device, device->end_graph(device));
-    return links->finish(links, GL_STREAM_MAIN, &play->error);
+    if (play->waits == ON_LINKS)
+        return links->finish(links, GL_STREAM_MAIN, &play->error);
+    /* The copies queue behind the transfer, until no staging buffer is free. */
+    for (int i = 0; play->waits == ON_STAGING && i < 16; i++)
+        device->write(device, transfer.data, device->staging(device), BYTES);
+    return device->finish(device, GL_STREAM_MAIN, &play->error);
 }
 
 static gl_status open_worker(worker *self, gl_device **device, gl_links **links) {
@@ -90,7 +96,8 @@ static void expect_time_out(scene play, const char *message) {
     pthread_barrier_destroy(&play.all);
     for (uint32_t rank = 0; rank < WORKERS; rank++)
         assert_string_equal(workers[rank].start.message, "");
-    assert_int_equal(play.error.status, GL_UNAVAILABLE);
+    assert_int_equal(play.error.status,
+                     play.waits == ON_LINKS ? GL_UNAVAILABLE : GL_DEADLINE_EXCEEDED);
     assert_string_equal(play.error.message, message);
 }
 
@@ -112,11 +119,42 @@ static void names_a_lane_and_aborts_within_a_graph(void **state) {
                     "timed out after 1 s waiting for worker 3");
 }
 
-int main(void) {
+static void a_wait_for_a_stream_ends(void **state) {
+    (void)state;
+    expect_time_out((scene){.rank = 3, .peer = 1, .channel = GL_FROM_STAGE, .waits = ON_STREAM},
+                    "GPU 3 timed out after 1 s while running a step");
+}
+
+static void a_wait_for_an_event_ends(void **state) {
+    (void)state;
+    expect_time_out((scene){.rank = 3, .peer = 1, .channel = GL_FROM_STAGE, .waits = ON_STAGING},
+                    "GPU 3 timed out after 1 s while loading weights");
+}
+
+static void connecting_to_absent_workers_ends(void **state) {
+    (void)state;
+    scene play = {.rank = 0};
+    pthread_barrier_init(&play.all, NULL, 1);
+    worker alone = {.scene = &play};
+    gl_device *device = NULL;
+    gl_links *links = NULL;
+    assert_int_equal(open_worker(&alone, &device, &links), GL_UNAVAILABLE);
+    assert_non_null(strstr(alone.start.message, "NCCL has not connected the workers in 1 s"));
+    assert_null(links);
+    device->close(device);
+    pthread_barrier_destroy(&play.all);
+}
+
+int main(int argc, char **argv) {
+    if (argc > 1)
+        cmocka_set_test_filter(argv[1]);
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(names_the_stage_before),
         cmocka_unit_test(names_the_stage_after_or_a_lane),
         cmocka_unit_test(names_a_lane_and_aborts_within_a_graph),
+        cmocka_unit_test(a_wait_for_a_stream_ends),
+        cmocka_unit_test(a_wait_for_an_event_ends),
+        cmocka_unit_test(connecting_to_absent_workers_ends),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -67,7 +67,16 @@ Settings read_settings() {
     read.no_driver = choice("GRAMLINE_EMU_NO_DRIVER", {"0", "1"});
     read.gpus = visible_gpus(int(number("GRAMLINE_EMU_DEVICES", "8", 0, 64)));
     read.memory = number("GRAMLINE_EMU_MEMORY", "4G", 1, size_t(192) << 30);
-    read.major = choice("GRAMLINE_EMU_CAPABILITY", {"9.0", "8.0"}) ? 8 : 9;
+    read.driver_version = int(number("GRAMLINE_EMU_DRIVER", "99000", 1000, 99000));
+    const int capabilities[] = {90, 80, 89, 120};
+    read.capability =
+        capabilities[choice("GRAMLINE_EMU_CAPABILITY", {"9.0", "8.0", "8.9", "12.0"})];
+    const int architectures[] = {read.capability, 80, 90, 100};
+    int built_for = choice("GRAMLINE_EMU_BUILT_FOR", {"best", "80", "90", "100"});
+    read.built_for = architectures[built_for];
+    read.has_wgmma = read.capability == 90 && !built_for;
+    read.patience = int(number("GRAMLINE_EMU_PATIENCE", "60", 1, 3600));
+    read.hanging_rank = int(number("GRAMLINE_EMU_HANGING_RANK", "1M", 0, 1 << 20));
     read.sms = int(number("GRAMLINE_EMU_SMS", "4", 1, 256));
     read.reversed = choice("GRAMLINE_EMU_THREADS", {"forward", "reversed"});
     read.eager_streams = choice("GRAMLINE_EMU_STREAMS", {"lazy", "eager"});

@@ -10,12 +10,19 @@ struct Settings {
     bool no_driver;
     std::vector<int> gpus; // the host's number of each visible device
     size_t memory;
-    int major; // of the compute capability; the minor number is 0
+    int driver_version; // 12040 is CUDA 12.4
+    int capability;     // 89 is sm_89
+    int built_for;      // the architecture that the kernels pass for having been compiled for
+    bool has_wgmma;     // they were compiled for sm_90a
+    int patience;       // seconds until a blocked thread is taken for a deadlock
+    int hanging_rank;   // whose ncclCommAbort never returns
     int sms;
     bool reversed;      // blocks, warps and lanes run from the last to the first
     bool eager_streams; // streams that nobody awaits run first instead of last
 
-    size_t shared_limit() const { return size_t(major == 8 ? 163 : 227) * 1024; }
+    size_t shared_limit() const {
+        return size_t(capability == 80 ? 163 : capability == 90 ? 227 : 99) * 1024;
+    }
 };
 
 const Settings &settings();

@@ -61,8 +61,8 @@ struct WarpState {
 
 WarpState &warp_state() {
     static auto *states = new WarpState[1024 / warp_size];
-    if (settings().major != 9 || blockDim.x % (warps_in_group * warp_size))
-        fault("wgmma needs sm_90, and whole groups of four warps");
+    if (!settings().has_wgmma || blockDim.x % (warps_in_group * warp_size))
+        fault("wgmma needs sm_90a, and whole groups of four warps");
     WarpState &state = states[threadIdx.x / warp_size];
     if (state.block != block_serial())
         state = {block_serial(), false, 0, {}, {}, {}};

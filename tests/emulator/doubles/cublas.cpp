@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "base/dtype.h"
+#include "tests/emulator/doubles/loading.h"
 #include "tests/emulator/doubles/memory.h"
 #include "tests/emulator/doubles/stream.h"
 
@@ -111,6 +112,7 @@ cublasStatus_t cublasCreate(cublasHandle_t *handle) {
     Lock lock;
     if (check_driver() || check_not_capturing("cublasCreate"))
         return CUBLAS_STATUS_NOT_INITIALIZED;
+    synchronize_context("cublasCreate");
     *handle = new cublasContext{current_device()};
     return CUBLAS_STATUS_SUCCESS;
 }
@@ -169,6 +171,11 @@ cublasStatus_t cublasGemmStridedBatchedEx(
     EMU_TRY(gemm.a.locate("A", batchCount, handle->device));
     EMU_TRY(gemm.b.locate("B", batchCount, handle->device));
     EMU_TRY(gemm.c.locate("C", batchCount, handle->device));
+    // Any new shape may get a kernel that has not been loaded.
+    uint64_t shape = 0;
+    for (int part : {m, n, k, batchCount, int(transa), int(transb), int(Atype), int(Ctype)})
+        shape = shape * 1000003 + part;
+    load_on_first_use(shape, "a cuBLAS product of a new shape");
     auto work = [gemm, used = *handle] {
         std::fill_n(used.workspace, std::min<size_t>(used.workspace_bytes, 4096), 0xFF);
         for (int batch = 0; batch < gemm.batches && gemm.c.rows; batch++)

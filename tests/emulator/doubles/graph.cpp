@@ -3,6 +3,8 @@
 
 #include <vector>
 
+#include "tests/emulator/doubles/loading.h"
+
 namespace emu {
 
 // Work, or else a wait for another branch.
@@ -133,6 +135,7 @@ cudaError_t cudaGraphInstantiate(cudaGraphExec_t *pGraphExec, cudaGraph_t graph,
     Lock lock;
     if (!graph)
         return refuse(cudaErrorInvalidValue, "a null graph is instantiated");
+    synchronize_context("cudaGraphInstantiate");
     auto *exec = new CUgraphExec_st{*graph, {}, {}};
     for (const Node &node : graph->nodes)
         if (node.branch != graph->origin && !exec->side_streams.count(node.branch))

@@ -3,6 +3,7 @@
 #include <cstring>
 #include <map>
 
+#include "tests/emulator/doubles/loading.h"
 #include "tests/emulator/doubles/memory.h"
 #include "tests/emulator/doubles/stream.h"
 
@@ -58,8 +59,11 @@ cudaError_t check_shape(const Launch &asked) {
     if (kernel.shared_bytes > settings().shared_limit())
         return refuse(cudaErrorInvalidValue, "a launch wants %zu bytes of shared memory, of %zu",
                       kernel.shared_bytes, settings().shared_limit());
-    if (asked.early && settings().major < 9)
-        return refuse(cudaErrorInvalidValue, "kernels start early only from sm_90");
+    if (settings().built_for > settings().capability)
+        return fail(cudaErrorNoKernelImageForDevice);
+    if (asked.early && settings().built_for < 90)
+        return refuse(cudaErrorInvalidValue,
+                      "kernels start early only if built for sm_90 or later");
     if (asked.stream->device != current_device())
         return refuse(cudaErrorInvalidResourceHandle,
                       "a launch on a stream of device %d, from a thread whose device is %d",
@@ -89,6 +93,7 @@ cudaError_t launch(const Launch &asked) {
     Lock lock;
     EMU_TRY(check_stream(asked.stream));
     EMU_TRY(check_shape(asked));
+    load_on_first_use(uintptr_t(asked.function), "a kernel's first launch");
     static auto &launches = *new std::map<const void *, uint64_t>;
     return submit(asked.stream, [kernel = asked.kernel, early = asked.early,
                                  reached = rewrite_pointers(asked), function = asked.function] {

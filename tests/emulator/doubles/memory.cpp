@@ -8,6 +8,7 @@
 
 #include "tests/emulator/core/fiber.h"
 #include "tests/emulator/core/grid.h"
+#include "tests/emulator/doubles/loading.h"
 #include "tests/emulator/doubles/stream.h"
 
 namespace emu {
@@ -66,6 +67,7 @@ size_t free_bytes(int device) {
 cudaError_t allocate(void **out, size_t bytes, int device, const char *call) {
     EMU_TRY(check_driver());
     EMU_TRY(check_not_capturing(call));
+    synchronize_context(call);
     *out = nullptr;
     if (!bytes)
         return cudaSuccess;
@@ -93,6 +95,7 @@ cudaError_t release(void *pointer, bool pinned, const char *call) {
     auto found = allocations().find(uintptr_t(pointer));
     if (found == allocations().end() || (found->second.device < 0) != pinned)
         return refuse(cudaErrorInvalidValue, "%s of %p, which is not its to free", call, pointer);
+    synchronize_context(call);
     finish_device();
     const Allocation &freed = found->second;
     allow(freed.pages(), freed.start - freed.pages());

@@ -2,9 +2,11 @@
 #include <algorithm>
 #include <cstring>
 #include <random>
+#include <set>
 #include <utility>
 
 #include "tests/emulator/doubles/communicator.h"
+#include "tests/emulator/doubles/loading.h"
 #include "tests/emulator/doubles/memory.h"
 
 using namespace emu;
@@ -14,6 +16,7 @@ struct ncclComm {
     bool blocking;
     // A call that has returned ncclInProgress. It goes on only in ncclCommGetAsyncError.
     std::function<bool()> unfinished_call;
+    std::set<std::pair<int, bool>> connected = {}; // by peer, and whether it sends
     // Each graph that has captured a group keeps a copy.
     std::shared_ptr<char> captures = std::make_shared<char>();
 };
@@ -68,7 +71,11 @@ ncclResult_t begin_call(ncclComm_t comm, std::function<bool()> call) {
     return comm->state->error;
 }
 
+// A new connection allocates buffers, and the first also loads NCCL's kernel.
 ncclResult_t begin_group(const Group &group) {
+    for (const Transfer &transfer : group.transfers)
+        if (group.comm->connected.insert({transfer.peer, transfer.send}).second)
+            synchronize_context("NCCL's first transfer with a peer");
     return begin_call(group.comm, [group] {
         std::shared_ptr<Communicator> state = group.comm->state;
         if (!state->open_connections(group.transfers))
@@ -191,7 +198,7 @@ ncclResult_t ncclRecv(void *recvbuff, size_t count, ncclDataType_t datatype, int
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError) {
-    Lock lock;
+    Lock lock(false);
     if (!comm)
         return nccl_failure(ncclInvalidArgument, "a null communicator is asked for its error");
     if (comm->unfinished_call && comm->unfinished_call())
@@ -203,7 +210,9 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError) {
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
-    Lock lock;
+    Lock lock(false);
+    while (comm && comm->state->mesh.rank == settings().hanging_rank)
+        yield_lock(1000 * poll_microseconds);
     if (comm) {
         comm->unfinished_call = nullptr;
         end_communicator(comm, "ncclCommAbort");

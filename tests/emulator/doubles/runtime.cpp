@@ -3,9 +3,13 @@
 
 #include <condition_variable>
 #include <cstdio>
+#include <cstring>
 #include <mutex>
+#include <string_view>
 #include <unistd.h>
 #include <utility>
+
+#include "tests/emulator/doubles/loading.h"
 
 namespace emu {
 namespace {
@@ -47,8 +51,9 @@ cudaError_t check_device(int device) {
 cudaDeviceProp properties_of(int device) {
     const Settings &machine = settings();
     cudaDeviceProp is = {};
-    snprintf(is.name, sizeof is.name, "Emulated GPU (sm_%d0)", machine.major);
-    is.major = machine.major;
+    snprintf(is.name, sizeof is.name, "Emulated GPU (sm_%d)", machine.capability);
+    is.major = machine.capability / 10;
+    is.minor = machine.capability % 10;
     is.multiProcessorCount = machine.sms;
     is.totalGlobalMem = machine.memory;
     is.l2CacheSize = 1 << 20;
@@ -60,13 +65,19 @@ cudaDeviceProp properties_of(int device) {
     is.reservedSharedMemPerBlock = 1024;
     is.sharedMemPerMultiprocessor = is.sharedMemPerBlockOptin + is.reservedSharedMemPerBlock;
     is.pciBusID = machine.gpus[device];
+    char host[256] = "";
+    gethostname(host, sizeof host - 1);
+    const size_t uuid[] = {std::hash<std::string_view>()(host), size_t(is.pciBusID)};
+    memcpy(is.uuid.bytes, uuid, sizeof uuid);
     return is;
 }
 
 } // namespace
 
-Lock::Lock() {
+Lock::Lock(bool needs_context) {
     tickets().take();
+    if (needs_context)
+        await_context();
 }
 
 Lock::~Lock() {
@@ -85,7 +96,7 @@ int current_device() {
 }
 
 cudaError_t check_driver() {
-    if (settings().no_driver)
+    if (settings().no_driver || settings().driver_version / 1000 < CUDART_VERSION / 1000)
         return fail(cudaErrorInsufficientDriver);
     return settings().gpus.empty() ? fail(cudaErrorNoDevice) : cudaSuccess;
 }
@@ -102,6 +113,11 @@ using namespace emu;
 cudaError_t cudaGetDeviceCount(int *count) {
     EMU_TRY(check_driver());
     *count = int(settings().gpus.size());
+    return cudaSuccess;
+}
+
+cudaError_t cudaDriverGetVersion(int *driverVersion) {
+    *driverVersion = settings().no_driver ? 0 : settings().driver_version;
     return cudaSuccess;
 }
 
@@ -158,6 +174,8 @@ const char *cudaGetErrorString(cudaError_t error) {
         {cudaErrorNoDevice, "no CUDA-capable device is detected"},
         {cudaErrorInvalidDevice, "invalid device ordinal"},
         {cudaErrorInvalidResourceHandle, "invalid resource handle"},
+        {cudaErrorNoKernelImageForDevice,
+         "no kernel image is available for execution on the device"},
         {cudaErrorNotReady, "device not ready"},
     };
     for (auto [code, text] : texts)

@@ -10,9 +10,9 @@
 
 namespace emu {
 
-// Every entry point holds one.
+// Every entry point holds one. A call that needs the device's context also waits for that.
 struct Lock {
-    Lock();
+    explicit Lock(bool needs_context = true);
     ~Lock();
     Lock(const Lock &) = delete;
 };

@@ -83,7 +83,7 @@ bool step_communication() {
 
 // A host that queues a send and turns to other things expects it to leave.
 void communicate_in_background() {
-    Lock lock;
+    Lock lock(false);
     Streams &state = streams();
     while (std::any_of(state.busy.begin(), state.busy.end(), communicates)) {
         uint64_t before = state.submissions;
@@ -150,6 +150,12 @@ void finish_device() {
     for (Stream *stream : std::vector<Stream *>(streams().busy))
         if (stream->device == current_device())
             finish(stream->end());
+}
+
+void finish_transfers() {
+    for (Stream *stream : std::vector<Stream *>(streams().busy))
+        while (stream->device == current_device() && communicates(stream))
+            finish({stream, stream->done + 1});
 }
 
 } // namespace emu

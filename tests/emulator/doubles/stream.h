@@ -53,6 +53,8 @@ bool advance_to(Position);
 void finish(Position);
 // All streams of the current device.
 void finish_device();
+// The same, but each only as far as its last transfer.
+void finish_transfers();
 
 } // namespace emu
 
