@@ -105,10 +105,12 @@ gl_status gl_lora_settings(const json_t *config, const char *module, uint32_t *r
     bool stabilized = false;
     GL_TRY(find_override(&ranks, &rank_key, "rank_pattern", module, err));
     GL_TRY(find_override(&alphas, &alpha_key, "alpha_pattern", module, err));
-    if (json_object_get(ranks, rank_key))
-        GL_TRY(gl_json_count(ranks, rank_key, 1, GL_MAX_LORA_RANK, rank, err));
-    if (json_object_get(alphas, alpha_key))
-        GL_TRY(gl_json_number(alphas, alpha_key, -1e9, 1e9, &alpha, err));
+    if (json_object_get(ranks, rank_key) &&
+        gl_json_count(ranks, rank_key, 1, GL_MAX_LORA_RANK, rank, err) != GL_OK)
+        return ranks == config ? err->status : gl_fail_within(err, "rank_pattern");
+    if (json_object_get(alphas, alpha_key) &&
+        gl_json_number(alphas, alpha_key, -1e9, 1e9, &alpha, err) != GL_OK)
+        return alphas == config ? err->status : gl_fail_within(err, "alpha_pattern");
     GL_TRY(gl_json_optional_flag(config, "use_rslora", &stabilized, err));
     *scale = (float)(alpha / (stabilized ? sqrt(*rank) : *rank));
     return GL_OK;

@@ -56,9 +56,11 @@ static gl_status choose_family(gl_model *model, const json_t *json, gl_error *er
 
 static gl_status add_eos_id(gl_model_info *info, const json_t *value, gl_error *err) {
     json_int_t id = json_is_integer(value) ? json_integer_value(value) : -1;
-    if (id < 0 || id >= info->vocab)
-        return gl_fail(err, GL_INVALID_ARGUMENT, "eos_token_id must hold ids from 0 to %u",
-                       info->vocab - 1);
+    if (id < 0)
+        return gl_fail(err, GL_INVALID_ARGUMENT, "eos_token_id must hold whole numbers, from 0 up");
+    /* A cut vocabulary may leave such an id behind, and the model never gives it. */
+    if (id >= info->vocab)
+        return GL_OK;
     for (uint32_t i = 0; i < info->eos_count; i++)
         if (info->eos_ids[i] == id)
             return GL_OK;

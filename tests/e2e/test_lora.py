@@ -156,6 +156,7 @@ INFINITE = ("F32", [64, 2], struct.pack("<f", float("inf")) * 128)
         (pair("model.layers.2.mlps.0.up_proj", 64, 128), {}, "layers.2.mlps.0.up_proj, which"),
         ({}, {"r": 4}, "needs [4, "),
         ({}, {"r": 0}, "r is 0"),
+        ({}, {"alpha_pattern": {"o_proj": "2"}}, "alpha_pattern: o_proj must be a number"),
         ({}, {"rank_pattern": {"(": 2}}, "rank_pattern: '(' is not a regular expression"),
         ({}, {"target_modules": ["o_proj", "embed_tokens"]}, "embed_tokens is not supported"),
         (NO_O_PROJ, {"target_modules": ["o_proj"]}, "lists o_proj, but it has no tensors"),

@@ -103,6 +103,7 @@ def test_what_changes_no_output_is_passed_over(tmp_path):
     scalar = ("F32", [1], bytes(4))
     extras = ["model.rotary_emb.inv_freq", "v_head.summary.bias", "model.layers.0.mlp.input_scale"]
     settings = {"architectures": ["FSDPLlamaForCausalLM"], "sliding_window": 1024}
+    settings["eos_token_id"] = [2, 50256]
     notes = {"limits": [float("inf"), -float("inf"), float("nan"), 10**30], "say": 'NaN \\" NaN'}
     edited_copy(LLAMA, tmp_path, dict.fromkeys(extras, scalar), **settings, **notes)
     config = tmp_path / "config.json"
