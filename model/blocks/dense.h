@@ -31,6 +31,9 @@ typedef struct {
 
 gl_ffn_tensors gl_name_ffn(const char *name, uint32_t width, uint32_t hidden);
 gl_ffn gl_load_ffn(gl_loader *loader, const char *name, uint32_t width, uint32_t hidden);
+/* The same with biases. `sums` is f32 [rows, 2 * hidden] of working memory. */
+gl_ffn gl_load_biased_ffn(gl_loader *loader, const char *name, uint32_t width, uint32_t hidden,
+                          float *sums);
 /* x += ffn(in). `hidden` is act [rows, hidden] of working memory. */
 void gl_run_ffn(const gl_ffn *ffn, const gl_pass *pass, const void *in, void *hidden);
 

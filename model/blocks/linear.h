@@ -7,7 +7,7 @@ enum { GL_MAX_LINEAR_PARTS = 8 };
 
 typedef struct {
     gl_matrix matrix;
-    const float *bias; /* may be NULL, and must be if it is gated */
+    const float *bias; /* may be NULL, and must be if `matrix` is gated */
     /* The LoRAs of all adapters for all parts, side by side along their rank. */
     gl_matrix down, up;
     const int32_t *owners; /* of each row of `down`, as in a pass; NULL if there is no LoRA */

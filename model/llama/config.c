@@ -28,7 +28,7 @@ gl_status gl_llama_read_config(const json_t *json, void **out, gl_model_info *in
     gl_llama_config *config = *out = gl_alloc(1, sizeof *config);
     /* Other types have tensors of the same names, and transformers would run their code. */
     GL_TRY(gl_require_text(json, "model_type", "llama", err));
-    GL_TRY(gl_refuse_set_keys(json, (const char *const[]){"mlp_bias"}, 1, err));
+    GL_TRY(gl_json_optional_flag(json, "mlp_bias", &config->ffn_biased, err));
     GL_TRY(gl_require_silu(json, err));
     GL_TRY(gl_json_optional_flag(json, "attention_bias", &config->attention.biased, err));
     const gl_size_key sizes[] = {

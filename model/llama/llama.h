@@ -7,6 +7,7 @@ typedef struct {
     uint32_t vocab, width, ffn_width;
     double eps;
     bool tied; /* the head is the embedding, unless the checkpoint stores one all the same */
+    bool ffn_biased;
     gl_gqa_config attention;
 } gl_llama_config;
 

@@ -21,6 +21,7 @@ typedef struct {
     gl_head head;
     gl_gqa_work attention;
     void *normed, *ffn_hidden;
+    float *ffn_sums; /* only with biases */
     layer_weights layers[];
 } llama_stage;
 
@@ -36,14 +37,19 @@ static gl_tensor_name in_layer(uint32_t layer, const char *part) {
     return gl_name("model.layers.%u.%s", layer, part);
 }
 
-static layer_weights load_layer(const gl_llama_config *config, gl_loader *loader, uint32_t number) {
+static layer_weights load_layer(const gl_llama_config *config, gl_loader *loader, uint32_t number,
+                                float *ffn_sums) {
     layer_weights layer;
     layer.attention_norm =
         gl_load_norm(loader, in_layer(number, "input_layernorm").text, config->width, config->eps);
     layer.attention = gl_load_gqa(loader, in_layer(number, "self_attn").text, &config->attention);
     layer.ffn_norm = gl_load_norm(loader, in_layer(number, "post_attention_layernorm").text,
                                   config->width, config->eps);
-    layer.ffn = gl_load_ffn(loader, in_layer(number, "mlp").text, config->width, config->ffn_width);
+    gl_tensor_name ffn = in_layer(number, "mlp");
+    layer.ffn =
+        config->ffn_biased
+            ? gl_load_biased_ffn(loader, ffn.text, config->width, config->ffn_width, ffn_sums)
+            : gl_load_ffn(loader, ffn.text, config->width, config->ffn_width);
     return layer;
 }
 
@@ -56,13 +62,15 @@ static void *load_stage(const void *opaque, const gl_stage_plan *plan, gl_loader
     size_t act = gl_dtype_size(loader->act);
     stage->normed = gl_load_buffer(loader, plan->rows, width * act);
     stage->ffn_hidden = gl_load_buffer(loader, plan->rows, config->ffn_width * act);
+    if (config->ffn_biased)
+        stage->ffn_sums = gl_load_buffer(loader, plan->rows, 2 * sizeof(float) * config->ffn_width);
     stage->attention = gl_load_gqa_work(loader, &config->attention, plan->rows);
     gl_tensor words =
         gl_linear_tensor(config->vocab, width, config->tied ? 2 : sqrt(width), EMBEDDING ".weight");
     if (plan->embedding)
         stage->words = gl_load_words(loader, words);
     for (uint32_t i = plan->first_layer; i < plan->end_layer && gl_loader_ok(loader); i++)
-        stage->layers[i - plan->first_layer] = load_layer(config, loader, i);
+        stage->layers[i - plan->first_layer] = load_layer(config, loader, i, stage->ffn_sums);
     if (plan->head) {
         stage->last_norm = gl_load_norm(loader, "model.norm", width, config->eps);
         stage->head = gl_load_head(

@@ -46,7 +46,7 @@ def test_a_checkpoint_as_llama_2_was_published(tmp_path):
     [
         ({"tie_word_embeddings": False}, "lm_head.weight is missing"),
         ({"attention_bias": True}, "q_proj.bias is missing"),
-        ({"mlp_bias": True}, "mlp_bias is set"),
+        ({"mlp_bias": True}, "gate_proj.bias is missing"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"num_key_value_heads": 3}, "must divide the 4 attention heads"),
         ({"head_dim": 63}, "head_dim is 63"),

@@ -68,7 +68,7 @@ VARIANTS = [
         {"hidden_act": "swish", "rope_interleaved": True, "partial_rotary_factor": 0.5},
         absent=["rope_parameters", "rms_norm_eps", "max_position_embeddings", "architectures"],
     ),
-    Variant("llama-attention-bias", "llama-odd", {"attention_bias": True}),
+    Variant("llama-biases", "llama-odd", {"attention_bias": True, "mlp_bias": True}),
     Variant("qwen4-yarn", "qwen4-exp-tiny", {"rope_parameters": QWEN_YARN, **SHORT}),
     Variant(
         "qwen4-yarn-in-rope-scaling",
@@ -89,7 +89,7 @@ VARIANTS = [
 def add_biases(variant: Variant, folder: Path, rng: random.Random) -> None:
     tensors = load_file(folder / "model.safetensors")
     for name, weight in sorted(tensors.items()):
-        if ".self_attn." in name:
+        if name.endswith("_proj.weight"):
             bias = [rng.randint(-4, 4) / 4 for _ in weight]
             variant.vectors[name.replace("weight", "bias")] = bias
     biases = {name: torch.tensor(values) for name, values in variant.vectors.items()}
