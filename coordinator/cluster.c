@@ -13,8 +13,7 @@
 enum {
     WATCH_MS = 50,
     CHECKS_PER_TIMEOUT = 10,
-    /* In heartbeat timeouts: how long the first worker may take to join, and then each other. */
-    FIRST_JOIN_TIMEOUTS = 30,
+    /* In heartbeat timeouts: how long a worker may take to join after another has. */
     NEXT_JOIN_TIMEOUTS = 6,
     CAUSE_MS = 50, /* by which a peer's complaint may outrun the news of a death */
 };
@@ -27,6 +26,7 @@ gl_cluster *gl_cluster_create(uint32_t worker_count, gl_watch watch) {
     cluster->usage = gl_alloc(worker_count, sizeof *cluster->usage);
     cluster->hangups = epoll_create1(EPOLL_CLOEXEC);
     cluster->heard = gl_alloc(worker_count, sizeof *cluster->heard);
+    cluster->progress = gl_alloc(worker_count, sizeof *cluster->progress);
     cluster->watch = watch;
     cluster->holders = 1;
     cluster->patience = (gl_patience){GL_DEFAULT_HEARTBEAT_SECONDS, GL_DEFAULT_STEP_SECONDS};
@@ -53,6 +53,7 @@ void gl_cluster_release(gl_cluster *cluster) {
     gl_packed_step_free(&cluster->packed_step);
     free(cluster->links);
     free(cluster->heard);
+    free(cluster->progress);
     free(cluster->workers);
     free(cluster->usage);
     gl_sizing_free(&cluster->sizing);
@@ -143,7 +144,7 @@ static gl_status check_joining(gl_cluster *cluster, uint32_t joined, double last
     GL_TRY(cluster->watch.check(cluster->watch.context, err));
     tick(cluster);
     double limit = (double)cluster->patience.heartbeat_seconds *
-                   (joined ? NEXT_JOIN_TIMEOUTS : FIRST_JOIN_TIMEOUTS);
+                   (joined ? NEXT_JOIN_TIMEOUTS : GL_START_TIMEOUTS);
     if (cluster->clock - last_join < limit)
         return GL_OK;
     while (cluster->links[rank])
@@ -170,6 +171,7 @@ static gl_status await_joins(gl_cluster *cluster, gl_rendezvous *place, gl_error
     double last_join = cluster->clock;
     for (uint32_t joined = 0; joined < cluster->worker_count;) {
         GL_TRY(check_joining(cluster, joined, last_join, err));
+        GL_TRY(gl_rendezvous_check(place, err));
         gl_from_worker *message;
         gl_control *link = gl_rendezvous_accept(place, WATCH_MS, &message);
         if (!link)
@@ -236,6 +238,9 @@ static bool hear_heartbeat(gl_cluster *cluster, uint32_t rank, const gl_from_wor
         return false;
     for (size_t i = 0; i < GL_MIN(message->heartbeat->n_usage, GL_USAGE_KINDS); i++)
         cluster->usage[rank].totals[i] = message->heartbeat->usage[i];
+    if (message->heartbeat->progress != cluster->progress[rank])
+        cluster->progressed = cluster->clock;
+    cluster->progress[rank] = message->heartbeat->progress;
     return true;
 }
 
@@ -263,10 +268,32 @@ gl_status gl_cluster_collect(gl_cluster *cluster, uint32_t rank, int expected_ki
     return gl_cluster_blame(cluster, rank, err);
 }
 
+/* A worker's heart beats even while it waits for ever: for MPI to start, for a GPU's driver, or for
+ * a file server. Loading may rightly take hours, so only time without progress counts. */
+static gl_status check_progress(gl_cluster *cluster, int kind, gl_from_worker *const *replies,
+                                gl_error *err) {
+    double limit = (double)cluster->patience.heartbeat_seconds * GL_START_TIMEOUTS;
+    bool starting = kind == GL_FROM_WORKER(HELLO);
+    if (!starting)
+        limit = fmax(limit, cluster->patience.step_seconds);
+    if (cluster->clock - cluster->progressed < limit)
+        return GL_OK;
+    uint32_t rank = 0;
+    while (replies[rank])
+        rank++;
+    cluster->lost = true;
+    gl_fail(err, GL_DEADLINE_EXCEEDED, "it is stuck %s: no progress for %.0f s",
+            starting                         ? "starting MPI or its device"
+            : kind == GL_FROM_WORKER(LOADED) ? "loading the model"
+                                             : "on its device or a peer",
+            limit);
+    return gl_cluster_blame(cluster, rank, err);
+}
+
 /* Workers that have replied are heard too, since their death may be what the rest wait for. */
 static gl_status await_replies(gl_cluster *cluster, int kind, gl_from_worker **replies,
                                struct pollfd *fds, gl_error *err) {
-    for (;;) {
+    for (cluster->progressed = cluster->clock;;) {
         uint32_t missing = 0;
         for (uint32_t rank = 0; rank < cluster->worker_count; rank++) {
             gl_from_worker *extra;
@@ -280,6 +307,7 @@ static gl_status await_replies(gl_cluster *cluster, int kind, gl_from_worker **r
         if (missing == 0)
             return GL_OK;
         GL_TRY(gl_cluster_check_hearts(cluster, err));
+        GL_TRY(check_progress(cluster, kind, replies, err));
         GL_TRY(cluster->watch.check(cluster->watch.context, err));
         poll(fds, cluster->worker_count, WATCH_MS);
     }

@@ -3,6 +3,7 @@
  * read its workers, usage, sizing and layout. */
 #ifndef GL_CLUSTER_H
 #define GL_CLUSTER_H
+#include "coordinator/baseline.h"
 #include "coordinator/engine.h"
 #include "coordinator/sizing.h"
 #include "parallel/rendezvous.h"
@@ -43,15 +44,18 @@ typedef struct gl_cluster {
     bool failed; /* a worker has, or is out of step; they can only be killed */
     bool lost;   /* the cause is that one died or fell silent */
 
-    double clock;      /* seconds that the coordinator has watched, so not while it was suspended */
-    double *heard;     /* on that clock, by rank */
-    double next_check; /* in gl_seconds, for gl_cluster_check_hearts */
+    double clock;  /* seconds that the coordinator has watched, so not while it was suspended */
+    double *heard; /* on that clock, by rank */
+    uint64_t *progress; /* as of each one's latest heartbeat */
+    double progressed;  /* on that clock: when any of those last grew */
+    double next_check;  /* in gl_seconds, for gl_cluster_check_hearts */
+
+    gl_baseline *baseline; /* its owner's, which sets it before the workers load */
 
     /* Its owner may set these before the workers join. */
     gl_patience patience;
-    bool replaceable;     /* see engine.h */
-    uint64_t restarts;    /* that came before it */
-    uint64_t fingerprint; /* that each worker's model must have; 0 for any */
+    bool replaceable;  /* see engine.h */
+    uint64_t restarts; /* that came before it */
 
     /* Set by deploy.c. */
     gl_sizing sizing;
@@ -80,8 +84,9 @@ gl_status gl_cluster_post_step(gl_cluster *cluster, const Gramline__Control__Ste
  * Failure, a closed link and any kind but the expected one are errors. */
 gl_status gl_cluster_collect(gl_cluster *cluster, uint32_t rank, int expected_kind,
                              gl_from_worker **out, gl_error *err);
-/* Posts `question`, unless it is NULL, and waits for one reply from each worker.
- * On success the caller releases them with gl_cluster_free_replies. */
+/* Posts `question`, unless it is NULL, and waits for one reply from each worker. It fails if that
+ * takes long while none of them makes progress. On success the caller releases them with
+ * gl_cluster_free_replies. */
 gl_status gl_cluster_ask(gl_cluster *cluster, const gl_to_worker *question, int expected_kind,
                          gl_from_worker ***replies, gl_error *err);
 void gl_cluster_free_replies(const gl_cluster *cluster, gl_from_worker **replies);

@@ -39,10 +39,45 @@ static gl_status hear_devices(gl_cluster *cluster, gl_layout_worker *memories, b
     return status;
 }
 
+/* A CPU that has one of these paths has the later ones too. */
+static const char *find_common_cpu_path(const gl_cluster *cluster) {
+    static const char *const best_first[] = {"avx512", "avx2", "portable"};
+    const char *common = best_first[0];
+    for (size_t i = 1; i < GL_COUNT(best_first); i++)
+        for (uint32_t rank = 0; rank < cluster->worker_count; rank++)
+            if (strcmp(cluster->workers[rank].device, best_first[i]) == 0)
+                common = best_first[i];
+    return common;
+}
+
+/* Unlike processors round differently, so a request's bits would depend on where it ran, and a
+ * restart could change them half way. CPUs can agree on one path. GPUs can only be refused. */
+static gl_status agree_on_device(gl_cluster *cluster, bool gpus, bool deterministic,
+                                 gl_error *err) {
+    gl_baseline *baseline = cluster->baseline;
+    if (!baseline->has_loaded)
+        snprintf(baseline->device, sizeof baseline->device, "%s",
+                 gpus ? cluster->workers[0].device : find_common_cpu_path(cluster));
+    for (uint32_t rank = 0; rank < cluster->worker_count; rank++) {
+        gl_worker_info *worker = &cluster->workers[rank];
+        if (!gpus) {
+            snprintf(worker->device, sizeof worker->device, "%s", baseline->device);
+        } else if (deterministic && strcmp(worker->device, baseline->device) != 0) {
+            gl_fail(err, GL_FAILED_PRECONDITION,
+                    "its GPU (%s) is unlike the job's first (%s), and --deterministic needs one "
+                    "model of GPU",
+                    worker->device, baseline->device);
+            return gl_cluster_blame(cluster, rank, err);
+        }
+    }
+    return GL_OK;
+}
+
 static gl_status plan(gl_cluster *cluster, const gl_model *model, const gl_deploy_options *options,
                       gl_layout_worker *memories, gl_error *err) {
     bool gpus;
     GL_TRY(hear_devices(cluster, memories, &gpus, err));
+    GL_TRY(agree_on_device(cluster, gpus, options->deterministic, err));
     const gl_worker_info *first = &cluster->workers[0];
     if (gpus)
         gl_log("using device cuda (%s)", first->device);
@@ -65,6 +100,23 @@ static gl_status plan(gl_cluster *cluster, const gl_model *model, const gl_deplo
         worker->table_rows = share->end_table_row - share->first_table_row;
     }
     return GL_OK;
+}
+
+/* The caller frees the result, and the list in `setup`. */
+static Gramline__Control__ModelFile *list_files(const gl_fingerprint *own,
+                                                Gramline__Control__Setup *setup) {
+    Gramline__Control__ModelFile *files = gl_alloc(own->count, sizeof *files);
+    setup->files = gl_alloc(own->count, sizeof *setup->files);
+    setup->n_files = own->count;
+    for (size_t i = 0; i < own->count; i++) {
+        gramline__control__model_file__init(setup->files[i] = &files[i]);
+        files[i].path = own->files[i].path;
+        files[i].part = own->files[i].part;
+        files[i].digest = own->files[i].digest;
+        files[i].version = own->files[i].stamp.version;
+        files[i].change = own->files[i].stamp.change;
+    }
+    return files;
 }
 
 static gl_status load(gl_cluster *cluster, gl_from_worker ***replies, gl_error *err) {
@@ -104,11 +156,14 @@ static gl_status load(gl_cluster *cluster, gl_from_worker ***replies, gl_error *
     setup.max_batch_tokens = sizing->max_batch_tokens;
     setup.max_sequences = sizing->max_sequences;
     setup.max_context = gl_sizing_longest(sizing);
-    setup.fingerprint = cluster->fingerprint;
+    setup.cpu_path = cluster->baseline->device;
     setup.graphs = sizing->options.graphs;
+    Gramline__Control__ModelFile *files = list_files(&cluster->baseline->files, &setup);
 
     gl_status status = gl_cluster_ask(cluster, GL_TO_WORKER(SETUP, setup, &setup),
                                       GL_FROM_WORKER(LOADED), replies, err);
+    free(setup.files);
+    free(files);
     free(setup.shares);
     free(shares);
     return status;
@@ -141,6 +196,9 @@ static void size_caches(gl_cluster *cluster) {
 static gl_status hear_loaded(gl_cluster *cluster, gl_from_worker *const *loaded, gl_error *err) {
     for (uint32_t rank = 0; rank < cluster->worker_count; rank++) {
         cluster->workers[rank].bytes = loaded[rank]->loaded->weight_bytes;
+        if (gl_baseline_check_versions(cluster->baseline, cluster->workers[rank].host,
+                                       loaded[rank]->loaded, err) != GL_OK)
+            return gl_cluster_blame(cluster, rank, err);
         if (cluster->sizing.gpus)
             GL_TRY(hear_room(cluster, rank, loaded[rank]->loaded->spare_bytes, err));
     }
@@ -179,6 +237,7 @@ gl_status gl_deploy_load(gl_cluster *cluster, gl_error *err) {
     gl_cluster_free_replies(cluster, loaded);
     GL_TRY(status);
     GL_TRY(start(cluster, err));
+    cluster->baseline->has_loaded = true;
     if (gl_hears_speech(cluster->sizing.costs->info))
         gl_log("loaded in %.1f s; a lane has room for a whole clip of %u frames",
                gl_seconds() - began, cluster->pages * GL_PAGE_TOKENS);

@@ -39,6 +39,8 @@ gl_engine *gl_engine_start(gl_cluster *cluster, const gl_tokenizer *tokenizer, b
     gl_engine *engine = gl_alloc(1, sizeof *engine);
     engine->info = (gl_engine_info){.model = gl_model_describe(cluster->sizing.model),
                                     .tokenizer = tokenizer,
+                                    .name = cluster->baseline->name,
+                                    .identity = &cluster->baseline->identity,
                                     .max_context = cluster->sizing.max_context};
     engine->prefix_cache = prefix_cache;
     engine->drain_until = INFINITY;

@@ -2,6 +2,7 @@
  * Threads: the engine has one of its own, and any thread may call in. */
 #ifndef GL_ENGINE_H
 #define GL_ENGINE_H
+#include "coordinator/identity.h"
 #include "coordinator/request.h"
 #include "coordinator/tokenizer.h"
 #include "coordinator/update.h"
@@ -24,6 +25,8 @@ typedef struct {
 typedef struct {
     const gl_model_info *model;
     const gl_tokenizer *tokenizer; /* may be NULL */
+    const char *name;              /* of the model, as the user typed it */
+    const gl_identity *identity;
     /* A request's prompt and completion together must not exceed either of these. */
     uint32_t max_context;
     _Atomic uint32_t kv_tokens; /* an engine's is at most its max_context */

@@ -14,9 +14,30 @@ static void interrupt(void *generation) {
     gl_generation_interrupt(generation);
 }
 
+static gl_status check_fingerprint(const gl_api_batch *batch, const char *own, gl_error *err) {
+    if (!*batch->system_fingerprint || strcmp(batch->system_fingerprint, own) == 0)
+        return GL_OK;
+    return gl_fail(err, GL_FAILED_PRECONDITION,
+                   "the call is for another model: this server's system_fingerprint is %s", own);
+}
+
+/* Packed messages, end to end, unpack as one. */
+static void append_fingerprint(gl_text_buffer *response, const gl_identity *identity) {
+    gl_api_response tail = GRAMLINE__V1__GENERATE_RESPONSE__INIT;
+    tail.system_fingerprint = (char *)identity->fingerprint;
+    uint8_t packed[sizeof identity->fingerprint + 2];
+    gl_text_append(response,
+                   (gl_text){(char *)packed, protobuf_c_message_pack(&tail.base, packed)});
+}
+
 static gl_status generate(gl_rpc_call *call, const gl_inference *service, gl_error *err) {
     void *batch;
     GL_TRY(gl_rpc_read_one(call, &gramline__v1__generate_request__descriptor, &batch, err));
+    const gl_identity *identity = service->rules.engine->identity;
+    if (check_fingerprint(batch, identity->fingerprint, err) != GL_OK) {
+        gl_message_free(batch);
+        return err->status;
+    }
     gl_generation *generation =
         gl_generation_create(service->engine, &service->rules, batch, gl_rpc_call_deadline(call));
     gl_rpc_on_cancel(call, interrupt, generation);
@@ -24,6 +45,7 @@ static gl_status generate(gl_rpc_call *call, const gl_inference *service, gl_err
     gl_generation_admit(generation);
     gl_rpc_acknowledge(call);
     for (gl_text_buffer response; (response = gl_generation_read_packed(generation)).bytes;) {
+        append_fingerprint(&response, identity);
         if (gl_rpc_write_packed(call, response.bytes, response.size, err) != GL_OK)
             gl_generation_interrupt(generation);
         free(response.bytes);
@@ -101,6 +123,7 @@ static gl_status get_status(gl_rpc_call *call, const gl_inference *service, gl_e
     reply.pages = &pages;
     reply.states = &states;
     reply.state = name_phase(gl_engine_get_phase(service->engine));
+    reply.system_fingerprint = (char *)service->rules.engine->identity->fingerprint;
     reply.counters = &counters;
     reply.places = &places;
     reply.memory = &memory;
@@ -124,6 +147,9 @@ static gl_status get_model_info(gl_rpc_call *call, const gl_inference *service, 
     const gl_engine_info *engine = service->rules.engine;
     Gramline__V1__ModelInfo reply = GRAMLINE__V1__MODEL_INFO__INIT;
     reply.path = (char *)engine->model->path;
+    reply.name = (char *)engine->name;
+    reply.system_fingerprint = (char *)engine->identity->fingerprint;
+    reply.identity = engine->identity->parts;
     reply.architecture = (char *)engine->model->architecture;
     reply.version = GL_VERSION;
     reply.vocab_size = engine->model->vocab;

@@ -51,6 +51,10 @@ gl_status gl_batch_open(gl_batch_files files, gl_batch **out, gl_error *err) {
     return err->status;
 }
 
+gl_status gl_batch_check_model(gl_batch *batch, const gl_identity *identity, gl_error *err) {
+    return batch->journal.identity ? GL_OK : gl_journal_set_model(&batch->journal, identity, err);
+}
+
 void gl_batch_close(gl_batch *batch) {
     if (!batch)
         return;
@@ -68,8 +72,6 @@ static size_t weigh(const gl_part *part) {
 
 /* Adds what the line itself does not hold: a recording's bytes, and the adapter that it means. */
 static void complete_line(const gl_batch *batch, gl_batch_line *line) {
-    if (line->kept_result)
-        gl_batch_line_drop_requests(line);
     bool names_adapter = line->model && gl_target_has_adapter(&batch->target, line->model);
     for (uint32_t i = 0; i < line->request_count; i++) {
         gl_api_request *request = line->requests[i];
@@ -132,34 +134,33 @@ static gl_part *take_part(gl_batch *batch) {
     return part;
 }
 
-static void record(gl_batch *batch, gl_batch_line *line, gl_batch_result *results) {
+static gl_status record(gl_batch *batch, gl_batch_line *line, gl_batch_result *results) {
     gl_text_buffer text = {0};
-    if (line->kept_result)
-        gl_text_append(&text, gl_text_of_string(line->kept_result));
-    else
-        gl_progress_count_end(&batch->progress,
-                              gl_batch_print(line, results, &batch->target, &text));
-    gl_journal_record(&batch->journal, line, gl_text_of(&text));
+    gl_progress_count_end(&batch->progress, gl_batch_print(line, results, &batch->target, &text));
+    gl_status status =
+        gl_journal_record(&batch->journal, line, gl_text_of(&text), &batch->write_fault);
     free(text.bytes);
     for (uint32_t i = 0; i < line->request_count; i++)
         gl_batch_result_clear(&results[i]);
+    return status;
 }
 
 /* Writes the results that the order of the input allows. Returns whether the output took them. */
 static bool write_ready(gl_batch *batch, gl_part *part) {
     gl_batch_result *results;
-    for (gl_batch_line *line; (line = gl_part_take(part, &results));) {
+    bool written = true;
+    for (gl_batch_line *line; written && (line = gl_part_take(part, &results));) {
         gl_progress_hide(&batch->progress);
-        record(batch, line, results);
+        written = record(batch, line, results) == GL_OK;
     }
-    bool written =
-        part->line_count == 0 || gl_journal_flush(&batch->journal, &batch->write_fault) == GL_OK;
+    if (written && part->line_count > 0)
+        written = gl_journal_flush(&batch->journal, &batch->write_fault) == GL_OK;
     if (!written)
-        gl_batch_input_interrupt(batch->journal.input);
+        gl_journal_interrupt(&batch->journal);
 
     pthread_mutex_lock(&batch->lock);
     batch->abandoned = !written;
-    batch->progress.read = batch->journal.earlier.settled_lines + batch->lines_read;
+    batch->progress.read = batch->journal.earlier.kept + batch->lines_read;
     batch->progress.all_read = batch->all_read;
     pthread_mutex_unlock(&batch->lock);
     gl_progress_show(&batch->progress);
@@ -197,8 +198,8 @@ static void handle_failure(gl_batch *batch, gl_part *part, gl_error *fault) {
     }
     if (goes_on)
         batch->target_fault = *fault;
-    gl_batch_input_interrupt(batch->journal.input);
-    /* Whatever the cause, this is the code that --resume does not take as final. */
+    gl_journal_interrupt(&batch->journal);
+    /* Whatever the cause, this code has --resume run them again. */
     gl_part_fail(part, GL_UNAVAILABLE, batch->target_fault.message);
 }
 
@@ -234,7 +235,7 @@ static int conclude(gl_batch *batch) {
     if (log_fault(&batch->read_fault) && batch->lines_read == 0)
         return GL_EXIT_USAGE;
     /* The flush makes an empty batch leave an empty file. */
-    if (!batch->abandoned && gl_journal_flush(journal, &batch->write_fault) == GL_OK)
+    if (!batch->abandoned && gl_journal_finish(journal, &batch->write_fault) == GL_OK)
         gl_progress_summarise(&batch->progress);
     const char *resumable = journal->output.is_named_file ? journal->output.name : NULL;
     if (batch->write_fault.status == GL_OK)
@@ -253,6 +254,9 @@ static bool start_thread(pthread_t *thread, void *(*run)(void *), gl_batch *batc
 }
 
 static int process(gl_batch *batch) {
+    gl_error err;
+    if (gl_batch_check_model(batch, &batch->target.identity, &err) != GL_OK)
+        return gl_failed_to_start(&err);
     batch->progress = gl_progress_start();
     batch->progress.ended = batch->journal.earlier.kept;
     batch->progress.failed = batch->journal.earlier.failed;
@@ -271,7 +275,7 @@ static int process(gl_batch *batch) {
 static void *end_input_with_engine(void *context) {
     gl_batch *batch = context;
     gl_engine_wait(batch->target.engine);
-    gl_batch_input_interrupt(batch->journal.input);
+    gl_journal_interrupt(&batch->journal);
     return NULL;
 }
 

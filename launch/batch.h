@@ -8,7 +8,7 @@
 typedef struct {
     const char *input;  /* "-" is standard input */
     const char *output; /* NULL or "-" is standard output */
-    bool overwrite, resume;
+    bool overwrite, resume, retry_failed;
 } gl_batch_files;
 
 /* The rows of an option table that fill `files`. */
@@ -19,7 +19,9 @@ typedef struct {
     {"--output", "FILE", "where results go (default: standard output)", .text = &(files).output},  \
     {"--overwrite", NULL, "replace the --output file if it exists", .flag = &(files).overwrite},   \
     {"--resume", NULL, "keep the results in the --output file, and do the rest",                   \
-     .flag = &(files).resume}
+     .flag = &(files).resume},                                                                     \
+    {"--retry-failed", NULL, "with --resume, run every failed line again, as the input has it now",\
+     .flag = &(files).retry_failed}
 // clang-format on
 
 typedef struct gl_batch gl_batch;
@@ -27,6 +29,9 @@ typedef struct gl_batch gl_batch;
 /* Call it before loading a model, so that a mistake shows at once. Until the batch runs, an
  * existing output keeps its contents. The paths must outlive the batch. */
 gl_status gl_batch_open(gl_batch_files files, gl_batch **out, gl_error *err);
+/* Fails if the results that it resumes are of another model. Running it checks that too, so call
+ * this only to spare a long load. */
+gl_status gl_batch_check_model(gl_batch *batch, const gl_identity *identity, gl_error *err);
 /* Removes an output that it created if the batch never ran. Accepts NULL. */
 void gl_batch_close(gl_batch *batch);
 

@@ -1,12 +1,9 @@
 #include "launch/crew.h"
 
-#include <limits.h>
 #include <math.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdlib.h>
-#include <string.h>
-#include <unistd.h>
 
 #include "base/clock.h"
 #include "base/log.h"
@@ -16,7 +13,6 @@
 #include "launch/commands.h"
 #include "launch/signals.h"
 #include "launch/spawn.h"
-#include "model/fingerprint.h"
 
 /* How long workers may take to stop: freeing a large model is slow, but a signal means haste. */
 static const double STOP_SECONDS = 60, SIGNALLED_STOP_SECONDS = 1;
@@ -31,14 +27,14 @@ static const double LOGIN_SECONDS = 4;
 struct gl_crew {
     gl_crew_orders orders;
     gl_hosts hosts;
-    uint64_t fingerprint;
     gl_engine *engine; /* NULL during the first start */
     pthread_t thread;
     bool supervising;
 
     gl_child child;
     gl_cluster *cluster; /* NULL between a dismissal and the next start */
-    bool deployed;
+    bool planned, deployed;
+    double seen_awake; /* the child, on the cluster's clock */
     double ready_since;
     uint64_t restarts;
     uint32_t recent_restarts;
@@ -60,9 +56,24 @@ static gl_status check_wanted(const gl_crew *crew, gl_error *err) {
     return GL_OK;
 }
 
+/* No heartbeat tells of a frozen mpirun, which workers need until MPI has started, nor of a lone
+ * worker that froze before it joined. */
+static gl_status check_child_is_awake(gl_crew *crew, gl_error *err) {
+    gl_cluster *cluster = crew->cluster;
+    if (crew->planned || !gl_child_is_frozen(&crew->child))
+        crew->seen_awake = cluster->clock;
+    if (cluster->clock - crew->seen_awake < cluster->patience.heartbeat_seconds)
+        return GL_OK;
+    cluster->lost = true;
+    return gl_fail(err, GL_UNAVAILABLE, "%s has been frozen for %u s (--heartbeat-timeout)",
+                   crew->child.is_mpirun ? "mpirun" : "the worker",
+                   cluster->patience.heartbeat_seconds);
+}
+
 static gl_status check_start(void *context, gl_error *err) {
     gl_crew *crew = context;
     GL_TRY(check_wanted(crew, err));
+    GL_TRY(check_child_is_awake(crew, err));
     /* Once they have all joined, a closed link says better which worker ended. */
     bool joined = true;
     for (uint32_t rank = 0; rank < crew->cluster->worker_count; rank++)
@@ -107,7 +118,7 @@ static gl_status summon(gl_crew *crew, uint32_t workers, gl_error *err) {
     cluster->patience = (gl_patience){gl_heartbeat_seconds(&orders->device), orders->step_seconds};
     cluster->replaceable = orders->max_restarts > 0;
     cluster->restarts = crew->restarts;
-    cluster->fingerprint = crew->fingerprint;
+    cluster->baseline = orders->baseline;
     gl_status status = orders->job ? gl_job_broadcast(orders->job, &ticket, sizeof ticket, err)
                                    : gl_child_start(&crew->child, workers, &crew->hosts,
                                                     &orders->device, &ticket, err);
@@ -134,6 +145,7 @@ static gl_status start_once(gl_crew *crew, gl_error *err) {
     }
     GL_TRY(summon(crew, workers, err));
     GL_TRY(gl_deploy_plan(crew->cluster, orders->model, &options, err));
+    crew->planned = true;
     /* Workers that later find no GPU must not quietly take the CPU. */
     orders->device.device = crew->cluster->sizing.gpus ? GL_DEVICE_CUDA : GL_DEVICE_CPU;
     GL_TRY(gl_deploy_load(crew->cluster, err));
@@ -154,18 +166,14 @@ static bool hear_last_word(gl_crew *crew, double seconds) {
 /* Their memory is free once this returns, on this host at least. */
 static void dismiss(gl_crew *crew) {
     gl_cluster *cluster = crew->cluster;
-    char host[HOST_NAME_MAX + 1] = "";
-    gethostname(host, sizeof host);
     gl_child_kill(&crew->child);
     if (cluster)
         gl_cluster_hang_up(cluster);
-    for (uint32_t rank = 0; cluster && rank < cluster->worker_count; rank++)
-        if (strcmp(cluster->workers[rank].host, host) == 0)
-            gl_kill_if_child((pid_t)cluster->workers[rank].pid);
     gl_job_sweep(cluster ? cluster->mpi_job : 0);
     gl_cluster_release(cluster);
     crew->cluster = NULL;
-    crew->deployed = false;
+    crew->planned = crew->deployed = false;
+    crew->seen_awake = 0;
 }
 
 /* ---- Restarts. */
@@ -206,7 +214,6 @@ static gl_status start_until_ready(gl_crew *crew, gl_error *err) {
 gl_status gl_crew_start(gl_crew *crew, gl_cluster **out, gl_error *err) {
     if (crew->orders.hostfile)
         GL_TRY(gl_hosts_read(crew->orders.hostfile, &crew->hosts, err));
-    GL_TRY(gl_model_fingerprint(crew->orders.model, &crew->fingerprint, err));
     gl_signals_catch();
     GL_TRY(start_until_ready(crew, err));
     *out = gl_cluster_hold(crew->cluster);

@@ -10,6 +10,7 @@ enum { GL_DEFAULT_RESTARTS = 10 };
 /* What it points at must outlive the crew. */
 typedef struct {
     const gl_model *model;
+    gl_baseline *baseline;
     gl_deploy_options options;
     gl_device_flags device;
     uint32_t workers;

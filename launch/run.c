@@ -8,8 +8,10 @@ static int run(gl_launch *launch, void *context) {
     const gl_batch_files *files = context;
     gl_batch *batch = NULL;
     gl_error err;
-    bool started =
-        gl_batch_open(*files, &batch, &err) == GL_OK && gl_launch_start(launch, &err) == GL_OK;
+    bool started = gl_batch_open(*files, &batch, &err) == GL_OK &&
+                   gl_launch_open(launch, &err) == GL_OK &&
+                   gl_batch_check_model(batch, gl_launch_identity(launch), &err) == GL_OK &&
+                   gl_launch_start(launch, &err) == GL_OK;
     int status = started ? gl_batch_run(batch, gl_launch_engine(launch), gl_launch_defaults(launch))
                          : gl_failed_to_start(&err);
     gl_batch_close(batch);

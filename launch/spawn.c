@@ -1,5 +1,6 @@
 #include "launch/spawn.h"
 
+#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
@@ -8,6 +9,7 @@
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -17,9 +19,15 @@
 #include "kernels/device.h"
 #include "launch/commands.h"
 
+/* preload/loopback.c, as a shared library. */
+extern const unsigned char gl_loopback_library[];
+extern const size_t gl_loopback_library_size;
+
 static const double MPIRUN_EXIT_SECONDS = 2;
+/* A killed worker can take long to give back its memory, and one in a driver may never end. */
+static const double REAP_SECONDS = 60;
 /* mpirun exits with this plus the signal that ended a worker. */
-enum { SIGNAL_STATUS = 128, MOST_ORPHANS = 1024 };
+enum { SIGNAL_STATUS = 128 };
 
 /* A list of owned strings that ends with NULL, as exec wants. */
 typedef struct {
@@ -47,6 +55,17 @@ static bool starts_with(const char *text, const char *start) {
     return strncmp(text, start, strlen(start)) == 0;
 }
 
+/* Takes `entry`, which is NAME=VALUE. */
+static void set_variable(words *environment, char *entry) {
+    for (size_t i = 0; i < environment->count; i++)
+        if (strncmp(environment->items[i], entry, strcspn(entry, "=") + 1) == 0) {
+            free(environment->items[i]);
+            environment->items[i] = entry;
+            return;
+        }
+    add_owned(environment, entry);
+}
+
 /* These go in the environment, where the user's own settings win. */
 static void add_mpi_defaults(words *environment, bool other_hosts) {
     static const struct {
@@ -55,8 +74,7 @@ static void add_mpi_defaults(words *environment, bool other_hosts) {
     } defaults[] = {
         {"OMPI_MCA_odls_base_sigkill_timeout", "0", false}, /* end a job without a pause */
         {"OMPI_MCA_orte_execute_quiet", "1", false},        /* the coordinator names the cause */
-        {"OMPI_MCA_pml", "ob1", true},
-        {"OMPI_MCA_btl", "self,vader", true},
+        {"PMIX_MCA_gds", "hash", false},                    /* the others take 8 MB of TMPDIR */
         {"OMPI_MCA_oob_tcp_if_include", "lo", true},
         {"OMPI_MCA_plm_rsh_agent", "false", true}, /* or it insists on an ssh that it never runs */
     };
@@ -69,8 +87,12 @@ static void add_mpirun(words *command, const words *environment, uint32_t worker
                        const char *hostfile) {
     static const char *const start[] = {
         "mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n"};
-    static const char *const exported[] = {"GRAMLINE_", "NCCL_",
-                                           "CUDA_VISIBLE_DEVICES=", "LD_LIBRARY_PATH="};
+    /* A login to another host passes on nothing, so these name what Gramline, the GPU's libraries
+     * and the network's read. mpirun passes on its own OMPI_ variables. */
+    static const char *const exported[] = {"GRAMLINE_", "CUDA_",     "CUBLAS_", "NVIDIA_TF32_",
+                                           "NCCL_",     "OFI_NCCL_", "FI_",     "UCX_",
+                                           "UCC_",      "PSM2_",     "PSM3_",   "HCOLL_",
+                                           "MLX5_",     "RDMAV_",    "IBV_",    "LD_LIBRARY_PATH="};
     for (size_t i = 0; i < GL_COUNT(start); i++)
         add(command, start[i]);
     add_owned(command, gl_format("%u", workers));
@@ -103,6 +125,7 @@ static void add_worker(words *command, const gl_device_flags *flags) {
 typedef struct {
     words command, environment;
     bool is_mpirun, is_probe;
+    int preloaded; /* the descriptor of a library that the child inherits, or 0 */
     sem_t done;
     pid_t pid;
     int cause; /* 0, or the errno of the fork or the exec */
@@ -110,13 +133,21 @@ typedef struct {
 
 /* Runs in the child of a process with threads, so it allocates nothing. */
 static _Noreturn void become(const birth *plan, pid_t parent, int report) {
-    setpgid(0, 0); /* Ctrl-C is for the coordinator, which ends things in order */
+    /* Ctrl-C is for the coordinator, which ends things in order. mpirun gives each worker a group
+     * of its own, so it is by their session that they can be found once it has died. */
+    if (plan->is_mpirun)
+        setsid();
+    else
+        setpgid(0, 0);
+    if (plan->preloaded)
+        fcntl(plan->preloaded, F_SETFD, 0);
     signal(SIGINT, SIG_DFL);
     signal(SIGTERM, SIG_DFL);
     signal(SIGTTOU, SIG_IGN);
-    /* A lone worker may be frozen. mpirun ends by itself once a worker finds its link closed. It
-     * would get a death signal for each of our threads, and at the second skip its cleaning up. */
-    prctl(PR_SET_PDEATHSIG, plan->is_mpirun ? 0 : SIGKILL);
+    /* A lone worker may be frozen. mpirun ends by itself once a worker finds its link closed, if it
+     * is awake. It gets a death signal for each of our threads, and at a second SIGTERM would skip
+     * its cleaning up. */
+    prctl(PR_SET_PDEATHSIG, plan->is_mpirun ? SIGCONT : SIGKILL);
     int nothing = open("/dev/null", O_RDWR | O_CLOEXEC);
     dup2(nothing, STDIN_FILENO);
     dup2(plan->is_probe ? nothing : STDERR_FILENO, STDOUT_FILENO);
@@ -167,6 +198,9 @@ static gl_status start_process(gl_child *child, birth *plan, gl_error *err) {
     }
     sem_destroy(&plan->done);
     child->pid = plan->pid;
+    child->session = child->is_mpirun ? plan->pid : 0;
+    if (plan->preloaded)
+        close(plan->preloaded);
     if (cause)
         gl_fail(err, GL_UNAVAILABLE, "cannot run %s: %s%s", plan->command.items[0], strerror(cause),
                 child->is_mpirun ? "; several workers need Open MPI's mpirun on PATH" : "");
@@ -182,6 +216,26 @@ static gl_status find_program(const char **program, gl_error *err) {
     if (!*path && readlink("/proc/self/exe", path, sizeof path - 1) < 0)
         return gl_fail(err, GL_NOT_FOUND, "cannot find this program's file: %s", strerror(errno));
     return GL_OK;
+}
+
+static gl_status open_loopback_library(int *descriptor, gl_error *err) {
+    *descriptor = memfd_create("gramline-loopback", MFD_CLOEXEC);
+    if (*descriptor >= 0 && write(*descriptor, gl_loopback_library, gl_loopback_library_size) ==
+                                (ssize_t)gl_loopback_library_size)
+        return GL_OK;
+    gl_fail(err, GL_RESOURCE_EXHAUSTED, "cannot keep mpirun to loopback: %s", strerror(errno));
+    if (*descriptor >= 0)
+        close(*descriptor);
+    return GL_RESOURCE_EXHAUSTED;
+}
+
+/* The library is for mpirun alone, so the workers get the user's own list back. */
+static void preload_in_mpirun(birth *plan) {
+    const char *users = getenv("LD_PRELOAD") ? getenv("LD_PRELOAD") : "";
+    set_variable(&plan->environment,
+                 gl_format("LD_PRELOAD=%s /proc/self/fd/%d", users, plan->preloaded));
+    add(&plan->command, "-x");
+    add_owned(&plan->command, gl_format("LD_PRELOAD=%s", users));
 }
 
 /* Writes the environment, and the command up to this program's arguments. */
@@ -201,15 +255,21 @@ static gl_status begin_plan(gl_child *child, uint32_t workers, const gl_hosts *h
         GL_TRY(gl_hostfile_write(hosts, &hostfile, err));
     child->hostfile = hostfile.descriptor;
     *plan = (birth){.is_mpirun = child->is_mpirun, .is_probe = !*ticket};
-    add_owned(&plan->environment, gl_format(GL_TICKET_VARIABLE "=%s", ticket));
+    if (child->is_mpirun)
+        GL_TRY(gl_session_folder_make(&child->folder, err));
+    if (child->is_mpirun && !other_hosts)
+        GL_TRY(open_loopback_library(&plan->preloaded, err));
     for (char **entry = environ; *entry; entry++)
-        if (!starts_with(*entry, GL_TICKET_VARIABLE "="))
-            add(&plan->environment, *entry);
+        add(&plan->environment, *entry);
+    set_variable(&plan->environment, gl_format(GL_TICKET_VARIABLE "=%s", ticket));
     if (child->is_mpirun) {
+        set_variable(&plan->environment, gl_format("TMPDIR=%s", child->folder.path));
         add_mpi_defaults(&plan->environment, other_hosts);
         add_mpirun(&plan->command, &plan->environment, workers,
                    hosts->count > 0 ? hostfile.path : NULL);
     }
+    if (plan->preloaded)
+        preload_in_mpirun(plan);
     add(&plan->command, program);
     return GL_OK;
 }
@@ -255,39 +315,50 @@ gl_status gl_child_wait(gl_child *child, double seconds, gl_error *err) {
     return GL_OK;
 }
 
-void gl_kill_if_child(pid_t pid) {
-    if (pid > 0 && waitpid(pid, NULL, WNOHANG) == 0) {
-        kill(pid, SIGKILL);
-        waitpid(pid, NULL, 0);
-    }
+bool gl_child_is_frozen(const gl_child *child) {
+    siginfo_t state = {0};
+    return child->pid &&
+           waitid(P_PID, (id_t)child->pid, &state, WSTOPPED | WNOHANG | WNOWAIT) == 0 &&
+           state.si_pid == child->pid;
 }
 
-/* Its workers on this host, joined or not, and its logins to others. */
-static size_t list_children(pid_t pid, pid_t *children) {
-    char *path = gl_format("/proc/%d/task/%d/children", pid, pid), word[16];
-    FILE *file = fopen(path, "re");
-    free(path);
-    size_t count = 0;
-    while (file && count < MOST_ORPHANS && fscanf(file, "%15s", word) == 1)
-        children[count++] = (pid_t)strtol(word, NULL, 10);
-    if (file)
-        fclose(file);
-    return count;
+/* Returns whether `pid` was a child of this process, and has yet to end or only just has. */
+static bool kill_if_child(pid_t pid) {
+    pid_t ended = waitpid(pid, NULL, WNOHANG);
+    if (ended == 0)
+        kill(pid, SIGKILL);
+    return ended >= 0;
+}
+
+/* These are its workers on this host, joined or not, and its logins to others. Each becomes our
+ * child when its parent ends. Returns whether it found any. */
+static bool kill_session(pid_t session) {
+    bool found = false;
+    DIR *processes = session ? opendir("/proc") : NULL;
+    for (const struct dirent *entry; processes && (entry = readdir(processes));) {
+        pid_t pid = (pid_t)strtol(entry->d_name, NULL, 10);
+        found |= pid > 0 && getsid(pid) == session && kill_if_child(pid);
+    }
+    if (processes)
+        closedir(processes);
+    return found;
 }
 
 void gl_child_kill(gl_child *child) {
-    pid_t orphans[MOST_ORPHANS];
-    size_t count = 0;
     gl_error expected;
     if (child->pid && child->is_mpirun) {
-        count = list_children(child->pid, orphans);
         kill(child->pid, SIGTERM); /* so that it ends its workers and removes their shared memory */
         kill(child->pid, SIGCONT);
         gl_child_wait(child, MPIRUN_EXIT_SECONDS, &expected);
     }
-    gl_kill_if_child(child->pid);
-    for (size_t i = 0; i < count; i++)
-        gl_kill_if_child(orphans[i]);
+    if (child->pid) {
+        kill(child->pid, SIGKILL);
+        gl_child_wait(child, REAP_SECONDS, &expected);
+    }
+    double until = gl_seconds() + REAP_SECONDS;
+    while (kill_session(child->session) && gl_seconds() < until)
+        gl_sleep(0.002);
+    gl_session_folder_remove(&child->folder);
     if (child->hostfile)
         close(child->hostfile);
     *child = (gl_child){0};

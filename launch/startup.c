@@ -18,10 +18,11 @@ enum { MOST_WORKERS = 1024, MOST_THREADS = 1024, DEFAULT_GRACE_SECONDS = 30 };
 struct gl_launch {
     gl_cluster_flags flags;
     gl_job *job; /* if this process is rank 0 of one */
-    uint32_t grace_seconds;
+    uint32_t grace_seconds, max_restarts;
     gl_model *model;
     gl_tokenizer *tokenizer;
     gl_api_request defaults;
+    gl_baseline baseline;
     gl_crew *crew;
     gl_cluster *cluster;
     gl_engine *engine;
@@ -104,12 +105,11 @@ static gl_status read_count(const char *name, const char *text, uint32_t otherwi
     return GL_OK;
 }
 
-gl_status gl_launch_start(gl_launch *launch, gl_error *err) {
+gl_status gl_launch_open(gl_launch *launch, gl_error *err) {
     const gl_cluster_flags *flags = &launch->flags;
     gl_deploy_options options = gl_deploy_options_of(flags);
-    uint32_t max_restarts = 0;
-    GL_TRY(
-        read_count("--max-restarts", flags->max_restarts, GL_DEFAULT_RESTARTS, &max_restarts, err));
+    GL_TRY(read_count("--max-restarts", flags->max_restarts, GL_DEFAULT_RESTARTS,
+                      &launch->max_restarts, err));
     GL_TRY(read_count("--grace", flags->grace, DEFAULT_GRACE_SECONDS, &launch->grace_seconds, err));
     GL_TRY(gl_open_flagged_model(flags->model, &flags->weights, &launch->model, err));
     const char *folder = gl_model_describe(launch->model)->folder;
@@ -120,14 +120,27 @@ gl_status gl_launch_start(gl_launch *launch, gl_error *err) {
     GL_TRY(count_workers(launch, err));
     GL_TRY(gl_check_options(launch->model, flags->workers, &options, err));
     GL_TRY(gl_check_workers(flags, err));
+    return gl_baseline_take(flags->model, launch->model, launch->tokenizer, &launch->defaults,
+                            options.dtype, &launch->baseline, err);
+}
+
+const gl_identity *gl_launch_identity(const gl_launch *launch) {
+    return &launch->baseline.identity;
+}
+
+gl_status gl_launch_start(gl_launch *launch, gl_error *err) {
+    const gl_cluster_flags *flags = &launch->flags;
+    if (!launch->model)
+        GL_TRY(gl_launch_open(launch, err));
     launch->crew = gl_crew_create(&(gl_crew_orders){
         .model = launch->model,
-        .options = options,
+        .baseline = &launch->baseline,
+        .options = gl_deploy_options_of(flags),
         .device = flags->device,
         .workers = flags->workers,
         .hostfile = flags->hostfile,
         .job = launch->job,
-        .max_restarts = max_restarts,
+        .max_restarts = launch->max_restarts,
         .step_seconds = flags->step_seconds ? flags->step_seconds : GL_DEFAULT_STEP_SECONDS,
     });
     return gl_crew_start(launch->crew, &launch->cluster, err);
@@ -161,6 +174,7 @@ static int end_launch(gl_launch *launch, int status) {
         gl_job_abort(launch->job, status);
     gl_engine_destroy(launch->engine);
     gl_cluster_release(launch->cluster);
+    gl_baseline_clear(&launch->baseline);
     gl_tokenizer_destroy(launch->tokenizer);
     gl_model_close(launch->model);
     return status;
@@ -178,7 +192,8 @@ static int work_for_rank_0(const gl_cluster_flags *flags, gl_job *job) {
 int gl_launch_decline(int status) {
     gl_job *job;
     gl_error ignored;
-    if (status != GL_EXIT_OK && gl_job_launched() && gl_job_start(&job, &ignored) == GL_OK)
+    if (status != GL_EXIT_OK && gl_job_launched() &&
+        gl_job_start(gl_start_seconds(&(gl_device_flags){0}), &job, &ignored) == GL_OK)
         gl_job_abort(job, status);
     return status;
 }
@@ -188,7 +203,8 @@ int gl_launch_run(const gl_cluster_flags *flags, gl_coordinate_fn *coordinate, v
     gl_worker_place place;
     gl_error err;
     signal(SIGPIPE, SIG_IGN);
-    if (gl_job_launched() && gl_job_start(&launch.job, &err) != GL_OK)
+    if (gl_job_launched() &&
+        gl_job_start(gl_start_seconds(&flags->device), &launch.job, &err) != GL_OK)
         return gl_failed_to_start(&err);
     if (launch.job && gl_job_size(launch.job) == 1) { /* nobody else to work: as if by hand */
         gl_job_finish(launch.job);

@@ -75,7 +75,10 @@ int gl_launch_run(const gl_cluster_flags *flags, gl_coordinate_fn *coordinate, v
 /* Takes its place when the arguments say not to go on. Returns `status`. */
 int gl_launch_decline(int status);
 
-/* Starts the workers and loads the model. */
+/* Opens the model and checks the flags, for a command that needs the identity before it starts. */
+gl_status gl_launch_open(gl_launch *launch, gl_error *err);
+const gl_identity *gl_launch_identity(const gl_launch *launch);
+/* Does that unless it is done, then starts the workers and loads the model. */
 gl_status gl_launch_start(gl_launch *launch, gl_error *err);
 /* As first started. */
 gl_cluster *gl_launch_cluster(const gl_launch *launch);

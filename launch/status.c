@@ -72,6 +72,7 @@ static void print_text(const Gramline__V1__Status *status) {
     const Gramline__V1__Counters *counters = status->counters;
     print_workers(status);
     printf("\nstate        %s\n", status->state);
+    printf("fingerprint  %s\n", status->system_fingerprint);
     printf("queue        %u running, %u waiting\n", status->queue->running, status->queue->waiting);
     if (status->places && status->memory)
         printf("limits       %" PRIu64 " of %" PRIu64 " requests, %.1f of %.1f MiB\n",

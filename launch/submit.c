@@ -135,8 +135,9 @@ int gl_submit_main(int argc, char **argv) {
         return exit_status;
     if (!prompt == !files.input)
         return gl_usage_error(argv[0], "give exactly one of --input and --prompt");
-    if (prompt && files.resume)
-        return gl_usage_error(argv[0], "--resume needs --input");
+    if (prompt && (files.resume || files.retry_failed))
+        return gl_usage_error(argv[0], "%s needs --input",
+                              files.resume ? "--resume" : "--retry-failed");
 
     gl_rpc_client *client;
     gl_error err;

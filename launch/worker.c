@@ -4,6 +4,7 @@
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -11,10 +12,12 @@
 #include "base/memory.h"
 #include "launch/commands.h"
 #include "launch/options.h"
+#include "launch/session_folder.h"
 #include "launch/signals.h"
+#include "model/checkpoint.h"
 #include "worker/worker.h"
 
-enum { BEATS_PER_TIMEOUT = 10, LEAST_UNREACHABLE_SECONDS = 3 };
+enum { BEATS_PER_TIMEOUT = 10, LEAST_UNREACHABLE_SECONDS = 3, PROGRESS_KIB = 16 << 10 };
 
 typedef struct {
     gl_control *link;
@@ -23,6 +26,13 @@ typedef struct {
     atomic_bool finished;
     gl_usage usage;
 } heart;
+
+/* A load reads the checkpoint, or with random weights at least fills memory. */
+static uint64_t measure_progress(void) {
+    struct rusage used = {0};
+    getrusage(RUSAGE_SELF, &used);
+    return gl_checkpoint_bytes_read() + (uint64_t)used.ru_maxrss / PROGRESS_KIB;
+}
 
 /* The main thread may be loading, computing or waiting for a peer. This one beats all the while,
  * and ends the process when the coordinator has gone. */
@@ -40,6 +50,7 @@ static void *beat(void *context) {
     while (!gl_control_await_close(self->link, pause_ms)) {
         for (size_t i = 0; i < GL_USAGE_KINDS; i++)
             usage[i] = self->usage.totals[i];
+        body.progress = measure_progress();
         gl_control_offer(self->link, &message);
         if (gl_control_unanswered_seconds(self->link) > limit) {
             gl_log("the coordinator's host has not answered for %.0f s", limit);
@@ -49,6 +60,7 @@ static void *beat(void *context) {
     if (self->finished)
         return NULL;
     gl_job_sweep(self->mpi_job);
+    gl_session_folder_remove_own();
     _exit(GL_EXIT_FAILED);
 }
 
@@ -103,9 +115,10 @@ int gl_work(const gl_device_flags *flags, gl_job *job, const gl_ticket *ticket) 
     return work(&self, flags, job);
 }
 
-static gl_status join_job(uint32_t rank, gl_job **job, gl_error *err) {
+static gl_status join_job(const gl_device_flags *flags, uint32_t rank, gl_job **job,
+                          gl_error *err) {
     gl_worker_place place;
-    GL_TRY(gl_job_start(job, err));
+    GL_TRY(gl_job_start(gl_start_seconds(flags), job, err));
     GL_TRY(gl_job_form_workers(*job, false, &place, err));
     if (place.rank != rank)
         return gl_fail(err, GL_FAILED_PRECONDITION,
@@ -140,7 +153,7 @@ int gl_worker_main(int argc, char **argv) {
     gl_error err;
     if (meet_coordinator(&self, &flags, rank, &ticket, &err) != GL_OK)
         return failed(&err);
-    if (alone || join_job(rank, &job, &err) == GL_OK)
+    if (alone || join_job(&flags, rank, &job, &err) == GL_OK)
         return work(&self, &flags, job);
     gl_control_send_failure(self.link, &err);
     pthread_join(self.thread, NULL);

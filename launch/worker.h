@@ -20,6 +20,10 @@ static inline uint32_t gl_heartbeat_seconds(const gl_device_flags *flags) {
     return flags->heartbeat_seconds ? flags->heartbeat_seconds : GL_DEFAULT_HEARTBEAT_SECONDS;
 }
 
+static inline uint64_t gl_start_seconds(const gl_device_flags *flags) {
+    return (uint64_t)gl_heartbeat_seconds(flags) * GL_START_TIMEOUTS;
+}
+
 /* The rows of an option table that fill `flags`. */
 // clang-format off
 #define GL_DEVICE_OPTIONS(flags)                                                                   \

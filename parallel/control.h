@@ -22,6 +22,8 @@ typedef struct {
 typedef struct gl_control gl_control;
 
 enum { GL_CONTROL_MOST_PARTS = 3, GL_DEFAULT_HEARTBEAT_SECONDS = 10 };
+/* In heartbeat timeouts: how long processes may take to be launched, or to start MPI and a GPU. */
+enum { GL_START_TIMEOUTS = 30 };
 
 /* ---- A worker's end. */
 

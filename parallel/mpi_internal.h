@@ -6,6 +6,7 @@
 #include "parallel/mpi_job.h"
 
 struct gl_job {
+    uint64_t seconds; /* that a collective call may take */
     int rank, size;
     int first_worker; /* the rank in the job of worker 0 */
     gl_worker_place place;

@@ -24,11 +24,14 @@ uint32_t gl_job_promised_rank(void);
 uint32_t gl_job_number(void);
 /* Removes a job's shared-memory files on this host, which mpirun leaves if it ends in haste. */
 void gl_job_sweep(uint32_t number);
-gl_status gl_job_start(gl_job **out, gl_error *err);
+/* The job's other processes get `seconds` to do their part in this call and each below. Where MPI
+ * cannot be interrupted, that time ends this process. */
+gl_status gl_job_start(uint64_t seconds, gl_job **out, gl_error *err);
 /* Among all of the job's processes. */
 uint32_t gl_job_rank(const gl_job *job);
 uint32_t gl_job_size(const gl_job *job);
-/* Gives every process rank 0's bytes. The wait sleeps, so it may be long. */
+/* Gives every process rank 0's bytes. The others wait, asleep, for as long as rank 0 lives, since
+ * it may have a large batch to read first. */
 gl_status gl_job_broadcast(gl_job *job, void *data, size_t bytes, gl_error *err);
 
 /* All processes call this together, once. It leaves a coordinator's `place` alone. */

@@ -25,6 +25,7 @@ struct gl_rendezvous {
     char job[WORD_CHARS + 1], secret[WORD_CHARS + 1];
     gl_control *callers[MAX_CALLERS]; /* yet to send Join; a newcomer displaces the oldest */
     size_t accepted;
+    bool out_of_files;
 };
 
 static bool make_random_word(char *word) {
@@ -90,6 +91,7 @@ void gl_rendezvous_close(gl_rendezvous *place) {
 
 static void greet_caller(gl_rendezvous *place) {
     int socket = accept4(place->listener, NULL, NULL, SOCK_CLOEXEC);
+    place->out_of_files = socket < 0 && (errno == EMFILE || errno == ENFILE);
     if (socket < 0)
         return;
     send(socket, place->job, WORD_CHARS, MSG_NOSIGNAL | MSG_DONTWAIT);
@@ -145,6 +147,13 @@ gl_control *gl_rendezvous_accept(gl_rendezvous *place, int timeout_ms, gl_from_w
     if (fds[0].revents)
         greet_caller(place);
     return NULL;
+}
+
+gl_status gl_rendezvous_check(const gl_rendezvous *place, gl_error *err) {
+    if (!place->out_of_files)
+        return GL_OK;
+    return gl_fail(err, GL_RESOURCE_EXHAUSTED,
+                   "cannot accept a worker: too many files are open; raise the limit (ulimit -n)");
 }
 
 static void limit_waits(int socket, time_t seconds) {

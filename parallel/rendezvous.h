@@ -14,5 +14,7 @@ gl_status gl_rendezvous_open(bool other_hosts, gl_rendezvous **out, gl_ticket *t
 gl_control *gl_rendezvous_accept(gl_rendezvous *place, int timeout_ms, gl_from_worker **join);
 /* Accepts NULL. Links already returned stay open. */
 void gl_rendezvous_close(gl_rendezvous *place);
+/* Fails if the last caller could not be accepted for want of a file descriptor. */
+gl_status gl_rendezvous_check(const gl_rendezvous *place, gl_error *err);
 
 #endif

@@ -23,7 +23,7 @@ typedef struct {
 
 /* What one read brings: the misses from `first_miss` to the next read's. */
 typedef struct {
-    const gl_table_file *file;
+    gl_table_file *file;
     size_t first_miss;
 } extent;
 
@@ -40,6 +40,7 @@ struct gl_table_disk {
     gl_table_io *io;
     gl_table_cache cache;
     gl_table_disk_counts counts;
+    gl_error changed; /* a file has, and the cache may hold rows of the new one */
     miss misses[BATCH_ROWS];
     gl_io_read reads[BATCH_ROWS];
     extent extents[BATCH_ROWS + 1];
@@ -64,7 +65,7 @@ static int by_row(const void *left, const void *right) {
 
 /* Covers the sorted misses with reads, and returns their number. */
 static size_t plan_reads(gl_table_disk *disk, size_t miss_count) {
-    const gl_table_file *file = disk->files.items;
+    gl_table_file *file = disk->files.items;
     size_t count = 0;
     for (size_t i = 0; i < miss_count; i++) {
         while (disk->misses[i].row >= file->end_row)
@@ -106,6 +107,16 @@ static void take_rows(void *context, size_t read, const char *bytes) {
     disk->counts.bytes += disk->reads[read].bytes;
 }
 
+/* Reads are sorted, so those of one file are together. */
+static void check_files(gl_table_disk *disk, size_t read_count) {
+    for (size_t i = 0; i < read_count && disk->changed.status == GL_OK; i++) {
+        gl_table_file *file = disk->extents[i].file;
+        if (i == 0 || file != disk->extents[i - 1].file)
+            gl_file_stamp_check(file->descriptor, file->stored->shard->path, &file->stamp,
+                                &disk->changed);
+    }
+}
+
 /* With no `out` it only fills the cache, and stops early for a caller: *whole says whether not. */
 static gl_status read_batch(gl_table_disk *disk, const uint64_t *rows, size_t count, char *out,
                             bool *whole, gl_error *err) {
@@ -130,6 +141,11 @@ static gl_status read_batch(gl_table_disk *disk, const uint64_t *rows, size_t co
     disk->published = disk->counts;
     pthread_mutex_unlock(&disk->queue_lock);
     *whole = job.started == job.count;
+    check_files(disk, job.started);
+    if (status == GL_OK && disk->changed.status != GL_OK) {
+        *err = disk->changed;
+        return err->status;
+    }
     if (status == GL_OK || job.count == 0)
         return status;
     const extent *failed = &disk->extents[job.failed];

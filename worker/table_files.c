@@ -73,6 +73,7 @@ gl_status gl_table_files_open(gl_table_files *files, const gl_model *model, uint
                                 .end_row = end,
                                 .row_bytes = tensor.cols * gl_stored_size(stored->type)};
         GL_TRY(share_or_open(files, file, err));
+        GL_TRY(gl_file_stamp_take(file->descriptor, stored->shard->path, &file->stamp, err));
     }
     return GL_OK;
 }

@@ -1,6 +1,7 @@
 /* table_files.h: where in a checkpoint's files each of a range of table rows lies. */
 #ifndef GL_TABLE_FILES_H
 #define GL_TABLE_FILES_H
+#include "base/file_stamp.h"
 #include "model/family.h"
 
 /* One stored tensor. */
@@ -10,6 +11,7 @@ typedef struct {
     size_t row_bytes; /* as stored */
     int descriptor;
     bool owns_descriptor;
+    gl_file_stamp stamp;
     uint32_t alignment; /* that O_DIRECT asks of a read; 1 for a file that is read without it */
 } gl_table_file;
 

@@ -18,7 +18,9 @@ typedef struct {
     gl_usage *usage;
     gl_inbox *inbox;
     gl_setup_message *setup;
+    gl_device_options device_options;
     gl_model *model;
+    gl_fingerprint files;
     gl_cell cell;
     gl_stage *stage;
     gl_table_server *table_server;
@@ -41,6 +43,7 @@ static gl_status open_device(worker *self, gl_device_options options, gl_error *
         options.threads = GL_MAX(cores, 1);
     cell->rank = place.rank;
     cell->threads = options.threads;
+    self->device_options = options;
     GL_TRY(gl_device_open(&options, &cell->device, err));
 
     Gramline__Control__Hello hello = GRAMLINE__CONTROL__HELLO__INIT;
@@ -71,19 +74,59 @@ static gl_status open_model(const gl_setup_message *setup, gl_model **out, gl_er
     for (uint32_t i = 0; i < options.adapter_count; i++)
         options.adapters[i] =
             (gl_adapter_place){setup->adapters[i]->name, setup->adapters[i]->folder};
-    GL_TRY(gl_model_open(setup->model, &options, out, err));
-    uint64_t fingerprint;
-    GL_TRY(gl_model_fingerprint(*out, &fingerprint, err));
-    if (setup->fingerprint && fingerprint != setup->fingerprint)
-        return gl_fail(err, GL_FAILED_PRECONDITION,
-                       "its checkpoint %s%s differs from the one that the coordinator opened",
-                       setup->model, setup->n_adapters ? ", or an adapter," : "");
-    return GL_OK;
+    return gl_model_open(setup->model, &options, out, err);
+}
+
+static gl_status compare_files(worker *self, const gl_setup_message *setup, gl_error *err) {
+    gl_fingerprint theirs = {gl_alloc(setup->n_files, sizeof *theirs.files), setup->n_files};
+    for (size_t i = 0; i < theirs.count; i++) {
+        const Gramline__Control__ModelFile *file = setup->files[i];
+        theirs.files[i] = (gl_model_file){file->path, file->part, file->digest,
+                                          .stamp = {file->version, file->change}};
+    }
+    gl_status status = gl_fingerprint_take(self->model, &theirs, &self->files, err);
+    if (status == GL_OK)
+        status = gl_fingerprint_compare(&self->files, &theirs, err);
+    free(theirs.files);
+    return status;
+}
+
+/* Each instruction set rounds in its own way, so all workers take the one that all of them have. */
+static gl_status adopt_cpu_path(worker *self, const char *path, gl_error *err) {
+    gl_device **device = &self->cell.device;
+    if ((*device)->kind != GL_DEVICE_CPU || !*path || strcmp(path, (*device)->name) == 0)
+        return GL_OK;
+    gl_device_options options = self->device_options;
+    options.kind = GL_DEVICE_CPU;
+    options.cpu_path = path;
+    (*device)->close(*device);
+    return gl_device_open(&options, device, err);
+}
+
+static gl_status report_loaded(worker *self, gl_error *err) {
+    Gramline__Control__ModelFile *files = gl_alloc(self->files.count, sizeof *files);
+    Gramline__Control__Loaded loaded = GRAMLINE__CONTROL__LOADED__INIT;
+    loaded.weight_bytes = gl_stage_weight_bytes(self->stage);
+    loaded.spare_bytes = self->cell.device->free_bytes(self->cell.device);
+    loaded.sampled_files = gl_alloc(self->files.count, sizeof *loaded.sampled_files);
+    for (size_t i = 0; i < self->files.count; i++) {
+        gramline__control__model_file__init(&files[i]);
+        files[i].path = self->files.files[i].path;
+        files[i].version = self->files.files[i].stamp.version;
+        if (self->files.files[i].sampled)
+            loaded.sampled_files[loaded.n_sampled_files++] = &files[i];
+    }
+    gl_status status = gl_control_send(self->control, ANSWER(LOADED, loaded, &loaded), err);
+    free(loaded.sampled_files);
+    free(files);
+    return status;
 }
 
 static gl_status load(worker *self, const gl_setup_message *setup, gl_error *err) {
     gl_cell *cell = &self->cell;
+    GL_TRY(adopt_cpu_path(self, setup->cpu_path, err));
     GL_TRY(open_model(setup, &self->model, err));
+    GL_TRY(compare_files(self, setup, err));
     cell->model = self->model;
     cell->setup = self->setup = copy_setup(setup);
     GL_TRY(gl_cell_plan(cell, err));
@@ -91,11 +134,9 @@ static gl_status load(worker *self, const gl_setup_message *setup, gl_error *err
     GL_TRY(gl_stage_load(cell, &self->stage, err));
     GL_TRY(gl_table_server_start(cell, gl_stage_shard(self->stage), self->inbox, self->control,
                                  &self->table_server, err));
-
-    Gramline__Control__Loaded loaded = GRAMLINE__CONTROL__LOADED__INIT;
-    loaded.weight_bytes = gl_stage_weight_bytes(self->stage);
-    loaded.spare_bytes = cell->device->free_bytes(cell->device);
-    return gl_control_send(self->control, ANSWER(LOADED, loaded, &loaded), err);
+    /* A file that was written to meanwhile may have given weights of two models. */
+    GL_TRY(gl_fingerprint_check_files(&self->files, err));
+    return report_loaded(self, err);
 }
 
 static gl_status start(worker *self, const gl_start_message *sizes, gl_error *err) {
@@ -178,6 +219,7 @@ gl_status gl_worker_run(const gl_worker_options *options, gl_error *err) {
     gl_step_timer_destroy(self.cell.timer);
     if (self.cell.device)
         self.cell.device->close(self.cell.device);
+    gl_fingerprint_clear(&self.files);
     gl_model_close(self.model);
     gl_control_free(self.setup);
     return status;

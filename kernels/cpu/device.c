@@ -22,7 +22,7 @@ typedef struct {
     const gl_cpu_path *path; /* NULL if this host cannot run it */
 } candidate;
 
-static gl_status choose_path(gl_cpu *cpu, gl_error *err) {
+static gl_status choose_path(gl_cpu *cpu, const char *agreed, gl_error *err) {
     const gl_cpu_path *avx512 = NULL, *avx2 = NULL;
 #ifdef __x86_64__
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
@@ -35,10 +35,15 @@ static gl_status choose_path(gl_cpu *cpu, gl_error *err) {
     const candidate best_first[] = {{"avx512", "AVX-512 with BF16 and VNNI", avx512},
                                     {"avx2", "AVX2 with FMA", avx2},
                                     {"portable", "", &gl_portable_path}};
-    const char *forced = getenv("GRAMLINE_CPU");
+    const char *forced = agreed ? agreed : getenv("GRAMLINE_CPU");
     for (const candidate *next = best_first; next < best_first + GL_COUNT(best_first); next++) {
         if (forced && *forced ? strcmp(forced, next->name) != 0 : !next->path)
             continue;
+        if (!next->path && agreed)
+            return gl_fail(err, GL_FAILED_PRECONDITION,
+                           "its CPU lacks %s, which the job has computed with so far; start a job "
+                           "on unlike hosts with GRAMLINE_CPU set to what all of them have",
+                           next->instructions);
         if (!next->path)
             return gl_fail(err, GL_FAILED_PRECONDITION,
                            "GRAMLINE_CPU is %s, but this CPU lacks %s; unset it to get the best "
@@ -129,10 +134,10 @@ static void close_device(gl_device *device) {
     free(cpu);
 }
 
-static gl_status start(gl_cpu *cpu, uint32_t threads, gl_error *err) {
-    GL_TRY(choose_path(cpu, err));
+static gl_status start(gl_cpu *cpu, const gl_device_options *options, gl_error *err) {
+    GL_TRY(choose_path(cpu, options->cpu_path, err));
     cpu->path->install(&cpu->device);
-    GL_TRY(gl_pool_create(threads, &cpu->pool, err));
+    GL_TRY(gl_pool_create(options->threads, &cpu->pool, err));
     GL_TRY(allocate(&cpu->device, GL_STAGING_BYTES, &cpu->staging, err));
     return allocate(&cpu->device, gl_pool_threads(cpu->pool) * cpu->path->workspace_bytes,
                     (void **)&cpu->workspaces, err);
@@ -159,7 +164,7 @@ gl_status gl_cpu_open(const gl_device_options *options, gl_device **out, gl_erro
         .poll = poll_stream,
         .finish = finish,
     };
-    gl_status status = start(cpu, options->threads, err);
+    gl_status status = start(cpu, options, err);
     *out = status == GL_OK ? &cpu->device : NULL;
     if (status != GL_OK)
         close_device(&cpu->device);

@@ -10,6 +10,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/digest.h"
 #include "base/memory.h"
 
 static gl_status too_large(gl_error *err) {
@@ -100,6 +101,9 @@ void gl_batch_audio_load(gl_batch_line *line, const char *batch_path) {
         if (load(line->requests[i], batch_path, &fault) != GL_OK) {
             line->fault = gl_format("line %" PRIu64 ": %s", line->number, fault.message);
             gl_batch_line_drop_requests(line);
+        } else if (line->requests[i]->audio_set_case) {
+            ProtobufCBinaryData audio = line->requests[i]->audio;
+            line->recording = gl_digest_bytes(line->recording, audio.data, audio.len) | 1;
         }
     }
 }

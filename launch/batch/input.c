@@ -21,6 +21,7 @@ struct gl_batch_input {
     gl_decoder decoder;
     gl_text unread; /* of the decoded block */
     gl_splitter splitter;
+    gl_record last_record;
     uint64_t last_line, count;
     gl_line_format last_format;
     bool at_end;
@@ -103,13 +104,16 @@ static gl_input_event read_record(gl_batch_input *input, bool wait, gl_record *r
 
 gl_input_event gl_batch_input_next(gl_batch_input *input, bool wait, gl_batch_line *line,
                                    gl_error *err) {
-    gl_record record;
-    gl_input_event event = read_record(input, wait, &record, err);
+    gl_input_event event = read_record(input, wait, &input->last_record, err);
     if (event == GL_INPUT_LINE) {
-        *line = gl_batch_parse(&record, input->last_format);
+        *line = gl_batch_parse(&input->last_record, input->last_format);
         line->place = ++input->count;
         input->last_line = line->number;
         input->last_format = line->format;
     }
     return event;
+}
+
+gl_record gl_batch_input_last_record(const gl_batch_input *input) {
+    return input->last_record;
 }

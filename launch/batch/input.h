@@ -5,6 +5,7 @@
 
 #include "base/status.h"
 #include "launch/batch/line.h"
+#include "launch/batch/splitter.h"
 
 typedef enum { GL_INPUT_LINE, GL_INPUT_PAUSED, GL_INPUT_ENDED, GL_INPUT_FAILED } gl_input_event;
 
@@ -20,6 +21,8 @@ int gl_batch_input_descriptor(const gl_batch_input *input);
 /* Skips blank lines. Unless told to `wait`, it pauses where a pipe has no whole line yet. */
 gl_input_event gl_batch_input_next(gl_batch_input *input, bool wait, gl_batch_line *line,
                                    gl_error *err);
+/* What the latest line was parsed from. It lasts until the next is read. */
+gl_record gl_batch_input_last_record(const gl_batch_input *input);
 /* Makes the next read of the file fail, or the one that is waiting. */
 void gl_batch_input_interrupt(gl_batch_input *input);
 

@@ -12,8 +12,8 @@ static gl_status resume(gl_journal *journal, gl_error *err) {
     if (journal->output.created)
         return GL_OK;
     gl_resumption *earlier = &journal->earlier;
-    GL_TRY(gl_batch_resume(name, &journal->ledger, journal->input, earlier, err));
-    journal->output.kept_bytes = earlier->settled_bytes;
+    GL_TRY(gl_batch_resume(earlier, &journal->ledger, journal->input, err));
+    journal->output.kept_bytes = earlier->bytes;
     gl_log("resuming %s, which has %" PRIu64 " result%s", name, earlier->kept,
            earlier->kept == 1 ? "" : "s");
     if (earlier->unconfirmed > 0)
@@ -23,7 +23,10 @@ static gl_status resume(gl_journal *journal, gl_error *err) {
 }
 
 gl_status gl_journal_open(gl_batch_files files, gl_journal *journal, gl_error *err) {
-    *journal = (gl_journal){.output.file = -1};
+    *journal =
+        (gl_journal){.earlier = {files.input, files.output, files.retry_failed}, .output.file = -1};
+    if (files.retry_failed && !files.resume)
+        return gl_fail(err, GL_INVALID_ARGUMENT, "--retry-failed needs --resume");
     if (files.resume && files.overwrite)
         return gl_fail(err, GL_INVALID_ARGUMENT, "give --resume or --overwrite, but not both");
     GL_TRY(gl_batch_input_open(files.input, &journal->input, err));
@@ -41,6 +44,11 @@ gl_status gl_journal_open(gl_batch_files files, gl_journal *journal, gl_error *e
     return files.resume ? resume(journal, err) : GL_OK;
 }
 
+gl_status gl_journal_set_model(gl_journal *journal, const gl_identity *identity, gl_error *err) {
+    journal->identity = identity->parts;
+    return gl_resumption_check_model(&journal->earlier, &journal->ledger, identity, err);
+}
+
 gl_status gl_journal_close(gl_journal *journal, gl_error *err) {
     gl_batch_input_close(journal->input);
     gl_resumption_clear(&journal->earlier);
@@ -52,30 +60,76 @@ gl_status gl_journal_close(gl_journal *journal, gl_error *err) {
 }
 
 gl_input_event gl_journal_next(gl_journal *journal, bool wait, gl_batch_line *line, gl_error *err) {
-    if (journal->unsettled_read == journal->earlier.unsettled_count)
+    if (journal->earlier.reruns_left == 0)
         return gl_batch_input_next(journal->input, wait, line, err);
-    gl_batch_line *next = &journal->earlier.unsettled[journal->unsettled_read++];
-    *line = *next;
-    *next = (gl_batch_line){0};
-    return GL_INPUT_LINE;
+    if (journal->interrupted)
+        gl_fail(err, GL_CANCELLED, "stopped with %" PRIu64 " failed lines still to run again",
+                journal->earlier.reruns_left);
+    else if (gl_resumption_next(&journal->earlier, line, err) == GL_OK)
+        return GL_INPUT_LINE;
+    return GL_INPUT_FAILED;
 }
 
-static void begin(gl_journal *journal) {
-    if (!journal->begun)
-        gl_ledger_begin(&journal->ledger, journal->earlier.settled_lines);
+void gl_journal_interrupt(gl_journal *journal) {
+    journal->interrupted = true;
+    gl_batch_input_interrupt(journal->input);
+}
+
+static gl_status end_last_kept_line(gl_journal *journal, gl_error *err) {
+    return gl_batch_output_write(&journal->output,
+                                 (gl_text){"\n", journal->earlier.lacks_line_feed}, err);
+}
+
+/* Results that are not kept go before the ledger names this model, or a crash in between would
+ * leave them under its name. */
+static gl_status begin(gl_journal *journal, gl_error *err) {
+    if (journal->begun)
+        return GL_OK;
     journal->begun = true;
-}
-
-void gl_journal_record(gl_journal *journal, const gl_batch_line *line, gl_text result) {
-    begin(journal);
-    gl_ledger_note(&journal->ledger, line->checksum, result);
-    gl_text_append(&journal->unwritten, result);
+    journal->gaps_left = journal->earlier.gaps;
+    GL_TRY(journal->gaps_left > 0 ? gl_batch_output_begin_rewrite(&journal->output, err)
+                                  : end_last_kept_line(journal, err));
+    gl_ledger_begin(&journal->ledger, journal->identity, journal->earlier.lines);
+    return GL_OK;
 }
 
 gl_status gl_journal_flush(gl_journal *journal, gl_error *err) {
-    begin(journal);
+    GL_TRY(begin(journal, err));
     gl_ledger_flush(&journal->ledger);
     gl_text text = gl_text_of(&journal->unwritten);
     journal->unwritten.size = 0;
     return gl_batch_output_write(&journal->output, text, err);
+}
+
+static gl_status copy_old_lines(gl_journal *journal, off_t end, gl_error *err) {
+    if (journal->copied == end)
+        return GL_OK;
+    GL_TRY(gl_journal_flush(journal, err));
+    return gl_batch_output_copy(&journal->output, journal->copied, end, err);
+}
+
+static gl_status end_rewrite(gl_journal *journal, gl_error *err) {
+    journal->gaps_left = 0;
+    GL_TRY(copy_old_lines(journal, journal->earlier.bytes, err));
+    GL_TRY(end_last_kept_line(journal, err));
+    return gl_batch_output_end_rewrite(&journal->output, err);
+}
+
+gl_status gl_journal_record(gl_journal *journal, const gl_batch_line *line, gl_text result,
+                            gl_error *err) {
+    GL_TRY(begin(journal, err));
+    bool fills_gap = journal->gaps_left > 0;
+    if (fills_gap) {
+        GL_TRY(copy_old_lines(journal, line->old_start, err));
+        journal->copied = line->old_end;
+    }
+    gl_ledger_note(&journal->ledger, line->place,
+                   (gl_ledger_entry){line->checksum, gl_checksum(0, result), line->recording});
+    gl_text_append(&journal->unwritten, result);
+    return fills_gap && --journal->gaps_left == 0 ? end_rewrite(journal, err) : GL_OK;
+}
+
+gl_status gl_journal_finish(gl_journal *journal, gl_error *err) {
+    GL_TRY(gl_journal_flush(journal, err));
+    return journal->gaps_left > 0 ? end_rewrite(journal, err) : GL_OK;
 }

@@ -2,6 +2,8 @@
  * results so that a later run can go on from them. */
 #ifndef GL_BATCH_JOURNAL_H
 #define GL_BATCH_JOURNAL_H
+#include <stdatomic.h>
+
 #include "launch/batch.h"
 #include "launch/batch/output.h"
 #include "launch/batch/resume.h"
@@ -10,23 +12,35 @@
 typedef struct {
     gl_batch_input *input;
     gl_resumption earlier;
-    size_t unsettled_read;
+    atomic_bool interrupted;
 
     gl_batch_output output;
     gl_ledger ledger;
+    const char *identity;
     gl_text_buffer unwritten;
     bool begun;
+    uint64_t gaps_left; /* among the kept results; the output is rewritten until they are filled */
+    off_t copied;       /* the old contents are dealt with up to here */
 } gl_journal;
 
 /* Close it even if this fails. Until the first flush, an existing output keeps its contents. */
 gl_status gl_journal_open(gl_batch_files files, gl_journal *journal, gl_error *err);
+/* Call it before recording. Fails if the kept results are of another model. The identity must
+ * outlive the journal. */
+gl_status gl_journal_set_model(gl_journal *journal, const gl_identity *identity, gl_error *err);
 /* Closing twice is harmless. */
 gl_status gl_journal_close(gl_journal *journal, gl_error *err);
 
 /* As gl_batch_input_next. */
 gl_input_event gl_journal_next(gl_journal *journal, bool wait, gl_batch_line *line, gl_error *err);
-/* `result` is the whole line of the output that answers the next `line`. */
-void gl_journal_record(gl_journal *journal, const gl_batch_line *line, gl_text result);
+/* As gl_batch_input_interrupt. */
+void gl_journal_interrupt(gl_journal *journal);
+/* `result` is the whole line of the output that answers the next `line`. After one of these three
+ * has failed, only close it. */
+gl_status gl_journal_record(gl_journal *journal, const gl_batch_line *line, gl_text result,
+                            gl_error *err);
 gl_status gl_journal_flush(gl_journal *journal, gl_error *err);
+/* The last flush. Gaps that were not reached keep their old errors. */
+gl_status gl_journal_finish(gl_journal *journal, gl_error *err);
 
 #endif

@@ -20,6 +20,5 @@ void gl_batch_line_clear(gl_batch_line *line) {
     free(line->id);
     free(line->fault);
     free(line->model);
-    free(line->kept_result);
     *line = (gl_batch_line){0};
 }

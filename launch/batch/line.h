@@ -2,6 +2,7 @@
 #ifndef GL_BATCH_LINE_H
 #define GL_BATCH_LINE_H
 #include <stdbool.h>
+#include <sys/types.h>
 
 #include "proto/inference.h"
 
@@ -15,15 +16,16 @@ typedef struct {
     /* Without the id. A broken line has none, and an OpenAI line one for each choice. */
     gl_api_request **requests;
     uint32_t request_count;
-    char *fault;       /* why it is broken */
-    uint32_t checksum; /* of what it asks for, however that was spelled */
+    char *fault;        /* why it is broken */
+    uint32_t checksum;  /* of what it asks for, however that was spelled */
+    uint64_t recording; /* a digest of its audio file, once that has been read; else 0 */
 
     /* OpenAI's: */
     char *model; /* may be NULL */
     uint32_t choices_per_prompt;
     bool echo;
 
-    char *kept_result; /* the line that an earlier run wrote for it, if that is to be used */
+    off_t old_start, old_end; /* of an earlier run's result in the output, which it replaces */
 } gl_batch_line;
 
 /* Takes the request. */

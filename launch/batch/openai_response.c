@@ -190,6 +190,8 @@ static void put_body(gl_text_buffer *out, const gl_batch_line *line, const gl_ba
                   is_chat ? "chat.completion" : "text_completion", (long long)time(NULL));
     gl_put(out, ", \"model\": ");
     gl_put_string(out, gl_text_of_string(line->model ? line->model : gl_target_model(target)));
+    gl_put(out, ", \"system_fingerprint\": ");
+    gl_put_string(out, gl_text_of_string(target->identity.fingerprint));
     gl_put(out, ", \"choices\": [");
     uint64_t prompt_tokens = 0, completion_tokens = 0;
     for (uint32_t i = 0; i < line->request_count; i++) {

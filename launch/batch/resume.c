@@ -4,27 +4,40 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "base/json.h"
+#include "base/log.h"
 #include "base/memory.h"
-#include "launch/batch/result.h"
+#include "launch/batch/audio.h"
+#include "launch/batch/output.h"
+#include "launch/batch/parser.h"
 
 typedef struct {
-    const char *name;
+    gl_resumption *resumption;
     gl_ledger *ledger;
     gl_batch_input *input;
-    gl_resumption *resumption;
     uint64_t number;     /* of the output's line */
+    off_t start, end;    /* of that line in the file */
     gl_text_buffer text; /* of that line, with a line feed even if it is torn */
     bool is_torn;
 } reader;
 
-static gl_status refuse(const reader *r, gl_error *err) {
+/* In the file of reruns, the record's text follows it. */
+typedef struct {
+    gl_record record;
+    gl_line_format format;
+    uint64_t place;
+    off_t old_start, old_end;
+} rerun;
+
+static gl_status refuse(const reader *r, bool has_failed, gl_error *err) {
     gl_error cause = *err;
     return gl_fail(err, GL_FAILED_PRECONDITION,
                    "%s is not the output of this input: its line %" PRIu64
-                   " %s; pass --overwrite to start again",
-                   r->name, r->number, cause.message);
+                   " %s; pass %s--overwrite to start again",
+                   r->resumption->output_path, r->number, cause.message,
+                   has_failed ? "--retry-failed to run failed lines as they are now, or " : "");
 }
 
 static bool is_result(const json_t *value) {
@@ -44,8 +57,16 @@ static bool has_fitting_usage(const json_t *result, const gl_batch_line *line) {
            (!request->max_tokens_set_case || completion <= request->max_tokens);
 }
 
-static gl_status compare(const json_t *result, const gl_batch_line *line, gl_ledger_verdict verdict,
-                         gl_error *err) {
+/* A recording that has been removed since is no reason to lose its transcript. */
+static bool has_same_recording(const reader *r, gl_batch_line *line, uint64_t noted) {
+    if (noted != 0)
+        gl_batch_audio_load(line, r->resumption->input_path);
+    return line->recording == 0 || line->recording == noted;
+}
+
+/* `entry` is NULL if the ledger has none for the result. */
+static gl_status compare(const reader *r, const json_t *result, gl_batch_line *line,
+                         const gl_ledger_entry *entry, gl_error *err) {
     const char *key = line->format == GL_FORMAT_NATIVE ? "id" : "custom_id";
     char *id = json_dumps(json_object_get(result, key), JSON_ENCODE_ANY);
     gl_status status = GL_OK;
@@ -53,33 +74,77 @@ static gl_status compare(const json_t *result, const gl_batch_line *line, gl_led
         status = gl_fail(err, GL_FAILED_PRECONDITION,
                          "has the %s %.80s, but line %" PRIu64 " of the input has %.80s", key,
                          id ? id : "null", line->number, line->id);
-    else if (verdict == GL_LEDGER_DISAGREES ||
-             (verdict == GL_LEDGER_SILENT && !has_fitting_usage(result, line)))
+    else if (entry ? entry->request != line->checksum : !has_fitting_usage(result, line))
         status =
             gl_fail(err, GL_FAILED_PRECONDITION,
                     "answers another request than line %" PRIu64 " of the input", line->number);
+    else if (entry && !has_same_recording(r, line, entry->recording))
+        status = gl_fail(err, GL_FAILED_PRECONDITION,
+                         "is of another recording than the one that line %" PRIu64
+                         " of the input now names",
+                         line->number);
     free(id);
     return status;
 }
 
-/* Takes the line. */
-static void keep(reader *r, const json_t *result, gl_batch_line line, bool is_confirmed) {
+static void keep(reader *r, const json_t *result, const gl_batch_line *line, bool is_confirmed) {
     gl_resumption *so_far = r->resumption;
-    const json_t *error = gl_json_field(result, "error");
-    const char *code = json_string_value(json_object_get(error, "code"));
-    bool is_final = !code || gl_passing_status(code) == GL_OK;
-    so_far->kept += is_final;
-    so_far->failed += is_final && error;
-    so_far->unconfirmed += is_final && !is_confirmed;
-    if (is_final && so_far->unsettled_count == 0 && !r->is_torn) {
-        so_far->settled_lines++;
-        gl_batch_line_clear(&line);
-        return;
+    bool has_failed = gl_json_field(result, "error");
+    so_far->kept++;
+    so_far->failed += has_failed;
+    so_far->unconfirmed += !is_confirmed;
+    so_far->lines = line->place;
+    so_far->bytes = r->end;
+    so_far->lacks_line_feed = r->is_torn;
+    so_far->gaps = so_far->reruns_left;
+    if (line->model && !has_failed)
+        json_object_set_new(so_far->models, line->model, json_true());
+    const json_t *body = json_object_get(json_object_get(result, "response"), "body");
+    const char *fingerprint = json_string_value(json_object_get(body, "system_fingerprint"));
+    if (fingerprint)
+        snprintf(so_far->fingerprint, sizeof so_far->fingerprint, "%s", fingerprint);
+}
+
+static gl_status lose_reruns(const gl_resumption *resumption, gl_error *err) {
+    return gl_fail(err, GL_DATA_LOSS, "cannot keep a temporary file beside %s: %s",
+                   resumption->output_path, strerror(errno));
+}
+
+static gl_status run_again(reader *r, const gl_batch_line *line, gl_error *err) {
+    gl_resumption *so_far = r->resumption;
+    if (!so_far->reruns) {
+        char *path = gl_hidden_beside(so_far->output_path, "reruns");
+        int file = path ? gl_create_anew(path, 0600) : -1;
+        so_far->reruns = file >= 0 && unlink(path) == 0 ? fdopen(file, "w+") : NULL;
+        free(path);
     }
-    if (is_final)
-        line.kept_result = gl_format("%s", r->text.bytes);
-    so_far->unsettled = gl_make_room(so_far->unsettled, so_far->unsettled_count, sizeof line);
-    so_far->unsettled[so_far->unsettled_count++] = line;
+    rerun item = {gl_batch_input_last_record(r->input), line->format, line->place, r->start,
+                  r->end};
+    gl_text text = item.record.text;
+    if (!so_far->reruns || fwrite(&item, sizeof item, 1, so_far->reruns) != 1 ||
+        (text.size > 0 && fwrite(text.bytes, text.size, 1, so_far->reruns) != 1))
+        return lose_reruns(so_far, err);
+    so_far->reruns_left++;
+    return GL_OK;
+}
+
+static gl_status judge(reader *r, const json_t *result, gl_batch_line *line, gl_error *err) {
+    gl_ledger_entry entry;
+    bool has_entry = gl_ledger_read_entry(r->ledger, gl_text_of(&r->text), &entry);
+    const json_t *error = gl_json_field(result, "error");
+    /* An earlier release could not read some lines that this one can, and summed them as empty. */
+    bool is_read_anew =
+        r->ledger->is_format_1 && has_entry && entry.request != line->checksum && !line->fault;
+    if (error && (r->resumption->retry_failed || is_read_anew))
+        return run_again(r, line, err);
+    if (compare(r, result, line, has_entry ? &entry : NULL, err) != GL_OK)
+        return refuse(r, error != NULL, err);
+    /* Any other error tells of the server's state, and says nothing sure of the request. */
+    const char *code = json_string_value(json_object_get(error, "code"));
+    if (code && strcmp(code, gl_status_name(GL_INVALID_ARGUMENT)) != 0)
+        return run_again(r, line, err);
+    keep(r, result, line, has_entry);
+    return GL_OK;
 }
 
 static gl_status take_result(reader *r, const json_t *result, gl_error *err) {
@@ -91,15 +156,11 @@ static gl_status take_result(reader *r, const json_t *result, gl_error *err) {
     if (event != GL_INPUT_LINE) {
         gl_fail(err, GL_FAILED_PRECONDITION,
                 is_result(result) ? "comes after the input's last request" : "is not a result");
-        return refuse(r, err);
+        return refuse(r, false, err);
     }
-    gl_ledger_verdict verdict = gl_ledger_check(r->ledger, line.checksum, gl_text_of(&r->text));
-    if (compare(result, &line, verdict, err) != GL_OK) {
-        gl_batch_line_clear(&line);
-        return refuse(r, err);
-    }
-    keep(r, result, line, verdict == GL_LEDGER_AGREES);
-    return GL_OK;
+    gl_status status = judge(r, result, &line, err);
+    gl_batch_line_clear(&line);
+    return status;
 }
 
 /* A crash leaves the start of an object, and a power cut may leave zeros. */
@@ -110,19 +171,22 @@ static gl_status take_line(reader *r, gl_error *err) {
     bool is_fragment = r->is_torn && !result && (text[0] == '{' || text[0] == '\0');
     gl_status status = is_blank || is_fragment ? GL_OK : take_result(r, result, err);
     json_decref(result);
-    if (!r->is_torn && r->resumption->unsettled_count == 0)
-        r->resumption->settled_bytes += (off_t)r->text.size;
     return status;
 }
 
-gl_status gl_batch_resume(const char *output, gl_ledger *ledger, gl_batch_input *input,
-                          gl_resumption *resumption, gl_error *err) {
-    reader r = {output, ledger, input, .resumption = resumption};
+gl_status gl_batch_resume(gl_resumption *resumption, gl_ledger *ledger, gl_batch_input *input,
+                          gl_error *err) {
+    const char *output = resumption->output_path;
+    reader r = {.resumption = resumption, .ledger = ledger, .input = input};
+    resumption->models = json_object();
+    GL_TRY(gl_ledger_read_header(ledger, err));
     FILE *file = fopen(output, "re");
     gl_status status = GL_OK;
     for (ssize_t size;
          file && status == GL_OK && (size = getline(&r.text.bytes, &r.text.capacity, file)) > 0;) {
         r.number++;
+        r.start = r.end;
+        r.end += size;
         r.text.size = size;
         r.is_torn = r.text.bytes[size - 1] != '\n';
         gl_text_append(&r.text, (gl_text){"\n", r.is_torn});
@@ -130,15 +194,75 @@ gl_status gl_batch_resume(const char *output, gl_ledger *ledger, gl_batch_input 
     }
     if (status == GL_OK && (!file || !feof(file)))
         status = gl_fail(err, GL_DATA_LOSS, "cannot read %s: %s", output, strerror(errno));
+    if (status == GL_OK && resumption->reruns && fseeko(resumption->reruns, 0, SEEK_SET) != 0)
+        status = lose_reruns(resumption, err);
     if (file)
         fclose(file);
     free(r.text.bytes);
     return status;
 }
 
+/* Lines may have failed for want of an adapter, so a retry may bring it. But an OpenAI line that
+ * named it, and that the model itself answered, would now be answered otherwise. */
+static void leave_out_added_adapters(const gl_resumption *resumption, const json_t *earlier,
+                                     json_t *now) {
+    json_t *adapters = json_object_get(now, "adapters"), *digest;
+    const char *name;
+    void *next;
+    json_object_foreach_safe(adapters, next, name, digest) {
+        if (!json_object_get(json_object_get(earlier, "adapters"), name) &&
+            !json_object_get(resumption->models, name))
+            json_object_del(adapters, name);
+    }
+}
+
+gl_status gl_resumption_check_model(const gl_resumption *resumption, const gl_ledger *ledger,
+                                    const gl_identity *now, gl_error *err) {
+    const char *output = resumption->output_path;
+    gl_error difference = {0};
+    if (resumption->kept == 0)
+        return GL_OK;
+    if (json_object_size(ledger->identity) > 0) {
+        json_t *parts = json_loads(now->parts, 0, NULL);
+        if (resumption->retry_failed)
+            leave_out_added_adapters(resumption, ledger->identity, parts);
+        gl_identity_compare(ledger->identity, parts, &difference);
+        json_decref(parts);
+    } else if (!*resumption->fingerprint) {
+        gl_log("%s has no record of its model, so that cannot be checked", output);
+    } else if (strcmp(resumption->fingerprint, now->fingerprint) != 0) {
+        gl_fail(&difference, GL_FAILED_PRECONDITION, "system_fingerprint");
+    }
+    if (difference.status == GL_OK)
+        return GL_OK;
+    return gl_fail(err, GL_FAILED_PRECONDITION,
+                   "%s has the results of another model, which differs in %s; resume with that "
+                   "one, or pass --overwrite to start again",
+                   output, difference.message);
+}
+
+gl_status gl_resumption_next(gl_resumption *resumption, gl_batch_line *line, gl_error *err) {
+    rerun item;
+    if (fread(&item, sizeof item, 1, resumption->reruns) != 1)
+        return lose_reruns(resumption, err);
+    size_t size = item.record.text.size;
+    char *text = gl_alloc(size + 1, 1);
+    bool is_whole = fread(text, 1, size, resumption->reruns) == size;
+    if (is_whole) {
+        item.record.text.bytes = text;
+        *line = gl_batch_parse(&item.record, item.format);
+        line->place = item.place;
+        line->old_start = item.old_start;
+        line->old_end = item.old_end;
+        resumption->reruns_left--;
+    }
+    free(text);
+    return is_whole ? GL_OK : lose_reruns(resumption, err);
+}
+
 void gl_resumption_clear(gl_resumption *resumption) {
-    for (size_t i = 0; i < resumption->unsettled_count; i++)
-        gl_batch_line_clear(&resumption->unsettled[i]);
-    free(resumption->unsettled);
+    if (resumption->reruns)
+        fclose(resumption->reruns);
+    json_decref(resumption->models);
     *resumption = (gl_resumption){0};
 }

@@ -1,26 +1,42 @@
-/* resume.h: reads an earlier run's output beside its input, to find where to go on. */
+/* resume.h: reads an earlier run's output beside its input, to find what is kept and what is run
+ * again. Its memory does not grow with the batch. */
 #ifndef GL_BATCH_RESUME_H
 #define GL_BATCH_RESUME_H
 #include <sys/types.h>
 
+#include "coordinator/identity.h"
 #include "launch/batch/input.h"
 #include "launch/batch/ledger.h"
 
-/* Starts zeroed. The output stays as it is up to its first result that is not final. */
+/* Starts zeroed. */
 typedef struct {
-    uint64_t settled_lines;
-    off_t settled_bytes;
-    /* The input's lines from there to the output's end, each with its result if that is final.
-     * A batch stops at such a result, so they are no more than it had in flight. */
-    gl_batch_line *unsettled;
-    size_t unsettled_count;
+    const char *input_path, *output_path;
+    bool retry_failed;
 
-    uint64_t kept, failed, unconfirmed; /* final results: all, errors, and those with no entry */
+    /* The output counts up to the end of its last kept result, and the rest is dropped. */
+    uint64_t lines;
+    off_t bytes;
+    bool lacks_line_feed; /* there */
+    uint64_t gaps;        /* of those lines, the ones that are run again */
+    /* The input's records for all that is run again, in a file with no name, since a pipe cannot
+     * be read twice. */
+    FILE *reruns;
+    uint64_t reruns_left;
+
+    uint64_t kept, failed, unconfirmed; /* kept results: all, errors, and those with no entry */
+    json_t *models;                     /* as keys: the names that kept OpenAI answers asked for */
+    char fingerprint[64];               /* that the last of those has, if any */
 } gl_resumption;
 
-/* Changes no file. Fails if `output` does not hold this input's results. */
-gl_status gl_batch_resume(const char *output, gl_ledger *ledger, gl_batch_input *input,
-                          gl_resumption *resumption, gl_error *err);
+/* Set the first three fields before. Changes no file. Fails if the output does not hold this
+ * input's results. */
+gl_status gl_batch_resume(gl_resumption *resumption, gl_ledger *ledger, gl_batch_input *input,
+                          gl_error *err);
+/* Fails, naming what differs, if the kept results are of another model. */
+gl_status gl_resumption_check_model(const gl_resumption *resumption, const gl_ledger *ledger,
+                                    const gl_identity *now, gl_error *err);
+/* Gives the next of the `reruns_left` lines. */
+gl_status gl_resumption_next(gl_resumption *resumption, gl_batch_line *line, gl_error *err);
 void gl_resumption_clear(gl_resumption *resumption);
 
 #endif

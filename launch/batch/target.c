@@ -1,5 +1,6 @@
 #include "launch/batch/target.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -21,50 +22,62 @@ static gl_status finish_here(void *stream, gl_error *err) {
 }
 
 gl_batch_target gl_target_of_engine(gl_engine *engine, const gl_api_request *defaults) {
-    return (gl_batch_target){start_here, read_here, finish_here, .engine = engine,
-                             .rules = {gl_engine_describe(engine), *defaults}};
-}
-
-/* One output must not mix the answers of two models. The channel reconnects unseen, so every call
- * asks first. */
-static gl_status check_same_model(const gl_batch_target *target, gl_error *err) {
-    gl_batch_target now;
-    if (gl_target_of_server(target->client, &now, err) != GL_OK) {
-        if (err->status == GL_DEADLINE_EXCEEDED) /* a server that is silent so long is lost */
-            err->status = GL_UNAVAILABLE;
-        return err->status;
-    }
-    bool same = strcmp(now.model->path, target->model->path) == 0;
-    if (!same)
-        gl_fail(err, GL_FAILED_PRECONDITION, "the server came back with the model %s, not %s",
-                now.model->path, target->model->path);
-    gl_target_clear(&now);
-    return same ? GL_OK : err->status;
+    return (gl_batch_target){start_here,       read_here,
+                             finish_here,      .identity = *gl_engine_describe(engine)->identity,
+                             .engine = engine, .rules = {gl_engine_describe(engine), *defaults}};
 }
 
 typedef struct {
-    gl_rpc_stream *stream; /* NULL if the call was not made */
-    gl_error refusal;
+    const gl_batch_target *target;
+    gl_rpc_stream *stream;
+    bool from_another_model;
 } remote_call;
 
+/* One output must not mix the answers of two models, and the channel reconnects unseen. So every
+ * call names the model, and every response is checked too, since an older server ignores that. */
 static void *start_remote(const gl_batch_target *target, const gl_api_batch *requests) {
+    gl_api_batch named = *requests;
+    named.system_fingerprint = (char *)target->identity.fingerprint;
     remote_call *call = gl_alloc(1, sizeof *call);
-    if (check_same_model(target, &call->refusal) == GL_OK)
-        call->stream = gl_rpc_stream_start(target->client, GL_GENERATE, &requests->base, 0);
+    call->target = target;
+    call->stream = gl_rpc_stream_start(target->client, GL_GENERATE, &named.base, 0);
     return call;
 }
 
 static gl_api_response *read_remote(void *stream) {
-    const remote_call *call = stream;
-    if (!call->stream)
-        return NULL;
-    return gl_rpc_stream_read(call->stream, &gramline__v1__generate_response__descriptor);
+    remote_call *call = stream;
+    gl_api_response *response =
+        gl_rpc_stream_read(call->stream, &gramline__v1__generate_response__descriptor);
+    if (!response || strcmp(response->system_fingerprint, call->target->identity.fingerprint) == 0)
+        return response;
+    call->from_another_model = true;
+    gl_message_free(response);
+    return NULL;
+}
+
+static gl_status name_difference(const gl_batch_target *target, gl_error *err) {
+    gl_batch_target now;
+    gl_error difference = {0};
+    if (gl_target_of_server(target->client, &now, err) == GL_OK) {
+        json_t *earlier = json_loads(target->identity.parts, 0, NULL);
+        json_t *parts = json_loads(now.identity.parts, 0, NULL);
+        gl_identity_compare(earlier, parts, &difference);
+        json_decref(earlier);
+        json_decref(parts);
+    }
+    gl_fail(err, GL_FAILED_PRECONDITION,
+            "the server came back with the model %s, which differs in %s",
+            now.model ? now.model->path : "of another job",
+            difference.status != GL_OK ? difference.message : "system_fingerprint");
+    gl_target_clear(&now);
+    return GL_FAILED_PRECONDITION;
 }
 
 static gl_status finish_remote(void *stream, gl_error *err) {
     remote_call *call = stream;
-    *err = call->refusal;
-    gl_status status = call->stream ? gl_rpc_stream_finish(call->stream, err) : err->status;
+    gl_status status = gl_rpc_stream_finish(call->stream, err);
+    if (status == GL_FAILED_PRECONDITION || call->from_another_model)
+        status = name_difference(call->target, err);
     free(call);
     return status;
 }
@@ -77,6 +90,9 @@ static gl_status describe_model(gl_batch_target *target, bool with_tokens, gl_er
                         &gramline__v1__model_info__descriptor, &model, err));
     gl_message_free(target->model);
     target->model = model;
+    target->identity.parts = *target->model->identity ? target->model->identity : "{}";
+    snprintf(target->identity.fingerprint, sizeof target->identity.fingerprint, "%s",
+             target->model->system_fingerprint);
     return GL_OK;
 }
 

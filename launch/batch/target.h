@@ -10,6 +10,7 @@ typedef struct gl_batch_target {
     gl_api_response *(*read)(void *stream);
     gl_status (*finish)(void *stream, gl_error *err);
 
+    gl_identity identity; /* its parts belong to the engine or to `model` */
     gl_rpc_client *client;
     Gramline__V1__ModelInfo *model; /* the server's */
     gl_engine *engine;

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+import shutil
 
 import psutil
 from harness import is_alive
@@ -57,3 +58,10 @@ def shared_memory_of(processes):
                 line[line.index("/dev/shm/") :].strip() for line in maps if "/dev/shm/" in line
             }
     return paths
+
+
+def wrap_mpirun(folder, script):
+    """Returns an environment in which `script` runs before each mpirun."""
+    (folder / "mpirun").write_text(f'#!/bin/sh\n{script}\nexec {shutil.which("mpirun")} "$@"\n')
+    (folder / "mpirun").chmod(0o755)
+    return {"PATH": f"{folder}:{os.environ['PATH']}"}

@@ -1,4 +1,4 @@
-"""Workers are killed and frozen at random under load, and no request is lost or changed.
+"""Processes are killed and frozen at random under load, and no request is lost or changed.
 
 GRAMLINE_FAULTS=100 runs the long version, and GRAMLINE_FAULT_SEED chooses other faults.
 """
@@ -14,7 +14,19 @@ from collections import Counter
 import psutil
 import pytest
 from faults import LONG, SEED, bits, make_requests, shared_memory_of, worker_processes, workers_of
-from harness import BUILD, DEMO, FIXTURES, ROOT, TIME_LIMIT, TINY, grid, run_batch, start
+from harness import (
+    BUILD,
+    DEMO,
+    FIXTURES,
+    ROOT,
+    TIME_LIMIT,
+    TINY,
+    as_batch,
+    grid,
+    json_lines,
+    run_batch,
+    start,
+)
 
 pytestmark = pytest.mark.timeout(180 + 30 * LONG)
 QWEN4, PARAKEET = FIXTURES / "qwen4-exp-tiny", FIXTURES / "parakeet-tdt-tiny"
@@ -80,6 +92,9 @@ class Storm:
         self.log_seen = len(self.server.stderr)
         with contextlib.suppress(psutil.NoSuchProcess):
             self.rng.choice(workers).send_signal(number)
+        self.await_restart()
+
+    def await_restart(self):
         self.logs("restarting the workers")
         self.log_seen += self.log().index("restarting the workers") + 1
 
@@ -95,6 +110,75 @@ class Storm:
         assert not any(map(os.path.exists, self.segments))
         kinds = Counter(f"{number.name} in {moment}" for moment, number in faults)
         print(f"{len(faults)} faults, {status['counters']['restarts']} restarts,", end=" ")
+        print(f"{self.batches * len(self.requests)} requests with the same bits: {dict(kinds)}")
+
+
+class FileStorm(Storm):
+    """One client resumes a batch file, and it and mpirun are struck as well as the workers."""
+
+    def __init__(self, server, requests, expected, folder):
+        super().__init__(server, requests, expected)
+        self.input, self.output = folder / "batch.jsonl", folder / "results.jsonl"
+        self.input.write_text(as_batch(requests))
+
+    def keep_busy(self):
+        if self.clients and self.clients[0].returncode is not None:
+            self.check(self.clients[0])
+        if not self.clients:
+            files = ["--input", self.input, "--output", self.output, "--resume"]
+            self.clients.append(start("submit", "--server", self.server.address, *files))
+
+    def check(self, client):
+        self.clients.remove(client)
+        if client.wait().returncode == -KILL:
+            return
+        assert client.returncode == 0, client.stderr + self.log()
+        assert bits(json_lines(self.output.read_text())) == self.expected
+        self.output.unlink()
+        self.batches += 1
+
+    def strike_client(self, number):
+        time.sleep(self.rng.uniform(0, 0.3))
+        self.keep_busy()
+        client = self.clients[0]
+        client.popen.send_signal(number)
+        if number == STOP:
+            time.sleep(self.rng.uniform(0, 1))
+            client.popen.send_signal(signal.SIGCONT)
+        else:
+            self.check(client)
+
+    def strike_mpirun(self, moment, number):
+        """Running workers do not need it, so after a freeze one is killed to bring a restart."""
+        self.keep_busy()
+        self.await_moment(moment)
+        workers = self.until(lambda: worker_processes(self.server))
+        (mpirun,) = psutil.Process(self.server.popen.pid).children()
+        self.segments |= shared_memory_of(workers)
+        self.log_seen = len(self.server.stderr)
+        mpirun.send_signal(number)
+        if number == STOP:
+            patience = time.monotonic() + (1.5 if moment == "start" else 0.1)
+            self.until(lambda: "restarting" in self.log() or time.monotonic() > patience)
+            with contextlib.suppress(psutil.NoSuchProcess):
+                self.rng.choice(workers).kill()
+        self.await_restart()
+
+    def rage(self, faults):
+        for victim, moment, number in faults:
+            if victim == "client":
+                self.strike_client(number)
+            else:
+                (self.strike if victim == "worker" else self.strike_mpirun)(moment, number)
+        finished = self.batches
+        self.until(lambda: self.batches > finished)
+        self.clients[0].popen.kill()
+        self.check(self.clients[0])
+        assert not any(map(os.path.exists, self.segments))
+        kinds = Counter(f"{number.name} to {victim}" for victim, _, number in faults)
+        print(
+            f"{len(faults)} faults, {self.server.stderr.count('restarting the')} restarts,", end=" "
+        )
         print(f"{self.batches * len(self.requests)} requests with the same bits: {dict(kinds)}")
 
 
@@ -122,6 +206,22 @@ def test_no_request_is_lost_or_changed(serve, model, short):
     requests = make_requests(8, 150, 40)
     expected = bits(run_batch(model, requests, *grid(1, 1), "--threads", 1))
     Storm(serve(model, *grid(2, 2), *HASTY), requests, expected).blow(choose_faults(short))
+
+
+def test_workers_mpirun_and_the_client_may_all_be_struck(serve, tmp_path):
+    faults = [
+        *[("client", "decode", KILL), ("worker", "decode", KILL), ("mpirun", "start", STOP)],
+        *[("client", "prefill", STOP), ("mpirun", "prefill", KILL), ("client", "load", KILL)],
+    ]
+    if LONG:
+        rng = random.Random(SEED)
+        faults = [(rng.choice(["worker", "mpirun", "client"]), *each) for each in choose_faults([])]
+    requests = make_requests(24, 150, 40)
+    expected = bits(run_batch(TINY, requests, *grid(1, 1), "--threads", 1))
+    (tmp_path / "tmp").mkdir()
+    server = serve(TINY, *grid(2, 2), *HASTY, env={"TMPDIR": str(tmp_path / "tmp")})
+    FileStorm(server, requests, expected, tmp_path).rage(faults)
+    assert server.stop().returncode == 0 and not list((tmp_path / "tmp").iterdir())
 
 
 def test_no_clip_is_lost_or_changed(serve):

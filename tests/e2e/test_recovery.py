@@ -10,7 +10,7 @@ import grpc
 import psutil
 import pytest
 import tritonclient.grpc as triton
-from faults import bits, make_requests, shared_memory_of, worker_processes, workers_of
+from faults import bits, make_requests, shared_memory_of, worker_processes, workers_of, wrap_mpirun
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from harness import (
     BUILD,
@@ -50,13 +50,6 @@ def tripwire():
 
 def restarts(server):
     return server.status()["counters"]["restarts"]
-
-
-def wrap_mpirun(folder, script):
-    """Returns an environment in which `script` runs before each mpirun."""
-    (folder / "mpirun").write_text(f'#!/bin/sh\n{script}\nexec {shutil.which("mpirun")} "$@"\n')
-    (folder / "mpirun").chmod(0o755)
-    return {"PATH": f"{folder}:{os.environ['PATH']}"}
 
 
 def test_health_is_down_and_requests_wait_until_the_workers_are_back(serve, expected, tmp_path):
@@ -190,7 +183,7 @@ def test_a_worker_with_another_checkpoint_is_refused(tmp_path, name):
     env = wrap_mpirun(tmp_path, f"mv {tmp_path / name} {model}")
     done = gramline("run", model, "--input", "-", *grid(2, 1), stdin=as_batch(REQUESTS), env=env)
     assert (done.returncode, done.stdout) == (2, "")
-    assert f"its checkpoint {model} differs" in done.stderr
+    assert f"its {model / name} differs" in done.stderr
 
 
 def test_bench_measures_nothing_across_a_restart(serve):

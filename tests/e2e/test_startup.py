@@ -37,7 +37,7 @@ def test_a_job_of_one_process_starts_its_own_worker():
 
 def test_mpirun_gets_the_names_of_variables_and_its_failure_is_reported(tmp_path):
     env = fake_mpirun(tmp_path, 'echo "$@"; exit 7')
-    names = ["GRAMLINE_X", "NCCL_X", "CUDA_VISIBLE_DEVICES"]
+    names = ["GRAMLINE_X", "NCCL_X", "CUDA_VISIBLE_DEVICES", "CUDA_X", "FI_X", "UCX_X"]
     done = run(*grid(2, 1), env={**env, **dict.fromkeys([*names, "UNRELATED"], "its-value")})
     assert (done.returncode, done.stdout) == (2, "")
     assert "mpirun exited with status 7" in done.stderr

@@ -194,6 +194,9 @@ static void be_coordinator(const gl_model *model, gl_rendezvous *place, int addr
     require(gl_request_defaults_load(info->folder, &defaults, &err));
     require(gl_server_start(&(gl_server_options){.rpc.address = "127.0.0.1:0"}, &server, &err));
     defaults.max_tokens = OUTPUT_TOKENS;
+    gl_baseline baseline;
+    require(gl_baseline_take(info->path, model, tokenizer, &defaults, GL_BF16, &baseline, &err));
+    cluster->baseline = &baseline;
     gl_engine *engine = gl_engine_start(cluster, tokenizer, true);
     gl_server_serve(server, engine, &defaults);
     dprintf(address_pipe, "%s", gl_server_address(server));
@@ -203,6 +206,7 @@ static void be_coordinator(const gl_model *model, gl_rendezvous *place, int addr
     gl_engine_destroy(engine);
     gl_tokenizer_destroy(tokenizer);
     gl_cluster_release(cluster);
+    gl_baseline_clear(&baseline);
 }
 
 int main(int argc, char **argv) {

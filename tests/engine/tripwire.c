@@ -1,8 +1,10 @@
 /* tripwire.c: preloaded into workers, it makes certain prompts harmful. After four of the token
- * MARK, the next token says what becomes of the thread that receives them. */
+ * MARK, the next token says what becomes of the thread that receives them.
+ * TRIPWIRE_HANG_IN names a call in which a starting worker hangs. */
 #include <dlfcn.h>
 #include <signal.h>
 #include <stdint.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -25,4 +27,17 @@ ssize_t recv(int socket, void *bytes, size_t room, int flags) {
     if (has_prompt(bytes, size, DAWDLE))
         usleep(DAWDLE_MICROSECONDS);
     return size;
+}
+
+static void hang_if_named(const char *call) {
+    const char *named = getenv("TRIPWIRE_HANG_IN");
+    while (named && strcmp(named, call) == 0 && getenv("GRAMLINE_TICKET"))
+        pause();
+}
+
+// NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name): glibc's are reserved
+ssize_t pread(int file, void *bytes, size_t size, off_t offset) {
+    ssize_t (*real)(int, void *, size_t, off_t) = dlsym(RTLD_NEXT, "pread");
+    hang_if_named("pread");
+    return real(file, bytes, size, offset);
 }
