@@ -1,92 +1,53 @@
 #include "coordinator/chat.h"
 
-#include <errno.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
+#include <utf8proc.h>
 
 #include "base/json.h"
 #include "base/memory.h"
 #include "coordinator/template/template.h"
+#include "coordinator/tokenizer_files.h"
 
-enum { MAX_FILE_BYTES = 16 << 20, MAX_KWARGS_BYTES = 1 << 20 };
+enum { MAX_KWARGS_BYTES = 1 << 20, LEAST_WORK = 8 << 20, WORK_PER_TOKEN = 4096 };
 
 struct gl_chat {
     json_t *special_tokens, *unknown_tokens;
+    json_t *templates;
+    json_t *control_tokens; /* the config's list of them, or NULL */
+    gl_text_buffer samples; /* what the template makes of some plain conversations */
+    bool has_whole_sample;
     char *config;
     gl_template *template; /* or NULL, and then `fault` says why */
     gl_error fault;
 };
 
-/* *out is a string, or NULL where there is no such file. */
-static gl_status read_text(const char *path, json_t **out, gl_error *err) {
-    struct stat info;
-    *out = NULL;
-    if (lstat(path, &info) != 0 && errno == ENOENT)
-        return GL_OK;
-    bool fits = stat(path, &info) == 0 && S_ISREG(info.st_mode) && info.st_size <= MAX_FILE_BYTES;
-    FILE *file = fits ? fopen(path, "rb") : NULL;
-    if (file) {
-        char *bytes = gl_alloc(info.st_size, 1);
-        if (fread(bytes, 1, info.st_size, file) == (size_t)info.st_size)
-            *out = json_stringn(bytes, info.st_size);
-        free(bytes);
-        fclose(file);
-    }
-    return *out ? GL_OK
-                : gl_fail(err, GL_INVALID_ARGUMENT, "cannot read %s as UTF-8 text of up to %d MiB",
-                          path, MAX_FILE_BYTES >> 20);
-}
-
-/* Adds a JSON file's fields to `config`. Its model_max_length is often too large for an integer. */
-static gl_status add_fields(const char *folder, const char *name, json_t *config, gl_error *err) {
-    char *path = gl_format("%s/%s", folder, name);
-    json_t *text;
-    gl_status status = read_text(path, &text, err);
-    if (text) {
-        json_t *fields = json_loadb(json_string_value(text), json_string_length(text),
-                                    JSON_DECODE_INT_AS_REAL, NULL);
-        if (json_object_update_new(config, fields) != 0)
-            status = gl_fail(err, GL_INVALID_ARGUMENT, "%s does not hold a JSON object", path);
-    }
-    json_decref(text);
-    free(path);
-    return status;
-}
-
-static void add_special_tokens(gl_chat *chat, json_t *fields, const char *suffix) {
+static void add_special_tokens(gl_chat *chat, json_t *config) {
+    json_t *named = gl_named_tokens(config), *token;
     const char *name;
-    json_t *value;
-    json_object_foreach(fields, name, value) {
-        json_t *text = json_is_object(value) ? json_object_get(value, "content") : value;
-        if (json_is_string(text) && strlen(name) >= strlen(suffix) &&
-            strcmp(name + strlen(name) - strlen(suffix), suffix) == 0)
-            json_object_set(chat->special_tokens, name, text);
+    json_object_foreach(named, name, token) {
+        json_object_set(chat->special_tokens, name, gl_token_content(token));
     }
+    json_decref(named);
 }
 
 /* Where the files are silent, a model's own tokenizer class may have a default that we lack. */
 static void add_unknown_tokens(gl_chat *chat, const json_t *config) {
-    static const char *const names[] = {"bos_token", "eos_token", "unk_token", "sep_token",
-                                        "pad_token", "cls_token", "mask_token"};
     const char *class = json_string_value(json_object_get(config, "tokenizer_class"));
     if (class && (strstr(class, "PreTrainedTokenizer") || strcmp(class, "TokenizersBackend") == 0))
         return;
-    for (size_t i = 0; i < GL_COUNT(names); i++)
-        if (!json_object_get(config, names[i]))
-            json_array_append_new(chat->unknown_tokens, json_string(names[i]));
+    for (size_t i = 0; i < GL_COUNT(gl_standard_tokens); i++)
+        if (!json_object_get(config, gl_standard_tokens[i]))
+            json_array_append_new(chat->unknown_tokens, json_string(gl_standard_tokens[i]));
 }
 
 static gl_status add_template_file(const char *folder, const char *file, const char *name,
                                    json_t *templates, gl_error *err) {
-    char *path = gl_format("%s/%s", folder, file);
     json_t *text;
-    gl_status status = read_text(path, &text, err);
+    GL_TRY(gl_tokenizer_read_text(folder, file, &text, err));
     if (text)
         json_object_set_new(templates, name, text);
-    free(path);
-    return status;
+    return GL_OK;
 }
 
 /* Files of their own take the place of all that the config has: one template, or named ones. */
@@ -107,16 +68,15 @@ static gl_status add_templates(const char *folder, json_t *in_config, json_t *te
     return GL_OK;
 }
 
-static gl_status read_files(gl_chat *chat, const char *folder, json_t *config, json_t *templates,
-                            gl_error *err) {
-    GL_TRY(add_fields(folder, "tokenizer_config.json", config, err));
-    if (!json_object_get(config, "added_tokens_decoder")) /* as in older checkpoints */
-        GL_TRY(add_fields(folder, "special_tokens_map.json", config, err));
-    add_special_tokens(chat, config, "_token");
-    add_special_tokens(chat, json_object_get(config, "extra_special_tokens"), "");
+static gl_status read_files(gl_chat *chat, const char *folder, json_t *config, gl_error *err) {
+    GL_TRY(gl_tokenizer_read_config(folder, config, err));
+    if (!gl_json_field(config, "chat_template")) /* where older processors saved it */
+        GL_TRY(gl_tokenizer_read_fields(folder, "chat_template.json", config, err));
+    add_special_tokens(chat, config);
     add_unknown_tokens(chat, config);
-    GL_TRY(add_templates(folder, json_object_get(config, "chat_template"), templates, err));
-    const json_t *source = json_object_get(templates, "default");
+    chat->control_tokens = json_incref(gl_json_field(config, "chat_control_tokens"));
+    GL_TRY(add_templates(folder, json_object_get(config, "chat_template"), chat->templates, err));
+    const json_t *source = json_object_get(chat->templates, "default");
     if (!source)
         return gl_fail(err, GL_INVALID_ARGUMENT,
                        "this model has no chat template, in chat_template.jinja or "
@@ -125,12 +85,46 @@ static gl_status read_files(gl_chat *chat, const char *folder, json_t *config, j
                              &chat->template, err);
 }
 
+static json_t *own_variables(const gl_chat *chat, bool add_generation_prompt) {
+    json_t *variables = json_pack("{sn sn sb}", "tools", "documents", "add_generation_prompt",
+                                  add_generation_prompt);
+    json_object_update(variables, chat->special_tokens);
+    return variables;
+}
+
+/* The samples show which tokens part the turns, even where a template spells them from pieces.
+ * There are several because a template may refuse a role. */
+static void render_samples(gl_chat *chat) {
+    static const char *const conversations[][5] = {
+        {"user", "assistant", "user"},
+        {"system", "user"},
+        {"user", "assistant", "tool", "assistant", "user"}};
+    json_t *variables = own_variables(chat, false);
+    for (size_t i = 0; i < GL_COUNT(conversations); i++) {
+        gl_template_message messages[GL_COUNT(conversations[i])];
+        gl_template_input input = {variables, .messages = messages, .work_limit = LEAST_WORK};
+        for (size_t turn = 0; turn < GL_COUNT(messages) && conversations[i][turn]; turn++)
+            messages[input.message_count++] = (gl_template_message){
+                .role = gl_text_of_string(conversations[i][turn]), .content = {"x", 1}};
+        gl_traced_text sample = {0};
+        gl_error unused;
+        chat->has_whole_sample |=
+            gl_template_render(chat->template, &input, &sample, &unused) == GL_OK;
+        gl_text_append(&chat->samples, gl_text_of(&sample.text));
+        gl_traced_text_clear(&sample);
+    }
+    json_decref(variables);
+}
+
 gl_chat *gl_chat_load(const char *folder) {
     gl_chat *chat = gl_alloc(1, sizeof *chat);
-    *chat = (gl_chat){.special_tokens = json_object(), .unknown_tokens = json_array()};
-    json_t *config = json_object(), *templates = json_object();
-    read_files(chat, folder, config, templates, &chat->fault);
-    json_t *described = json_pack("{so sO sO}", "templates", templates, "special_tokens",
+    *chat = (gl_chat){.special_tokens = json_object(),
+                      .unknown_tokens = json_array(),
+                      .templates = json_object()};
+    json_t *config = json_object();
+    if (read_files(chat, folder, config, &chat->fault) == GL_OK)
+        render_samples(chat);
+    json_t *described = json_pack("{sO sO sO}", "templates", chat->templates, "special_tokens",
                                   chat->special_tokens, "unknown_tokens", chat->unknown_tokens);
     chat->config = json_dumps(described, 0);
     json_decref(described);
@@ -144,12 +138,58 @@ void gl_chat_destroy(gl_chat *chat) {
     gl_template_destroy(chat->template);
     json_decref(chat->special_tokens);
     json_decref(chat->unknown_tokens);
+    json_decref(chat->templates);
+    json_decref(chat->control_tokens);
+    free(chat->samples.bytes);
     free(chat->config);
     free(chat);
 }
 
 const char *gl_chat_config(const gl_chat *chat) {
     return chat->config;
+}
+
+static bool contains(gl_text whole, gl_text part) {
+    return whole.size > 0 && memmem(whole.bytes, whole.size, part.bytes, part.size);
+}
+
+static gl_text text_of(const json_t *string) {
+    return (gl_text){json_string_value(string), json_string_length(string)};
+}
+
+static bool is_same(gl_text a, gl_text b) {
+    return a.size == b.size && contains(a, b);
+}
+
+/* Vocabularies also add words, runs of spaces and operators, which any template may happen to hold.
+ */
+static bool looks_like_tag(gl_text token) {
+    bool has_letter = false, has_sign = false;
+    for (size_t at = 0; at < token.size;) {
+        char kind = utf8proc_category_string(gl_text_next(token, &at))[0];
+        has_letter |= kind == 'L';
+        has_sign |= kind == 'P' || kind == 'S';
+    }
+    return has_letter && has_sign;
+}
+
+char gl_chat_text_origins(const gl_chat *chat, gl_text token, bool special) {
+    bool is_tag = looks_like_tag(token);
+    bool parts_turns = (special || is_tag) && contains(gl_text_of(&chat->samples), token);
+    bool controls = special;
+    const char *name;
+    json_t *text;
+    json_object_foreach(chat->special_tokens, name, text) {
+        parts_turns |= is_same(text_of(text), token);
+    }
+    json_object_foreach(chat->templates, name, text) {
+        controls |= is_tag && contains(text_of(text), token);
+    }
+    for (size_t i = 0; i < json_array_size(chat->control_tokens); i++)
+        controls |= is_same(text_of(json_array_get(chat->control_tokens, i)), token);
+    if (parts_turns || (controls && !chat->has_whole_sample))
+        return GL_FROM_USER | GL_FROM_ASSISTANT;
+    return controls ? GL_FROM_USER : 0;
 }
 
 static gl_status add_kwargs(ProtobufCBinaryData text, json_t *variables, gl_error *err) {
@@ -174,33 +214,56 @@ static gl_status add_kwargs(ProtobufCBinaryData text, json_t *variables, gl_erro
     return GL_OK;
 }
 
-static json_t *string_of(ProtobufCBinaryData text) {
-    return json_stringn_nocheck(text.len ? (const char *)text.data : "", text.len);
+/* A request may say what bos_token and its like are, and means tokens by that. */
+static void adopt_special_tokens(const gl_chat *chat, json_t *given, json_t *own) {
+    const char *name;
+    json_t *value, *next;
+    json_object_foreach_safe(given, next, name, value) {
+        bool is_token = json_object_get(chat->special_tokens, name);
+        for (size_t i = 0; i < GL_COUNT(gl_standard_tokens); i++)
+            is_token |= strcmp(name, gl_standard_tokens[i]) == 0;
+        if (is_token) {
+            json_object_set(own, name, value);
+            json_object_del(given, name);
+        }
+    }
 }
 
-static json_t *list_messages(const gl_api_request *request) {
-    json_t *list = json_array();
-    for (size_t i = 0; i < request->n_messages; i++)
-        json_array_append_new(list,
-                              json_pack("{so so}", "role", string_of(request->messages[i]->role),
-                                        "content", string_of(request->messages[i]->content)));
+static gl_template_message *list_messages(const gl_api_request *request) {
+    gl_template_message *list = gl_alloc(request->n_messages, sizeof *list);
+    for (size_t i = 0; i < request->n_messages; i++) {
+        const Gramline__V1__Message *message = request->messages[i];
+        gl_text role = {(const char *)message->role.data, message->role.len};
+        bool is_users = is_same(role, gl_text_of_string("user"));
+        list[i] = (gl_template_message){role,
+                                        {(const char *)message->content.data, message->content.len},
+                                        is_users ? GL_FROM_USER : GL_FROM_ASSISTANT};
+    }
     return list;
 }
 
-gl_status gl_chat_render(const gl_chat *chat, const gl_api_request *request, gl_text_buffer *prompt,
-                         gl_error *err) {
-    *prompt = (gl_text_buffer){0};
+size_t gl_chat_work_limit(size_t context) {
+    return GL_MIN(LEAST_WORK + context * WORK_PER_TOKEN, (size_t)GL_MAX_TEMPLATE_WORK);
+}
+
+gl_status gl_chat_render(const gl_chat *chat, const gl_api_request *request, size_t context,
+                         gl_traced_text *prompt, gl_error *err) {
+    *prompt = (gl_traced_text){0};
     if (!chat->template) {
         *err = chat->fault;
         return err->status;
     }
-    json_t *variables = json_pack("{sn sn sb}", "tools", "documents", "add_generation_prompt", 1);
-    json_object_update(variables, chat->special_tokens);
-    gl_status status = add_kwargs(request->chat_template_kwargs, variables, err);
+    gl_template_message *messages = list_messages(request);
+    gl_template_input input = {
+        own_variables(chat, true), json_object(),        messages,
+        request->n_messages,       chat->unknown_tokens, gl_chat_work_limit(context)};
+    gl_status status = add_kwargs(request->chat_template_kwargs, input.given, err);
     if (status == GL_OK) {
-        json_object_set_new(variables, "messages", list_messages(request));
-        status = gl_template_render(chat->template, variables, chat->unknown_tokens, prompt, err);
+        adopt_special_tokens(chat, input.given, input.own);
+        status = gl_template_render(chat->template, &input, prompt, err);
     }
-    json_decref(variables);
+    json_decref(input.own);
+    json_decref(input.given);
+    free(messages);
     return status;
 }

@@ -41,7 +41,7 @@ gl_span_message *gl_lane_steps_add(gl_lane_steps *steps, gl_sequence *sequence, 
     sequence->spans_in_flight++;
     steps->sequences[index] = sequence;
     steps->rows += (uint32_t)span->n_tokens;
-    steps->seen_tokens += span->sampling ? sequence->seen_count : 0;
+    steps->seen_tokens += span->sampling ? sequence->seen_count + sequence->bias_count : 0;
     return span;
 }
 

@@ -7,6 +7,7 @@ void gl_request_clear(gl_request *request) {
         free(request->stop[i]);
     free(request->stop);
     free(request->stop_tokens);
+    free(request->logit_rules);
     free(request->prompt);
     free(request->clip.features);
     *request = (gl_request){0};

@@ -15,6 +15,13 @@ typedef struct {
     float repetition_penalty, presence_penalty, frequency_penalty;
 } gl_sampling_params;
 
+/* What is done to one token's logit. */
+typedef struct {
+    int32_t token;
+    float bias;
+    uint32_t forbidden_for; /* this many tokens of the output, from its start */
+} gl_logit_rule;
+
 /* A call with more requests than this is a bulk one. */
 enum { GL_SMALL_CALL_REQUESTS = 16 };
 
@@ -43,6 +50,10 @@ typedef struct {
     uint32_t stop_token_count;
     char **stop; /* UTF-8, none empty */
     uint32_t stop_count;
+    uint32_t min_tokens; /* no stop string counts that one of this many first tokens completes */
+    bool keeps_special_tokens;  /* in the text */
+    gl_logit_rule *logit_rules; /* for distinct tokens, at most GL_MAX_BIASES */
+    uint32_t logit_rule_count;
     gl_sampling_params sampling;
     uint64_t seed;
     uint32_t adapter; /* 0 for none, else 1 + its place among the model's */

@@ -8,65 +8,15 @@
 #include "base/json.h"
 #include "base/memory.h"
 #include "coordinator/chat.h"
+#include "coordinator/logit_rules.h"
 #include "coordinator/request_fields.h"
-#include "coordinator/request_json.h"
 #include "coordinator/speech/clip_fields.h"
+
+/* Tokenising goes this far past the limit, so that a near miss is told its length. */
+enum { COUNTED_EXCESS = 4096 };
 
 /* As in vLLM. Dividing by less could overflow, and would pick the same token. */
 static const float LEAST_TEMPERATURE = 1e-5F;
-
-static json_t *choose_defaults(const json_t *config) {
-    json_t *defaults = json_pack("{si si si si si si si si}", "max_tokens", 256, "temperature", 1,
-                                 "top_p", 1, "top_k", 0, "min_p", 0, "repetition_penalty", 1,
-                                 "presence_penalty", 0, "frequency_penalty", 0);
-    const char *name;
-    json_t *value;
-    json_object_foreach(defaults, name, value) {
-        value = gl_json_field(config, strcmp(name, "max_tokens") == 0 ? "max_new_tokens" : name);
-        if (value)
-            json_object_set(defaults, name, value);
-    }
-    if (json_is_false(json_object_get(config, "do_sample")))
-        json_object_set_new(defaults, "temperature", json_integer(0));
-    return defaults;
-}
-
-static gl_status read_defaults(const json_t *config, gl_api_request *out, gl_error *err) {
-    json_t *defaults = choose_defaults(config);
-    gl_api_request *request;
-    gl_status status = gl_request_from_json(defaults, &request, err);
-    if (status == GL_OK) {
-        *out = *request; /* it has only numbers, so the copy owns nothing */
-        status = gl_fields_check(out, err);
-    }
-    gl_message_free(request);
-    json_decref(defaults);
-    return status;
-}
-
-gl_status gl_request_defaults_load(const char *folder, gl_api_request *defaults, gl_error *err) {
-    char *path = gl_format("%s/generation_config.json", folder);
-    json_t *config = NULL;
-    gl_status status = gl_json_load(path, &config, err);
-    if (status == GL_OK || status == GL_NOT_FOUND) {
-        status = read_defaults(config, defaults, err);
-        if (status != GL_OK)
-            gl_fail_within(err, "%s", path);
-    }
-    json_decref(config);
-    free(path);
-    return status;
-}
-
-static gl_status check_ids(const char *name, const int32_t *ids, size_t count, uint32_t vocab,
-                           gl_error *err) {
-    for (size_t i = 0; i < count; i++)
-        if (ids[i] < 0 || (uint32_t)ids[i] >= vocab)
-            return gl_fail(err, GL_INVALID_ARGUMENT,
-                           "%s[%zu] is %d, but the vocabulary has %u tokens (ids 0 to %u)", name, i,
-                           ids[i], vocab, vocab - 1);
-    return GL_OK;
-}
 
 static const char *prompt_field(const gl_api_request *request) {
     return request->n_messages > 0    ? "messages"
@@ -74,40 +24,76 @@ static const char *prompt_field(const gl_api_request *request) {
                                       : "prompt_ids";
 }
 
+/* The most tokens that a request may have, and the limit that says so. */
+typedef struct {
+    uint32_t tokens;
+    const char *name;
+} length_limit;
+
+static length_limit limit_of(const gl_engine_info *engine) {
+    uint32_t most = GL_MIN(engine->max_context, engine->kv_tokens);
+    return (length_limit){most, most == engine->max_context ? "context (--max-context)"
+                                                            : "KV cache (--kv-tokens)"};
+}
+
+static gl_status refuse_length(const gl_api_request *request, length_limit limit, bool is_exact,
+                               size_t tokens, gl_error *err) {
+    return gl_fail(err, GL_INVALID_ARGUMENT,
+                   "%s has %s%zu tokens, but the %s holds %u, prompt and completion together",
+                   prompt_field(request), is_exact ? "" : "over ", tokens, limit.name,
+                   limit.tokens);
+}
+
+static void trace_spans(const gl_api_request *request, const int32_t *offsets, size_t count,
+                        char origin, gl_text_buffer *origins) {
+    if (count > 0 && origins->size == 0)
+        gl_text_append_copies(origins, GL_FROM_TEMPLATE, request->prompt.len);
+    for (size_t i = 0; i < count && origins->size > 0; i += 2)
+        memset(origins->bytes + offsets[i], origin, offsets[i + 1] - offsets[i]);
+}
+
 /* A chat template writes out the special tokens that it wants. */
-static gl_status tokenize(const gl_tokenizer *tokenizer, const gl_api_request *request,
-                          gl_text text, gl_request *out, gl_error *err) {
-    size_t length = 0;
+static gl_status tokenize(const gl_request_rules *rules, const gl_api_request *request, size_t most,
+                          gl_traced_text *traced, gl_int_list *ids, gl_error *err) {
+    const gl_tokenizer *tokenizer = rules->engine->tokenizer;
+    gl_text text = {(const char *)request->prompt.data, request->prompt.len};
+    if (request->n_messages > 0) {
+        GL_TRY(gl_chat_render(gl_tokenizer_chat(tokenizer), request, limit_of(rules->engine).tokens,
+                              traced, err));
+        text = gl_text_of(&traced->text);
+    }
+    trace_spans(request, request->assistant_spans, request->n_assistant_spans, GL_FROM_ASSISTANT,
+                &traced->origins);
+    trace_spans(request, request->user_spans, request->n_user_spans, GL_FROM_USER,
+                &traced->origins);
     if (text.size == 0)
         return GL_OK;
     if (text.size > GL_MAX_PROMPT_BYTES)
         return gl_fail(err, GL_INVALID_ARGUMENT, "the text is over %d bytes", GL_MAX_PROMPT_BYTES);
-    GL_TRY(gl_tokenizer_encode(tokenizer, text, &out->prompt, &length, err));
     bool adds = request->add_special_tokens_set_case ? request->add_special_tokens
                                                      : request->n_messages == 0;
-    size_t dropped = adds ? 0 : gl_tokenizer_leading_count(tokenizer);
-    out->prompt_length = (uint32_t)(length - dropped);
-    if (dropped > 0)
-        memmove(out->prompt, out->prompt + dropped, out->prompt_length * sizeof *out->prompt);
-    return GL_OK;
+    gl_encode_options options = {most, adds, traced->origins.bytes, rules->cancelled};
+    return gl_tokenizer_encode_within(tokenizer, text, options, ids, err);
 }
 
-static gl_status take_text(const gl_tokenizer *tokenizer, const gl_api_request *request,
+static gl_status take_text(const gl_request_rules *rules, const gl_api_request *request,
                            gl_request *out, gl_error *err) {
-    if (request->prompt_set_case) {
-        gl_text text = {(const char *)request->prompt.data, request->prompt.len};
-        return tokenize(tokenizer, request, text, out, err);
-    }
-    gl_text_buffer text;
-    gl_status status = gl_chat_render(gl_tokenizer_chat(tokenizer), request, &text, err);
-    if (status == GL_OK)
-        status = tokenize(tokenizer, request, gl_text_of(&text), out, err);
-    free(text.bytes);
-    return status;
+    length_limit limit = limit_of(rules->engine);
+    size_t most = (size_t)limit.tokens + COUNTED_EXCESS;
+    gl_traced_text traced = {0};
+    gl_int_list ids = {0};
+    gl_status status = tokenize(rules, request, most, &traced, &ids, err);
+    gl_traced_text_clear(&traced);
+    out->prompt = ids.items;
+    out->prompt_length = (uint32_t)ids.count;
+    if (status == GL_RESOURCE_EXHAUSTED)
+        return refuse_length(request, limit, false, most, err);
+    return status == GL_OK ? GL_OK : gl_fail_within(err, "%s", prompt_field(request));
 }
 
-static gl_status take_prompt(const gl_engine_info *engine, const gl_api_request *request,
+static gl_status take_prompt(const gl_request_rules *rules, const gl_api_request *request,
                              gl_request *out, gl_error *err) {
+    const gl_engine_info *engine = rules->engine;
     bool is_text = request->prompt_set_case || request->n_messages > 0;
     if (request->n_messages > 0 && (request->prompt_set_case || request->n_prompt_ids > 0))
         return gl_fail(err, GL_INVALID_ARGUMENT, "give messages or %s, but not both",
@@ -118,61 +104,96 @@ static gl_status take_prompt(const gl_engine_info *engine, const gl_api_request 
         return gl_fail(err, GL_INVALID_ARGUMENT,
                        "%s needs a tokenizer.json, which this model lacks; give prompt_ids",
                        prompt_field(request));
+    if (request->n_prompt_ids > limit_of(engine).tokens)
+        return refuse_length(request, limit_of(engine), true, request->n_prompt_ids, err);
     if (!is_text) {
         out->prompt_length = (uint32_t)request->n_prompt_ids;
         out->prompt = gl_duplicate(request->prompt_ids, out->prompt_length, sizeof *out->prompt);
-    } else if (take_text(engine->tokenizer, request, out, err) != GL_OK) {
-        return gl_fail_within(err, "%s", prompt_field(request));
+    } else {
+        GL_TRY(take_text(rules, request, out, err));
     }
     if (out->prompt_length == 0)
         return gl_fail(err, GL_INVALID_ARGUMENT,
                        "the prompt is empty or missing: give prompt, prompt_ids or messages, with "
                        "at least one token");
-    return check_ids(is_text ? "the tokenised prompt" : "prompt_ids", out->prompt,
-                     out->prompt_length, engine->model->vocab, err);
+    return gl_token_ids_check(is_text ? "the tokenised prompt" : "prompt_ids", out->prompt,
+                              out->prompt_length, engine->model->vocab, err);
+}
+
+static gl_status take_default_length(const gl_request_rules *rules, const gl_api_request *request,
+                                     uint32_t room, gl_request *out, gl_error *err) {
+    const gl_api_request *source = request->max_length_set_case ? request : &rules->defaults;
+    int64_t wanted = source->max_length_set_case ? (int64_t)source->max_length - out->prompt_length
+                                                 : source->max_tokens;
+    if (request->fill_context && source != request)
+        wanted = room;
+    else if (source->max_length_set_case && wanted <= 0)
+        return gl_fail(err, GL_INVALID_ARGUMENT,
+                       "%s has %u tokens, but %s is %d, prompt and completion together; give "
+                       "max_tokens",
+                       prompt_field(request), out->prompt_length,
+                       source == request ? "max_length" : "the model's max_length",
+                       source->max_length);
+    if (request->min_tokens_set_case)
+        wanted = GL_MAX(wanted, request->min_tokens);
+    out->max_tokens = (uint32_t)GL_MIN(wanted, room);
+    return GL_OK;
 }
 
 /* The default length shrinks to the room that is left. A length that was asked for must fit. */
 static gl_status take_length(const gl_request_rules *rules, const gl_api_request *request,
                              gl_request *out, gl_error *err) {
-    const gl_engine_info *engine = rules->engine;
-    uint32_t most = GL_MIN(engine->max_context, engine->kv_tokens);
-    const char *limit =
-        most == engine->max_context ? "context (--max-context)" : "KV cache (--kv-tokens)";
-    if (out->prompt_length + !request->max_tokens_set_case > most)
-        return gl_fail(err, GL_INVALID_ARGUMENT,
-                       "%s has %u tokens, but the %s holds %u, prompt and completion together",
-                       prompt_field(request), out->prompt_length, limit, most);
-    uint32_t room = most - out->prompt_length;
-    uint32_t by_default =
-        request->fill_context ? room : GL_MIN((uint32_t)rules->defaults.max_tokens, room);
-    out->max_tokens = request->max_tokens_set_case ? (uint32_t)request->max_tokens : by_default;
+    length_limit limit = limit_of(rules->engine);
+    if (out->prompt_length + !request->max_tokens_set_case > limit.tokens)
+        return refuse_length(request, limit, true, out->prompt_length, err);
+    uint32_t room = limit.tokens - out->prompt_length;
+    if (!request->max_tokens_set_case)
+        return take_default_length(rules, request, room, out, err);
+    out->max_tokens = (uint32_t)request->max_tokens;
     if (out->max_tokens > room)
         return gl_fail(err, GL_INVALID_ARGUMENT,
                        "max_tokens is %u, but must be from 0 to %u: the %s holds %u tokens, and "
                        "the prompt has %u",
-                       out->max_tokens, room, limit, most, out->prompt_length);
+                       out->max_tokens, room, limit.name, limit.tokens, out->prompt_length);
     return GL_OK;
 }
 
-static gl_status take_stops(const gl_engine_info *engine, const gl_api_request *request,
-                            gl_request *out, gl_error *err) {
+size_t gl_end_of_text_ids(const gl_engine_info *engine, int32_t ids[GL_MAX_END_IDS]) {
     const gl_model_info *model = engine->model;
-    GL_TRY(check_ids("stop_token_ids", request->stop_token_ids, request->n_stop_token_ids,
-                     model->vocab, err));
-    if (request->n_stop > 0 && !engine->tokenizer)
+    int32_t named = engine->tokenizer ? gl_tokenizer_eos(engine->tokenizer) : -1;
+    bool is_new = (uint32_t)named < model->vocab;
+    size_t count = 0;
+    for (; count < model->eos_count; count++) {
+        ids[count] = model->eos_ids[count];
+        is_new &= ids[count] != named;
+    }
+    ids[count] = named;
+    return count + is_new;
+}
+
+static gl_status take_stops(const gl_request_rules *rules, const gl_api_request *request,
+                            gl_request *out, gl_error *err) {
+    uint32_t vocab = rules->engine->model->vocab;
+    GL_TRY(gl_token_ids_check("stop_token_ids", request->stop_token_ids, request->n_stop_token_ids,
+                              vocab, err));
+    const gl_api_request *source = request->n_stop > 0 ? request : &rules->defaults;
+    if (source->n_stop > 0 && !rules->engine->tokenizer)
         return gl_fail(err, GL_INVALID_ARGUMENT,
-                       "stop needs a tokenizer.json, which this model lacks; give stop_token_ids");
-    out->stop_tokens = gl_alloc(request->n_stop_token_ids + model->eos_count, sizeof(int32_t));
+                       "%s needs a tokenizer.json, which this model lacks%s",
+                       source == request ? "stop" : "the model's stop_strings",
+                       source == request ? "; give stop_token_ids" : "");
+    int32_t ends[GL_MAX_END_IDS];
+    size_t end_count = gl_end_of_text_ids(rules->engine, ends);
+    out->stop_tokens = gl_alloc(request->n_stop_token_ids + end_count, sizeof(int32_t));
     for (size_t i = 0; i < request->n_stop_token_ids; i++)
         out->stop_tokens[out->stop_token_count++] = request->stop_token_ids[i];
-    for (size_t i = 0; i < model->eos_count && !request->ignore_eos; i++)
-        out->stop_tokens[out->stop_token_count++] = model->eos_ids[i];
-    out->stop = gl_alloc(request->n_stop, sizeof *out->stop);
-    for (size_t i = 0; i < request->n_stop; i++)
+    for (size_t i = 0; i < end_count && !request->ignore_eos; i++)
+        out->stop_tokens[out->stop_token_count++] = ends[i];
+    out->stop = gl_alloc(source->n_stop, sizeof *out->stop);
+    for (size_t i = 0; i < source->n_stop; i++)
         out->stop[out->stop_count++] =
-            gl_format("%.*s", (int)request->stop[i].len, (const char *)request->stop[i].data);
-    return GL_OK;
+            gl_format("%.*s", (int)source->stop[i].len, (const char *)source->stop[i].data);
+    return gl_logit_rules_take(request, &rules->defaults, ends, end_count, vocab, out, err);
 }
 
 static gl_status take_alternatives(const char *name, bool is_set, int32_t count, uint32_t vocab,
@@ -237,9 +258,11 @@ static gl_status take_request(const gl_request_rules *rules, const gl_api_reques
     GL_TRY(take_alternatives("prompt_logprobs", request->prompt_logprobs_set_case,
                              request->prompt_logprobs, vocab, &out->prompt_logprobs, err));
     GL_TRY(take_adapter(rules->engine->model, request->adapter, &out->adapter, err));
-    GL_TRY(take_prompt(rules->engine, request, out, err));
+    GL_TRY(take_prompt(rules, request, out, err));
     GL_TRY(take_length(rules, request, out, err));
-    GL_TRY(take_stops(rules->engine, request, out, err));
+    GL_TRY(take_stops(rules, request, out, err));
+    out->keeps_special_tokens =
+        request->skip_special_tokens_set_case && !request->skip_special_tokens;
     out->sampling = choose_sampling(rules, request);
     if (request->seed_set_case)
         out->seed = (uint64_t)request->seed;
@@ -255,4 +278,22 @@ gl_status gl_request_check(const gl_request_rules *rules, const gl_api_request *
     if (status != GL_OK)
         gl_request_clear(out);
     return status;
+}
+
+/* The factors cover the text's origins, its normal form and, for variables, their JSON tree. */
+size_t gl_request_scratch(const gl_request_rules *rules, const gl_api_request *request) {
+    enum { PER_TEXT_BYTE = 4, PER_JSON_BYTE = 48, PER_MESSAGE = 512, RENDERED_COPIES = 16 };
+    size_t rendered = request->chat_template_kwargs.len * RENDERED_COPIES;
+    for (size_t i = 0; i < request->n_messages; i++)
+        rendered += PER_MESSAGE + request->messages[i]->content.len * RENDERED_COPIES;
+    size_t scratch = GL_MIN(rendered, gl_chat_work_limit(limit_of(rules->engine).tokens)) +
+                     request->chat_template_kwargs.len * PER_JSON_BYTE;
+    gl_text prompt = {(const char *)request->prompt.data,
+                      request->prompt_set_case ? request->prompt.len : 0};
+    const gl_tokenizer *tokenizer = rules->engine->tokenizer;
+    if (tokenizer &&
+        !gl_tokenizer_must_have_over(tokenizer, prompt,
+                                     (size_t)limit_of(rules->engine).tokens + COUNTED_EXCESS))
+        scratch += prompt.size * PER_TEXT_BYTE;
+    return scratch;
 }

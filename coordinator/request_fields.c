@@ -2,6 +2,7 @@
 
 #include <assert.h>
 #include <float.h>
+#include <math.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -18,6 +19,8 @@ typedef struct {
 
 static_assert(GL_MAX_TOP_LOGPROBS == 20, "the rules and docs/api.md spell this limit out");
 
+#define SPANS "a list of starts and ends in turn: ascending byte offsets of characters in prompt"
+
 static const field_rule rules[] = {
     {"id", "a string or an integer", 0, 0},
     {"prompt", "a string", 0, 0},
@@ -32,6 +35,16 @@ static const field_rule rules[] = {
     {"ignore_eos", "true or false", 0, 0},
     {"stop", "a string or a list of strings", 0, 0},
     {"stop_token_ids", "a list of integers, each from 0 to the vocabulary's last id", 0, 0},
+    {"min_tokens", "an integer from 0 to max_tokens", 0, FLT_MAX},
+    {"min_length", "an integer from 0 to 2147483647", 0, FLT_MAX},
+    {"max_length", "an integer from 1 to 2147483647", 1, FLT_MAX},
+    {"skip_special_tokens", "true or false", 0, 0},
+    {"logit_bias", "an object of token ids and numbers from -100 to 100, such as {\"17\": -5}", 0,
+     0},
+    {"suppress_tokens", "a list of integers, each from 0 to the vocabulary's last id", 0, 0},
+    {"begin_suppress_tokens", "a list of integers, each from 0 to the vocabulary's last id", 0, 0},
+    {"user_spans", SPANS, 0, 0},
+    {"assistant_spans", SPANS, 0, 0},
     {"temperature", "a number from 0 to 1000000", 0, 1e6F},
     {"top_p", "a number above 0 and at most 1", FLT_TRUE_MIN, 1},
     {"top_k", "an integer from -1 to 2147483647", -1, FLT_MAX},
@@ -81,10 +94,9 @@ static gl_status check_text(const char *label, ProtobufCBinaryData text, size_t 
     if (text.len > most)
         return gl_fail(err, GL_INVALID_ARGUMENT, "%s has %zu bytes, but may have at most %zu",
                        label, text.len, most);
-    for (size_t offset = 0; offset < text.len;)
-        if (gl_text_next((gl_text){(const char *)text.data, text.len}, &offset) < 0)
-            return gl_fail(err, GL_INVALID_ARGUMENT, "%s is not valid UTF-8 at byte %zu", label,
-                           offset);
+    size_t valid = gl_text_valid_size((gl_text){(const char *)text.data, text.len});
+    if (valid < text.len)
+        return gl_fail(err, GL_INVALID_ARGUMENT, "%s is not valid UTF-8 at byte %zu", label, valid);
     return GL_OK;
 }
 
@@ -128,6 +140,40 @@ static gl_status check_message(size_t index, const Gramline__V1__Message *messag
     return check_text(label, message->content, GL_MAX_PROMPT_BYTES, err);
 }
 
+static gl_status check_biases(const gl_api_request *request, gl_error *err) {
+    GL_TRY(check_count("logit_bias", request->n_logit_bias, GL_MAX_LOGIT_BIASES, err));
+    for (size_t i = 0; i < request->n_logit_bias; i++) {
+        const gl_api_bias *entry = request->logit_bias[i];
+        if (fabsf(entry->value) <= 100)
+            continue;
+        char label[32];
+        snprintf(label, sizeof label, "logit_bias[%d]", entry->key);
+        return gl_field_refuse("logit_bias", label, gl_decimal_of(entry->value).text, err);
+    }
+    GL_TRY(check_count("suppress_tokens", request->n_suppress_tokens, GL_MAX_STOP_TOKENS, err));
+    return check_count("begin_suppress_tokens", request->n_begin_suppress_tokens,
+                       GL_MAX_STOP_TOKENS, err);
+}
+
+static gl_status check_spans(const char *name, const int32_t *offsets, size_t count,
+                             const gl_api_request *request, gl_error *err) {
+    if (count > 0 && !request->prompt_set_case)
+        return gl_fail(err, GL_INVALID_ARGUMENT, "%s needs prompt", name);
+    if (count % 2)
+        return gl_field_refuse(name, name, "of odd length", err);
+    for (size_t i = 0; i < count; i++) {
+        size_t at = (size_t)offsets[i], size = request->prompt.len;
+        if (at <= size && (at == size || (request->prompt.data[at] & 0xC0) != 0x80) &&
+            (i == 0 || offsets[i - 1] <= offsets[i]))
+            continue;
+        char label[48], shown[16];
+        snprintf(label, sizeof label, "%s[%zu]", name, i);
+        snprintf(shown, sizeof shown, "%d", offsets[i]);
+        return gl_field_refuse(name, label, shown, err);
+    }
+    return GL_OK;
+}
+
 gl_status gl_fields_check(const gl_api_request *request, gl_error *err) {
     /* A newer client's field would change the answer, so it cannot be passed over. */
     if (request->base.n_unknown_fields > 0)
@@ -141,6 +187,10 @@ gl_status gl_fields_check(const gl_api_request *request, gl_error *err) {
     GL_TRY(check_text("cache_salt", request->cache_salt, GL_MAX_ID_BYTES, err));
     if (request->prompt_set_case)
         GL_TRY(check_text("prompt", request->prompt, GL_MAX_PROMPT_BYTES, err));
+    GL_TRY(check_spans("user_spans", request->user_spans, request->n_user_spans, request, err));
+    GL_TRY(check_spans("assistant_spans", request->assistant_spans, request->n_assistant_spans,
+                       request, err));
+    GL_TRY(check_biases(request, err));
     GL_TRY(check_count("messages", request->n_messages, GL_MAX_MESSAGES, err));
     for (size_t i = 0; i < request->n_messages; i++)
         GL_TRY(check_message(i, request->messages[i], err));
@@ -150,6 +200,16 @@ gl_status gl_fields_check(const gl_api_request *request, gl_error *err) {
     for (size_t i = 0; i < request->n_stop; i++)
         GL_TRY(check_stop(i, request->stop[i], err));
     return check_count("stop_token_ids", request->n_stop_token_ids, GL_MAX_STOP_TOKENS, err);
+}
+
+gl_status gl_token_ids_check(const char *name, const int32_t *ids, size_t count, uint32_t vocab,
+                             gl_error *err) {
+    for (size_t i = 0; i < count; i++)
+        if (ids[i] < 0 || (uint32_t)ids[i] >= vocab)
+            return gl_fail(err, GL_INVALID_ARGUMENT,
+                           "%s[%zu] is %d, but the vocabulary has %u tokens (ids 0 to %u)", name, i,
+                           ids[i], vocab, vocab - 1);
+    return GL_OK;
 }
 
 bool gl_id_is_valid(ProtobufCBinaryData id) {

@@ -218,6 +218,31 @@ static gl_status read_messages(const json_t *list, gl_api_request *request, gl_e
     return GL_OK;
 }
 
+/* JSON's keys are strings, so the token ids are written out in decimal. */
+static gl_status read_biases(json_t *object, gl_api_request *request, gl_error *err) {
+    if (!json_is_object(object) || json_object_get(object, UNREADABLE))
+        return refuse("logit_bias", "logit_bias", object, err);
+    request->logit_bias = gl_alloc(json_object_size(object), sizeof(gl_api_bias *));
+    const char *key;
+    json_t *value;
+    json_object_foreach(object, key, value) {
+        if (json_is_null(value)) /* a data frame gives every line the keys of all */
+            continue;
+        gl_api_bias *entry = gl_alloc(1, sizeof *entry);
+        gramline__v1__request__logit_bias_entry__init(entry);
+        request->logit_bias[request->n_logit_bias++] = entry;
+        if (!*key || key[strspn(key, "0123456789")] || strlen(key) > 9)
+            return gl_fail(err, GL_INVALID_ARGUMENT,
+                           "logit_bias has the key \"%s\", which is not a token id", key);
+        entry->key = (int32_t)strtol(key, NULL, 10);
+        char label[32];
+        snprintf(label, sizeof label, "logit_bias[%d]", entry->key);
+        if (!read_value(value, PROTOBUF_C_TYPE_FLOAT, &entry->value))
+            return refuse("logit_bias", label, value, err);
+    }
+    return GL_OK;
+}
+
 /* It crosses the wire as JSON text. */
 static gl_status read_object(const char *name, const json_t *value, ProtobufCBinaryData *out,
                              gl_error *err) {
@@ -230,7 +255,7 @@ static gl_status read_object(const char *name, const json_t *value, ProtobufCBin
     return GL_OK;
 }
 
-static gl_status read_field(const char *name, const json_t *value, gl_api_request *request,
+static gl_status read_field(const char *name, json_t *value, gl_api_request *request,
                             gl_error *err) {
     const ProtobufCFieldDescriptor *field =
         protobuf_c_message_descriptor_get_field_by_name(request->base.descriptor, name);
@@ -242,6 +267,8 @@ static gl_status read_field(const char *name, const json_t *value, gl_api_reques
     void *quantifier = (char *)request + field->quantifier_offset;
     if (place == &request->messages)
         return read_messages(value, request, err);
+    if (place == &request->logit_bias)
+        return read_biases(value, request, err);
     if (place == &request->chat_template_kwargs)
         return read_object(name, value, place, err);
     if (field->label == PROTOBUF_C_LABEL_REPEATED)

@@ -49,6 +49,19 @@ static void note_prompt(gl_sequence *sequence) {
         }
 }
 
+static void choose_biases(gl_sequence *sequence) {
+    const gl_request *request = &sequence->submitted.request;
+    uint32_t generated = sequence->length - request->prompt_length;
+    sequence->bias_count = 0;
+    for (uint32_t i = 0; i < request->logit_rule_count; i++) {
+        gl_logit_rule rule = request->logit_rules[i];
+        sequence->biased_tokens[sequence->bias_count] = rule.token;
+        float bias = generated < rule.forbidden_for ? -INFINITY : rule.bias;
+        sequence->biases[sequence->bias_count] = bias;
+        sequence->bias_count += bias != 0;
+    }
+}
+
 gl_sequence *gl_sequence_create(const gl_submission *submitted, const gl_tokenizer *tokenizer) {
     gl_sequence *sequence = gl_alloc(1, sizeof *sequence);
     sequence->submitted = *submitted;
@@ -58,6 +71,12 @@ gl_sequence *gl_sequence_create(const gl_submission *submitted, const gl_tokeniz
     sequence->tokens = request->prompt;
     sequence->length = request->prompt_length;
     sequence->text = gl_text_stream_create(tokenizer, request->stop, request->stop_count);
+    gl_text_stream_configure(sequence->text, request->keeps_special_tokens, request->min_tokens);
+    if (request->logit_rule_count > 0) {
+        sequence->biased_tokens = gl_alloc(request->logit_rule_count, sizeof(int32_t));
+        sequence->biases = gl_alloc(request->logit_rule_count, sizeof(float));
+        choose_biases(sequence);
+    }
 
     const gl_sampling_params *params = &request->sampling;
     bool prompt_counts = params->repetition_penalty != 1;
@@ -75,6 +94,8 @@ void gl_sequence_destroy(gl_sequence *sequence) {
     gl_text_stream_destroy(sequence->text);
     free(sequence->seen);
     free(sequence->seen_generated);
+    free(sequence->biased_tokens);
+    free(sequence->biases);
     free(sequence->heard);
     free(sequence->pages);
     free(sequence);
@@ -109,6 +130,9 @@ static void describe_pick(const gl_sequence *sequence, gl_sampling_message *samp
     sampling->n_seen_tokens = sampling->n_seen_generated = sequence->seen_count;
     sampling->seen_tokens = sequence->seen;
     sampling->seen_generated = sequence->seen_generated;
+    sampling->n_biased_tokens = sampling->n_biases = sequence->bias_count;
+    sampling->biased_tokens = sequence->biased_tokens;
+    sampling->biases = sequence->biases;
     sampling->top_logprobs = alternatives(request->logprobs);
 }
 
@@ -213,6 +237,8 @@ static void append_pick(gl_sequence *sequence, gl_answers *answers) {
     sequence->tokens[sequence->length++] = pick.token;
     if (sequence->seen)
         note_pick(sequence, pick.token);
+    if (sequence->bias_count > 0)
+        choose_biases(sequence);
 
     gl_update update = {.generated = &pick};
     bool stop_token = is_stop_token(request, pick.token);

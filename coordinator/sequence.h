@@ -40,6 +40,11 @@ typedef struct gl_sequence {
     uint32_t *seen_generated;
     uint32_t seen_count;
 
+    /* What the request's logit rules come to for the next token. */
+    uint32_t bias_count;
+    int32_t *biased_tokens;
+    float *biases;
+
     /* Of a clip, so far; see clip.h. */
     gl_emission *heard;
     uint32_t heard_count;

@@ -11,8 +11,9 @@ static bool has_room_for(const gl_scheduler_config *config, const gl_lane_steps 
                          const gl_sequence *sequence) {
     return steps->message.n_spans < config->max_sequences &&
            steps->rows < config->max_batch_tokens &&
-           (!config->max_seen_tokens ||
-            steps->seen_tokens + sequence->seen_count <= config->max_seen_tokens);
+           (!config->max_seen_tokens || steps->seen_tokens == 0 ||
+            steps->seen_tokens + sequence->seen_count + sequence->bias_count <=
+                config->max_seen_tokens);
 }
 
 static const gl_span_message *add_span(const gl_scheduler_config *config, gl_lane_state *state,

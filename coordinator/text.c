@@ -1,19 +1,30 @@
 #include "coordinator/text.h"
 
+#include <stdlib.h>
 #include <string.h>
 #include <utf8proc.h>
 
 #include "base/memory.h"
 
-void gl_text_append(gl_text_buffer *buffer, gl_text text) {
-    if (buffer->size + text.size >= buffer->capacity) {
-        buffer->capacity = 2 * (buffer->size + text.size) + 16;
+/* Returns where the new bytes go. */
+static char *extend(gl_text_buffer *buffer, size_t size) {
+    if (buffer->size + size >= buffer->capacity) {
+        buffer->capacity = 2 * (buffer->size + size) + 16;
         buffer->bytes = gl_resize(buffer->bytes, buffer->capacity, 1);
     }
-    if (text.size)
-        memcpy(buffer->bytes + buffer->size, text.bytes, text.size);
-    buffer->size += text.size;
+    buffer->size += size;
     buffer->bytes[buffer->size] = '\0';
+    return buffer->bytes + buffer->size - size;
+}
+
+void gl_text_append(gl_text_buffer *buffer, gl_text text) {
+    char *end = extend(buffer, text.size);
+    if (text.size)
+        memcpy(end, text.bytes, text.size);
+}
+
+void gl_text_append_copies(gl_text_buffer *buffer, char byte, size_t count) {
+    memset(extend(buffer, count), byte, count);
 }
 
 void gl_text_append_character(gl_text_buffer *buffer, int32_t code_point) {
@@ -32,12 +43,40 @@ int32_t gl_text_next(gl_text text, size_t *offset) {
     return code_point;
 }
 
+size_t gl_text_ascii_size(gl_text text) {
+    size_t size = 0;
+    for (uint64_t eight; size + sizeof eight <= text.size; size += sizeof eight) {
+        memcpy(&eight, text.bytes + size, sizeof eight);
+        if (eight & 0x8080808080808080)
+            break;
+    }
+    while (size < text.size && (uint8_t)text.bytes[size] < 0x80)
+        size++;
+    return size;
+}
+
+size_t gl_text_valid_size(gl_text text) {
+    size_t size = 0;
+    while (size < text.size)
+        if ((uint8_t)text.bytes[size] < 0x80)
+            size += gl_text_ascii_size(gl_text_slice(text, size, text.size));
+        else if (gl_text_next(text, &size) < 0)
+            break;
+    return size;
+}
+
 int32_t gl_text_previous(gl_text text, size_t *offset) {
     do
         --*offset;
     while ((text.bytes[*offset] & 0xC0) == 0x80);
     size_t start = *offset;
     return gl_text_next(text, &start);
+}
+
+void gl_traced_text_clear(gl_traced_text *traced) {
+    free(traced->text.bytes);
+    free(traced->origins.bytes);
+    *traced = (gl_traced_text){0};
 }
 
 void gl_int_list_add(gl_int_list *list, int32_t value) {

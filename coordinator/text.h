@@ -22,6 +22,18 @@ typedef struct {
     size_t count, capacity;
 } gl_int_list;
 
+/* Who wrote a byte of a prompt that a chat template made. They are bits, so that sets are masks. */
+enum {
+    GL_FROM_TEMPLATE = 0,
+    GL_FROM_ASSISTANT = 1, /* or the system turn */
+    GL_FROM_USER = 2,      /* or a tool, or a variable */
+};
+
+/* Text, and one of those for each of its bytes. Starts zeroed, and grows. */
+typedef struct {
+    gl_text_buffer text, origins;
+} gl_traced_text;
+
 static inline gl_text gl_text_slice(gl_text text, size_t start, size_t end) {
     return (gl_text){text.bytes + start, end - start};
 }
@@ -36,11 +48,17 @@ static inline gl_text gl_text_of_string(const char *string) {
 
 /* Also keeps a NUL after the buffer's last byte. */
 void gl_text_append(gl_text_buffer *buffer, gl_text text);
+void gl_text_append_copies(gl_text_buffer *buffer, char byte, size_t count);
 void gl_text_append_character(gl_text_buffer *buffer, int32_t code_point);
 /* Returns the character at *offset and steps over it. Invalid UTF-8 gives -1 and no step. */
 int32_t gl_text_next(gl_text text, size_t *offset);
+/* The size of the longest start of the text that is valid UTF-8. */
+size_t gl_text_valid_size(gl_text text);
+/* The same for ASCII. */
+size_t gl_text_ascii_size(gl_text text);
 /* Returns the character before *offset and steps back over it. The text must be valid UTF-8. */
 int32_t gl_text_previous(gl_text text, size_t *offset);
+void gl_traced_text_clear(gl_traced_text *traced);
 void gl_int_list_add(gl_int_list *list, int32_t value);
 
 #endif

@@ -9,17 +9,23 @@
 typedef struct {
     char *bytes;
     size_t size;
-    size_t matched;   /* the longest start of the string that ends the text so far */
-    size_t *fallback; /* for each value of `matched`, the next shorter one that also fits */
+    size_t matched;     /* the longest start of the string that ends the text so far */
+    uint32_t *fallback; /* for each value of `matched`, the next shorter one that also fits */
+    /* A ring with the stream's `total` before each of the last `size` bytes that it was fed. The
+     * bytes of a hidden token are fed to it without being part of the text. */
+    uint32_t *places;
+    size_t next_place;
 } stop_string;
 
 struct gl_text_stream {
     const gl_tokenizer *tokenizer;
     stop_string *stops;
     size_t stop_count;
-    bool stopped;
+    bool stopped, keeps_special_tokens;
     char partial[4]; /* the start of a character */
     size_t partial_size;
+    uint32_t total;     /* the bytes of text so far, which may wrap */
+    uint32_t unchecked; /* the tokens that have yet to pass before stop strings count */
     gl_text_buffer held, piece;
 };
 
@@ -29,11 +35,36 @@ static size_t advance(const stop_string *stop, size_t matched, char byte) {
     return matched + (stop->bytes[matched] == byte);
 }
 
-/* The table is eight times the string, so a request that only waits goes without. */
-static void make_fallback(stop_string *stop) {
-    stop->fallback = gl_alloc(stop->size, sizeof *stop->fallback);
-    for (size_t length = 2; length < stop->size; length++)
-        stop->fallback[length] = advance(stop, stop->fallback[length - 1], stop->bytes[length - 1]);
+/* The tables are eight times the string, so a request that only waits goes without. */
+static void make_tables(stop_string *stop) {
+    stop->fallback = gl_alloc(2 * stop->size + 1, sizeof *stop->fallback);
+    stop->places = stop->fallback + stop->size + 1;
+    for (size_t length = 2; length <= stop->size; length++)
+        stop->fallback[length] =
+            (uint32_t)advance(stop, stop->fallback[length - 1], stop->bytes[length - 1]);
+}
+
+/* Returns whether the string is now complete. */
+static bool feed(const gl_text_stream *stream, stop_string *stop, gl_text text) {
+    if (!stop->fallback)
+        make_tables(stop);
+    for (size_t i = 0; i < text.size && stop->matched < stop->size; i++) {
+        stop->places[stop->next_place++] = stream->total;
+        if (stop->next_place == stop->size)
+            stop->next_place = 0;
+        stop->matched = advance(stop, stop->matched, text.bytes[i]);
+        if (stop->matched == stop->size && stream->unchecked > 0)
+            stop->matched = stop->fallback[stop->size];
+    }
+    return stop->matched == stop->size;
+}
+
+/* How much of the end of the text the string has matched. */
+static size_t matched_text(const gl_text_stream *stream, const stop_string *stop) {
+    if (stop->matched == 0)
+        return 0;
+    size_t start = stop->next_place + (stop->next_place < stop->matched ? stop->size : 0);
+    return stream->total - stop->places[start - stop->matched];
 }
 
 gl_text_stream *gl_text_stream_create(const gl_tokenizer *tokenizer, char *const *stops,
@@ -46,6 +77,12 @@ gl_text_stream *gl_text_stream_create(const gl_tokenizer *tokenizer, char *const
             stream->stops[stream->stop_count++] =
                 (stop_string){.bytes = gl_format("%s", stops[i]), .size = strlen(stops[i])};
     return stream;
+}
+
+void gl_text_stream_configure(gl_text_stream *stream, bool keeps_special_tokens,
+                              uint32_t min_tokens) {
+    stream->keeps_special_tokens = keeps_special_tokens;
+    stream->unchecked = min_tokens;
 }
 
 void gl_text_stream_destroy(gl_text_stream *stream) {
@@ -61,22 +98,35 @@ void gl_text_stream_destroy(gl_text_stream *stream) {
     free(stream);
 }
 
+static void drop_longest_match(gl_text_stream *stream) {
+    size_t longest = 0;
+    for (stop_string *stop = stream->stops; stop < stream->stops + stream->stop_count; stop++)
+        if (stop->matched == stop->size)
+            longest = GL_MAX(longest, matched_text(stream, stop));
+    stream->held.size -= longest;
+}
+
 static void add_character(gl_text_stream *stream, gl_text character) {
     stream->partial_size = 0;
     if (stream->stopped)
         return;
+    for (size_t i = 0; i < stream->stop_count; i++)
+        stream->stopped |= feed(stream, &stream->stops[i], character);
     gl_text_append(&stream->held, character);
-    size_t longest = 0;
-    for (stop_string *stop = stream->stops; stop < stream->stops + stream->stop_count; stop++) {
-        if (!stop->fallback)
-            make_fallback(stop);
-        for (size_t i = 0; i < character.size && stop->matched < stop->size; i++)
-            stop->matched = advance(stop, stop->matched, character.bytes[i]);
-        if (stop->matched == stop->size)
-            longest = GL_MAX(longest, stop->size);
-    }
-    stream->held.size -= longest;
-    stream->stopped = longest > 0;
+    stream->total += (uint32_t)character.size;
+    if (stream->stopped)
+        drop_longest_match(stream);
+}
+
+/* Otherwise a short stop string, such as "end", would match where the reader sees nothing. */
+static void add_hidden_token(gl_text_stream *stream, gl_text token) {
+    if (stream->stopped)
+        return;
+    for (stop_string *stop = stream->stops; stop < stream->stops + stream->stop_count; stop++)
+        if (memmem(stop->bytes, stop->size, token.bytes, token.size))
+            stream->stopped |= feed(stream, stop, token);
+    if (stream->stopped)
+        drop_longest_match(stream);
 }
 
 static void add_replacement(gl_text_stream *stream) {
@@ -137,13 +187,21 @@ static bool is_ascii(gl_text text) {
 
 gl_text gl_text_stream_push(gl_text_stream *stream, int32_t id) {
     gl_text token = stream->tokenizer ? gl_tokenizer_token(stream->tokenizer, id) : (gl_text){0};
+    if (token.size == 0 && stream->tokenizer) {
+        gl_text special = gl_tokenizer_special_token(stream->tokenizer, id);
+        if (stream->keeps_special_tokens)
+            token = special;
+        else if (special.size > 0)
+            add_hidden_token(stream, special);
+    }
     if (stream->stop_count + stream->partial_size == 0 && token.size > 0 && is_ascii(token))
         return set_piece(stream, token);
     for (size_t i = 0; i < token.size; i++)
         add_byte(stream, token.bytes[i]);
+    stream->unchecked -= stream->unchecked > 0;
     size_t kept = 0;
     for (size_t i = 0; i < stream->stop_count && !stream->stopped; i++)
-        kept = GL_MAX(kept, stream->stops[i].matched);
+        kept = GL_MAX(kept, matched_text(stream, &stream->stops[i]));
     return release(stream, kept);
 }
 

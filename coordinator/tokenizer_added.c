@@ -9,6 +9,8 @@
 void gl_added_tokens_add(gl_added_tokens *set, gl_added_token token) {
     set->tokens = gl_resize(set->tokens, set->count + 1, sizeof token);
     set->tokens[set->count++] = token;
+    set->starts[(uint8_t)token.content.bytes[0]] = true;
+    set->has_control |= token.text_origins != 0;
 }
 
 static int compare_content(const void *left, const void *right) {
@@ -33,7 +35,8 @@ void gl_added_tokens_clear(gl_added_tokens *set) {
 uint64_t gl_added_tokens_digest(uint64_t digest, const gl_added_tokens *set) {
     for (size_t i = 0; i < set->count; i++) {
         const gl_added_token *token = &set->tokens[i];
-        int32_t traits[] = {token->id, token->single_word, token->lstrip, token->rstrip};
+        int32_t traits[] = {token->id, token->single_word, token->lstrip, token->rstrip,
+                            token->text_origins};
         digest = gl_digest_bytes(digest, token->content.bytes, token->content.size);
         digest = gl_digest_bytes(digest, traits, sizeof traits);
     }
@@ -54,15 +57,19 @@ static size_t first_from(const gl_added_tokens *set, size_t low, size_t high, si
 }
 
 /* The longest token that `text` starts with. [low, high) agree with it on `depth` bytes. */
-static const gl_added_token *longest_prefix(const gl_added_tokens *set, gl_text text) {
+static const gl_added_token *longest_prefix(const gl_added_tokens *set, gl_text text,
+                                            const char *origins) {
     const gl_added_token *longest = NULL;
+    int writers = 0;
     size_t low = 0, high = set->count;
     for (size_t depth = 0; depth < text.size && low < high; depth++) {
         uint8_t byte = text.bytes[depth];
         low = first_from(set, low, high, depth, byte);
         high = first_from(set, low, high, depth, byte + 1);
-        while (low < high && set->tokens[low].content.size == depth + 1)
-            longest = &set->tokens[low++];
+        writers |= origins ? origins[depth] : 0;
+        for (; low < high && set->tokens[low].content.size == depth + 1; low++)
+            if (!(set->tokens[low].text_origins & writers))
+                longest = &set->tokens[low];
     }
     return longest;
 }
@@ -97,11 +104,18 @@ static size_t after_spaces(gl_text text, size_t end) {
     return end;
 }
 
-gl_status gl_added_tokens_cut(const gl_added_tokens *set, gl_text text, gl_int_list *ids,
-                              gl_piece_sink sink, void *context, gl_error *err) {
+gl_status gl_added_tokens_cut(const gl_added_tokens *set, gl_text text, const char *origins,
+                              gl_encoding *encoding, gl_piece_sink sink, void *context,
+                              gl_error *err) {
     size_t done = 0;
-    for (size_t at = 0; at < text.size;) {
-        const gl_added_token *token = longest_prefix(set, gl_text_slice(text, at, text.size));
+    for (size_t at = 0; at < text.size && set->count > 0;) {
+        if (!set->starts[(uint8_t)text.bytes[at]]) {
+            at++;
+            continue;
+        }
+        GL_TRY(gl_encoding_check(encoding, err));
+        const gl_added_token *token =
+            longest_prefix(set, gl_text_slice(text, at, text.size), origins ? origins + at : NULL);
         size_t start = at;
         at += token ? token->content.size : 1;
         if (!token || (token->single_word && !stands_alone(text, start, at)))
@@ -110,7 +124,7 @@ gl_status gl_added_tokens_cut(const gl_added_tokens *set, gl_text text, gl_int_l
             start = before_spaces(text, start, done);
         if (done < start)
             GL_TRY(sink(context, gl_text_slice(text, done, start), err));
-        gl_int_list_add(ids, token->id);
+        gl_int_list_add(&encoding->ids, token->id);
         done = token->rstrip ? after_spaces(text, GL_MAX(at, done)) : at;
     }
     return done < text.size ? sink(context, gl_text_slice(text, done, text.size), err) : GL_OK;

@@ -6,6 +6,9 @@
 #include "base/random.h"
 #include "coordinator/tokenizer_parts.h"
 
+/* In letters, of which a word has one for each byte. */
+enum { WINDOW = 1 << 14, OVERLAP = 1 << 11 };
+
 typedef struct {
     int32_t left, right, merged;
     uint32_t rank; /* from 1; 0 marks a free slot */
@@ -157,6 +160,7 @@ uint64_t gl_bpe_digest(uint64_t digest, const gl_bpe *bpe) {
 /* A word is a linked list of symbols. A symbol that merged into its left neighbour has id -1. */
 typedef struct {
     int32_t id, previous, next;
+    int32_t letter; /* the id that it had before any merge */
 } symbol;
 
 typedef struct {
@@ -209,7 +213,7 @@ static void merge_all(word_state *word) {
         if (!entry || entry->rank != best >> 32)
             continue;
         symbol *left = &word->symbols[position], *right = &word->symbols[left->next];
-        *left = (symbol){entry->merged, left->previous, right->next};
+        *left = (symbol){entry->merged, left->previous, right->next, left->letter};
         right->id = -1;
         if (left->next < word->count)
             word->symbols[left->next].previous = position;
@@ -218,36 +222,70 @@ static void merge_all(word_state *word) {
     }
 }
 
-static void spell(word_state *word, gl_text text) {
+static void add_letter(word_state *word, int32_t id) {
+    word->symbols[word->count] = (symbol){id, word->count - 1, word->count + 1, id};
+    word->count++;
+}
+
+/* Spells the text from `at` until the window is full, and returns how far that got. */
+static size_t spell(word_state *word, gl_text text, size_t at) {
     const gl_bpe *bpe = word->bpe;
-    bool after_unknown = false;
-    for (size_t i = 0; i < text.size; i++) {
-        int32_t id = bpe->byte_ids[(uint8_t)text.bytes[i]];
-        bool unknown = id < 0;
-        if (unknown && !(after_unknown && bpe->fuse_unknown))
+    for (; at < text.size && word->count < WINDOW; at++) {
+        int32_t id = bpe->byte_ids[(uint8_t)text.bytes[at]];
+        if (id < 0 && (!bpe->fuse_unknown || at == 0 || gl_bpe_has_byte(bpe, text.bytes[at - 1])))
             id = bpe->unknown_id;
-        after_unknown = unknown;
-        if (id >= 0) {
-            word->symbols[word->count] = (symbol){id, word->count - 1, word->count + 1};
-            word->count++;
+        if (id >= 0)
+            add_letter(word, id);
+    }
+    return at;
+}
+
+/* A long word is merged a window at a time. A window's last tokens may depend on what follows, so
+ * the next one starts with the last token that is kept, and must find that token again. Then every
+ * two neighbours are tokens that no merge crosses, which only the whole word's tokens are. */
+static gl_status merge_windows(word_state *word, gl_text text, gl_encoding *encoding,
+                               gl_error *err) {
+    gl_int_list *ids = &encoding->ids;
+    bool continues = false;
+    for (size_t at = 0;; continues = true) {
+        at = spell(word, text, at);
+        merge_all(word);
+        int32_t count = word->count, end = at < text.size ? WINDOW - OVERLAP : count, last = 0;
+        if (continues && (ids->items[--ids->count] != word->symbols[0].id ||
+                          (at < text.size && word->symbols[0].next >= end)))
+            return gl_fail(
+                err, GL_INVALID_ARGUMENT,
+                "the text has a word of %zu bytes, which is too long for this vocabulary",
+                text.size);
+        for (int32_t position = 0; position < end; position = word->symbols[position].next) {
+            gl_int_list_add(ids, word->symbols[position].id);
+            last = position;
         }
+        GL_TRY(gl_encoding_check(encoding, err));
+        if (at == text.size)
+            return GL_OK;
+        for (word->count = 0; last < count; last++)
+            add_letter(word, word->symbols[last].letter);
     }
 }
 
-void gl_bpe_encode(const gl_bpe *bpe, gl_text word, gl_int_list *ids) {
-    int32_t whole = bpe->ignore_merges ? id_of_bytes(bpe, word) : -1;
+gl_status gl_bpe_encode(const gl_bpe *bpe, gl_text word, gl_encoding *encoding, gl_error *err) {
+    int32_t whole = bpe->ignore_merges && word.size <= WINDOW ? id_of_bytes(bpe, word) : -1;
     if (whole >= 0) {
-        gl_int_list_add(ids, whole);
-        return;
+        gl_int_list_add(&encoding->ids, whole);
+        return gl_encoding_check(encoding, err);
     }
     /* A merge pops one entry and offers two, so the heap never holds more than twice the word. */
+    size_t most = GL_MIN(word.size, WINDOW);
     word_state state = {.bpe = bpe,
-                        .symbols = gl_resize(NULL, word.size, sizeof(symbol)),
-                        .heap = gl_resize(NULL, 2 * word.size, sizeof(uint64_t))};
-    spell(&state, word);
-    merge_all(&state);
-    for (int32_t at = 0; at < state.count; at = state.symbols[at].next)
-        gl_int_list_add(ids, state.symbols[at].id);
+                        .symbols = gl_resize(NULL, most, sizeof(symbol)),
+                        .heap = gl_resize(NULL, 2 * most, sizeof(uint64_t))};
+    gl_status status = merge_windows(&state, word, encoding, err);
     free(state.symbols);
     free(state.heap);
+    return status;
+}
+
+bool gl_bpe_has_byte(const gl_bpe *bpe, uint8_t byte) {
+    return bpe->byte_ids[byte] >= 0;
 }

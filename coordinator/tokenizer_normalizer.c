@@ -6,6 +6,9 @@
 #include "base/memory.h"
 #include "coordinator/tokenizer_parts.h"
 
+/* Text is taken a piece at a time, since its characters take four bytes each on the way. */
+enum { PIECE_BYTES = 1 << 14, MAX_RESULT_BYTES = 64 << 20, LONGEST_DECOMPOSITION = 18 };
+
 static const struct {
     const char *type;
     utf8proc_option_t form; /* 0 for Lowercase */
@@ -56,14 +59,15 @@ uint64_t gl_normalizer_digest(uint64_t digest, const gl_normalizer *normalizer) 
 }
 
 static gl_int_list expand(gl_text text, utf8proc_option_t form) {
-    enum { LONGEST = 18, I_WITH_DOT = 0x130, COMBINING_DOT = 0x307 };
+    enum { I_WITH_DOT = 0x130, COMBINING_DOT = 0x307 };
     gl_int_list characters = {0};
     for (size_t at = 0; at < text.size;) {
         int32_t c = gl_text_next(text, &at);
-        int32_t parts[LONGEST] = {utf8proc_tolower(c), COMBINING_DOT};
+        int32_t parts[LONGEST_DECOMPOSITION] = {utf8proc_tolower(c), COMBINING_DOT};
         utf8proc_ssize_t count =
-            form ? utf8proc_decompose_char(c, parts, LONGEST, form, NULL) : 1 + (c == I_WITH_DOT);
-        for (utf8proc_ssize_t i = 0; i < GL_MIN(count, LONGEST); i++)
+            form ? utf8proc_decompose_char(c, parts, LONGEST_DECOMPOSITION, form, NULL)
+                 : 1 + (c == I_WITH_DOT);
+        for (utf8proc_ssize_t i = 0; i < GL_MIN(count, LONGEST_DECOMPOSITION); i++)
             gl_int_list_add(&characters, parts[i]);
     }
     return characters;
@@ -107,17 +111,69 @@ static void append_composed(gl_text_buffer *out, gl_int_list *characters, utf8pr
     }
 }
 
-gl_text_buffer gl_normalize(const gl_normalizer *normalizer, gl_text text) {
-    gl_text_buffer out = {0};
-    gl_text_append(&out, text);
-    for (size_t i = 0; i < normalizer->forms.count; i++) {
-        utf8proc_option_t form = normalizer->forms.items[i];
-        gl_int_list characters = expand(gl_text_of(&out), form);
+/* Whether no form joins a character to those before it, or moves it among them. Beyond marks, only
+ * Hangul's vowels and finals are joined, and some letters of the scripts from U+10000. */
+static bool starts_afresh(int32_t c) {
+    int32_t parts[LONGEST_DECOMPOSITION] = {c};
+    utf8proc_decompose_char(c, parts, LONGEST_DECOMPOSITION, UTF8PROC_DECOMPOSE | UTF8PROC_COMPAT,
+                            NULL);
+    c = parts[0];
+    return utf8proc_category_string(c)[0] != 'M' && !(c >= 0x1160 && c < 0x1200) &&
+           !(c >= 0x10000 && c < 0x1F000);
+}
+
+static size_t first_piece_size(gl_text text) {
+    size_t size = GL_MIN(text.size, PIECE_BYTES);
+    while (size < text.size && (text.bytes[size] & 0xC0) == 0x80)
+        size++;
+    for (size_t next = size; size < text.size && !starts_afresh(gl_text_next(text, &next));)
+        size = next;
+    return size;
+}
+
+static gl_status apply_form(utf8proc_option_t form, gl_text text, gl_text_buffer *out,
+                            gl_error *err) {
+    for (size_t size; text.size > 0; text = gl_text_slice(text, size, text.size)) {
+        size = first_piece_size(text);
+        gl_text piece = gl_text_slice(text, 0, size);
+        if (form && gl_text_ascii_size(piece) == size) {
+            gl_text_append(out, piece);
+            continue;
+        }
+        gl_int_list characters = expand(piece, form);
         if (form)
             order_marks(&characters);
-        out.size = 0;
-        append_composed(&out, &characters, form);
+        append_composed(out, &characters, form);
         free(characters.items);
+        if (out->size > MAX_RESULT_BYTES)
+            return gl_fail(err, GL_INVALID_ARGUMENT, "the text is over %d bytes once normalised",
+                           MAX_RESULT_BYTES);
     }
-    return out;
+    return GL_OK;
+}
+
+gl_status gl_normalize(const gl_normalizer *normalizer, gl_text text, gl_text_buffer *out,
+                       gl_error *err) {
+    size_t count = normalizer->forms.count;
+    if (count == 0)
+        gl_text_append(out, text);
+    gl_text_buffer before = {0};
+    gl_status status = GL_OK;
+    for (size_t i = 0; i < count && status == GL_OK; i++) {
+        gl_text_buffer after = {0};
+        status = apply_form(normalizer->forms.items[i], text, i + 1 == count ? out : &after, err);
+        free(before.bytes);
+        before = after;
+        text = gl_text_of(&before);
+    }
+    free(before.bytes);
+    return status;
+}
+
+/* At worst, three characters of four bytes each become one of two bytes. */
+uint64_t gl_normalizer_shrinkage(const gl_normalizer *normalizer) {
+    uint64_t ratio = 1;
+    for (size_t i = 0; i < normalizer->forms.count; i++)
+        ratio = GL_MIN(6 * ratio, UINT32_MAX);
+    return ratio;
 }

@@ -36,7 +36,6 @@ struct gl_splitter {
     step *steps;
     size_t count;
     bool byte_level;
-    pcre2_match_context *limits;
 };
 
 static void append_string(gl_text_buffer *buffer, const char *string) {
@@ -164,9 +163,6 @@ gl_status gl_splitter_read(const json_t *json, gl_splitter **out, gl_error *err)
         GL_TRY(read_steps(splitter, json, err));
     if (!splitter->byte_level)
         return gl_fail(err, GL_UNIMPLEMENTED, "the pre_tokenizer must end with ByteLevel");
-    splitter->limits = pcre2_match_context_create(NULL);
-    if (splitter->limits) /* the default would refuse a run of ten million spaces */
-        pcre2_set_match_limit(splitter->limits, UINT32_MAX);
     return GL_OK;
 }
 
@@ -175,7 +171,6 @@ void gl_splitter_destroy(gl_splitter *splitter) {
         return;
     for (size_t i = 0; i < splitter->count; i++)
         pcre2_code_free(splitter->steps[i].pattern);
-    pcre2_match_context_free(splitter->limits);
     free(splitter->steps);
     free(splitter);
 }
@@ -189,10 +184,18 @@ uint64_t gl_splitter_digest(uint64_t digest, const gl_splitter *splitter) {
     return digest;
 }
 
+bool gl_splitter_drops_text(const gl_splitter *splitter) {
+    bool drops = false;
+    for (size_t i = 0; i < splitter->count; i++)
+        drops |= splitter->steps[i].behavior->drops_matches;
+    return drops;
+}
+
 /* One call of gl_split. */
 typedef struct {
     const gl_splitter *splitter;
     pcre2_match_data *match;
+    pcre2_match_context *limits;
     gl_piece_sink sink;
     void *context;
 } job;
@@ -231,7 +234,7 @@ static gl_status split_text(const job *work, const step *current, gl_text text, 
     for (uint32_t options = PCRE2_NO_UTF_CHECK; current->pattern && at.end < text.size;
          options |= PCRE2_NOTEMPTY_ATSTART) {
         int found = pcre2_match(current->pattern, (PCRE2_SPTR)text.bytes, text.size, at.end,
-                                options, work->match, work->splitter->limits);
+                                options, work->match, work->limits);
         if (found == PCRE2_ERROR_NOMATCH)
             break;
         if (found < 0)
@@ -262,8 +265,15 @@ static gl_status run_step(const job *work, const step *current, gl_text text, gl
 
 gl_status gl_split(const gl_splitter *splitter, gl_text text, gl_piece_sink sink, void *context,
                    gl_error *err) {
-    job work = {splitter, pcre2_match_data_create(1, NULL), sink, context};
+    enum { LEAST_STEPS = 1 << 20, STEPS_PER_BYTE = 16 };
+    job work = {splitter, pcre2_match_data_create(1, NULL), pcre2_match_context_create(NULL), sink,
+                context};
+    /* A match may go over a long run several times, but may not backtrack without end. */
+    if (work.limits)
+        pcre2_set_match_limit(
+            work.limits, (uint32_t)GL_MIN(LEAST_STEPS + STEPS_PER_BYTE * text.size, UINT32_MAX));
     gl_status status = run_step(&work, splitter->steps, text, err);
     pcre2_match_data_free(work.match);
+    pcre2_match_context_free(work.limits);
     return status;
 }

@@ -1,4 +1,4 @@
-/* unknown_field.h: refuses a field by name, and suggests the one that was meant. */
+/* unknown_field.h: refuses a field by name, and suggests one only if it surely means the same. */
 #ifndef GL_UNKNOWN_FIELD_H
 #define GL_UNKNOWN_FIELD_H
 #include <protobuf-c/protobuf-c.h>

@@ -184,9 +184,18 @@ typedef struct {
     uint32_t generated; /* times in the output; 0 for a token seen only in the prompt */
 } gl_seen_token;
 
+typedef struct {
+    int32_t token;
+    float bias; /* -infinity forbids the token */
+} gl_token_bias;
+
+/* The most tokens of one row that may have a bias. */
+enum { GL_MAX_BIASES = 1 << 14 };
+
 /* How to pick one row's token, in this order:
- * 1. A seen token's logit is divided by repetition_penalty if positive, else multiplied. If it was
- *    generated, it then loses presence_penalty + generated * frequency_penalty.
+ * 1. Biases are added. Then a seen token's logit is divided by repetition_penalty if positive, else
+ *    multiplied. If it was generated, it then loses presence_penalty + generated *
+ * frequency_penalty.
  * 2. Temperature 0 takes the largest logit, and the lowest id on a tie.
  * 3. Otherwise a token has the integer mass floor(2^32 * exp((logit - largest) / temperature)).
  *    min_p drops masses under min_p * 2^32. top_k keeps logits no less than the k-th largest.
@@ -200,9 +209,10 @@ typedef struct {
     float repetition_penalty, presence_penalty, frequency_penalty;
     uint32_t seen_start, seen_count; /* in `seen`; the tokens are distinct */
     uint32_t top_logprobs;
+    uint32_t bias_start, bias_count; /* in `biases`; the tokens are distinct */
 } gl_sampling;
 
-/* Log-probabilities are those of the logits as given, before penalties and temperature.
+/* Log-probabilities are those of the logits as given, before biases, penalties and temperature.
  * Tokens stay in range even if the logits are NaN; `logprob` is then NaN. */
 typedef struct {
     int32_t token;
@@ -217,6 +227,7 @@ typedef struct {
     const gl_sampling *sampling; /* top_logprobs <= vocab */
     const gl_seen_token *seen;
     uint32_t rows, vocab;
+    const gl_token_bias *biases;
 } gl_sample_op;
 
 #endif

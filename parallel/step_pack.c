@@ -11,7 +11,7 @@ typedef Gramline__Control__Lane lane_message;
 typedef Gramline__Control__Span span_message;
 typedef Gramline__Control__Sampling sampling_message;
 
-enum { SPAN_FIELDS = 22 }; /* itself, its own and those of its Sampling, besides snapshots */
+enum { SPAN_FIELDS = 24 }; /* itself, its own and those of its Sampling, besides snapshots */
 
 static uint8_t *put_list(uint8_t *at, int field, const void *items, size_t count) {
     return gl_wire_bytes(at, field, items, count * sizeof(int32_t));
@@ -37,6 +37,8 @@ static uint8_t *put_sampling(uint8_t *at, const sampling_message *sampling) {
     at = put_list(at, 9, sampling->seen_tokens, sampling->n_seen_tokens);
     at = put_list(at, 10, sampling->seen_generated, sampling->n_seen_generated);
     at = gl_wire_number(at, 11, sampling->top_logprobs);
+    at = put_list(at, 12, sampling->biased_tokens, sampling->n_biased_tokens);
+    at = put_list(at, 13, sampling->biases, sampling->n_biases);
     gl_wire_close(body, (size_t)(at - body));
     return at;
 }
@@ -77,7 +79,8 @@ static size_t most_lane_bytes(const lane_message *lane) {
         fields += SPAN_FIELDS + 3 * span->n_snapshots;
         items += span->n_tokens + span->n_history + span->n_pages + span->n_targets;
         if (span->sampling)
-            items += span->sampling->n_seen_tokens + span->sampling->n_seen_generated;
+            items += span->sampling->n_seen_tokens + span->sampling->n_seen_generated +
+                     span->sampling->n_biased_tokens + span->sampling->n_biases;
     }
     return fields * GL_WIRE_FIELD_BYTES + items * sizeof(int32_t);
 }

@@ -11,6 +11,7 @@
 
 typedef Gramline__V1__GenerateRequest gl_api_batch;
 typedef Gramline__V1__Request gl_api_request;
+typedef Gramline__V1__Request__LogitBiasEntry gl_api_bias;
 typedef Gramline__V1__GenerateResponse gl_api_response;
 typedef Gramline__V1__Update gl_api_update;
 

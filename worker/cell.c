@@ -58,7 +58,9 @@ static bool sampling_is_sound(const gl_cell *cell, const Gramline__Control__Samp
     return sampling->top_logprobs <= GL_MIN(vocab, GL_MAX_TOP_LOGPROBS) &&
            sampling->n_seen_tokens == sampling->n_seen_generated &&
            sampling->n_seen_tokens <= GL_MIN(vocab, cell->setup->max_context) &&
-           in_vocabulary(sampling->seen_tokens, sampling->n_seen_tokens, vocab);
+           in_vocabulary(sampling->seen_tokens, sampling->n_seen_tokens, vocab) &&
+           sampling->n_biased_tokens == sampling->n_biases &&
+           in_vocabulary(sampling->biased_tokens, sampling->n_biases, vocab);
 }
 
 static bool span_is_sound(const gl_cell *cell, const gl_span_message *span, bool own) {
@@ -76,9 +78,13 @@ static bool span_is_sound(const gl_cell *cell, const gl_span_message *span, bool
            (!span->sampling || sampling_is_sound(cell, span->sampling));
 }
 
+/* A lone sequence is scheduled even if its biases take it beyond what a step's sequences share. */
 uint64_t gl_cell_most_seen_tokens(const gl_cell *cell) {
-    return gl_most_seen_tokens(&cell->model->info, cell->setup->max_sequences,
-                               cell->setup->max_context);
+    const gl_model_info *info = &cell->model->info;
+    uint32_t context = cell->setup->max_context;
+    uint64_t shared = gl_most_seen_tokens(info, cell->setup->max_sequences, context);
+    uint64_t lone = gl_most_seen_tokens(info, 1, context) + GL_MIN(info->vocab, GL_MAX_BIASES);
+    return GL_MAX(shared, lone);
 }
 
 gl_status gl_cell_check_step(const gl_cell *cell, const gl_step_message *step, gl_error *err) {
@@ -93,7 +99,7 @@ gl_status gl_cell_check_step(const gl_cell *cell, const gl_step_message *step, g
             if (!span_is_sound(cell, span, i == cell->plan.lane))
                 return gl_fail(err, GL_INTERNAL, "span %zu of a step's lane %zu is invalid", j, i);
             rows += span->n_tokens;
-            seen += span->sampling ? span->sampling->n_seen_tokens : 0;
+            seen += span->sampling ? span->sampling->n_seen_tokens + span->sampling->n_biases : 0;
         }
         if (rows > cell->plan.rows || lane->n_spans > cell->setup->max_sequences ||
             seen > gl_cell_most_seen_tokens(cell))

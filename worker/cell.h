@@ -28,6 +28,7 @@ typedef struct {
 
 /* Fills `plan` and `tables` from the rest, and fails if Setup is inconsistent. */
 gl_status gl_cell_plan(gl_cell *cell, gl_error *err);
+/* The seen tokens and the biases that one step may have. */
 uint64_t gl_cell_most_seen_tokens(const gl_cell *cell);
 /* Fails unless every lane fits the buffers, and every token is in the vocabulary. */
 gl_status gl_cell_check_step(const gl_cell *cell, const gl_step_message *step, gl_error *err);

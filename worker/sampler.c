@@ -38,7 +38,8 @@ void gl_sampler_queue(gl_sampler *sampler, const void *stage, const gl_step_inpu
                                        .sampling = input->device.sampling + first,
                                        .seen = input->device.lists,
                                        .rows = count,
-                                       .vocab = model->info.vocab});
+                                       .vocab = model->info.vocab,
+                                       .biases = input->device.lists});
     }
     if (samples > 0)
         device->download(device, GL_STREAM_MAIN, sampler->pinned, sampler->on_device,

@@ -1,10 +1,13 @@
 #include "worker/step_input.h"
 
+#include <assert.h>
 #include <stdlib.h>
 
 #include "base/memory.h"
 
 enum { ALIGNMENT = 16 };
+
+static_assert(sizeof(gl_token_bias) == sizeof(gl_seen_token), "both are counted in one list");
 
 /* 1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192 and so on. */
 static uint32_t bucket_of(uint32_t rows) {
@@ -100,7 +103,11 @@ static void add_pick(filling *fill, uint32_t row, const Gramline__Control__Sampl
     gl_seen_token *seen = (gl_seen_token *)fill->arrays->lists + start;
     for (size_t i = 0; i < wanted->n_seen_tokens; i++)
         seen[i] = (gl_seen_token){wanted->seen_tokens[i], wanted->seen_generated[i]};
-    fill->list_bytes = (start + wanted->n_seen_tokens) * sizeof *seen;
+    size_t bias_start = start + wanted->n_seen_tokens;
+    gl_token_bias *biases = (gl_token_bias *)fill->arrays->lists + bias_start;
+    for (size_t i = 0; i < wanted->n_biases; i++)
+        biases[i] = (gl_token_bias){wanted->biased_tokens[i], wanted->biases[i]};
+    fill->list_bytes = (bias_start + wanted->n_biases) * sizeof *seen;
     add_sample(fill, row,
                (gl_sampling){.forced_token = -1,
                              .random = wanted->random,
@@ -113,7 +120,9 @@ static void add_pick(filling *fill, uint32_t row, const Gramline__Control__Sampl
                              .frequency_penalty = wanted->frequency_penalty,
                              .seen_start = (uint32_t)start,
                              .seen_count = (uint32_t)wanted->n_seen_tokens,
-                             .top_logprobs = wanted->top_logprobs});
+                             .top_logprobs = wanted->top_logprobs,
+                             .bias_start = (uint32_t)bias_start,
+                             .bias_count = (uint32_t)wanted->n_biases});
 }
 
 static gl_status add_rows(filling *fill, const gl_span_message *span, uint32_t kv_pages,

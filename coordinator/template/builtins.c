@@ -27,6 +27,11 @@ static gl_text as_text(const call *c, gl_value value) {
     return gl_text_of_string("");
 }
 
+static gl_value as_string(const call *c, gl_value value) {
+    gl_text text = as_text(c, value);
+    return value.kind == GL_V_STRING ? value : gl_string(text);
+}
+
 static int64_t as_number(const call *c, gl_value value, int64_t otherwise) {
     if (!gl_is_number(value) && value.kind != GL_V_ABSENT)
         refuse_call(c, value);
@@ -34,7 +39,7 @@ static int64_t as_number(const call *c, gl_value value, int64_t otherwise) {
 }
 
 static gl_value raise_exception(const call *c) {
-    gl_text message = gl_value_print(c->work, c->arguments[0]);
+    gl_text message = gl_value_print(c->work, c->arguments[0]).text;
     if (!c->work->failed)
         gl_fail(&c->work->error, GL_INVALID_ARGUMENT,
                 "the chat template refuses this conversation: %.*s", GL_SHOWN(message));
@@ -66,14 +71,21 @@ static gl_value strftime_now(const call *c) {
     size_t size = strftime(date, sizeof date, format, localtime_r(&(time_t){time(NULL)}, &now));
     if (size == 0)
         return gl_work_refuse(c->work, "a date that is empty or over %zu bytes", sizeof date);
-    return gl_string((gl_text){gl_work_own(c->work, gl_duplicate(date, size, 1)), size});
+    return gl_string_from(c->work,
+                          (gl_text){gl_work_own(c->work, gl_duplicate(date, size, 1)), size},
+                          c->arguments[0].origins ? GL_FROM_USER : GL_FROM_TEMPLATE);
 }
 
 static gl_value strip(const call *c) {
     bool chosen = is_given(c->arguments[0]);
     gl_text characters = chosen ? as_text(c, c->arguments[0]) : (gl_text){0};
-    return gl_string(gl_text_strip(gl_value_print(c->work, c->subject), chosen ? &characters : NULL,
-                                   !gl_spells(c->name, "rstrip"), !gl_spells(c->name, "lstrip")));
+    gl_value whole = gl_value_print(c->work, c->subject);
+    /* Each character of the text may be looked for among all of those. */
+    if (!gl_work_spend(c->work, whole.text.size * characters.size / 64))
+        return GL_UNDEFINED;
+    return gl_substring(whole, gl_text_strip(whole.text, chosen ? &characters : NULL,
+                                             !gl_spells(c->name, "rstrip"),
+                                             !gl_spells(c->name, "lstrip")));
 }
 
 static gl_value has_end(const call *c) {
@@ -90,7 +102,8 @@ static gl_value has_end(const call *c) {
 }
 
 static gl_value cut(const call *c, gl_value limit) {
-    gl_text text = gl_value_print(c->work, c->subject), separator = as_text(c, c->arguments[0]);
+    gl_value whole = gl_value_print(c->work, c->subject);
+    gl_text text = whole.text, separator = as_text(c, c->arguments[0]);
     int64_t most = as_number(c, limit, -1);
     if (separator.size == 0)
         gl_work_refuse(c->work, "\"%.*s\" with an empty string", GL_SHOWN(c->name));
@@ -98,18 +111,19 @@ static gl_value cut(const call *c, gl_value limit) {
     for (const char *at; most-- != 0 && !c->work->failed &&
                          (at = memmem(text.bytes, text.size, separator.bytes, separator.size));) {
         size_t size = (size_t)(at - text.bytes);
-        gl_work_push(c->work, &parts, gl_string(gl_text_slice(text, 0, size)));
+        gl_work_push(c->work, &parts, gl_substring(whole, gl_text_slice(text, 0, size)));
         text = gl_text_slice(text, size + separator.size, text.size);
     }
-    gl_work_push(c->work, &parts, gl_string(text));
+    gl_work_push(c->work, &parts, gl_substring(whole, text));
     return gl_seal_list(c->work, GL_V_LIST, parts);
 }
 
-static gl_value glue(gl_work *work, gl_value parts, gl_text separator) {
-    gl_text_buffer text = {0};
+static gl_value glue(gl_work *work, gl_value parts, gl_value separator) {
+    gl_traced_text text = {0};
     parts = gl_value_items(work, parts);
-    for (size_t i = 0; i < parts.count; i++) {
-        gl_work_put(work, &text, gl_text_slice(separator, 0, i > 0 ? separator.size : 0));
+    for (size_t i = 0; i < parts.count && gl_work_spend(work, 1); i++) {
+        if (i > 0)
+            gl_work_put(work, &text, separator);
         gl_work_put(work, &text, gl_value_print(work, parts.items[i]));
     }
     return gl_seal_text(work, text);
@@ -120,31 +134,30 @@ static gl_value split(const call *c) {
 }
 
 static gl_value replace(const call *c) {
-    return glue(c->work, cut(c, c->arguments[2]), as_text(c, c->arguments[1]));
+    return glue(c->work, cut(c, c->arguments[2]), as_string(c, c->arguments[1]));
 }
 
 static gl_value join_filter(const call *c) {
     bool has_separator = c->arguments[0].kind != GL_V_ABSENT;
     return glue(c->work, c->subject,
-                has_separator ? as_text(c, c->arguments[0]) : gl_text_of_string(""));
+                has_separator ? as_string(c, c->arguments[0]) : gl_string((gl_text){0}));
 }
 
 static gl_value join_method(const call *c) {
-    return glue(c->work, c->arguments[0], c->subject.text);
+    return glue(c->work, c->arguments[0], c->subject);
 }
 
 /* Templates do this to the names of roles. */
 static gl_value change_case(const call *c) {
-    gl_text text = gl_value_print(c->work, c->subject);
-    gl_text_buffer changed = {0};
-    gl_work_put(c->work, &changed, text);
-    for (size_t i = 0; i < changed.size; i++) {
-        char letter = (char)(text.bytes[i] | 0x20);
-        bool up = gl_spells(c->name, "upper") || (i == 0 && gl_spells(c->name, "capitalize"));
+    gl_traced_text changed = {0};
+    gl_work_put(c->work, &changed, gl_value_print(c->work, c->subject));
+    size_t capitals = gl_spells(c->name, "upper") ? SIZE_MAX : gl_spells(c->name, "capitalize");
+    for (size_t i = 0; i < changed.text.size; i++) {
+        char letter = (char)(changed.text.bytes[i] | 0x20);
         if (letter & 0x80)
             gl_work_refuse(c->work, "\"%.*s\" of text beyond ASCII", GL_SHOWN(c->name));
         else if (letter >= 'a' && letter <= 'z')
-            changed.bytes[i] = (char)(up ? letter - 0x20 : letter);
+            changed.text.bytes[i] = (char)(i < capitals ? letter - 0x20 : letter);
     }
     return gl_seal_text(c->work, changed);
 }
@@ -187,7 +200,7 @@ static gl_value or_default(const call *c) {
 }
 
 static gl_value to_string(const call *c) {
-    return gl_string(gl_value_print(c->work, c->subject));
+    return gl_value_print(c->work, c->subject);
 }
 
 static gl_value to_list(const call *c) {
@@ -215,7 +228,7 @@ static gl_value select_by_member(const call *c) {
     if (memchr(member.bytes, '.', member.size))
         return gl_work_refuse(c->work, "the path \"%.*s\"", GL_SHOWN(member));
     gl_value_list kept = {0};
-    for (size_t i = 0; i < all.count; i++) {
+    for (size_t i = 0; i < all.count && gl_work_spend(c->work, sizeof *all.items); i++) {
         gl_value verdict = gl_value_member(c->work, all.items[i], c->arguments[0], false);
         if (is_given(c->arguments[1]))
             verdict = gl_call_builtin(c->work, GL_CALL_TEST, as_text(c, c->arguments[1]), verdict,

@@ -86,7 +86,7 @@ static void read_string(lexer *l) {
             read_escape(l, &text);
         else
             gl_text_append(&text, advance(l, 1));
-    emit(l, GL_TOKEN_LITERAL, gl_seal_text(l->work, text));
+    emit(l, GL_TOKEN_LITERAL, gl_seal_text(l->work, (gl_traced_text){.text = text}));
 }
 
 static void read_number(lexer *l) {

@@ -41,7 +41,7 @@ static bool contains(gl_work *work, gl_value whole, gl_value part) {
 gl_value gl_value_operate(gl_work *work, gl_text symbol, gl_value a, gl_value b) {
     bool adds = gl_spells(symbol, "+") && a.kind == b.kind;
     if (gl_spells(symbol, "~") || (adds && a.kind == GL_V_STRING)) {
-        gl_text_buffer joined = {0};
+        gl_traced_text joined = {0};
         gl_work_put(work, &joined, gl_value_print(work, a));
         gl_work_put(work, &joined, gl_value_print(work, b));
         return gl_seal_text(work, joined);
@@ -136,10 +136,10 @@ gl_value gl_value_slice(gl_work *work, gl_value object, const gl_value bounds[3]
     int64_t at = clamp_bound(bounds[0], count, backwards, backwards ? count - 1 : 0);
     int64_t stop = clamp_bound(bounds[1], count, backwards, backwards ? -1 : count);
     gl_value_list items = {0};
-    gl_text_buffer text = {0};
+    gl_traced_text text = {0};
     for (; backwards ? at > stop : at < stop; at += step)
         if (object.kind == GL_V_STRING)
-            gl_work_put(work, &text, list.items[at].text);
+            gl_work_put(work, &text, list.items[at]);
         else
             gl_work_push(work, &items, list.items[at]);
     return object.kind == GL_V_STRING ? gl_seal_text(work, text)

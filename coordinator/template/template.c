@@ -22,7 +22,7 @@ typedef struct {
     gl_value_list globals, locals;
     size_t frame, scope;
     size_t namespaces_read;
-    gl_text_buffer *out;
+    gl_traced_text *out;
 } renderer;
 
 /* What has happened to a global. Its name keeps this in `index`. */
@@ -119,7 +119,7 @@ static void assign(renderer *r, const gl_node *target, gl_value value) {
 }
 
 static gl_value capture(renderer *r, const gl_node *statements) {
-    gl_text_buffer text = {0}, *out = r->out;
+    gl_traced_text text = {0}, *out = r->out;
     size_t outer = enter_scope(r);
     r->out = &text;
     run(r, statements);
@@ -281,10 +281,11 @@ static ending run(renderer *r, const gl_node *node) {
     return end;
 }
 
-/* The value points into the JSON. */
-static gl_value from_json(renderer *r, json_t *json) {
+/* The value points into the JSON. Its strings, and its keys too, are from `origin`. */
+static gl_value from_json(renderer *r, json_t *json, char origin) {
     if (json_is_string(json))
-        return gl_string((gl_text){json_string_value(json), json_string_length(json)});
+        return gl_string_from(&r->work,
+                              (gl_text){json_string_value(json), json_string_length(json)}, origin);
     if (json_is_integer(json))
         return gl_integer(json_integer_value(json));
     if (json_is_boolean(json))
@@ -297,24 +298,50 @@ static gl_value from_json(renderer *r, json_t *json) {
     const char *key;
     json_t *item;
     for (size_t i = 0; i < json_array_size(json); i++)
-        gl_work_push(&r->work, &list, from_json(r, json_array_get(json, i)));
+        gl_work_push(&r->work, &list, from_json(r, json_array_get(json, i), origin));
     json_object_foreach(json, key, item) {
-        add_pair(r, &list, gl_string(gl_text_of_string(key)), from_json(r, item));
+        add_pair(r, &list, gl_string_from(&r->work, gl_text_of_string(key), origin),
+                 from_json(r, item, origin));
     }
     r->work.depth--;
     return gl_seal_list(&r->work, json_is_array(json) ? GL_V_LIST : GL_V_DICT, list);
 }
 
-gl_status gl_template_render(const gl_template *template, json_t *variables, const json_t *unsure,
-                             gl_text_buffer *out, gl_error *err) {
-    renderer r = {.work.line = 1, .scope = TOP_LEVEL, .out = out};
-    for (size_t i = 0; i < json_array_size(unsure); i++) {
-        gl_value name = from_json(&r, json_array_get(unsure, i));
+/* A template may spell a control token with a role, as in "<|" + role + "|>". */
+static gl_value list_messages(renderer *r, const gl_template_input *input) {
+    gl_value_list list = {0};
+    for (size_t i = 0; i < input->message_count && !r->work.failed; i++) {
+        const gl_template_message *message = &input->messages[i];
+        gl_value_list fields = {0};
+        add_pair(r, &fields, gl_string(gl_text_of_string("role")), gl_string(message->role));
+        add_pair(r, &fields, gl_string(gl_text_of_string("content")),
+                 gl_string_from(&r->work, message->content, message->origin));
+        gl_work_push(&r->work, &list, gl_seal_list(&r->work, GL_V_DICT, fields));
+    }
+    return gl_seal_list(&r->work, GL_V_LIST, list);
+}
+
+/* A later name hides an earlier one. */
+static void add_globals(renderer *r, json_t *variables, char origin) {
+    gl_value given = from_json(r, variables, origin);
+    for (size_t i = 0; given.kind == GL_V_DICT && i < given.count; i++)
+        gl_work_push(&r->work, &r->globals, given.items[i]);
+}
+
+gl_status gl_template_render(const gl_template *template, const gl_template_input *input,
+                             gl_traced_text *out, gl_error *err) {
+    renderer r = {.work = {.line = 1, .limit = input->work_limit}, .scope = TOP_LEVEL, .out = out};
+    for (size_t i = 0; i < json_array_size(input->unsure); i++) {
+        gl_value name = from_json(&r, json_array_get(input->unsure, i), GL_FROM_TEMPLATE);
         add_pair(&r, &r.globals, name, (gl_value){.kind = GL_V_UNSURE, .text = name.text});
     }
-    gl_value given = from_json(&r, variables);
-    for (size_t i = 0; i < given.count; i++) /* a later name hides an earlier one */
-        gl_work_push(&r.work, &r.globals, given.items[i]);
+    if (input->own)
+        add_globals(&r, input->own, GL_FROM_TEMPLATE);
+    if (input->given)
+        add_globals(&r, input->given, GL_FROM_USER);
+    if (input->messages)
+        add_pair(&r, &r.globals, gl_string(gl_text_of_string("messages")),
+                 list_messages(&r, input));
     for (size_t i = 0; i < r.globals.count; i += 2)
         r.globals.items[i].index = GIVEN_AND_UNREAD;
     run(&r, template->statements);
@@ -324,7 +351,7 @@ gl_status gl_template_render(const gl_template *template, json_t *variables, con
 }
 
 gl_status gl_template_parse(gl_text source, gl_template **out, gl_error *err) {
-    gl_work work = {0};
+    gl_work work = {.limit = GL_MAX_TEMPLATE_WORK};
     const gl_node *statements = gl_template_tree(&work, gl_template_tokens(&work, source));
     *out = NULL;
     if (work.failed)

@@ -7,8 +7,7 @@
 
 #include "base/memory.h"
 
-/* The limit allows several copies of the longest prompt, or about a second. */
-enum { WORK_LIMIT = 256 << 20, DEPTH_LIMIT = 200, ALLOCATION_COST = 32 };
+enum { DEPTH_LIMIT = 200, ALLOCATION_COST = 32 };
 
 gl_value gl_work_refuse(gl_work *work, const char *format, ...) {
     if (work->failed)
@@ -28,7 +27,7 @@ gl_value gl_work_refuse(gl_work *work, const char *format, ...) {
 
 bool gl_work_spend(gl_work *work, size_t amount) {
     work->spent += amount;
-    if (work->spent > WORK_LIMIT && !work->failed) {
+    if (work->spent > work->limit && !work->failed) {
         work->failed = true;
         gl_fail(&work->error, GL_INVALID_ARGUMENT,
                 "the chat template takes too much time or memory on this conversation");
@@ -61,9 +60,25 @@ gl_status gl_work_finish(gl_work *work, gl_error *err) {
     return err->status;
 }
 
-void gl_work_put(gl_work *work, gl_text_buffer *buffer, gl_text text) {
-    if (gl_work_spend(work, text.size))
-        gl_text_append(buffer, text);
+void gl_work_put(gl_work *work, gl_traced_text *buffer, gl_value string) {
+    size_t size = string.text.size, known = buffer->origins.size;
+    bool traced = string.origins || known > 0;
+    if (!gl_work_spend(work, size + (traced ? buffer->text.size + size - known : 0)))
+        return;
+    gl_text_append(&buffer->text, string.text);
+    if (!traced)
+        return;
+    size_t own = buffer->text.size - known - (string.origins ? size : 0);
+    gl_text_append_copies(&buffer->origins, GL_FROM_TEMPLATE, own);
+    if (string.origins)
+        gl_text_append(&buffer->origins, (gl_text){string.origins, size});
+}
+
+gl_value gl_string_from(gl_work *work, gl_text text, char origin) {
+    gl_value value = gl_string(text);
+    if (origin != GL_FROM_TEMPLATE && text.size > 0 && gl_work_spend(work, text.size))
+        value.origins = memset(gl_work_own(work, gl_resize(NULL, text.size, 1)), origin, text.size);
+    return value;
 }
 
 void gl_work_push(gl_work *work, gl_value_list *list, gl_value value) {
@@ -73,8 +88,11 @@ void gl_work_push(gl_work *work, gl_value_list *list, gl_value value) {
     list->items[list->count++] = value;
 }
 
-gl_value gl_seal_text(gl_work *work, gl_text_buffer buffer) {
-    return gl_string((gl_text){gl_work_own(work, buffer.bytes), buffer.size});
+gl_value gl_seal_text(gl_work *work, gl_traced_text buffer) {
+    gl_value value = gl_string((gl_text){gl_work_own(work, buffer.text.bytes), buffer.text.size});
+    if (buffer.origins.bytes)
+        value.origins = gl_work_own(work, buffer.origins.bytes);
+    return value;
 }
 
 /* A failure may have left a dict's last key without its value. */
@@ -144,21 +162,19 @@ bool gl_value_truth(gl_work *work, gl_value value) {
     return value.kind != GL_V_UNDEFINED && value.kind != GL_V_NONE && value.kind != GL_V_ABSENT;
 }
 
-gl_text gl_value_print(gl_work *work, gl_value value) {
-    switch (value.kind) {
-    case GL_V_STRING:
-        return value.text;
-    case GL_V_NONE:
-        return gl_text_of_string("None");
-    case GL_V_BOOL:
-        return gl_text_of_string(value.number ? "True" : "False");
-    case GL_V_INTEGER:
-        return gl_text_of_string(gl_work_own(work, gl_format("%" PRId64, value.number)));
-    default:
-        if (value.kind != GL_V_UNDEFINED)
-            gl_work_refuse(work, "%s as text", gl_kind_name(value));
-        return gl_text_of_string("");
-    }
+gl_value gl_value_print(gl_work *work, gl_value value) {
+    const char *text = "";
+    if (value.kind == GL_V_STRING)
+        return value;
+    if (value.kind == GL_V_NONE)
+        text = "None";
+    else if (value.kind == GL_V_BOOL)
+        text = value.number ? "True" : "False";
+    else if (value.kind == GL_V_INTEGER)
+        text = gl_work_own(work, gl_format("%" PRId64, value.number));
+    else if (value.kind != GL_V_UNDEFINED)
+        gl_work_refuse(work, "%s as text", gl_kind_name(value));
+    return gl_string(gl_text_of_string(text));
 }
 
 gl_value gl_value_items(gl_work *work, gl_value value) {
@@ -171,7 +187,7 @@ gl_value gl_value_items(gl_work *work, gl_value value) {
     } else if (value.kind == GL_V_STRING) {
         for (size_t start = 0, end = 0; start < value.text.size && !work->failed; start = end) {
             gl_text_next(value.text, &end);
-            gl_work_push(work, &list, gl_string(gl_text_slice(value.text, start, end)));
+            gl_work_push(work, &list, gl_substring(value, gl_text_slice(value.text, start, end)));
         }
     } else if (value.kind != GL_V_UNDEFINED) {
         gl_work_refuse(work, "%s as a sequence", gl_kind_name(value));

@@ -30,7 +30,10 @@ typedef struct gl_value {
     gl_value_kind kind;
     uint32_t index; /* of a loop, in its items */
     union {
-        gl_text text;
+        struct {
+            gl_text text;
+            const char *origins; /* who wrote each byte; NULL if the template wrote them all */
+        };
         int64_t number;
         struct {
             const struct gl_value *items;
@@ -47,11 +50,11 @@ typedef struct {
     size_t count;
 } gl_value_list;
 
-/* One parse or one rendering. The first failure sticks: after it, calls do nothing and return
- * something harmless, so only loops need to look at `failed`. */
+/* One parse or one rendering, which may spend up to `limit`. The first failure sticks: after it,
+ * calls do nothing and return something harmless, so only loops need to look at `failed`. */
 typedef struct {
     void **owned;
-    size_t owned_count, spent;
+    size_t owned_count, spent, limit;
     int depth, line;
     bool failed;
     gl_error error;
@@ -71,6 +74,14 @@ static inline gl_value gl_integer(int64_t number) {
 
 static inline gl_value gl_string(gl_text text) {
     return (gl_value){.kind = GL_V_STRING, .text = text.size ? text : (gl_text){"", 0}};
+}
+
+/* `part` lies within the text of `whole`. */
+static inline gl_value gl_substring(gl_value whole, gl_text part) {
+    gl_value value = gl_string(part);
+    if (whole.origins && part.size)
+        value.origins = whole.origins + (part.bytes - whole.text.bytes);
+    return value;
 }
 
 static inline bool gl_same_text(gl_text a, gl_text b) {
@@ -100,10 +111,13 @@ bool gl_work_descend(gl_work *work);
 void *gl_work_own(gl_work *work, void *memory);
 gl_status gl_work_finish(gl_work *work, gl_error *err);
 
-void gl_work_put(gl_work *work, gl_text_buffer *buffer, gl_text text);
+/* Appends a string. `origins` stays empty while the template has written all of the text. */
+void gl_work_put(gl_work *work, gl_traced_text *buffer, gl_value string);
+/* The same text, all from `origin`. */
+gl_value gl_string_from(gl_work *work, gl_text text, char origin);
 void gl_work_push(gl_work *work, gl_value_list *list, gl_value value);
 /* These two hand what was built over to the work. */
-gl_value gl_seal_text(gl_work *work, gl_text_buffer buffer);
+gl_value gl_seal_text(gl_work *work, gl_traced_text buffer);
 gl_value gl_seal_list(gl_work *work, gl_value_kind kind, gl_value_list list);
 
 const char *gl_kind_name(gl_value value);
@@ -114,7 +128,7 @@ gl_text gl_text_strip(gl_text text, const gl_text *characters, bool left, bool r
 
 /* Python's bool(), str(), list(), == and dict lookup, which gives NULL for a missing key. */
 bool gl_value_truth(gl_work *work, gl_value value);
-gl_text gl_value_print(gl_work *work, gl_value value);
+gl_value gl_value_print(gl_work *work, gl_value value);
 gl_value gl_value_items(gl_work *work, gl_value value);
 bool gl_value_equal(gl_work *work, gl_value a, gl_value b);
 const gl_value *gl_value_find(gl_work *work, gl_value dict, gl_value key);

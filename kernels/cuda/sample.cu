@@ -69,15 +69,31 @@ __device__ float penalize(float logit, const gl_sampling &how, uint32_t generate
     return logit;
 }
 
-// Leaves the logits as it found them.
-__device__ uint32_t pick(const score_row &row, const gl_sampling &how, const gl_seen_token *seen,
+__device__ score_row biased_copy(const score_row &row, const gl_token_bias *biases, uint32_t count,
+                                 float *copy) {
+    row.each([&](uint32_t id, float logit) { copy[id] = logit; });
+    __syncthreads();
+    for (uint32_t i = threadIdx.x; i < count; i += blockDim.x)
+        copy[biases[i].token] += biases[i].bias;
+    return {copy, row.count};
+}
+
+// Leaves the logits as it found them. A row with biases is changed in a copy in `saved`, and any
+// other in place, with its seen tokens' logits kept in `saved`.
+__device__ uint32_t pick(score_row row, const gl_sampling &how, const gl_sample_op &op,
                          float *saved, uint32_t best) {
-    if (how.seen_count) {
+    const gl_seen_token *seen = op.seen;
+    bool in_place = how.bias_count == 0;
+    if (!in_place)
+        row = biased_copy(row, op.biases + how.bias_start, how.bias_count, saved);
+    if (how.seen_count || !in_place) {
         __syncthreads();
         for (uint32_t i = threadIdx.x; i < how.seen_count; i += blockDim.x) {
             gl_seen_token token = seen[how.seen_start + i];
-            saved[i] = row.scores[token.token];
-            row.scores[token.token] = penalize(saved[i], how, token.generated);
+            float logit = row.scores[token.token];
+            if (in_place)
+                saved[i] = logit;
+            row.scores[token.token] = penalize(logit, how, token.generated);
         }
         __syncthreads();
         best = token_of(best_rank_below(row, UINT64_MAX));
@@ -88,7 +104,7 @@ __device__ uint32_t pick(const score_row &row, const gl_sampling &how, const gl_
         keep_top(row, how, kept);
         best = draw(row, kept, how.random);
     }
-    if (how.seen_count) {
+    if (how.seen_count && in_place) {
         __syncthreads();
         for (uint32_t i = threadIdx.x; i < how.seen_count; i += blockDim.x)
             row.scores[seen[how.seen_start + i].token] = saved[i];
@@ -124,7 +140,7 @@ __global__ void __launch_bounds__(most_threads) sample(sample_args op) {
     }
     int32_t token = how.forced_token;
     if (token < 0)
-        token = (int32_t)pick(row, how, op.seen, op.saved_logits + start, best);
+        token = (int32_t)pick(row, how, op, op.saved_logits + start, best);
     if (threadIdx.x == 0) {
         out->token = token;
         out->logprob = row.scores[token] - largest - log_total;

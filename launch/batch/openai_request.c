@@ -29,7 +29,6 @@ static const char *const ignored[] = {"user",
 static const char *const unsupported[][2] = {
     {"best_of", "[1, 1.0]"},
     {"suffix", "[\"\"]"},
-    {"logit_bias", "[{}]"},
     {"tools", "[[]]"},
     {"functions", "[[]]"},
     {"tool_choice", "[\"none\", \"auto\"]"},
@@ -148,7 +147,10 @@ static gl_status translate_completion(json_t *body, const gl_batch_line *line, g
 
 static gl_status translate(json_t *body, gl_batch_line *line, gl_error *err) {
     const json_t *model = json_object_get(body, "model");
-    if (json_is_string(model))
+    if (model &&
+        (!json_is_string(model) || strlen(json_string_value(model)) < json_string_length(model)))
+        return gl_fail(err, GL_INVALID_ARGUMENT, "model must be a string without NUL characters");
+    if (model)
         line->model = gl_format("%s", json_string_value(model));
     line->choices_per_prompt = 1;
     if (json_object_get(body, "n"))

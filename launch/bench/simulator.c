@@ -69,6 +69,7 @@ static gl_status step_limit(gl_bench_target *target, const gl_step_limit_request
 static void close_simulator(gl_bench_target *target) {
     simulator *self = (simulator *)target;
     gl_cluster_release(self->cluster);
+    gl_request_defaults_clear(&self->rules.defaults);
     gl_tokenizer_destroy(self->tokenizer);
     gl_model_close(self->model);
     free(self->machine.workers);

@@ -49,6 +49,8 @@ GENERIC = {"tokenizer_class": "TokenizersBackend", "chat_template": SHOWS_TOKENS
 OLD_MAP = {"special_tokens_map.json": {"eos_token": {"content": "old"}}}
 # The files in which transformers looks for a template and its tokens, and the text that results.
 LAYOUTS = [
+    ({"chat_template.jinja": "\ufeffsaved on\r\nWindows\r\n"}, "saved on\nWindows"),
+    ({"chat_template.json": {"chat_template": "processor"}}, "processor"),
     ({"tokenizer_config.json": {"chat_template": BY_NAME}}, "plain"),
     (
         {"tokenizer_config.json": {"chat_template": "config"}, "chat_template.jinja": "file\n"},

@@ -76,7 +76,6 @@ def test_the_template_is_found_where_transformers_looks(files, text, tmp_path):
         ),
         ({"chat_template.jinja": "{# nothing #}"}, "the prompt is empty"),
         ({"chat_template.jinja": b"caf\xe9"}, "chat_template.jinja as UTF-8 text"),
-        ({"tokenizer_config.json": "{"}, "tokenizer_config.json does not hold a JSON object"),
     ],
 )
 def test_a_template_that_is_not_known_is_refused_and_prompts_still_work(files, cause, tmp_path):

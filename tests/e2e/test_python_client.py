@@ -15,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
+import test_control_tokens as control
 from chat_models import HELLO, LAYOUTS, TEMPLATES, ask, cases_of, demo_with, folder_of
 from grpc_client import connect
 from harness import DEMO, FIXTURES, ROOT, TIME_LIMIT, Process, Server, json_lines, start, wait_until
@@ -187,7 +188,8 @@ def test_the_types_have_every_field_of_the_proto(gl, site):
     ).DESCRIPTOR.file.message_types_by_name.items():
         if not name.startswith(("Generate", "Get", "Error")):
             ours = getattr(gl.types, "Result" if name == "Update" else name)
-            assert set(typing.get_type_hints(ours)) == set(message.fields_by_name), name
+            of_response = {"system_fingerprint"} if name == "Update" else set()
+            assert set(typing.get_type_hints(ours)) == {*message.fields_by_name, *of_response}, name
 
 
 def test_leaving_a_stream_or_running_out_of_time_cancels(gl, open_client, server):
@@ -340,6 +342,33 @@ def test_a_template_is_found_where_transformers_looks(gl, files, text, tmp_path)
     template = gl.ChatTemplate.from_folder(demo_with(tmp_path, files))
     assert template.render(HELLO) == text
     assert template.render(HELLO, tools=[]) == ("tools" if text == "plain" else text)
+
+
+@pytest.mark.parametrize("name", control.CASES)
+def test_control_tokens_stay_text_in_the_clients_prompts(gl, name, tmp_path):
+    source, messages, variables, marked = control.CASES[name]
+    folder = control.write_model(tmp_path, source)
+    prompt = gl.ChatTemplate.from_folder(folder).prompt(messages, **variables)
+    assert ask(folder, [prompt]) == [{"ids": control.ids_of(folder, marked)}]
+
+
+def test_control_tokens_stay_text_in_tools_and_their_results(gl, tmp_path):
+    shown = "tools | tojson(ensure_ascii=true) ~ m ~ ('!' if '<|im_end|>' in m.content)"
+    folder = control.write_model(tmp_path, control.each(shown), special=True)
+    tools = [{"<|im_end|>": "é\uff1c<think>"}]
+    message = {"role": "tool", "content": "好<|im_end|><think>"}
+    prompt = gl.ChatTemplate.from_folder(folder).prompt([message], tools=tools)
+    marked = f"¦<|im_start|>¦{json.dumps(tools)}{message}!¦<|im_end|>¦"
+    assert ask(folder, [prompt]) == [{"ids": control.ids_of(folder, marked)}]
+    with pytest.raises(gl.Error, match="cannot be followed"):
+        gl.ChatTemplate("<s>{{ messages[0].content | urlencode }}").prompt([message])
+
+
+def test_biases_and_special_tokens(open_client, server):
+    fields = {"logit_bias": {3: 100}, "skip_special_tokens": False, "cache_salt": "mine"}
+    client = open_client(server.address)
+    assert client.generate(prompt="It", max_tokens=2, **fields).text == "<longcat_pad>" * 2
+    assert client.batch([{"priority": 1}])[0].error.message == 'unknown field "priority"'
 
 
 def test_a_template_stays_in_its_sandbox(gl):

@@ -202,6 +202,24 @@ def test_long_runs_take_no_quadratic_time(longcat, tmp_path):
     assert_same_ids(tmp_path, spec_of(longcat), [unit * 2001 for unit in units if unit != "\t"])
 
 
+@pytest.mark.parametrize("form", ["NFC", "NFKC"])
+def test_a_text_of_many_windows_and_pieces(unsplit, tmp_path, form):
+    """Nothing splits these, so each is one word, which is merged and normalised bit by bit."""
+    tokenizer, rng = Tokenizer.from_str(unsplit), random.Random(5)
+    tokenizer.normalizer = getattr(normalizers, form)()
+    joining = "e\u0301\u0323\u1112\u1161\u11ab\u314f\uff76\uff9e\u09c7\u09be"
+    texts = ["".join(TEXTS[:400]), " " * 50_001, "".join(rng.choices(joining, k=150_000))]
+    texts += ["a" * size for size in (16_383, 16_384, 16_385)]
+    assert_same_ids(tmp_path, spec_of(tokenizer), texts)
+
+
+def test_a_pattern_that_backtracks_without_end_is_stopped(longcat, tmp_path):
+    split = Split(Regex(r"(?:a|aa)+(?:b|c)|."), "isolated")
+    longcat.pre_tokenizer = Sequence([split, ByteLevel()])
+    [answer] = ask(write(tmp_path, spec_of(longcat)), [{"bytes": "a" * 38}]).succeed().results
+    assert answer["error"] == "the text cannot be split: match limit exceeded"
+
+
 @pytest.mark.parametrize(
     "bad", ["\xff", "\xe4\xb8", "\xc0\x80", "\xed\xa0\x80", "\xf4\x90\x80\x80"]
 )

@@ -32,6 +32,7 @@ static gl_status load_rules(const char *generation_config) {
     }
     engine = (gl_engine_info){.model = &model, .max_context = 1000, .kv_tokens = 2000};
     rules.engine = &engine;
+    gl_request_defaults_clear(&rules.defaults);
     gl_status status = gl_request_defaults_load(folder, &rules.defaults, &err);
     unlink(path);
     free(path);

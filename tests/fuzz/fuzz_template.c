@@ -21,11 +21,12 @@ void fuzz_try(gl_text input) {
     assert(fuzz_is_utf8(fuzz_text(gl_chat_config(chat))));
     for (size_t i = 0; i < GL_COUNT(CONVERSATIONS); i++) {
         gl_api_request *request = fuzz_request(CONVERSATIONS[i]);
-        gl_text_buffer prompt = {0};
+        gl_traced_text prompt = {0};
         gl_error err;
-        if (fuzz_ok(gl_chat_render(chat, request, &prompt, &err), &err))
-            assert(fuzz_is_utf8(gl_text_of(&prompt)));
-        free(prompt.bytes);
+        if (fuzz_ok(gl_chat_render(chat, request, 4096, &prompt, &err), &err))
+            assert(fuzz_is_utf8(gl_text_of(&prompt.text)));
+        assert(prompt.origins.size == 0 || prompt.origins.size == prompt.text.size);
+        gl_traced_text_clear(&prompt);
         gl_message_free(request);
     }
     gl_chat_destroy(chat);

@@ -116,8 +116,16 @@ fuzz_outcome fuzz_rig_run(const fuzz_rig *rig) {
     gl_cluster *cluster = gl_cluster_create(1, (gl_watch){carry_on, NULL});
     cluster->patience.heartbeat_seconds = UINT16_MAX; /* this worker has no heart */
     gl_control_trust(cluster->links[0] = gl_control_adopt(sockets[0]));
-    fuzz_outcome outcome = coordinate(rig, cluster);
+    gl_baseline baseline;
+    gl_error err;
+    cluster->baseline = &baseline;
+    fuzz_outcome outcome = FUZZ_NOT_LOADED;
+    if (fuzz_ok(gl_baseline_take("model", rig->model, rig->tokenizer, &rig->defaults, GL_BF16,
+                                 &baseline, &err),
+                &err))
+        outcome = coordinate(rig, cluster);
     gl_cluster_release(cluster);
+    gl_baseline_clear(&baseline);
     pthread_join(thread, NULL);
     return outcome;
 }
@@ -162,6 +170,7 @@ void fuzz_use_model(const char *folder, const gl_model_options *options) {
     rig.tokenizer = pieces;
     if (is_small(model) && fuzz_ok(gl_request_defaults_load(folder, &rig.defaults, &err), &err))
         assert(fuzz_rig_run(&rig) != FUZZ_WORKER_FAILED); /* a model that loads must run */
+    gl_request_defaults_clear(&rig.defaults);
     gl_tokenizer_destroy(pieces);
     gl_model_close(model);
 }

@@ -335,6 +335,7 @@ const kernel_case kernel_cases[] = {
     CASE(sample, BF16_ONLY, .rows=33, .vocab=1031, .rules=DRAWN, .logits=TIED),
     CASE(sample, BF16_ONLY, .rows=11, .vocab=101, .rules=DRAWN, .logits=MASKED),
     CASE(sample, BF16_ONLY, .rows=20, .vocab=1031, .rules=PENALISED),
+    CASE(sample, BF16_ONLY | SPLIT, .rows=15, .vocab=1031, .rules=BIASED),
     CASE(sample, BF16_ONLY, .rows=6, .vocab=1031, .rules=FORCED),
     CASE(sample, BF16_ONLY, .rows=6, .vocab=300, .rules=GREEDY, .logits=NOT_NUMBERS),
     CASE(sample, BF16_ONLY, .rows=11, .vocab=300, .rules=DRAWN, .logits=NOT_NUMBERS),

@@ -137,7 +137,7 @@ typedef struct {
 } combine_case;
 
 /* Rows take turns with the rules of the set. */
-typedef enum { GREEDY, DRAWN, PENALISED, FORCED } rule_set;
+typedef enum { GREEDY, DRAWN, PENALISED, BIASED, FORCED } rule_set;
 typedef enum { SMOOTH, TIED, MASKED, NOT_NUMBERS } logit_kind;
 
 typedef struct {

@@ -31,6 +31,13 @@ static const gl_sampling penalised_rules[] = {
     {.repetition_penalty = 0.6F, .presence_penalty = -1, .frequency_penalty = -0.5F},
     {.temperature = 1, .top_k = 8, .repetition_penalty = 1.3F, .frequency_penalty = 1},
 };
+static const gl_sampling biased_rules[] = {
+    {.bias_count = 1, .top_logprobs = 3},
+    {.bias_count = MAX_SEEN, .seen_count = MAX_SEEN, .repetition_penalty = 3},
+    {.bias_count = MAX_SEEN, .temperature = 1, .top_k = 8},
+    {.bias_count = 7, .seen_count = 9, .temperature = 2, .top_p = 0.8F, .presence_penalty = 1},
+    {.seen_count = 9, .repetition_penalty = 2},
+};
 static const gl_sampling forced_rules[] = {
     {.forced_token = 1}, {.forced_token = 1, .repetition_penalty = 2, .top_logprobs = 4}, {0}};
 
@@ -41,6 +48,7 @@ static const struct {
     [GREEDY] = {greedy_rules, GL_COUNT(greedy_rules)},
     [DRAWN] = {drawn_rules, GL_COUNT(drawn_rules)},
     [PENALISED] = {penalised_rules, GL_COUNT(penalised_rules)},
+    [BIASED] = {biased_rules, GL_COUNT(biased_rules)},
     [FORCED] = {forced_rules, GL_COUNT(forced_rules)},
 };
 
@@ -53,8 +61,9 @@ static gl_sampling draw_rule(trial *t, const sample_case *c, uint32_t row) {
     rule.top_p = rule.top_p > 0 ? rule.top_p : 1;
     rule.repetition_penalty = rule.repetition_penalty > 0 ? rule.repetition_penalty : 1;
     rule.top_logprobs = GL_MIN(rule.top_logprobs, c->vocab);
-    rule.seen_start = row * MAX_SEEN;
-    rule.seen_count = c->rules == PENALISED || c->rules == FORCED ? GL_MIN(MAX_SEEN, c->vocab) : 0;
+    rule.seen_start = rule.bias_start = row * MAX_SEEN;
+    if (c->rules == PENALISED || c->rules == FORCED)
+        rule.seen_count = GL_MIN(MAX_SEEN, c->vocab);
     return rule;
 }
 
@@ -74,10 +83,14 @@ static void draw_logits(trial *t, const sample_case *c, uint32_t row, float *log
     }
 }
 
-/* The likeliest tokens are the seen ones, so that penalties change the pick. */
+/* The likeliest tokens are the seen and the biased ones, so that the pick changes. */
 static void draw_seen(trial *t, const float *logits, uint32_t vocab, const gl_sampling *rule,
-                      gl_seen_token *seen) {
-    int32_t *ranked = rule->seen_count ? gl_reference_rank(logits, vocab) : NULL;
+                      gl_seen_token *seen, gl_token_bias *biases) {
+    int32_t *ranked =
+        rule->seen_count || rule->bias_count ? gl_reference_rank(logits, vocab) : NULL;
+    for (size_t i = 0; i < rule->bias_count; i++)
+        biases[rule->bias_start + i] =
+            (gl_token_bias){ranked[i], i % 3 ? trial_uniform(t, 4) : -INFINITY};
     for (size_t i = 0; i < rule->seen_count; i++)
         seen[rule->seen_start + i] =
             (gl_seen_token){ranked[rule->seen_count - 1 - i], trial_below(t, 4)};
@@ -103,13 +116,14 @@ static bool has_nan(const sample_case *c, size_t row) {
 }
 
 static gl_sampling draw_row(trial *t, const sample_case *c, uint32_t row, float *logits,
-                            gl_seen_token *seen) {
-    gl_sample_op op = {.logits = logits, .seen = seen, .rows = 1, .vocab = c->vocab};
+                            gl_seen_token *seen, gl_token_bias *biases) {
+    gl_sample_op op = {
+        .logits = logits, .seen = seen, .rows = 1, .vocab = c->vocab, .biases = biases};
     gl_sampling rule;
     do {
         rule = draw_rule(t, c, row);
         draw_logits(t, c, row, logits);
-        draw_seen(t, logits, c->vocab, &rule, seen);
+        draw_seen(t, logits, c->vocab, &rule, seen, biases);
     } while (rule.temperature > 0 && nudged_pick(op, rule, -1) != nudged_pick(op, rule, 1));
     for (size_t i = 0; has_nan(c, row) && i < c->vocab; i++)
         if (row % 3 == 0 || i == c->vocab / 2)
@@ -154,13 +168,15 @@ void run_sample(trial *t, const void *parameters) {
     float *logits = trial_host(t, count, sizeof *logits);
     gl_sampling *rules = trial_host(t, c->rows, sizeof *rules);
     gl_seen_token *seen = trial_host(t, (size_t)c->rows * MAX_SEEN, sizeof *seen);
+    gl_token_bias *biases = trial_host(t, (size_t)c->rows * MAX_SEEN, sizeof *biases);
     for (uint32_t r = 0; r < c->rows; r++)
-        rules[r] = draw_row(t, c, r, logits + (size_t)r * c->vocab, seen);
+        rules[r] = draw_row(t, c, r, logits + (size_t)r * c->vocab, seen, biases);
     gl_sample_op whole = {.vocab = c->vocab};
     whole.samples = trial_output(t, NULL, c->rows * sizeof(gl_sample));
     whole.logits = trial_output(t, logits, count * sizeof *logits);
     whole.sampling = trial_input(t, rules, c->rows * sizeof *rules);
     whole.seen = trial_input(t, seen, sizeof *seen * c->rows * MAX_SEEN);
+    whole.biases = trial_input(t, biases, sizeof *biases * c->rows * MAX_SEEN);
     for (trial_piece p = {0}; trial_next(t, c->rows, &p);) {
         gl_sample_op op = whole;
         op.samples += p.first;

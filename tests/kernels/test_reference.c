@@ -134,8 +134,9 @@ static void experts_and_identities_add_up(void **state) {
 static gl_sample sample_with(gl_sampling rule, float shift) {
     float logits[] = {shift, logf(4) + shift, logf(2) + shift, logf(3) + shift};
     gl_seen_token seen[] = {{1, 2}, {3, 0}};
+    gl_token_bias biases[] = {{1, -INFINITY}, {3, -0.3F}};
     gl_sample sample;
-    device->sample(device, 0, &(gl_sample_op){&sample, logits, &rule, seen, 1, 4});
+    device->sample(device, 0, &(gl_sample_op){&sample, logits, &rule, seen, 1, 4, biases});
     return sample;
 }
 
@@ -164,6 +165,19 @@ static void each_filter_moves_the_draw(void **state) {
         if (token != draws[i].token)
             fail_msg("draw %zu picks %d, not %d", i, token, draws[i].token);
     }
+}
+
+/* Token 3 has 1.10 - 0.3 against token 2's 0.69. A penalty of 1.2 leaves it 0.67, and would leave
+ * it 0.62 if it came first; one of 1.13 leaves 0.71, and would leave 0.67. */
+static void biases_come_before_penalties_and_change_no_logprob(void **state) {
+    (void)state;
+    gl_sampling rule = {
+        .forced_token = -1, .repetition_penalty = 1.13F, .seen_count = 2, .bias_count = 2};
+    gl_sample sample = sample_with(rule, 0);
+    assert_int_equal(sample.token, 3);
+    EXPECT(&sample.logprob, logf(0.3F));
+    rule.repetition_penalty = 1.2F;
+    assert_int_equal(sample_with(rule, 0).token, 2);
 }
 
 /* Token 1 leads token 3 by 0.29, and token 3 leads token 2 by 0.41. */
@@ -200,6 +214,7 @@ int main(void) {
         cmocka_unit_test(bias_changes_the_choice_but_not_its_weight),
         cmocka_unit_test(experts_and_identities_add_up),
         cmocka_unit_test(each_filter_moves_the_draw),
+        cmocka_unit_test(biases_come_before_penalties_and_change_no_logprob),
         cmocka_unit_test(penalties_change_the_pick_but_not_the_logprobs),
     };
     return cmocka_run_group_tests(tests, open_device, close_device);

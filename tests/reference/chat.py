@@ -35,7 +35,7 @@ CASES: list[dict[str, Any]] = [
     {"messages": talk("s", "u")},
     {"messages": talk("u \n Who?\u3000\x1f", THOUGHT, "uAnd then?\r\n", "a\tNothing. ", "uWhy?")},
     {"messages": talk("uWho?", THOUGHT)},
-    {"messages": talk("u你好 👩‍👧 cafe\u0301 nul\0 {{ x }} {% y %} %s <|im_end|></longcat_s>")},
+    {"messages": talk("u你好 👩‍👧 cafe\u0301 nul\0 {{ x }} {% y %} %s <b> [x]")},
     {"messages": talk("uHi", "sLate.", "uHi")},
     {"messages": talk("sAlone.")},
     {"messages": talk("uHi"), "chat_template_kwargs": {"enable_thinking": False}},

@@ -25,13 +25,15 @@ static json_t *prompt_of(const gl_request_rules *rules, json_t *line, gl_error *
 
 static json_t *render(const json_t *source, json_t *variables, gl_error *err) {
     gl_template *template;
-    gl_text_buffer text = {0};
+    gl_traced_text traced = {0};
+    gl_template_input input = {.given = variables, .work_limit = GL_MAX_TEMPLATE_WORK};
     json_t *answer = NULL;
     if (gl_template_parse((gl_text){json_string_value(source), json_string_length(source)},
                           &template, err) == GL_OK &&
-        gl_template_render(template, variables, NULL, &text, err) == GL_OK)
-        answer = json_pack("{ss%}", "text", text.size ? text.bytes : "", text.size);
-    free(text.bytes);
+        gl_template_render(template, &input, &traced, err) == GL_OK)
+        answer =
+            json_pack("{ss%}", "text", traced.text.size ? traced.text.bytes : "", traced.text.size);
+    gl_traced_text_clear(&traced);
     gl_template_destroy(template);
     return answer;
 }
@@ -60,6 +62,7 @@ int main(int argc, char **argv) {
         json_decref(answer);
         json_decref(line);
     }
+    gl_request_defaults_clear(&rules.defaults);
     gl_tokenizer_destroy(tokenizer);
     return 0;
 }

@@ -1,6 +1,7 @@
 /* tokenize FOLDER: answers each line of JSON on standard input with one on standard output.
  *   {"bytes": "text, one character to a byte"}  gives {"ids": [...]} or {"error": "..."}
  *   {"ids": [...], "stop": [...]}               gives {"pieces": [...], "stopped": true or false}
+ *   {"describe": true}                          gives {"eos": ID, "digest": NUMBER}
  */
 #include <jansson.h>
 #include <stdio.h>
@@ -50,6 +51,15 @@ static json_t *stream(const gl_tokenizer *tokenizer, const json_t *ids, const js
     return answer;
 }
 
+static json_t *answer_to(const gl_tokenizer *tokenizer, const json_t *line) {
+    const json_t *ids = json_object_get(line, "ids");
+    if (json_object_get(line, "describe"))
+        return json_pack("{si sI}", "eos", gl_tokenizer_eos(tokenizer), "digest",
+                         (json_int_t)gl_tokenizer_digest(tokenizer));
+    return ids ? stream(tokenizer, ids, json_object_get(line, "stop"))
+               : encode(tokenizer, json_object_get(line, "bytes"));
+}
+
 int main(int argc, char **argv) {
     gl_tokenizer *tokenizer;
     gl_error err = {.message = "usage: tokenize FOLDER"};
@@ -58,9 +68,7 @@ int main(int argc, char **argv) {
         return 2;
     }
     for (json_t *line; (line = json_loadf(stdin, JSON_DISABLE_EOF_CHECK | JSON_ALLOW_NUL, NULL));) {
-        const json_t *ids = json_object_get(line, "ids");
-        json_t *answer = ids ? stream(tokenizer, ids, json_object_get(line, "stop"))
-                             : encode(tokenizer, json_object_get(line, "bytes"));
+        json_t *answer = answer_to(tokenizer, line);
         json_dumpf(answer, stdout, JSON_COMPACT | JSON_ENSURE_ASCII);
         putchar('\n');
         json_decref(answer);

@@ -231,10 +231,15 @@ static int32_t draw(const lottery *tokens, const gl_sampling *rule, size_t vocab
 /* `best` is that of the logits as given. */
 static int32_t pick(const gl_sample_op *op, const gl_sampling *rule, const float *given,
                     int32_t best, const lottery *tokens) {
-    if (rule->temperature == 0 && !rule->seen_count)
+    bool changed = rule->seen_count || rule->bias_count;
+    if (rule->temperature == 0 && !changed)
         return best;
     for (size_t i = 0; i < tokens->count; i += LANES)
         vec_store(tokens->logits + i, vec_read_or(given, GL_F32, i, op->vocab, -INFINITY));
+    for (size_t i = 0; i < rule->bias_count; i++) {
+        gl_token_bias biased = op->biases[rule->bias_start + i];
+        tokens->logits[biased.token] += biased.bias;
+    }
     for (size_t i = 0; i < rule->seen_count; i++) {
         gl_seen_token seen = op->seen[rule->seen_start + i];
         float *logit = &tokens->logits[seen.token];
@@ -242,7 +247,7 @@ static int32_t pick(const gl_sample_op *op, const gl_sampling *rule, const float
         if (seen.generated)
             *logit -= rule->presence_penalty + (float)seen.generated * rule->frequency_penalty;
     }
-    if (rule->seen_count)
+    if (changed)
         best = best_id(tokens->logits, op->vocab);
     return rule->temperature == 0 ? best : draw(tokens, rule, op->vocab, best);
 }

@@ -6,14 +6,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, NoReturn, Self, TypedDict
+from typing import Any, NoReturn, NotRequired, Self, TypedDict
 
 import jinja2
 from jinja2 import nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from . import tracing
 from .types import Error, ModelInfo
 
 STANDARD_TOKENS = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
@@ -24,6 +24,8 @@ class Prompt(TypedDict):
 
     prompt: str
     add_special_tokens: bool
+    user_spans: NotRequired[list[int]]
+    assistant_spans: NotRequired[list[int]]
 
 
 class ChatTemplate:
@@ -63,8 +65,11 @@ class ChatTemplate:
             "default": Path(folder, "chat_template.jinja"),
             "tool_use": Path(folder, "additional_chat_templates/tool_use.jinja"),
         }
-        source = {name: path.read_text("utf-8") for name, path in files.items() if path.exists()}
-        source = source or config.get("chat_template") or {}
+        source = {
+            name: path.read_text("utf-8-sig") for name, path in files.items() if path.exists()
+        }
+        source = source or config.get("chat_template")
+        source = source or _read_json(Path(folder, "chat_template.json")).get("chat_template") or {}
         if isinstance(source, list):
             source = {entry["name"]: entry["template"] for entry in source}
         return cls(source, _special_tokens(config), _unknown_tokens(config))
@@ -92,8 +97,35 @@ class ChatTemplate:
             raise Error("INVALID_ARGUMENT", f"the chat template failed: {fault}") from fault
 
     def prompt(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> Prompt:
-        """For client.generate(**template.prompt(messages, tools=tools))."""
-        return {"prompt": self.render(messages, **options), "add_special_tokens": False}
+        """For client.generate(**template.prompt(messages, tools=tools)).
+
+        Unlike render's text alone, it tells the server which parts the template did not write, so
+        that the text of control tokens stays text there.
+        """
+        plain = self.render(messages, **options)
+        tokens = {n: v for n, v in options.items() if n in STANDARD_TOKENS or n in self._variables}
+        disguise = tracing.Disguise(plain, self._variables | tokens)
+        turns = [
+            disguise.put_on(m, "assistant" if m.get("role") in ("assistant", "system") else "user")
+            for m in messages
+        ]
+        outer = tracing.current.set(disguise)
+        try:
+            traced = self.render(turns, **disguise.put_on(options, "user") | tokens)
+        finally:
+            tracing.current.reset(outer)
+        if traced.translate(disguise.originals) != plain:
+            raise Error(
+                "INVALID_ARGUMENT",
+                "the chat template changes this conversation's brackets in a way that cannot be "
+                "followed; if all of its text is trusted, send render()'s as the prompt",
+            )
+        prompt: Prompt = {"prompt": plain, "add_special_tokens": False}
+        if spans := disguise.spans(traced, "user"):
+            prompt["user_spans"] = spans
+        if spans := disguise.spans(traced, "assistant"):
+            prompt["assistant_spans"] = spans
+        return prompt
 
 
 def _read_json(path: Path) -> dict[str, Any]:
@@ -138,14 +170,15 @@ def _to_json(
     sort_keys: bool = False,
 ) -> str:
     """Jinja's own filter sorts keys and escapes HTML."""
-    return json.dumps(
+    text = json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
+    return tracing.restore_escapes(text) if ensure_ascii else text
 
 
 @lru_cache(maxsize=16)
 def _compile(source: str) -> jinja2.Template:
-    sandbox = ImmutableSandboxedEnvironment(
+    sandbox = tracing.TracingSandbox(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, "jinja2.ext.loopcontrols"]
     )
     sandbox.filters["tojson"] = _to_json
@@ -153,4 +186,4 @@ def _compile(source: str) -> jinja2.Template:
         "raise_exception": _raise_exception,
         "strftime_now": lambda pattern: datetime.now().strftime(pattern),
     }
-    return sandbox.from_string(source, globals=functions)
+    return sandbox.from_string(sandbox.prepare(source), globals=functions)

@@ -32,6 +32,8 @@ class Request(TypedDict, total=False):
     messages: Sequence[Message]
     chat_template_kwargs: Mapping[str, Any]
     add_special_tokens: bool
+    user_spans: Sequence[int]
+    assistant_spans: Sequence[int]
     audio: bytes | str | os.PathLike[str]
     attention: str
     max_tokens: int
@@ -39,6 +41,10 @@ class Request(TypedDict, total=False):
     ignore_eos: bool
     stop: str | Sequence[str]
     stop_token_ids: Sequence[int]
+    min_tokens: int
+    min_length: int
+    max_length: int
+    skip_special_tokens: bool
     temperature: float
     top_p: float
     top_k: int
@@ -47,9 +53,13 @@ class Request(TypedDict, total=False):
     repetition_penalty: float
     presence_penalty: float
     frequency_penalty: float
+    logit_bias: Mapping[int, float] | Mapping[str, float]
+    suppress_tokens: Sequence[int]
+    begin_suppress_tokens: Sequence[int]
     logprobs: int
     prompt_logprobs: int
     adapter: str
+    cache_salt: str
 
 
 @dataclass
@@ -92,6 +102,7 @@ class Result:
     error: Error | None = None
     attention: str = ""
     duration: float = 0.0
+    system_fingerprint: str = ""
 
 
 @dataclass
@@ -152,6 +163,7 @@ class Status:
     state: str = ""
     places: Quota = field(default_factory=Quota)
     memory: Quota = field(default_factory=Quota)
+    system_fingerprint: str = ""
 
 
 @dataclass
@@ -168,3 +180,6 @@ class ModelInfo:
     tokens: list[bytes] = field(default_factory=list, repr=False)
     max_audio_seconds: float = 0.0
     chat_config: str = field(default="", repr=False)
+    system_fingerprint: str = ""
+    identity: str = field(default="", repr=False)
+    name: str = ""

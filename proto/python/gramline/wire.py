@@ -1,8 +1,7 @@
 """Converts between the types that users see and protobuf's messages."""
 
-import difflib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from importlib import resources
 from pathlib import Path
 from types import SimpleNamespace
@@ -40,10 +39,32 @@ def _to_wire(name: str, value: Any) -> Any:
         return [_plain_message(message) for message in value]
     if name == "chat_template_kwargs":
         return json.dumps(dict(value))
+    if name == "logit_bias":
+        return {int(token): bias for token, bias in value.items()}
     if name == "audio":
         is_data = isinstance(value, bytes | bytearray | memoryview)
         return bytes(value) if is_data else Path(value).read_bytes()
     return value
+
+
+def _is_slip(word: str, known: str) -> bool:
+    """One letter makes another word of a short one: top_a is not top_p, nor speed seed."""
+    if min(len(word), len(known)) < 5:
+        return word == known
+    forms = (
+        {text, *(text[:i] + text[i + 1 :] for i in range(len(text)))} for text in (word, known)
+    )
+    return bool(set.intersection(*forms))
+
+
+def _hint(name: str, fields: Iterable[str]) -> str:
+    words = name.lower().split("_")
+    for field in fields:
+        known = field.split("_")
+        slips = len(words) == len(known) and all(map(_is_slip, words, known))
+        if slips or "".join(words) == "".join(known):
+            return f'; did you mean "{field}"?'
+    return ""
 
 
 def encode(request: Request) -> Any:
@@ -54,8 +75,7 @@ def encode(request: Request) -> Any:
     message = kind()
     for name, value in request.items():
         if name not in kind.DESCRIPTOR.fields_by_name:
-            near = difflib.get_close_matches(str(name), list(kind.DESCRIPTOR.fields_by_name), 1)
-            hint = f'; did you mean "{near[0]}"?' if near else ""
+            hint = _hint(str(name), kind.DESCRIPTOR.fields_by_name)
             raise Error("INVALID_ARGUMENT", f'unknown field "{name}"{hint}')
         try:
             if name != "id" and value is not None:
@@ -70,6 +90,8 @@ def encode(request: Request) -> Any:
 def _from_wire(value: Any) -> Any:
     if isinstance(value, str | int | float | bytes):
         return value
+    if isinstance(value, Mapping):
+        return dict(value)
     return decode(value) if hasattr(value, "ListFields") else [_from_wire(item) for item in value]
 
 
