@@ -2,6 +2,7 @@
 
 #include <assert.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/memory.h"
 #include "kernels/ops.h"
@@ -34,6 +35,14 @@ static const int32_t *page_tokens(const gl_sequence *sequence, size_t index) {
     return sequence->tokens + index * GL_PAGE_TOKENS;
 }
 
+/* A scope is a hash with a secret in it, so nobody can look for two whose first bytes agree. */
+static gl_prefix empty_prefix(const gl_sequence *sequence) {
+    const gl_request *request = &sequence->submitted.request;
+    uint64_t scope;
+    memcpy(&scope, request->cache_scope, sizeof scope);
+    return gl_empty_prefix(scope, request->adapter);
+}
+
 /* What the prefix cache has of a sequence, in pages from position 0. */
 typedef struct {
     uint32_t found;
@@ -45,8 +54,7 @@ typedef struct {
 static prefix_match match_prefix(const gl_lane *lane, const gl_sequence *sequence) {
     uint32_t first = sequence->published_pages, in_use = 0;
     prefix_match match = {.found = first, .usable = first, .snapshot = GL_NO_SLOT};
-    gl_prefix prefix =
-        first ? sequence->prefix : gl_empty_prefix(sequence->submitted.request.adapter);
+    gl_prefix prefix = first ? sequence->prefix : empty_prefix(sequence);
     while (match.found < gl_sequence_reusable(sequence) / GL_PAGE_TOKENS) {
         int32_t page = gl_pages_find(lane->pages, &prefix, page_tokens(sequence, match.found));
         if (page == GL_NO_PAGE)
@@ -98,7 +106,7 @@ void gl_lane_admit(gl_lane *lane, gl_sequence *sequence) {
     sequence->lane = lane;
     sequence->pages = gl_alloc(
         GL_CEIL_DIV(request->prompt_length + request->max_tokens, GL_PAGE_TOKENS), sizeof(int32_t));
-    sequence->prefix = gl_empty_prefix(request->adapter);
+    sequence->prefix = empty_prefix(sequence);
     TAILQ_INSERT_TAIL(&lane->running, sequence, queue);
     lane->running_count++;
     sequence->turns = &lane->prompting;

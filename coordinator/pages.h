@@ -9,9 +9,10 @@
 typedef uint64_t gl_prefix;
 enum { GL_NO_PREFIX = 0, GL_NO_PAGE = -1 };
 
-/* Each adapter has an empty run of its own, so no two adapters share a longer one. */
-static inline gl_prefix gl_empty_prefix(uint32_t adapter) {
-    return UINT64_MAX - adapter;
+/* Each adapter has an empty run of its own in each scope, so no two of those share a longer one.
+ * Longer runs are numbered from 1, and never reach the top bit. */
+static inline gl_prefix gl_empty_prefix(uint64_t scope, uint32_t adapter) {
+    return (scope + adapter) | UINT64_C(1) << 63;
 }
 
 typedef struct gl_pages gl_pages;

@@ -86,7 +86,7 @@ static void the_prefix_cache_compares_tokens(void **state) {
     (void)state;
     gl_pages *pool = gl_pages_create(1);
     int32_t tokens[GL_PAGE_TOKENS] = {0};
-    gl_prefix published = gl_empty_prefix(0), sought = gl_empty_prefix(0);
+    gl_prefix published = gl_empty_prefix(0, 0), sought = gl_empty_prefix(0, 0);
     gl_pages_publish(pool, gl_pages_take(pool), &published, tokens);
     assert_int_equal(gl_pages_find(pool, &published, tokens), GL_NO_PAGE);
     tokens[GL_PAGE_TOKENS - 1] = 1;
