@@ -1,13 +1,22 @@
 #include "coordinator/generation.h"
 
 #include <assert.h>
+#include <openssl/sha.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <string.h>
 
+#include "base/clock.h"
 #include "base/memory.h"
 #include "coordinator/outbox.h"
+#include "coordinator/request_memory.h"
 #include "coordinator/speech/clips.h"
+
+/* So much of a batch's requests is part of what the call itself counts. */
+enum { ALLOWANCE_BYTES = 32 << 10 };
+/* A batch with no request in the queue waits so long for memory, which others soon give back. */
+static const double ROOM_SECONDS = 1, ROOM_POLL_SECONDS = 0.005;
 
 /* A request that is taken back from the engine before its first update is UNSENT again once the
  * engine has let go of it, and its client never knows. */
@@ -17,6 +26,7 @@ typedef struct {
     gl_generation *generation;
     _Atomic uint64_t number; /* the engine's; 0 until it has given one */
     standing standing;       /* under the lock */
+    uint64_t bytes;          /* its part of the batch's memory; under the lock */
     gl_clip clip;
 } ticket;
 
@@ -33,6 +43,8 @@ struct gl_generation {
     pthread_mutex_t lock; /* for the rest */
     pthread_cond_t changed;
     gl_outbox outbox;
+    gl_share memory;        /* of the tickets, and of the requests in the engine */
+    double short_since;     /* when it last ran out of memory with none there, or 0 */
     uint32_t next, reached; /* no ticket before the first is UNSENT, and all from the second are */
     uint32_t open;          /* tickets that hold a place in the queue */
     gl_follow_up waking;    /* the reader is woken once a step, not once a token */
@@ -57,10 +69,16 @@ gl_generation *gl_generation_create(gl_engine *engine, const gl_request_rules *r
                          .deadline = deadline,
                          .tickets = gl_alloc(batch->n_requests, sizeof *g->tickets),
                          .clips = {engine, deadline, &g->interrupted},
-                         .outbox.memory = rules->memory,
+                         .outbox = gl_outbox_create(rules->memory),
+                         .memory = {rules->memory, ALLOWANCE_BYTES, 0},
                          .waking = {wake_reader, g},
                          .lock = PTHREAD_MUTEX_INITIALIZER,
                          .changed = PTHREAD_COND_INITIALIZER};
+    if (!gl_share_resize(&g->memory, batch->n_requests * sizeof *g->tickets, 0)) {
+        gl_fail(&g->fault, GL_RESOURCE_EXHAUSTED,
+                GL_BUSY ": it has no room in --queue-memory for %zu requests", batch->n_requests);
+        g->interrupted = true;
+    }
     return g;
 }
 
@@ -90,13 +108,18 @@ static void post(gl_generation *g, ticket *t, const gl_update *update) {
         return;
     if (!gl_outbox_add(&g->outbox, g->batch, (uint32_t)(t - g->tickets), update)) {
         gl_fail(&g->fault, GL_RESOURCE_EXHAUSTED,
-                GL_BUSY ": it has no room in --queue-memory beyond this call's %zu MiB of unread "
+                GL_BUSY ": it has no room in --queue-memory beyond this call's %.1f MiB of unread "
                         "results",
-                g->outbox.held >> 20);
+                (double)g->outbox.unread / 0x1p20);
         abandon(g);
     } else if (!was_full && gl_outbox_is_full(&g->outbox)) {
         withdraw(g, QUEUED);
     }
+}
+
+static void recount(gl_generation *g, ticket *t, uint64_t bytes) {
+    gl_share_force(&g->memory, g->memory.amount - t->bytes + bytes);
+    t->bytes = bytes;
 }
 
 static void on_update(void *context, const gl_update *update) {
@@ -105,6 +128,7 @@ static void on_update(void *context, const gl_update *update) {
     pthread_mutex_lock(&g->lock);
     if (update->finish != GL_UNFINISHED) {
         gl_quota_give(g->rules->queue, 1);
+        recount(g, t, 0);
         g->open--;
     }
     if (t->standing != WITHDRAWN) {
@@ -149,6 +173,42 @@ static bool take_place(gl_generation *g) {
     return !g->interrupted;
 }
 
+/* Takes what checking and running the next request could need. A batch's further requests leave as
+ * much as it has, so large batches stop first. They enter as its earlier ones end. */
+static bool take_memory(gl_generation *g) {
+    const gl_quota *memory = g->rules->memory;
+    ticket *t = &g->tickets[g->next];
+    if (!memory)
+        return true;
+    uint64_t bytes = gl_request_most_bytes(g->rules, g->batch->requests[g->next]);
+    bytes = GL_MIN(bytes, memory->most / 4);
+    uint64_t spare = g->open > 0 ? GL_MAX(g->memory.amount, memory->most / 8) : 0;
+    if (gl_share_resize(&g->memory, g->memory.amount + bytes, spare)) {
+        t->bytes = bytes;
+        g->short_since = 0;
+        return true;
+    }
+    if (g->open > 0 || g->outbox.first)
+        return false;
+    if (g->short_since == 0)
+        g->short_since = gl_seconds();
+    if (gl_seconds() - g->short_since > ROOM_SECONDS) {
+        gl_fail(&g->fault, GL_RESOURCE_EXHAUSTED,
+                GL_BUSY ": open calls leave no room in --queue-memory for a request");
+        g->interrupted = true;
+    }
+    return false;
+}
+
+static bool take_room(gl_generation *g) {
+    if (!take_memory(g))
+        return false;
+    if (take_place(g))
+        return true;
+    recount(g, &g->tickets[g->next], 0);
+    return false;
+}
+
 /* The next request to submit, or NULL if there is none for now. */
 static ticket *take_ticket(gl_generation *g, gl_request_share *share) {
     ticket *t = NULL;
@@ -157,7 +217,7 @@ static ticket *take_ticket(gl_generation *g, gl_request_share *share) {
         g->next++;
     if (g->next < GL_MIN(g->batch->n_requests, g->delivered + GL_GENERATION_WINDOW) &&
         !g->interrupted && !gl_outbox_is_full(&g->outbox) && gl_clip_flow_wants_more(&g->clips) &&
-        take_place(g)) {
+        take_room(g)) {
         uint64_t elsewhere = g->delivered == 0 ? g->batch->requests_ahead : 0;
         *share = (gl_request_share){.ahead = elsewhere + g->open++, .bulk = is_bulk(g)};
         t = &g->tickets[g->next++];
@@ -169,14 +229,37 @@ static ticket *take_ticket(gl_generation *g, gl_request_share *share) {
     return t;
 }
 
+static void choose_cache_scope(const gl_request_rules *rules, ProtobufCBinaryData salt,
+                               gl_request *request) {
+    static_assert(sizeof request->cache_scope == SHA256_DIGEST_LENGTH, "it holds a whole hash");
+    uint8_t both[2][SHA256_DIGEST_LENGTH];
+    memcpy(request->cache_scope, rules->caller, sizeof request->cache_scope);
+    memcpy(both[0], rules->caller, sizeof both[0]);
+    if (salt.len > 0 && !(SHA256(salt.data, salt.len, both[1]) &&
+                          SHA256((const uint8_t *)both, sizeof both, request->cache_scope)))
+        abort(); /* OpenSSL is out of memory */
+}
+
+/* No work starts on a request that the engine would refuse. */
+static gl_status prepare(gl_generation *g, ticket *t, gl_request *request, gl_error *err) {
+    const gl_api_request *asked = g->batch->requests[t - g->tickets];
+    GL_TRY(gl_engine_health(g->engine, err));
+    if (g->deadline > 0 && gl_seconds() > g->deadline)
+        return gl_fail(err, GL_DEADLINE_EXCEEDED, "the deadline has passed");
+    GL_TRY(gl_request_check(g->rules, asked, request, err));
+    choose_cache_scope(g->rules, asked->cache_salt, request);
+    pthread_mutex_lock(&g->lock);
+    recount(g, t, gl_request_bytes(request));
+    pthread_mutex_unlock(&g->lock);
+    return gl_clip_decode(&g->clips, asked, &t->clip, request, err);
+}
+
 void gl_generation_admit(gl_generation *g) {
     gl_request_share share;
     for (ticket *t; (t = take_ticket(g, &share));) {
-        const gl_api_request *asked = g->batch->requests[t - g->tickets];
         gl_request request;
         gl_error err;
-        if (gl_request_check(g->rules, asked, &request, &err) == GL_OK &&
-            gl_clip_decode(&g->clips, asked, &t->clip, &request, &err) == GL_OK) {
+        if (prepare(g, t, &request, &err) == GL_OK) {
             request.share = share;
             t->number = gl_engine_submit(g->engine, &request, g->deadline, on_engine_update, t);
         } else {
@@ -187,7 +270,12 @@ void gl_generation_admit(gl_generation *g) {
 
 gl_text_buffer gl_generation_read_packed(gl_generation *g) {
     gl_text_buffer packed = {0};
+    pthread_mutex_lock(&g->lock);
+    gl_outbox_sent(&g->outbox);
+    pthread_mutex_unlock(&g->lock);
     while (!packed.bytes && !g->interrupted && g->delivered < g->batch->n_requests) {
+        if (g->short_since > 0)
+            gl_sleep(ROOM_POLL_SECONDS);
         gl_generation_admit(g);
         pthread_mutex_lock(&g->lock);
         while (!g->outbox.first && g->open > 0 && !g->interrupted)
@@ -224,6 +312,8 @@ gl_status gl_generation_finish(gl_generation *g, gl_error *err) {
         pthread_cond_wait(&g->changed, &g->lock);
     pthread_mutex_unlock(&g->lock);
 
+    gl_outbox_sent(&g->outbox);
+    gl_share_force(&g->memory, 0);
     *err = g->fault;
     if (err->status == GL_OK && g->delivered < g->batch->n_requests)
         gl_fail(err, GL_CANCELLED, "the batch was cancelled");

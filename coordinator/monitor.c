@@ -1,25 +1,35 @@
 #include "coordinator/monitor.h"
 
-#include <errno.h>
 #include <microhttpd.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/queue.h>
 
 #include "base/log.h"
 #include "base/memory.h"
 #include "coordinator/metrics_page.h"
 #include "proto/address.h"
 
-enum { MOST_CONNECTIONS = 256, IDLE_SECONDS = 10 };
+/* A newcomer beyond these displaces the connection that has been silent for longest, which takes a
+ * moment to close. An answer takes no time, so only stalled or idle clients are ever displaced. */
+enum { MOST_CONNECTIONS = 48, MOST_CLOSING = 16, IDLE_SECONDS = 10 };
 
 #define PLAIN_TEXT "text/plain; charset=utf-8"
 #define PROMETHEUS_TEXT "text/plain; version=0.0.4; charset=utf-8"
+
+typedef struct client {
+    TAILQ_ENTRY(client) link;
+    int socket; /* -1 once it is displaced */
+} client;
 
 struct gl_monitor {
     gl_monitor_options options;
     struct MHD_Daemon *daemon;
     gl_server *server;
     gl_engine *_Atomic engine;
+    /* Of the daemon's thread. */
+    TAILQ_HEAD(, client) clients; /* from the one that has been silent for longest */
+    uint32_t client_count;
 };
 
 typedef struct {
@@ -47,11 +57,48 @@ static reply reply_to(gl_monitor *monitor, const char *method, const char *path)
     return say(MHD_HTTP_NOT_FOUND, "there are /metrics, /health and /live; requests go over gRPC");
 }
 
+static void unlist(gl_monitor *monitor, client *c) {
+    TAILQ_REMOVE(&monitor->clients, c, link);
+    monitor->client_count--;
+    c->socket = -1;
+}
+
+static void on_connection(void *context, struct MHD_Connection *connection, void **own,
+                          enum MHD_ConnectionNotificationCode event) {
+    gl_monitor *monitor = context;
+    client *c = *own;
+    if (event == MHD_CONNECTION_NOTIFY_CLOSED) {
+        if (c->socket >= 0)
+            unlist(monitor, c);
+        free(c);
+        return;
+    }
+    if (monitor->client_count == MOST_CONNECTIONS) {
+        client *oldest = TAILQ_FIRST(&monitor->clients);
+        shutdown(oldest->socket, SHUT_RDWR);
+        unlist(monitor, oldest);
+    }
+    *own = c = gl_alloc(1, sizeof *c);
+    c->socket = MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
+    TAILQ_INSERT_TAIL(&monitor->clients, c, link);
+    monitor->client_count++;
+}
+
+static void note_request(gl_monitor *monitor, struct MHD_Connection *connection) {
+    client *c =
+        MHD_get_connection_info(connection, MHD_CONNECTION_INFO_SOCKET_CONTEXT)->socket_context;
+    if (c->socket < 0)
+        return;
+    TAILQ_REMOVE(&monitor->clients, c, link);
+    TAILQ_INSERT_TAIL(&monitor->clients, c, link);
+}
+
 /* It answers as soon as the headers are in, so no body is ever read. */
 static enum MHD_Result answer(void *monitor, struct MHD_Connection *connection, const char *path,
                               const char *method, const char *version, const char *upload,
                               size_t *upload_size, void **state) {
     (void)version, (void)upload, (void)upload_size, (void)state;
+    note_request(monitor, connection);
     reply made = reply_to(monitor, method, path);
     struct MHD_Response *response =
         MHD_create_response_from_buffer(strlen(made.body), made.body, MHD_RESPMEM_MUST_COPY);
@@ -68,23 +115,17 @@ static enum MHD_Result answer(void *monitor, struct MHD_Connection *connection, 
 static gl_status listen_on(gl_monitor *monitor, gl_error *err) {
     gl_address address;
     GL_TRY(gl_address_resolve(monitor->options.address, &address, err));
-    if (!address.loopback && !monitor->options.insecure)
-        return gl_fail(err, GL_INVALID_ARGUMENT,
-                       "%s is not loopback, and metrics have no authentication; add --insecure to "
-                       "show them to all who can reach it",
-                       monitor->options.address);
-    GL_TRY(gl_address_check_free(&address, err));
-    unsigned flags = MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_ITC |
-                     (address.socket.any.sa_family == AF_INET6 ? MHD_USE_DUAL_STACK : 0);
+    int listener;
+    GL_TRY(gl_address_listen(&address, &listener, err));
+    TAILQ_INIT(&monitor->clients);
     monitor->daemon = MHD_start_daemon(
-        flags, (uint16_t)address.port, NULL, NULL, answer, monitor, MHD_OPTION_SOCK_ADDR,
-        &address.socket.any, MHD_OPTION_CONNECTION_LIMIT, (unsigned)MOST_CONNECTIONS,
+        MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_ITC, 0, NULL, NULL, answer, monitor,
+        MHD_OPTION_LISTEN_SOCKET, listener, MHD_OPTION_NOTIFY_CONNECTION, on_connection, monitor,
+        MHD_OPTION_CONNECTION_LIMIT, (unsigned)(MOST_CONNECTIONS + MOST_CLOSING),
         MHD_OPTION_CONNECTION_TIMEOUT, (unsigned)IDLE_SECONDS, MHD_OPTION_END);
     if (!monitor->daemon)
-        return gl_fail(err, GL_UNAVAILABLE, "cannot listen on %s: %s", monitor->options.address,
-                       strerror(errno));
-    gl_log("metrics are at http://%s:%u/metrics", address.host,
-           MHD_get_daemon_info(monitor->daemon, MHD_DAEMON_INFO_BIND_PORT)->port);
+        return gl_fail(err, GL_UNAVAILABLE, "cannot serve HTTP on %s", monitor->options.address);
+    gl_log("metrics are at http://%s:%d/metrics", address.host, address.port);
     return GL_OK;
 }
 

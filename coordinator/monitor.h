@@ -7,7 +7,6 @@ typedef struct gl_monitor gl_monitor;
 
 typedef struct {
     const char *address; /* HOST:PORT, where port 0 picks one; NULL for no monitor */
-    bool insecure;       /* allows a host other than loopback */
     const char *model_name;
 } gl_monitor_options;
 

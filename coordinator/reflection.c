@@ -1,6 +1,7 @@
 #include "coordinator/reflection.h"
 
 #include <assert.h>
+#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -146,6 +147,7 @@ static gl_status send_answer(gl_rpc_call *call, const catalogue *all, question *
 static gl_status converse(gl_rpc_call *call, const catalogue *all, gl_error *err) {
     for (;;) {
         void *asked;
+        gl_rpc_set_idle(call, true);
         GL_TRY(gl_rpc_read(call, &grpc__reflection__v1__server_reflection_request__descriptor,
                            &asked, err));
         if (!asked)
@@ -156,22 +158,26 @@ static gl_status converse(gl_rpc_call *call, const catalogue *all, gl_error *err
     }
 }
 
+static catalogue everything;
+
+static void unpack_catalogue(void) {
+    catalogue *all = &everything;
+    all->packed =
+        gramline__outline__file_set__unpack(NULL, gl_descriptor_set_size, gl_descriptor_set);
+    assert(all->packed && all->packed->n_files <= MAX_FILES);
+    all->count = all->packed->n_files;
+    for (size_t i = 0; i < all->count; i++) {
+        all->files[i] = gramline__outline__file__unpack(NULL, all->packed->files[i].len,
+                                                        all->packed->files[i].data);
+        assert(all->files[i]);
+    }
+}
+
 static gl_status reflect(gl_rpc_call *call, const gl_inference *inference, gl_error *err) {
     (void)inference;
-    catalogue all = {.packed = gramline__outline__file_set__unpack(NULL, gl_descriptor_set_size,
-                                                                   gl_descriptor_set)};
-    assert(all.packed && all.packed->n_files <= MAX_FILES);
-    all.count = all.packed->n_files;
-    for (size_t i = 0; i < all.count; i++) {
-        all.files[i] = gramline__outline__file__unpack(NULL, all.packed->files[i].len,
-                                                       all.packed->files[i].data);
-        assert(all.files[i]);
-    }
-    gl_status status = converse(call, &all, err);
-    for (size_t i = 0; i < all.count; i++)
-        gl_message_free(all.files[i]);
-    gl_message_free(all.packed);
-    return status;
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, unpack_catalogue);
+    return converse(call, &everything, err);
 }
 
 static const gl_method methods[] = {{"ServerReflectionInfo", reflect, .when_not_ready = true}, {0}};

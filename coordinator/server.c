@@ -1,9 +1,11 @@
 #include "coordinator/server.h"
 
+#include <assert.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/log.h"
 #include "base/memory.h"
 #include "coordinator/inference.h"
 #include "coordinator/profiler.h"
@@ -22,7 +24,7 @@ static const gl_service *const SERVICES[] = {
 
 enum { DEFAULT_MAX_QUEUE = 65536 };
 
-typedef enum { LOADING, SERVING, STOPPING } phase;
+typedef enum { LOADING, SERVING, DRAINING, STOPPING } phase;
 
 struct gl_server {
     gl_rpc_server *rpc;
@@ -39,19 +41,18 @@ static gl_status check_ready(gl_server *server, gl_error *err) {
     if (now == SERVING)
         return gl_engine_health(server->inference.engine, err);
     return gl_fail(err, GL_UNAVAILABLE, "the server is %s",
-                   now == LOADING ? "still loading its model" : "stopping");
+                   now == LOADING ? "still loading its model" : "shutting down");
 }
 
 gl_status gl_server_health(gl_server *server, gl_error *err) {
-    GL_TRY(check_ready(server, err));
-    if (gl_engine_get_phase(server->inference.engine) == GL_ENGINE_RECOVERING)
-        return gl_fail(err, GL_UNAVAILABLE, "the workers are restarting");
-    return GL_OK;
-}
-
-static bool is_draining(gl_server *server) {
-    return server->phase == SERVING &&
-           gl_engine_get_phase(server->inference.engine) == GL_ENGINE_DRAINING;
+    if (server->phase != SERVING)
+        return check_ready(server, err);
+    gl_engine_phase now = gl_engine_get_phase(server->inference.engine);
+    if (now == GL_ENGINE_SERVING)
+        return GL_OK;
+    return gl_fail(err, GL_UNAVAILABLE, "%s",
+                   now == GL_ENGINE_RECOVERING ? "the workers are restarting"
+                                               : "the server is shutting down");
 }
 
 static const gl_service *find_service(const char *name, size_t length) {
@@ -122,7 +123,8 @@ static gl_status report_changes(gl_rpc_call *call, watcher *w, bool is_known, gl
             GL_TRY(write_health(call, now, err));
         sent = now;
         if (stopping)
-            return check_ready(w->server, err);
+            return gl_server_health(w->server, err);
+        gl_rpc_set_idle(call, true);
         if (!await_change(w, seen))
             return gl_fail(err, GL_CANCELLED, "the call was cancelled");
     }
@@ -157,9 +159,18 @@ static gl_status dispatch(gl_rpc_call *call, const char *path, void *context, gl
     const gl_method *method = find_method(path);
     if (!method)
         return gl_fail(err, GL_UNIMPLEMENTED, "there is no method %s", path);
-    if (check_ready(server, err) == GL_OK || (method->while_draining && is_draining(server)))
-        return method->handle(call, &server->inference, err);
-    return method->when_not_ready ? method->handle(call, NULL, err) : err->status;
+    bool draining = server->phase == DRAINING;
+    if ((draining && method->while_draining) || check_ready(server, err) == GL_OK) {
+        gl_inference own = server->inference;
+        static_assert(sizeof own.rules.caller == GL_RPC_CALLER_BYTES, "it holds a whole hash");
+        gl_rpc_caller(call, own.rules.caller);
+        return method->handle(call, &own, err);
+    }
+    if (method->when_not_ready)
+        return method->handle(call, NULL, err);
+    if (server->phase == DRAINING)
+        gl_rpc_turn_away(call);
+    return err->status;
 }
 
 static void wake_watchers(void *context) {
@@ -199,6 +210,22 @@ void gl_server_serve(gl_server *server, gl_engine *engine, const gl_api_request 
                                                  .memory = gl_rpc_server_memory(server->rpc)};
     gl_engine_on_phase(engine, wake_watchers, server);
     enter(server, SERVING);
+}
+
+void gl_server_drain(gl_server *server) {
+    phase serving = SERVING;
+    if (!atomic_compare_exchange_strong(&server->phase, &serving, DRAINING))
+        return;
+    wake_watchers(server);
+    gl_rpc_server_send_away(server->rpc);
+}
+
+void gl_server_reload(gl_server *server) {
+    gl_error err;
+    if (gl_rpc_server_reload(server->rpc, &err) == GL_OK)
+        gl_log("reloaded the tokens and certificates");
+    else
+        gl_log("keeping the old tokens and certificates: %s", err.message);
 }
 
 void gl_server_stop(gl_server *server) {

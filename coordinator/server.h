@@ -16,12 +16,17 @@ typedef struct {
 /* Listens at once, so that a taken port is found before a model loads. Until it has an engine,
  * health is NOT_SERVING and Inference is UNAVAILABLE. */
 gl_status gl_server_start(const gl_server_options *options, gl_server **out, gl_error *err);
-/* GL_OK while health is SERVING; otherwise it says why not. */
+/* GL_OK while health is SERVING; otherwise it says why not, in words that anyone may see. */
 gl_status gl_server_health(gl_server *server, gl_error *err);
 /* HOST:PORT, with the real port. */
 const char *gl_server_address(const gl_server *server);
 /* The engine must outlive the server. */
 void gl_server_serve(gl_server *server, gl_engine *engine, const gl_api_request *defaults);
+/* Call it just before the engine drains. It sends clients elsewhere, and gives the calls that are
+ * in a moment to submit their requests. */
+void gl_server_drain(gl_server *server);
+/* Reads the tokens and certificates again, and logs how that went. */
+void gl_server_reload(gl_server *server);
 /* Stop the engine first, so that open calls end with their results so far and the cause.
  * Accepts NULL. */
 void gl_server_stop(gl_server *server);

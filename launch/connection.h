@@ -32,13 +32,13 @@
     {"--tls-key", "FILE", "its private key", .text = &(server).rpc.files.key},                     \
     {"--tls-client-ca", "FILE", "admit only clients with a certificate that this one signed",      \
      .text = &(server).rpc.files.authority},                                                       \
-    {"--insecure", NULL, "allow --listen or --metrics beyond loopback, with no authentication",    \
+    {"--insecure", NULL, "allow --listen beyond loopback, with no authentication",                 \
      .flag = &(server).rpc.insecure},                                                              \
     {"--max-message", "SIZE", "the largest message from a client (default: 1536M)",                \
      .size = &(server).rpc.max_message},                                                           \
     {"--max-queue", "N", "requests waiting or running (default: 65536)", .least = 1,               \
      .number = &(server).max_queue},                                                               \
-    {"--queue-memory", "SIZE", "for open calls' messages (default: a quarter of what is free)",    \
+    {"--queue-memory", "SIZE", "for all that calls hold (default: a quarter of what is free)",     \
      .size = &(server).rpc.memory}
 // clang-format on
 

@@ -3,6 +3,7 @@
 #include "coordinator/monitor.h"
 #include "launch/commands.h"
 #include "launch/connection.h"
+#include "launch/signals.h"
 #include "launch/startup.h"
 
 typedef struct {
@@ -12,6 +13,7 @@ typedef struct {
 
 static gl_status serve_until_stopped(gl_launch *launch, gl_server *server, gl_monitor *monitor,
                                      gl_error *err) {
+    gl_signals_direct_server(server);
     GL_TRY(gl_launch_start(launch, err));
     gl_engine *engine = gl_launch_engine(launch);
     gl_monitor_watch(monitor, engine);
@@ -31,6 +33,7 @@ static int serve(gl_launch *launch, void *context) {
         gl_monitor_start(flags->monitor, server, &monitor, &err) != GL_OK ||
         serve_until_stopped(launch, server, monitor, &err) != GL_OK)
         status = gl_failed_to_start(&err);
+    gl_signals_direct_server(NULL);
     gl_monitor_stop(monitor);
     gl_server_stop(server);
     return status;
@@ -54,7 +57,7 @@ int gl_serve_main(int argc, char **argv) {
     int status;
     if (!gl_parse_options(&command, argc, argv, &status))
         return gl_launch_decline(status);
-    flags.monitor.insecure = flags.server.rpc.insecure;
+    flags.server.rpc.kept_files = cluster.workers; /* for their control links */
     flags.monitor.model_name = cluster.model;
     return gl_launch_run(&cluster, serve, &flags);
 }

@@ -60,14 +60,23 @@ gl_status gl_address_resolve(const char *text, gl_address *out, gl_error *err) {
     return GL_OK;
 }
 
-gl_status gl_address_check_free(const gl_address *address, gl_error *err) {
-    gl_status status = GL_OK;
-    int on = 1, probe = socket(address->socket.any.sa_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
-    if (probe < 0 || setsockopt(probe, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) != 0 ||
-        bind(probe, &address->socket.any, address->size) != 0)
-        status = gl_fail(err, GL_UNAVAILABLE, "cannot listen on %s:%d: %s", address->host,
-                         address->port, strerror(errno));
-    if (probe >= 0)
-        close(probe);
-    return status;
+gl_status gl_address_listen(gl_address *address, int *listener, gl_error *err) {
+    int on = 1, off = 0, family = address->socket.any.sa_family;
+    *listener = socket(family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    if (*listener >= 0 && setsockopt(*listener, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) == 0 &&
+        (family == AF_INET ||
+         setsockopt(*listener, IPPROTO_IPV6, IPV6_V6ONLY, &off, sizeof off) == 0) &&
+        bind(*listener, &address->socket.any, address->size) == 0 &&
+        listen(*listener, SOMAXCONN) == 0 &&
+        getsockname(*listener, &address->socket.any, &address->size) == 0) {
+        address->port =
+            ntohs(family == AF_INET ? address->socket.v4.sin_port : address->socket.v6.sin6_port);
+        return GL_OK;
+    }
+    gl_fail(err, GL_UNAVAILABLE, "cannot listen on %s:%d: %s", address->host, address->port,
+            strerror(errno));
+    if (*listener >= 0)
+        close(*listener);
+    *listener = -1;
+    return GL_UNAVAILABLE;
 }

@@ -18,12 +18,11 @@ typedef struct {
     bool loopback;
 } gl_address;
 
-/* Picks one of the host's addresses, IPv4 if it has any. Given a name, gRPC would listen on
- * whichever of them are free, and so share a taken port with another server. */
+/* Picks one of the host's addresses, IPv4 if it has any. */
 gl_status gl_address_resolve(const char *text, gl_address *out, gl_error *err);
 /* The HOST of an address that resolves, without brackets. The caller frees it. */
 char *gl_address_name(const char *text);
-/* Tries to bind the address, to learn why a server cannot: gRPC does not say. */
-gl_status gl_address_check_free(const gl_address *address, gl_error *err);
+/* Gives a socket that listens there and never blocks. Port 0 becomes the one that was picked. */
+gl_status gl_address_listen(gl_address *address, int *listener, gl_error *err);
 
 #endif

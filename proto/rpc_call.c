@@ -1,14 +1,23 @@
 /* rpc_call.c: one call on the server, from its credentials to its status. */
 #include <assert.h>
+#include <errno.h>
 #include <grpc/support/alloc.h>
+#include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/clock.h"
 #include "base/memory.h"
 #include "proto/rpc_server_parts.h"
 
-/* A message of up to this size is taken even when the server's memory is spoken for. */
+/* GL_RPC_CALL_BYTES covers this much of a message, and of a reply. */
 enum { SMALL_MESSAGE_BYTES = 64 << 10 };
+/* A client that is to send a message must send LEAST_BYTES of it in every SILENT_SECONDS. If its
+ * connection carries BUSY_BYTES of other messages meanwhile, it has STALLED_SECONDS. So has a
+ * client that is to read. */
+enum { SILENT_SECONDS = 10, STALLED_SECONDS = 600, LEAST_BYTES = 10 << 10, BUSY_BYTES = 256 << 10 };
+/* A message waits so long for memory, which short calls soon give back. */
+static const double ROOM_SECONDS = 1, ROOM_POLL_SECONDS = 0.005;
 
 static void wait_for(sem_t *semaphore) {
     while (sem_wait(semaphore) != 0) /* a signal arrived */
@@ -26,41 +35,78 @@ static void waiter_init(gl_waiter *w) {
     sem_init(&w->done, 0, 0);
 }
 
-static bool perform(gl_rpc_call *call, gl_waiter *w, const grpc_op *ops, size_t count) {
-    gl_rpc_start_batch(call->core, ops, count, &w->tag);
+static bool completes_within(gl_waiter *w, double seconds) {
+    struct timespec limit = gl_rpc_timespec(gl_seconds() + seconds);
+    while (sem_clockwait(&w->done, CLOCK_MONOTONIC, &limit) != 0)
+        if (errno != EINTR)
+            return false;
+    return true;
+}
+
+void gl_rpc_cancel(gl_rpc_call *call, const gl_error *cause) {
+    grpc_call_cancel_with_status(call->core, (grpc_status_code)cause->status, cause->message, NULL);
+}
+
+/* Cancelling is the only way to take back a batch. */
+static void give_up(gl_rpc_call *call, gl_waiter *w, const gl_error *cause) {
+    gl_rpc_cancel(call, cause);
     wait_for(&w->done);
-    return w->ok;
 }
 
 /* Sends the headers with `op`, unless they have gone already. */
 static bool perform_send(gl_rpc_call *call, grpc_op op) {
+    static const gl_error unread = {GL_UNAVAILABLE, "the client has read nothing for 10 minutes"};
     grpc_op ops[] = {op, {.op = GRPC_OP_SEND_INITIAL_METADATA}};
     size_t count = call->acknowledged ? 1 : 2;
     call->acknowledged = true;
-    return perform(call, &call->writer, ops, count);
+    gl_rpc_start_batch(call->core, ops, count, &call->writer.tag);
+    if (!completes_within(&call->writer, SILENT_SECONDS)) {
+        gl_rpc_set_idle(call, true);
+        if (!completes_within(&call->writer, STALLED_SECONDS - SILENT_SECONDS))
+            give_up(call, &call->writer, &unread);
+        gl_rpc_set_idle(call, false);
+    }
+    return call->writer.ok;
 }
 
-static void let_go(gl_rpc_call *call) {
-    gl_quota_give(&call->server->memory, call->held);
-    call->held = 0;
-}
-
-/* Raises the call's share of the server's memory to `bytes`. */
-static gl_status hold(gl_rpc_call *call, size_t bytes, gl_error *err) {
-    gl_quota *memory = &call->server->memory;
-    if (bytes <= SMALL_MESSAGE_BYTES || bytes <= call->held)
+static gl_status check_credentials(gl_rpc_call *call, gl_error *err) {
+    gl_rpc_server *server = call->server;
+    if (call->is_health)
         return GL_OK;
-    if (call->is_health) /* or anyone could use up the memory of those who have credentials */
+    pthread_mutex_lock(&server->lock);
+    call->reloads = server->reloads;
+    bool has_certificate = gl_gate_certificate(call->stream, &call->shown);
+    gl_status status = gl_credentials_check(&server->credentials, has_certificate, &call->headers,
+                                            &call->shown, err);
+    pthread_mutex_unlock(&server->lock);
+    if (status == GL_OK)
+        gl_gate_admit(call->stream);
+    return status;
+}
+
+/* ---- Reading. */
+
+/* Until it is unpacked, a message is there twice. An eighth of the memory is left for the results
+ * of calls that are in. */
+static gl_status make_room(gl_rpc_call *call, size_t size, double seconds, gl_error *err) {
+    uint64_t most = call->server->memory.most, spare = most / 8, bytes = 2 * (uint64_t)size;
+    if (bytes <= call->message.amount)
+        return GL_OK;
+    if (call->is_health && bytes > SMALL_MESSAGE_BYTES)
         return gl_fail(err, GL_INVALID_ARGUMENT, "the message is too long for a health check");
-    if (bytes > memory->most)
+    if (gl_share_beyond_allowance(&call->message, bytes) > most - spare)
         return gl_fail(err, GL_RESOURCE_EXHAUSTED,
-                       "the message takes %.1f MiB or more, and --queue-memory is %.1f MiB",
-                       (double)bytes / 0x1p20, (double)memory->most / 0x1p20);
-    if (!gl_quota_take(memory, bytes - call->held, 0))
-        return gl_fail(err, GL_RESOURCE_EXHAUSTED,
-                       GL_BUSY ": open calls leave no room in --queue-memory for %.1f MiB more",
-                       (double)bytes / 0x1p20);
-    call->held = bytes;
+                       "the message takes %.1f MiB or more, and twice that to unpack, but "
+                       "--queue-memory is %.1f MiB",
+                       (double)size / 0x1p20, (double)most / 0x1p20);
+    for (double until = 0; !gl_share_resize(&call->message, bytes, spare);) {
+        until = until > 0 ? until : gl_seconds() + seconds;
+        if (call->over || gl_seconds() >= until)
+            return gl_fail(err, GL_RESOURCE_EXHAUSTED,
+                           GL_BUSY ": open calls leave no room in --queue-memory for %.1f MiB more",
+                           (double)bytes / 0x1p20);
+        gl_sleep(ROOM_POLL_SECONDS);
+    }
     return GL_OK;
 }
 
@@ -68,42 +114,112 @@ typedef struct {
     gl_rpc_call *call;
     gl_error *err;
     gl_status status;
-} reading;
+    size_t size; /* the latest that it asked for */
+} unpacking;
 
 static bool may_take(void *context, size_t bytes) {
-    reading *r = context;
-    if (r->status == GL_OK)
-        r->status = hold(r->call, bytes, r->err);
-    return r->status == GL_OK;
+    unpacking *u = context;
+    u->size = bytes;
+    if (u->status == GL_OK)
+        u->status = make_room(u->call, bytes, 0, u->err);
+    return u->status == GL_OK;
 }
 
-gl_status gl_rpc_read(gl_rpc_call *call, const ProtobufCMessageDescriptor *type, void **message,
-                      gl_error *err) {
+/* How a message that is due has been coming. */
+typedef struct {
+    gl_arrivals seen;
+    double moved;
+} progress;
+
+/* Call it after each SILENT_SECONDS of waiting. A client that keeps sending is not idle. */
+static gl_status check_progress(gl_rpc_call *call, progress *p, gl_error *err) {
+    gl_arrivals now = gl_gate_await(call->stream, 0, 0);
+    bool has_moved = now.bytes - p->seen.bytes >= LEAST_BYTES;
+    bool is_crowded = now.connection_bytes - p->seen.connection_bytes >= BUSY_BYTES;
+    *p = (progress){now, has_moved ? gl_seconds() : p->moved};
+    if (has_moved || (is_crowded && gl_seconds() - p->moved < STALLED_SECONDS))
+        return GL_OK;
+    return gl_fail(err, GL_DEADLINE_EXCEEDED, "the client sent %s in %d s",
+                   now.messages > call->messages ? "too little of its message" : "no message",
+                   SILENT_SECONDS);
+}
+
+/* Waits until the next message's size is known, and finds room for it. Until gRPC is asked for a
+ * message, flow control holds the client to its first 64 KiB. */
+static gl_status await_message(gl_rpc_call *call, bool is_due, progress *p, gl_error *err) {
+    gl_arrivals now;
+    for (;;) {
+        now = gl_gate_await(call->stream, call->messages, gl_seconds() + SILENT_SECONDS);
+        if (now.messages > call->messages || now.ended)
+            break;
+        if (is_due)
+            GL_TRY(check_progress(call, p, err));
+    }
+    if (call->reloads != call->server->reloads)
+        GL_TRY(check_credentials(call, err));
+    *p = (progress){now, gl_seconds()};
+    if (now.messages != call->messages + 1) /* if a later one has begun, this one is in already */
+        return GL_OK;
+    if (now.size > call->server->max_message)
+        return gl_fail(err, GL_RESOURCE_EXHAUSTED,
+                       "the message is larger than max: it has %u bytes, and --max-message is "
+                       "%" PRIu64,
+                       now.size, call->server->max_message);
+    return make_room(call, now.size, ROOM_SECONDS, err);
+}
+
+static gl_status receive(gl_rpc_call *call, progress *p, grpc_byte_buffer **buffer, gl_error *err) {
+    gl_rpc_start_batch(call->core,
+                       &(grpc_op){.op = GRPC_OP_RECV_MESSAGE, .data.recv_message = {buffer}}, 1,
+                       &call->reader.tag);
+    for (int seconds = 1; !completes_within(&call->reader, 1); seconds++) {
+        if (gl_gate_await(call->stream, 0, 0).bytes - p->seen.bytes >= LEAST_BYTES)
+            gl_rpc_set_idle(call, false);
+        if (seconds % SILENT_SECONDS == 0 && check_progress(call, p, err) != GL_OK) {
+            give_up(call, &call->reader, err);
+            if (*buffer)
+                grpc_byte_buffer_destroy(*buffer);
+            return err->status;
+        }
+    }
+    return GL_OK;
+}
+
+static gl_status read_message(gl_rpc_call *call, const ProtobufCMessageDescriptor *type,
+                              bool is_due, void **message, gl_error *err) {
     grpc_byte_buffer *buffer = NULL;
+    progress p = {gl_gate_await(call->stream, 0, 0), gl_seconds()};
     *message = NULL;
-    let_go(call);
-    perform(call, &call->reader,
-            &(grpc_op){.op = GRPC_OP_RECV_MESSAGE, .data.recv_message = {&buffer}}, 1);
+    gl_share_resize(&call->message, 0, 0);
+    GL_TRY(await_message(call, is_due, &p, err));
+    GL_TRY(receive(call, &p, &buffer, err));
     if (!buffer)
         return GL_OK;
-    /* First by its size on the wire, so that one too many is refused before it is copied. */
-    reading r = {call, err, GL_OK};
-    if (may_take(&r, grpc_byte_buffer_length(buffer)))
-        *message = gl_rpc_unpack(buffer, type, may_take, &r);
+    call->messages++;
+    gl_rpc_set_idle(call, false);
+    unpacking u = {call, err, make_room(call, grpc_byte_buffer_length(buffer), 0, err), 0};
+    if (u.status == GL_OK)
+        *message = gl_rpc_unpack(buffer, type, may_take, &u);
     else
         grpc_byte_buffer_destroy(buffer);
+    gl_share_resize(&call->message, *message ? u.size : 0, 0);
+    gl_rpc_server_trim(call->server);
     if (*message)
         return GL_OK;
-    let_go(call);
-    GL_TRY(r.status);
+    GL_TRY(u.status);
     return gl_fail(err, GL_INVALID_ARGUMENT,
                    "the message is not a %s, or grows by over %d MiB when unpacked", type->name,
                    GL_RPC_MAX_GROWTH_BYTES >> 20);
 }
 
+gl_status gl_rpc_read(gl_rpc_call *call, const ProtobufCMessageDescriptor *type, void **message,
+                      gl_error *err) {
+    return read_message(call, type, false, message, err);
+}
+
 gl_status gl_rpc_read_one(gl_rpc_call *call, const ProtobufCMessageDescriptor *type, void **message,
                           gl_error *err) {
-    GL_TRY(gl_rpc_read(call, type, message, err));
+    GL_TRY(read_message(call, type, true, message, err));
     return *message ? GL_OK : gl_fail(err, GL_INVALID_ARGUMENT, "the call has no %s", type->name);
 }
 
@@ -115,27 +231,41 @@ gl_status gl_rpc_skip_one(gl_rpc_call *call, const ProtobufCMessageDescriptor *t
     return status;
 }
 
-uint64_t gl_rpc_keep_message(gl_rpc_call *call) {
-    uint64_t bytes = call->held;
-    call->held = 0;
-    return bytes;
+gl_share gl_rpc_keep_message(gl_rpc_call *call) {
+    gl_share kept = call->message;
+    call->message.amount = 0;
+    return kept;
 }
+
+/* ---- Writing. */
 
 void gl_rpc_acknowledge(gl_rpc_call *call) {
     assert(!call->acknowledged);
     call->acknowledged = true;
-    perform(call, &call->writer, &(grpc_op){.op = GRPC_OP_SEND_INITIAL_METADATA}, 1);
+    perform_send(call, (grpc_op){.op = GRPC_OP_SEND_INITIAL_METADATA});
 }
 
 static gl_status send_buffer(gl_rpc_call *call, grpc_byte_buffer *buffer, gl_error *err) {
     bool sent = perform_send(
         call, (grpc_op){.op = GRPC_OP_SEND_MESSAGE, .data.send_message.send_message = buffer});
     grpc_byte_buffer_destroy(buffer);
+    gl_rpc_server_trim(call->server);
     return sent ? GL_OK : gl_fail(err, GL_CANCELLED, "the call was cancelled");
 }
 
 gl_status gl_rpc_write(gl_rpc_call *call, const ProtobufCMessage *message, gl_error *err) {
-    return send_buffer(call, gl_rpc_pack(message), err);
+    /* Until the client has read it, there is the packed copy and the handler's own, which has
+     * pointers too. */
+    gl_share share = {&call->server->memory, SMALL_MESSAGE_BYTES, 0};
+    uint64_t bytes = 3 * (uint64_t)protobuf_c_message_get_packed_size(message);
+    uint64_t most = share.quota->most;
+    if (!gl_share_resize(&share, bytes, 0))
+        return gl_fail(err, GL_RESOURCE_EXHAUSTED,
+                       "%sthere is no room in --queue-memory for a reply that takes %.1f MiB",
+                       bytes < most ? GL_BUSY ": " : "", (double)bytes / 0x1p20);
+    gl_status status = send_buffer(call, gl_rpc_pack(message), err);
+    gl_share_resize(&share, 0, 0);
+    return status;
 }
 
 gl_status gl_rpc_write_packed(gl_rpc_call *call, const char *bytes, size_t size, gl_error *err) {
@@ -143,6 +273,26 @@ gl_status gl_rpc_write_packed(gl_rpc_call *call, const char *bytes, size_t size,
     grpc_byte_buffer *buffer = grpc_raw_byte_buffer_create(&slice, 1);
     grpc_slice_unref(slice);
     return send_buffer(call, buffer, err);
+}
+
+/* ---- The call itself. */
+
+void gl_rpc_set_idle(gl_rpc_call *call, bool idle) {
+    gl_gate_set_idle(call->stream, idle);
+}
+
+void gl_rpc_caller(const gl_rpc_call *call, uint8_t caller[GL_RPC_CALLER_BYTES]) {
+    struct {
+        uint8_t secret[sizeof call->server->secret];
+        gl_shown_credentials shown;
+    } all = {.shown = call->shown};
+    memcpy(all.secret, call->server->secret, sizeof all.secret);
+    if (!SHA256((const uint8_t *)&all, sizeof all, caller))
+        abort(); /* OpenSSL is out of memory */
+}
+
+void gl_rpc_turn_away(gl_rpc_call *call) {
+    gl_gate_turn_away(call->stream);
 }
 
 double gl_rpc_call_deadline(const gl_rpc_call *call) {
@@ -168,12 +318,14 @@ static void on_closed(void *owner, bool ok) {
     if (call->notify)
         call->notify(call->notify_context);
     pthread_mutex_unlock(&call->server->lock);
+    gl_gate_interrupt(call->stream);
     sem_post(&call->wake_closed);
 }
 
 gl_rpc_call *gl_rpc_call_create(gl_rpc_server *server) {
     gl_rpc_call *call = gl_alloc(1, sizeof *call);
     call->server = server;
+    call->message = (gl_share){&server->memory, SMALL_MESSAGE_BYTES, 0};
     call->closed = (gl_completion){on_closed, call};
     waiter_init(&call->reader);
     waiter_init(&call->writer);
@@ -186,6 +338,7 @@ gl_rpc_call *gl_rpc_call_create(gl_rpc_server *server) {
 void gl_rpc_call_free(gl_rpc_call *call) {
     if (call->core)
         grpc_call_unref(call->core);
+    gl_gate_release(call->stream);
     grpc_call_details_destroy(&call->details);
     grpc_metadata_array_destroy(&call->headers);
     sem_destroy(&call->reader.done);
@@ -196,12 +349,11 @@ void gl_rpc_call_free(gl_rpc_call *call) {
 
 static gl_status dispatch(gl_rpc_call *call, gl_error *err) {
     gl_rpc_server *server = call->server;
-    if (!call->is_health)
-        GL_TRY(gl_credentials_check(&server->credentials, call->core, &call->headers, err));
+    GL_TRY(check_credentials(call, err));
     char *path = grpc_slice_to_c_string(call->details.method);
     gl_status status = server->handle(call, path, server->context, err);
     gpr_free(path);
-    let_go(call);
+    gl_share_resize(&call->message, 0, 0);
     return status;
 }
 

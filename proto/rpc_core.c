@@ -1,20 +1,19 @@
 #include "proto/rpc_core.h"
 
 #include <grpc/byte_buffer_reader.h>
-#include <grpc/support/log.h>
+#include <malloc.h>
 #include <pthread.h>
 #include <stdlib.h>
+#include <zlib.h>
 
 #include "base/log.h"
+#include "base/memory.h"
 
-static void drop_log_line(gpr_log_func_args *line) {
-    (void)line;
-}
+enum { MALLOC_OVERHEAD = 16, LARGE_MESSAGE_BYTES = 4 << 20 };
 
 static void start_library(void) {
     /* Every failure also comes back as a status, which we report in plainer words. */
-    if (!getenv("GRPC_VERBOSITY"))
-        gpr_set_log_function(drop_log_line);
+    setenv("GRPC_VERBOSITY", "NONE", 0);
     grpc_init();
 }
 
@@ -57,7 +56,7 @@ static void *allocate_within(void *context, size_t size) {
     budget *b = context;
     if (size > b->most - b->taken)
         return NULL;
-    b->taken += size;
+    b->taken = GL_MIN(b->taken + size + MALLOC_OVERHEAD, b->most);
     return !b->may_take || b->may_take(b->context, b->taken) ? malloc(size) : NULL;
 }
 
@@ -66,18 +65,44 @@ static void release(void *context, void *memory) {
     free(memory);
 }
 
+/* gRPC would inflate a message with no limit. Replaces *slice, and returns whether that worked. */
+static bool inflate_within(grpc_slice *slice, gl_rpc_may_take *may_take, void *context) {
+    enum { GZIP_OR_ZLIB = MAX_WBITS + 32 };
+    z_stream z = {.next_in = GRPC_SLICE_START_PTR(*slice), .avail_in = GRPC_SLICE_LENGTH(*slice)};
+    uint8_t *bytes = NULL;
+    int result = inflateInit2(&z, GZIP_OR_ZLIB);
+    while (result == Z_OK) {
+        z.avail_out = GL_MAX(z.total_out / 16, 4096);
+        bytes = gl_resize(bytes, z.total_out + z.avail_out, 1);
+        z.next_out = bytes + z.total_out;
+        result = inflate(&z, Z_NO_FLUSH);
+        if (z.total_out > INT32_MAX || (may_take && !may_take(context, z.total_out)))
+            result = Z_MEM_ERROR;
+    }
+    grpc_slice_unref(*slice);
+    *slice = grpc_slice_new(bytes, z.total_out, free);
+    inflateEnd(&z);
+    return result == Z_STREAM_END;
+}
+
 void *gl_rpc_unpack(grpc_byte_buffer *buffer, const ProtobufCMessageDescriptor *type,
                     gl_rpc_may_take *may_take, void *context) {
+    bool compressed = buffer->data.raw.compression != GRPC_COMPRESS_NONE;
     grpc_byte_buffer_reader reader;
     grpc_byte_buffer_reader_init(&reader, buffer);
     grpc_slice slice = grpc_byte_buffer_reader_readall(&reader);
     grpc_byte_buffer_reader_destroy(&reader);
     grpc_byte_buffer_destroy(buffer);
-    /* Two bytes on the wire can become an empty request of two hundred. */
-    budget allowed = {0, GRPC_SLICE_LENGTH(slice) + GL_RPC_MAX_GROWTH_BYTES, may_take, context};
-    ProtobufCAllocator allocator = {allocate_within, release, &allowed};
-    ProtobufCMessage *message = protobuf_c_message_unpack(
-        type, &allocator, GRPC_SLICE_LENGTH(slice), GRPC_SLICE_START_PTR(slice));
+    if (GRPC_SLICE_LENGTH(slice) >= LARGE_MESSAGE_BYTES)
+        malloc_trim(0); /* or the pieces that it came in would stay, as a third copy */
+    ProtobufCMessage *message = NULL;
+    if (!compressed || inflate_within(&slice, may_take, context)) {
+        /* Two bytes on the wire can become an empty request of two hundred. */
+        budget allowed = {0, GRPC_SLICE_LENGTH(slice) + GL_RPC_MAX_GROWTH_BYTES, may_take, context};
+        ProtobufCAllocator allocator = {allocate_within, release, &allowed};
+        message = protobuf_c_message_unpack(type, &allocator, GRPC_SLICE_LENGTH(slice),
+                                            GRPC_SLICE_START_PTR(slice));
+    }
     grpc_slice_unref(slice);
     return message;
 }

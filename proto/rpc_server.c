@@ -1,10 +1,15 @@
 /* One thread waits on the completion queue. It starts a thread for each new call, and wakes a
  * handler when the batch that it waits for is done. */
 #include <assert.h>
+#include <errno.h>
+#include <inttypes.h>
+#include <malloc.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
+#include <unistd.h>
 
+#include "base/clock.h"
 #include "base/host_memory.h"
 #include "base/log.h"
 #include "base/memory.h"
@@ -15,22 +20,93 @@ enum { STOP_GRACE_SECONDS = 1 };
 /* What gRPC may take for its connections and calls, beside their messages. */
 enum { CONNECTION_BYTES = 1 << 30 };
 
-static uint32_t *count_of(const gl_rpc_call *call) {
+/* However little memory there is, so many of each get in, and so many calls count for nothing. */
+enum { LEAST_CALLS = 64, LEAST_CONNECTIONS = 256, FREE_CALLS = 16 };
+/* The threads of calls that have made way, and have yet to end. */
+enum { MOST_LEAVING = 256 };
+/* The workers, the model's files and the metrics port get a quarter of all, or at least these. */
+enum { LEAST_KEPT_FILES = 128, LEAST_CLIENT_FILES = 32 };
+
+static gl_call_pool *pool_of(const gl_rpc_call *call) {
     return call->is_health ? &call->server->health_calls : &call->server->calls;
+}
+
+static void give_up_place(gl_rpc_call *call) {
+    if (!call->is_staying)
+        return;
+    call->is_staying = false;
+    LIST_REMOVE(call, link);
+    pool_of(call)->count--;
+}
+
+static bool count_calls(gl_call_pool *pool, uint32_t count) {
+    return gl_share_resize(&pool->memory, (uint64_t)count * GL_RPC_CALL_BYTES, 0);
+}
+
+/* Cancels the call that has been idle for longest, and returns whether there was one. */
+static bool evict_idle_call(gl_call_pool *pool) {
+    gl_rpc_call *victim = NULL;
+    double earliest = 0;
+    for (gl_rpc_call *call = LIST_FIRST(&pool->staying); call; call = LIST_NEXT(call, link)) {
+        double since = gl_gate_idle_since(call->stream);
+        if (since > 0 && (!victim || since < earliest)) {
+            victim = call;
+            earliest = since;
+        }
+    }
+    if (!victim)
+        return false;
+    give_up_place(victim);
+    grpc_call_cancel_with_status(victim->core, GRPC_STATUS_RESOURCE_EXHAUSTED,
+                                 GL_BUSY ": it has too many open calls, and this one was idle",
+                                 NULL);
+    return true;
+}
+
+void gl_rpc_server_trim(gl_rpc_server *server) {
+    gl_quota *memory = &server->memory;
+    uint64_t given = memory->given;
+    if (given >= GL_MIN(GL_MAX(memory->most / 16, 1 << 20), 64 << 20) &&
+        atomic_compare_exchange_strong(&memory->given, &given, 0))
+        malloc_trim(0);
 }
 
 static void *serve_call(void *owner) {
     gl_rpc_call *call = owner;
     gl_rpc_server *server = call->server;
-    uint32_t *count = count_of(call);
+    gl_call_pool *pool = pool_of(call);
     gl_rpc_call_serve(call);
+    pthread_mutex_lock(&server->lock);
+    give_up_place(call);
+    count_calls(pool, pool->count);
+    pthread_mutex_unlock(&server->lock);
     gl_rpc_call_free(call);
+    gl_rpc_server_trim(server);
 
     pthread_mutex_lock(&server->lock);
-    --*count;
+    pool->threads--;
     pthread_cond_broadcast(&server->changed);
     pthread_mutex_unlock(&server->lock);
     return NULL;
+}
+
+/* Call it with the lock. */
+static bool start_call(gl_rpc_call *call) {
+    gl_call_pool *pool = pool_of(call);
+    pthread_t thread;
+    bool started = pool->threads < pool->count + MOST_LEAVING &&
+                   ((pool->count < pool->most && count_calls(pool, pool->count + 1)) ||
+                    evict_idle_call(pool)) &&
+                   pthread_create(&thread, NULL, serve_call, call) == 0;
+    if (started) {
+        pthread_detach(thread);
+        call->is_staying = true;
+        LIST_INSERT_HEAD(&pool->staying, call, link);
+        pool->count++;
+        pool->threads++;
+    }
+    count_calls(pool, pool->count);
+    return started;
 }
 
 static void on_arrived(void *owner, bool ok);
@@ -53,21 +129,17 @@ static void on_arrived(void *owner, bool ok) {
     gl_rpc_call *call = owner;
     gl_rpc_server *server = call->server;
     call->is_health = ok && is_health(call->details.method);
-    uint32_t *count = count_of(call);
-    uint32_t most = call->is_health ? GL_RPC_MAX_HEALTH_CALLS : GL_RPC_MAX_CALLS;
-    pthread_t thread;
+    call->stream = ok ? gl_gate_claim(server->gate, &call->headers) : NULL;
     pthread_mutex_lock(&server->lock);
     if (!server->stopping)
         await_call(server);
-    bool started = ok && !server->stopping && *count < most &&
-                   pthread_create(&thread, NULL, serve_call, call) == 0;
-    if (started) {
-        pthread_detach(thread);
-        ++*count;
+    bool started = call->stream && !server->stopping && start_call(call);
+    if (ok && !call->stream) {
+        grpc_call_cancel(call->core, NULL);
     } else if (ok && server->stopping) {
         grpc_call_cancel_with_status(call->core, GRPC_STATUS_UNAVAILABLE, "the server is stopping",
                                      NULL);
-    } else if (ok) {
+    } else if (ok && !started) {
         grpc_call_cancel_with_status(call->core, GRPC_STATUS_RESOURCE_EXHAUSTED,
                                      GL_BUSY ": it has too many open calls", NULL);
     }
@@ -87,7 +159,7 @@ static void on_shut_down(void *owner, bool ok) {
 
 static void *poll_queue(void *context) {
     gl_rpc_server *server = context;
-    pthread_mutex_lock(&server->lock); /* which its starter holds until gRPC has started */
+    pthread_mutex_lock(&server->lock); /* which its starter holds until the gate is there */
     if (!server->stopping)
         await_call(server);
     pthread_mutex_unlock(&server->lock);
@@ -101,8 +173,8 @@ static void *poll_queue(void *context) {
 }
 
 static grpc_server *create_core(uint64_t max_message, uint64_t memory) {
-    /* gRPC takes in a whole message before anyone sees its size. Past this it cancels calls, which
-     * is better than running out of memory. */
+    /* Past this gRPC cancels calls of its choice. It is a last resort, which our own limits keep
+     * it far from. */
     grpc_resource_quota *buffers = grpc_resource_quota_create("gramline");
     grpc_resource_quota_resize(buffers, memory + 2 * max_message + CONNECTION_BYTES);
     grpc_arg args[] = {
@@ -115,39 +187,16 @@ static grpc_server *create_core(uint64_t max_message, uint64_t memory) {
         GL_RPC_ARG(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 0),
         GL_RPC_ARG(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0),
         GL_RPC_ARG(GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, (int)max_message),
-        /* Otherwise a second server would silently take half of the first one's connections. */
-        GL_RPC_ARG(GRPC_ARG_ALLOW_REUSEPORT, 0),
+        /* Probing would let each call send megabytes before its handler has found room for them. */
+        GL_RPC_ARG(GRPC_ARG_HTTP2_BDP_PROBE, 0),
+        GL_RPC_ARG(GRPC_ARG_ENABLE_PER_MESSAGE_DECOMPRESSION, 0),
     };
     grpc_server *core = grpc_server_create(&(grpc_channel_args){GL_COUNT(args), args}, NULL);
     grpc_resource_quota_unref(buffers);
     return core;
 }
 
-static gl_status listen_on(gl_rpc_server *server, const gl_address *address, gl_error *err) {
-    char *wanted = gl_format("%s:%d", address->host, address->port);
-    grpc_server_credentials *credentials = gl_credentials_for_server(&server->credentials);
-    int port = grpc_server_add_http2_port(server->core, wanted, credentials);
-    grpc_server_credentials_release(credentials);
-    free(wanted);
-    if (port == 0)
-        return gl_fail(err, GL_UNAVAILABLE, "cannot listen on %s:%d", address->host, address->port);
-    server->address = gl_format("%s:%d", address->host, port);
-    return GL_OK;
-}
-
-static gl_status start_polling(gl_rpc_server *server, gl_error *err) {
-    pthread_mutex_lock(&server->lock);
-    bool started = pthread_create(&server->poller, NULL, poll_queue, server) == 0;
-    if (started)
-        grpc_server_start(server->core);
-    pthread_mutex_unlock(&server->lock);
-    return started ? GL_OK
-                   : gl_fail(err, GL_RESOURCE_EXHAUSTED, "cannot start the server's thread");
-}
-
 static void free_server(gl_rpc_server *server) {
-    grpc_server_destroy(server->core);
-    grpc_completion_queue_destroy(server->queue);
     pthread_cond_destroy(&server->changed);
     pthread_mutex_destroy(&server->lock);
     gl_credentials_free(&server->credentials);
@@ -172,14 +221,63 @@ static gl_status check_access(const gl_rpc_listener *listener, const gl_address 
     return GL_OK;
 }
 
-/* Every call may have a connection of its own, and the usual limit is 1,024 files. */
-static void allow_enough_files(void) {
-    const rlim_t wanted = (rlim_t)2 * (GL_RPC_MAX_CALLS + GL_RPC_MAX_HEALTH_CALLS);
-    struct rlimit files;
+/* How many calls or connections fit in `memory`. */
+static uint32_t fitting(uint64_t memory, uint32_t least, uint32_t most) {
+    return (uint32_t)GL_MAX(least, GL_MIN(memory / GL_RPC_CALL_BYTES, most));
+}
+
+/* Every call may have a connection of its own, and the usual soft limit is 1,024 files. */
+static gl_status count_connections(uint32_t kept_files, uint64_t memory, uint32_t *most,
+                                   const char **limit, gl_error *err) {
+    enum { MOST = GL_RPC_MAX_CALLS + GL_RPC_MAX_HEALTH_CALLS };
+    const rlim_t wanted = (rlim_t)MOST * GL_GATE_FILES_PER_CONNECTION / 3 * 4 + kept_files;
+    struct rlimit files = {0};
     if (getrlimit(RLIMIT_NOFILE, &files) == 0 && files.rlim_cur < wanted) {
         files.rlim_cur = GL_MIN(wanted, files.rlim_max);
         setrlimit(RLIMIT_NOFILE, &files);
     }
+    uint64_t all = GL_MIN(files.rlim_cur, wanted);
+    uint64_t kept = GL_MAX((all - GL_MIN(kept_files, all)) / 4, LEAST_KEPT_FILES) + kept_files;
+    if (all < kept + LEAST_CLIENT_FILES)
+        return gl_fail(err, GL_RESOURCE_EXHAUSTED,
+                       "the limit on open files (ulimit -n) is %" PRIu64
+                       ", and the server needs at least %" PRIu64,
+                       all, kept + LEAST_CLIENT_FILES);
+    uint32_t by_files = (uint32_t)(all - kept) / GL_GATE_FILES_PER_CONNECTION;
+    uint32_t by_memory = fitting(memory / 4, LEAST_CONNECTIONS, MOST);
+    *most = GL_MIN(by_files, by_memory);
+    *limit = *most == MOST          ? "the most that a server takes"
+             : by_files < by_memory ? "all that the limit on open files, ulimit -n, allows"
+                                    : "all that --queue-memory allows";
+    return GL_OK;
+}
+
+/* By default malloc keeps up to 64 MiB that is free in each of eight arenas a core. */
+static void keep_little_free_memory(void) {
+    mallopt(M_ARENA_MAX, 8);
+    mallopt(M_MMAP_THRESHOLD, 1 << 20);
+    mallopt(M_TRIM_THRESHOLD, 1 << 20);
+}
+
+/* Takes over `listener` and `tls`. Stop the server after a failure too. */
+static gl_status start_serving(gl_rpc_server *server, int listener, SSL_CTX *tls,
+                               uint32_t most_connections, const char *limit, gl_error *err) {
+    gl_rpc_init();
+    keep_little_free_memory();
+    server->core = create_core(server->max_message, server->memory.most);
+    server->queue = grpc_completion_queue_create_for_next(NULL);
+    grpc_server_register_completion_queue(server->core, server->queue, NULL);
+    pthread_mutex_lock(&server->lock);
+    if (pthread_create(&server->poller, NULL, poll_queue, server) != 0) {
+        gl_log("the system has no thread left for the server");
+        abort();
+    }
+    grpc_server_start(server->core);
+    gl_status status =
+        gl_gate_start(listener, tls, server->core, most_connections, limit, &server->gate, err);
+    server->stopping = status != GL_OK;
+    pthread_mutex_unlock(&server->lock);
+    return status;
 }
 
 gl_status gl_rpc_server_start(const gl_rpc_listener *listener, gl_rpc_handler *handle,
@@ -189,36 +287,83 @@ gl_status gl_rpc_server_start(const gl_rpc_listener *listener, gl_rpc_handler *h
     GL_TRY(gl_address_resolve(listener->address ? listener->address : GL_DEFAULT_ADDRESS, &address,
                               err));
     GL_TRY(check_access(listener, &address, err));
-    GL_TRY(gl_address_check_free(&address, err));
-
     uint64_t max_message = listener->max_message ? listener->max_message : GL_RPC_MAX_REQUEST_BYTES;
     uint64_t memory = listener->memory ? listener->memory : gl_host_free_bytes() / 4;
     if (max_message > (uint64_t)INT32_MAX + 1)
         return gl_fail(err, GL_INVALID_ARGUMENT, "--max-message is at most 2G, as in gRPC");
+    uint32_t most_connections = 0;
+    const char *limit = NULL;
+    GL_TRY(count_connections(listener->kept_files, memory, &most_connections, &limit, err));
 
-    allow_enough_files();
-    gl_rpc_init();
     gl_rpc_server *server = gl_alloc(1, sizeof *server);
-    *server = (gl_rpc_server){.core = create_core(GL_MIN(max_message, INT32_MAX), memory),
-                              .queue = grpc_completion_queue_create_for_next(NULL),
-                              .handle = handle,
-                              .context = context,
-                              .memory.most = memory,
-                              .shut_down = {on_shut_down, server},
-                              .lock = PTHREAD_MUTEX_INITIALIZER,
-                              .changed = PTHREAD_COND_INITIALIZER};
-    grpc_server_register_completion_queue(server->core, server->queue, NULL);
-    gl_status status = gl_credentials_load(&listener->files, &server->credentials, err);
+    /* Anyone may call health, so it takes nothing from the memory of those with credentials. */
+    *server = (gl_rpc_server){
+        .handle = handle,
+        .context = context,
+        .files = listener->files,
+        .max_message = GL_MIN(max_message, INT32_MAX),
+        .memory.most = memory,
+        .calls = {.most = fitting(memory / 2, LEAST_CALLS, GL_RPC_MAX_CALLS),
+                  .memory = {&server->memory, (uint64_t)FREE_CALLS * GL_RPC_CALL_BYTES}},
+        .health_calls.most = fitting(memory / 8, LEAST_CALLS, GL_RPC_MAX_HEALTH_CALLS),
+        .shut_down = {on_shut_down, server},
+        .lock = PTHREAD_MUTEX_INITIALIZER,
+        .changed = PTHREAD_COND_INITIALIZER};
+    SSL_CTX *tls = NULL;
+    int socket = -1;
+    gl_status status = gl_credentials_load(&server->files, &server->credentials, err);
     if (status == GL_OK)
-        status = listen_on(server, &address, err);
+        status = gl_credentials_for_server(&server->files, &server->credentials, &tls, err);
+    if (status == GL_OK && getentropy(server->secret, sizeof server->secret) != 0)
+        status = gl_fail(err, GL_INTERNAL, "cannot choose a secret: %s", strerror(errno));
     if (status == GL_OK)
-        status = start_polling(server, err);
+        status = gl_address_listen(&address, &socket, err);
     if (status != GL_OK) {
+        SSL_CTX_free(tls);
         free_server(server);
         return status;
     }
-    *out = server;
-    return GL_OK;
+    server->address = gl_format("%s:%d", address.host, address.port);
+    status = start_serving(server, socket, tls, most_connections, limit, err);
+    if (status == GL_OK)
+        *out = server;
+    else
+        gl_rpc_server_stop(server);
+    return status;
+}
+
+gl_status gl_rpc_server_reload(gl_rpc_server *server, gl_error *err) {
+    gl_credentials other;
+    SSL_CTX *tls = NULL;
+    gl_status status = gl_credentials_reload(&server->files, &server->credentials, &other, err);
+    if (status == GL_OK)
+        status = gl_credentials_for_server(&server->files, &other, &tls, err);
+    if (status == GL_OK) {
+        pthread_mutex_lock(&server->lock);
+        gl_credentials old = server->credentials;
+        server->credentials = other;
+        other = old;
+        gl_gate_change_tls(server->gate, tls);
+        server->reloads++;
+        pthread_mutex_unlock(&server->lock);
+    }
+    gl_credentials_free(&other);
+    return status;
+}
+
+static bool has_unacknowledged_call(gl_rpc_server *server) {
+    pthread_mutex_lock(&server->lock);
+    gl_rpc_call *call = LIST_FIRST(&server->calls.staying);
+    while (call && call->acknowledged)
+        call = LIST_NEXT(call, link);
+    pthread_mutex_unlock(&server->lock);
+    return call != NULL;
+}
+
+void gl_rpc_server_send_away(gl_rpc_server *server) {
+    gl_gate_send_away(server->gate);
+    for (double until = gl_seconds() + 1; has_unacknowledged_call(server) && gl_seconds() < until;)
+        gl_sleep(0.005);
 }
 
 gl_quota *gl_rpc_server_memory(gl_rpc_server *server) {
@@ -232,7 +377,7 @@ const char *gl_rpc_server_address(const gl_rpc_server *server) {
 /* Waits until `deadline`, or for ever if that is NULL. */
 static void await_calls_ended(gl_rpc_server *server, const struct timespec *deadline) {
     pthread_mutex_lock(&server->lock);
-    while (!server->stopped || server->calls + server->health_calls > 0) {
+    while (!server->stopped || server->calls.threads + server->health_calls.threads > 0) {
         if (!deadline)
             pthread_cond_wait(&server->changed, &server->lock);
         else if (pthread_cond_timedwait(&server->changed, &server->lock, deadline) != 0)
@@ -247,6 +392,8 @@ void gl_rpc_server_stop(gl_rpc_server *server) {
     pthread_mutex_lock(&server->lock);
     server->stopping = true;
     pthread_mutex_unlock(&server->lock);
+    if (server->gate)
+        gl_gate_close(server->gate);
     grpc_server_shutdown_and_notify(server->core, server->queue, &server->shut_down);
 
     struct timespec deadline;
@@ -258,5 +405,8 @@ void gl_rpc_server_stop(gl_rpc_server *server) {
 
     grpc_completion_queue_shutdown(server->queue);
     pthread_join(server->poller, NULL);
+    grpc_server_destroy(server->core);
+    grpc_completion_queue_destroy(server->queue);
+    gl_gate_stop(server->gate);
     free_server(server);
 }

@@ -7,13 +7,18 @@
 #include "base/memory.h"
 #include "coordinator/triton/parts.h"
 
+/* So much of a response is part of what the request's thread counts. */
+enum { ALLOWANCE_BYTES = 32 << 10 };
+
 /* What the next response will say. The first three start again after each. */
 typedef struct {
     gl_text_buffer text;
-    json_t *logprobs;
+    gl_text_buffer logprobs; /* the items of a JSON list, which take far less as text */
     uint32_t tokens, prompt_tokens;
     double cumulative_logprob;
     char finish_reason[16];
+    bool gives_logprobs;
+    gl_share memory;
 } news;
 
 static json_t *score(const gl_tokenizer *tokenizer, int32_t id, float logprob, size_t rank) {
@@ -40,6 +45,14 @@ static json_t *scores_at(const gl_tokenizer *tokenizer, const gl_api_update *upd
     return scores;
 }
 
+static void add_scores(gl_text_buffer *items, json_t *scores) {
+    char *json = json_dumps(scores, JSON_REAL_PRECISION(9));
+    gl_text_append(items, gl_text_of_string(items->size > 0 ? ", " : ""));
+    gl_text_append(items, gl_text_of_string(json));
+    free(json);
+    json_decref(scores);
+}
+
 static gl_status add_update(const gl_tokenizer *tokenizer, const gl_api_update *update, news *n,
                             gl_error *err) {
     if (update->error)
@@ -48,9 +61,14 @@ static gl_status add_update(const gl_tokenizer *tokenizer, const gl_api_update *
     n->tokens += update->n_token_ids;
     for (size_t i = 0; i < update->n_logprobs; i++) {
         n->cumulative_logprob += update->logprobs[i];
-        if (n->logprobs)
-            json_array_append_new(n->logprobs, scores_at(tokenizer, update, i));
+        if (n->gives_logprobs)
+            add_scores(&n->logprobs, scores_at(tokenizer, update, i));
     }
+    uint64_t bytes = n->text.capacity + n->logprobs.capacity;
+    if (!gl_share_resize(&n->memory, bytes, bytes / 2))
+        return gl_fail(err, GL_RESOURCE_EXHAUSTED,
+                       GL_BUSY ": it has no room in --queue-memory for a response of %.1f MiB",
+                       (double)bytes / 0x1p20);
     snprintf(n->finish_reason, sizeof n->finish_reason, "%s", update->finish_reason);
     if (update->usage)
         n->prompt_tokens = update->usage->prompt_tokens;
@@ -74,9 +92,10 @@ static ProtobufCBinaryData contents_of(const news *n, size_t output) {
         const char *reason = *n->finish_reason ? n->finish_reason : "None";
         put_element(&out, gl_text_of_string(reason));
     } else if (output == GL_LOGPROBS) {
-        char *json = json_dumps(n->logprobs, JSON_REAL_PRECISION(9));
-        put_element(&out, gl_text_of_string(json));
-        free(json);
+        put_word(&out, &(uint32_t){(uint32_t)(n->logprobs.size + strlen("[]"))});
+        gl_text_append(&out, gl_text_of_string("["));
+        gl_text_append(&out, gl_text_of(&n->logprobs));
+        gl_text_append(&out, gl_text_of_string("]"));
     } else if (output == GL_CUMULATIVE_LOGPROB) {
         put_word(&out, &(float){(float)n->cumulative_logprob});
     } else {
@@ -127,7 +146,8 @@ static gl_status respond(const gl_triton_request *request, const news *n, const 
 gl_status gl_triton_answer(const gl_inference *inference, const gl_triton_request *request,
                            gl_generation *generation, gl_triton_send *send, void *context,
                            gl_error *err) {
-    news n = {.logprobs = request->gives[GL_LOGPROBS] ? json_array() : NULL,
+    news n = {.gives_logprobs = request->gives[GL_LOGPROBS],
+              .memory = {inference->rules.memory, ALLOWANCE_BYTES, 0},
               .prompt_tokens = request->prompt_tokens};
     ProtobufCBinaryData prompt = request->request->prompt;
     if (request->echoes_prompt)
@@ -145,14 +165,14 @@ gl_status gl_triton_answer(const gl_inference *inference, const gl_triton_reques
                          (next && !next->n_token_ids && next->usage);
             if (status == GL_OK && (*n.finish_reason || !waits)) {
                 status = respond(request, &n, NULL, send, context, err);
-                n.text.size = n.tokens = 0;
-                json_array_clear(n.logprobs);
+                n.text.size = n.logprobs.size = n.tokens = 0;
             }
         }
         gl_message_free(batch);
     }
     free(n.text.bytes);
-    json_decref(n.logprobs);
+    free(n.logprobs.bytes);
+    gl_share_resize(&n.memory, 0, 0);
     return status;
 }
 

@@ -6,7 +6,8 @@
 #include "base/memory.h"
 #include "coordinator/triton/parts.h"
 
-/* A stream with this many open is not read until one ends. Beyond the second, requests fail. */
+/* A stream with this many open, or with no memory for another, is not read until one ends. Beyond
+ * the second, requests fail. */
 enum { MAX_OPEN_ON_STREAM = 1024, MAX_OPEN_IN_ALL = 8192 };
 
 static gl_quota threads = {.most = MAX_OPEN_IN_ALL};
@@ -15,8 +16,8 @@ typedef struct job {
     struct stream *stream;
     gl_triton_request request;
     gl_generation *generation;
-    uint64_t bytes; /* of the server's memory */
-    uint32_t ahead; /* the stream's open requests when it came */
+    gl_share memory; /* of its message */
+    uint32_t ahead;  /* the stream's open requests when it came */
     LIST_ENTRY(job) link;
 } job;
 
@@ -30,6 +31,7 @@ typedef struct stream {
     pthread_cond_t changed;
     LIST_HEAD(, job) running;
     uint32_t open;
+    gl_share memory; /* of their threads, each of which counts as a call */
     bool cancelled;
 } stream;
 
@@ -49,6 +51,8 @@ static gl_status send_on_stream(void *context, Inference__ModelInferResponse *re
     pthread_mutex_lock(&s->writing);
     gl_status status = gl_rpc_write(s->call, &reply.base, err);
     pthread_mutex_unlock(&s->writing);
+    if (error && status == GL_RESOURCE_EXHAUSTED) /* or its client would wait for ever */
+        gl_rpc_cancel(s->call, err);
     return status;
 }
 
@@ -67,21 +71,32 @@ static void open_stream(stream *s, gl_rpc_call *call, const gl_inference *infere
     *s = (stream){.call = call,
                   .inference = inference,
                   .send = send,
+                  .memory = {inference->rules.memory, GL_RPC_CALL_BYTES, 0},
                   .writing = PTHREAD_MUTEX_INITIALIZER,
                   .lock = PTHREAD_MUTEX_INITIALIZER,
                   .changed = PTHREAD_COND_INITIALIZER};
     gl_rpc_on_cancel(call, cancel, s);
 }
 
-static void await_fewer_than(stream *s, uint32_t count) {
+static bool count_threads(stream *s, uint32_t count) {
+    uint64_t spare = GL_MAX(s->memory.amount, s->memory.quota->most / 4);
+    return gl_share_resize(&s->memory, (uint64_t)count * GL_RPC_CALL_BYTES, spare);
+}
+
+/* The first request is part of what the call itself counts, so there is always room for one. */
+static void await_room(stream *s) {
     pthread_mutex_lock(&s->lock);
-    while (s->open >= count)
+    while (s->open >= MAX_OPEN_ON_STREAM || !count_threads(s, s->open + 1))
         pthread_cond_wait(&s->changed, &s->lock);
     pthread_mutex_unlock(&s->lock);
 }
 
 static void close_stream(stream *s) {
-    await_fewer_than(s, 1);
+    pthread_mutex_lock(&s->lock);
+    while (s->open > 0)
+        pthread_cond_wait(&s->changed, &s->lock);
+    count_threads(s, 0);
+    pthread_mutex_unlock(&s->lock);
     gl_rpc_on_cancel(s->call, NULL, NULL);
     pthread_cond_destroy(&s->changed);
     pthread_mutex_destroy(&s->lock);
@@ -92,9 +107,10 @@ static void close_stream(stream *s) {
 static job *create_job(stream *s) {
     job *j = gl_alloc(1, sizeof *j);
     j->stream = s;
-    j->bytes = gl_rpc_keep_message(s->call);
+    j->memory = gl_rpc_keep_message(s->call);
     pthread_mutex_lock(&s->lock);
     j->ahead = s->open++;
+    gl_rpc_set_idle(s->call, false);
     pthread_mutex_unlock(&s->lock);
     return j;
 }
@@ -107,7 +123,9 @@ static gl_status submit(job *j, Inference__ModelInferRequest *message, gl_error 
         return gl_fail(err, GL_INVALID_ARGUMENT, "stream is true, which needs ModelStreamInfer");
     /* Room is left to read another like it, since a message that is refused unread has no id to
      * answer with, and ends the stream. */
-    if (j->ahead > 0 && j->bytes > 0 && !gl_quota_take(s->inference->rules.memory, 0, j->bytes))
+    gl_quota *memory = s->inference->rules.memory;
+    uint64_t another = gl_share_beyond_allowance(&j->memory, 2 * j->memory.amount);
+    if (j->ahead > 0 && another > 0 && gl_quota_left(memory) < another + memory->most / 4)
         return gl_fail(err, GL_RESOURCE_EXHAUSTED, GL_BUSY ": requests fill its --queue-memory");
     j->request.batch.requests_ahead = j->ahead; /* a stream takes turns as one call */
     j->generation = gl_generation_create(s->inference->engine, &s->inference->rules,
@@ -141,11 +159,13 @@ static gl_status end_job(job *j, gl_status status, gl_error *err) {
     }
     if (status != GL_OK && s->send == send_on_stream)
         gl_triton_refuse(&j->request, err, s->send, s);
-    gl_quota_give(s->inference->rules.memory, j->bytes);
     gl_triton_clear(&j->request);
+    gl_share_resize(&j->memory, 0, 0);
     free(j);
     pthread_mutex_lock(&s->lock);
     s->open--;
+    count_threads(s, s->open + 1);
+    gl_rpc_set_idle(s->call, s->open == 0 && s->send == send_on_stream);
     pthread_cond_signal(&s->changed);
     pthread_mutex_unlock(&s->lock);
     return status;
@@ -188,7 +208,7 @@ gl_status gl_triton_stream_infer(gl_rpc_call *call, const gl_inference *inferenc
     gl_status status;
     for (;;) {
         void *message;
-        await_fewer_than(&s, MAX_OPEN_ON_STREAM);
+        await_room(&s);
         status = gl_rpc_read(call, &inference__model_infer_request__descriptor, &message, err);
         if (status != GL_OK || !message)
             break;

@@ -42,6 +42,7 @@ typedef struct {
     gl_api_batch batch;
     bool streams, echoes_prompt, gives[GL_TRITON_OUTPUTS];
     uint32_t prompt_tokens;
+    gl_share memory; /* of the parsed parameters */
 } gl_triton_request;
 
 /* Takes over `message`. Clear *out after a failure too, and do not move it. */

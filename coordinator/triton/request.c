@@ -10,6 +10,9 @@
 #include "coordinator/triton/parts.h"
 
 enum { MAX_PARAMETER_BYTES = 1 << 20 };
+/* Parsed JSON takes up to so many times its text, as "[{},{}]" does. The allowance is part of what
+ * the request's thread counts. */
+enum { JSON_GROWTH = 100, ALLOWANCE_BYTES = 32 << 10 };
 
 typedef struct {
     bool given, truth;
@@ -180,6 +183,7 @@ static bool is_ours_too(const char *name) {
                                         "frequency_penalty",
                                         "stop",
                                         "stop_token_ids",
+                                        "cache_salt",
                                         "repetition_penalty"};
     for (size_t i = 0; i < GL_COUNT(names); i++)
         if (strcmp(name, names[i]) == 0)
@@ -191,7 +195,8 @@ static gl_status translate(json_t *parameters, json_t *fields, gl_error *err) {
     const char *name;
     json_t *value;
     json_object_foreach(parameters, name, value) {
-        if (strcmp(name, "stop") != 0 && strcmp(name, "lora_name") != 0)
+        if (strcmp(name, "stop") != 0 && strcmp(name, "lora_name") != 0 &&
+            strcmp(name, "cache_salt") != 0)
             json_object_set_new(parameters, name, unquoted(value));
     }
     /* This is how benchmarks ask for an output of fixed length. */
@@ -234,6 +239,19 @@ static gl_status make_request(const gl_model_info *model, const input inputs[GL_
     return status;
 }
 
+static gl_status make_room_to_parse(gl_quota *memory, input sampling, gl_triton_request *out,
+                                    gl_error *err) {
+    uint64_t size = GL_MIN(sampling.text.size, MAX_PARAMETER_BYTES);
+    for (size_t i = 0; i < out->message->n_parameters; i++)
+        size += protobuf_c_message_get_packed_size(&out->message->parameters[i]->base);
+    out->memory = (gl_share){memory, ALLOWANCE_BYTES, 0};
+    if (gl_share_resize(&out->memory, JSON_GROWTH * size, 0))
+        return GL_OK;
+    return gl_fail(err, GL_RESOURCE_EXHAUSTED,
+                   "%sthere is no room in --queue-memory to parse the sampling parameters",
+                   JSON_GROWTH * size < memory->most / 2 ? GL_BUSY ": " : "");
+}
+
 gl_status gl_triton_read(const gl_inference *inference, Inference__ModelInferRequest *message,
                          gl_triton_request *out, gl_error *err) {
     *out = (gl_triton_request){.message = message, .batch = GRAMLINE__V1__GENERATE_REQUEST__INIT};
@@ -242,7 +260,10 @@ gl_status gl_triton_read(const gl_inference *inference, Inference__ModelInferReq
     input inputs[GL_TRITON_INPUTS] = {0};
     GL_TRY(read_inputs(message, inputs, err));
     GL_TRY(choose_outputs(inputs, out, err));
+    GL_TRY(make_room_to_parse(inference->rules.memory, inputs[GL_SAMPLING_PARAMETERS], out, err));
     GL_TRY(make_request(inference->rules.engine->model, inputs, out, err));
+    size_t kept = 2 * protobuf_c_message_get_packed_size(&out->request->base);
+    gl_share_resize(&out->memory, GL_MIN(kept, out->memory.amount), 0);
     gl_text prompt = inputs[GL_TEXT_INPUT].text;
     out->request->prompt_set_case = GRAMLINE__V1__REQUEST__PROMPT_SET_PROMPT;
     out->request->prompt = (ProtobufCBinaryData){prompt.size, (uint8_t *)prompt.bytes};
@@ -261,4 +282,5 @@ void gl_triton_clear(gl_triton_request *request) {
         request->request->prompt = (ProtobufCBinaryData){0};
     gl_message_free(request->message);
     gl_message_free(request->request);
+    gl_share_resize(&request->memory, 0, 0);
 }

@@ -60,11 +60,11 @@ def test_messages_beyond_their_limits_fail_alone(serve):
     def padded(size, requests):
         return [{"prompt": "x" * size}, *requests]
 
-    with connect(serve(TINY, "--max-message", "4M", "--queue-memory", "3M").address) as channel:
+    with connect(serve(TINY, "--max-message", "4M", "--queue-memory", "6M").address) as channel:
         client = Client(channel)
         assert "larger than max" in refusal(opened(client, padded(4 * MIB, [])))
         assert refusal(opened(client, padded(3 * MIB, []))).startswith("the message takes 3.0 MiB")
-        assert "--queue-memory is 3.0 MiB" in refusal(opened(client, [{}] * 20000))
+        assert "--queue-memory is 6.0 MiB" in refusal(opened(client, [{}] * 20000))
 
         first = opened(client, padded(2 * MIB, ENDLESS[:100]))
         assert refusal(opened(client, padded(2 * MIB, []))).startswith("the server is busy")

@@ -206,9 +206,15 @@ def test_it_is_live_but_not_ready_while_it_loads(tmp_path):
         server.wait()
 
 
-def test_metrics_beyond_loopback_must_be_asked_for():
-    done = gramline("serve", TINY, "--listen", "127.0.0.1:0", "--metrics", "0.0.0.0:0")
-    assert done.returncode == 2 and "--insecure" in done.stderr
+def test_metrics_beyond_loopback_need_no_insecure_and_lift_no_guard():
+    private = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    if Process([*private, "true"]).wait().returncode != 0:
+        pytest.skip("this host cannot make a network namespace")
+    everywhere = ["--metrics", "0.0.0.0:7001"]
+    done = gramline("serve", TINY, *everywhere, "--listen", "0.0.0.0:7000", launcher=private)
+    assert done.returncode == 2 and "--token-file" in done.stderr
+    with Server(TINY, *everywhere, launcher=private) as server:
+        assert http_address(server) == "0.0.0.0:7001"
 
 
 def test_json_logs_reach_the_workers():

@@ -251,23 +251,23 @@ def test_cancelling_a_stream_ends_its_requests(client, server):
     assert status["counters"]["completion_tokens"] - before < 200 * 500 / 2
 
 
-def test_a_request_counts_once_against_the_memory_and_a_small_one_not_at_all(serve):
-    server = serve(DEMO, "--queue-memory", "1M", "--heartbeat-timeout", TIME_LIMIT)
+def test_a_request_counts_once_against_the_memory_and_leaves_room_for_small_ones(serve):
+    server = serve(DEMO, "--queue-memory", "16M", "--heartbeat-timeout", TIME_LIMIT)
     endless = tensors("And", {**GREEDY, "max_tokens": 500})
     with triton.InferenceServerClient(server.address) as client, connect(server.address) as channel:
         own, heard = Client(channel), open_stream(client)
-        client.async_stream_infer("any", tensors(), request_id="x" * 700_000)
+        client.async_stream_infer("any", tensors(), model_version="x" * 3_000_000)
         assert is_final(heard.get(timeout=TIME_LIMIT))
         wait_until(own.is_idle, "an idle stream to hold nothing", seconds=10)
 
         (worker,) = workers_of(server)
         worker.suspend()
-        for size in (400_000, 400_000, 400_000, *[50_000] * 30):
-            client.async_stream_infer("any", endless, request_id="x" * size)
+        for size in (5_000_000, 4_000_000, 4_000_000, *[5_000] * 10):
+            client.async_stream_infer("any", endless, model_version="x" * size)
         for _ in range(2):
             assert "the server is busy" in str(heard.get(timeout=TIME_LIMIT))
-        wait_until(lambda: own.call("GetStatus").places.used == 31, "the small requests")
-        assert 400_000 < own.call("GetStatus").memory.used < 410_000
+        wait_until(lambda: own.call("GetStatus").places.used == 11, "the small requests")
+        assert 5_000_000 < own.call("GetStatus").memory.used < 8_000_000
         worker.resume()
         client.stop_stream(cancel_requests=True)
         wait_until(own.is_idle, "the memory")

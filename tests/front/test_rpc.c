@@ -33,6 +33,7 @@ static void post(void *semaphore) {
 }
 
 static gl_status await_cancel(gl_rpc_call *call, gl_error *fault) {
+    GL_TRY(gl_rpc_skip_one(call, type, fault));
     sem_t cancelled;
     sem_init(&cancelled, 0, 0);
     gl_rpc_on_cancel(call, post, &cancelled);
@@ -66,7 +67,8 @@ static gl_status connect_to(const char *address, gl_rpc_client **out) {
 
 static int set_up(void **state) {
     (void)state;
-    gl_rpc_listener listener = {"localhost:0", .max_message = MAX_MESSAGE};
+    gl_rpc_listener listener = {"localhost:0", .max_message = MAX_MESSAGE,
+                                .memory = UINT64_C(2) << 30};
     return sem_init(&handler_ended, 0, 0) ||
            gl_rpc_server_start(&listener, dispatch, NULL, &server, &err) ||
            connect_to(gl_rpc_server_address(server), &client);

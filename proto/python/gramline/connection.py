@@ -44,6 +44,8 @@ def channel_options(tls: Tls | None) -> list[tuple[str, Any]]:
         ("grpc.keepalive_time_ms", 30_000),
         ("grpc.keepalive_timeout_ms", 60_000),
         ("grpc.http2.max_pings_without_data", 0),
+        # A draining server turns calls away unseen, and gRPC sends again those that it has kept.
+        ("grpc.per_rpc_retry_buffer_size", 2**31 - 1),
         # Otherwise a retry could fail only because the channel had not tried to connect again.
         ("grpc.initial_reconnect_backoff_ms", 100),
         ("grpc.max_reconnect_backoff_ms", 1_000),

@@ -1,0 +1,230 @@
+"""Clients that flood or stall, a server that drains or freezes, and SIGHUP."""
+
+import contextlib
+import resource
+import signal
+import socket
+import struct
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import psutil
+import pytest
+import tritonclient.grpc as triton
+from balancer import Balancer, endpoint
+from faults import worker_processes, workers_of
+from grpc_client import ENDLESS, SERVICE, SHORT, Client, connect, join
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from harness import DEMO, TIME_LIMIT, TINY, as_batch, gramline, start, wait_until
+from test_monitoring import METRICS, fetch, http_address
+from test_python_client import gl, site  # noqa: F401
+from test_triton import is_final, open_stream, tensors
+
+DATA, HEADERS, RST_STREAM, SETTINGS = 0, 1, 3, 4
+PATIENT = ["--heartbeat-timeout", TIME_LIMIT, "--grace", TIME_LIMIT]
+SERVING, NOT_SERVING = 1, 2
+
+
+def frame(kind, flags, stream, payload):
+    return len(payload).to_bytes(3) + struct.pack(">BBI", kind, flags, stream) + payload
+
+
+def call_headers(stream, path):
+    fields = {
+        ":method": "POST",
+        ":scheme": "http",
+        ":path": path,
+        ":authority": "test",
+        "content-type": "application/grpc",
+        "te": "trailers",
+    }
+    block = "".join(f"\0{len(k):c}{k}{len(v):c}{v}" for k, v in fields.items())
+    return frame(HEADERS, 4, stream, block.encode())
+
+
+PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + frame(SETTINGS, 0, 0, b"")
+
+
+@pytest.fixture
+def dial():
+    """dial(address, first_bytes) gives a socket, and dial.close() closes them all."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 4096)), hard))
+    with contextlib.ExitStack() as stack:
+
+        def open_one(address, first_bytes=b""):
+            opened = stack.enter_context(socket.create_connection(endpoint(address), TIME_LIMIT))
+            opened.sendall(first_bytes)
+            return opened
+
+        open_one.close = stack.close
+        yield open_one
+
+
+def frames_from(connection):
+    with connection.makefile("rb") as source:
+        while header := source.read(9):
+            kind, _, stream = struct.unpack(">BBI", header[3:])
+            yield kind, stream, source.read(int.from_bytes(header[:3]))
+
+
+def await_ends(connection, count):
+    """Returns what the server said on each stream, once it has ended so many."""
+    said, ended = {}, set()
+    for kind, stream, payload in frames_from(connection):
+        said[stream] = said.get(stream, b"") + payload
+        ended |= {stream} if kind == RST_STREAM else set()
+        if len(ended) == count:
+            return said
+    raise AssertionError("the connection closed")
+
+
+def test_a_flood_of_connections_leaves_files_for_a_recovery_and_for_clients(serve, dial):
+    server = serve(TINY, launcher=["prlimit", "--nofile=1024"])
+    (worker,) = workers_of(server)
+    with connect(server.address) as channel:
+        client = Client(channel)
+        worker.suspend()
+        open_call = client.call("Generate", requests=[SHORT])
+        open_call.initial_metadata()
+        for i in range(1500):
+            dial(server.address, PREFACE if i % 3 == 0 else b"")
+        wait_until(lambda: "too many connections" in server.stderr, "a line in the log", 20)
+        worker.kill()
+        assert len(join(open_call)[0].token_ids) == 2
+    assert server.status()["counters"]["restarts"] == 1
+    dial.close()
+    assert len(server.generate([SHORT])[0]["token_ids"]) == 2
+    assert server.stderr.count("too many connections") <= 2 and "ulimit -n" in server.stderr
+
+
+def test_a_low_limit_on_files_is_enough_or_is_named(serve):
+    refused = gramline(
+        "serve", TINY, "--listen", "127.0.0.1:0", launcher=["prlimit", "--nofile=64"]
+    )
+    assert refused.returncode == 2 and "open files (ulimit -n) is 64" in refused.stderr
+    server = serve(TINY, launcher=["prlimit", "--nofile=64:256"])
+    assert len(server.generate([SHORT])[0]["token_ids"]) == 2
+
+
+@pytest.mark.parametrize("path", [f"/{SERVICE}/Generate", "/grpc.health.v1.Health/Check"])
+def test_calls_that_send_nothing_lock_nobody_out(serve, dial, path):
+    """With this memory the server has 64 places for each kind of call. It never has over 4,096."""
+    server = serve(TINY, "--queue-memory", "24M")
+    silent = dial(
+        server.address, PREFACE + b"".join(call_headers(2 * i + 1, path) for i in range(4200))
+    )
+    await_ends(silent, 4200 - 4096)
+    with connect(server.address) as channel:
+        health, ask = health_pb2_grpc.HealthStub(channel), health_pb2.HealthCheckRequest()
+
+        def get_in():
+            with contextlib.suppress(grpc.RpcError):
+                return health.Check(ask).status == SERVING and Client(channel).generate([SHORT])
+
+        # The flood itself may still be arriving. Its calls would time out only after 10 s.
+        assert len(wait_until(get_in, "a call to get in", 8)[0].token_ids) == 2
+
+
+def test_silent_clients_time_out_but_slow_and_idle_ones_do_not(serve, dial):
+    server = serve(DEMO)
+    generate = f"/{SERVICE}/Generate"
+    with (
+        Balancer(server, rate=40_000) as slow_link,
+        connect(slow_link.address) as slow,
+        connect(server.address) as channel,
+        triton.InferenceServerClient(server.address) as streamer,
+    ):
+        heard = open_stream(streamer)
+        watch = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest())
+        assert next(watch).status == SERVING
+        upload = Client(slow).call("Generate", requests=[{"id": "x" * 500_000}, SHORT])
+        mute = [dial(server.address, PREFACE[:size]) for size in (0, 10, 24)]
+        half_a_message = frame(DATA, 0, 3, struct.pack(">BI", 0, 1 << 20) + bytes(100))
+        calls = PREFACE + call_headers(1, generate) + call_headers(3, generate) + half_a_message
+        stalled = dial(server.address, calls)
+        stalled.settimeout(40)
+        said = await_ends(stalled, 2)
+        assert b"no message" in said[1] and b"too little" in said[3]
+        for connection in mute:
+            assert {kind for kind, *_ in frames_from(connection)}.isdisjoint({DATA, HEADERS})
+
+        assert len(join(upload)[1].token_ids) == 2
+        streamer.async_stream_infer("any", tensors())
+        assert is_final(heard.get(timeout=TIME_LIMIT))
+        assert watch.is_active()
+        wait_until(Client(channel).is_idle, "the memory")
+
+
+def test_stalled_clients_do_not_hold_up_a_probe(serve, dial):
+    """They time out after 10 s, so a probe that had to wait for that would fail."""
+    server = serve(TINY, *METRICS)
+    for i in range(1000):
+        dial(http_address(server), b"GET /live HTTP/1.1\r\n" if i % 2 else b"")
+    probe = dial(http_address(server), b"GET /live HTTP/1.0\r\n\r\n")
+    probe.settimeout(8)
+    assert b" 200 " in probe.recv(100)
+
+
+def test_a_drain_moves_clients_behind_a_balancer_and_fails_no_call(serve, gl):  # noqa: F811
+    old, new = serve(TINY, *PATIENT, *METRICS), serve(TINY)
+    with (
+        Balancer(old, new) as balancer,
+        gl.Client(balancer.address, retries=0) as client,
+        connect(balancer.address) as channel,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        watch = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest())
+        assert next(watch).status == SERVING
+        stock = Client(channel)
+        expected = client.generate(**SHORT, seed=1).token_ids
+        (worker,) = workers_of(old)
+        worker.suspend()  # so that the call is open for as long as the test needs
+        long_call = pool.submit(client.generate, **SHORT, seed=1)
+        try:
+            wait_until(lambda: old.status()["queue"]["running"], "the long call")
+            old.popen.terminate()
+            assert next(watch).status == NOT_SERVING
+            wait_until(lambda: old.status()["state"] == "draining", "the drain")
+            for _ in range(3):
+                assert client.generate(**SHORT, seed=1).token_ids == expected
+                assert stock.generate([{**SHORT, "seed": 1}])[0].token_ids == expected
+            assert fetch(old, "/health") == (503, "the server is shutting down\n")
+        finally:
+            worker.resume()
+        assert long_call.result(TIME_LIMIT).token_ids == expected
+    assert old.wait().returncode == 0
+    assert new.status()["counters"]["completion_tokens"] == 6 * len(expected)
+
+
+def test_a_frozen_server_hangs_no_command(serve):
+    """Pings alone would take 90 s to notice."""
+    server = serve(TINY, *PATIENT)
+    submit = server.submit(ENDLESS[:4])
+    wait_until(lambda: server.status()["queue"]["running"], "the batch")
+    frozen = psutil.Process(server.popen.pid)
+    frozen.suspend()
+    try:
+        status = start("status", "--server", server.address)
+        assert (
+            submit.wait(60).returncode != 0 and "stopped answering" in submit.stderr + submit.stdout
+        )
+        assert status.wait(60).returncode == 2
+    finally:
+        frozen.resume()
+
+
+@pytest.mark.parametrize("launcher", [["env", "--default-signal=HUP"], ["nohup"]], ids=str)
+def test_a_hangup_drains_a_run_unless_it_is_ignored(launcher):
+    batch = [{**SHORT, "max_tokens": 500}] * 4
+    run = start("run", TINY, "--input", "-", *PATIENT, stdin=as_batch(batch), launcher=launcher)
+    wait_until(lambda: worker_processes(run), "the worker")
+    deadline = time.monotonic() + TIME_LIMIT
+    while run.returncode is None and time.monotonic() < deadline:
+        run.popen.send_signal(signal.SIGHUP)
+        time.sleep(0.01)
+    if launcher == ["nohup"]:
+        assert [len(result["token_ids"]) for result in run.succeed().results] == [500] * 4
+    else:
+        assert run.wait().returncode >= 0, "the signal killed it"
