@@ -7,7 +7,7 @@ usage() {
     cat >&2 <<'END'
 usage: gpu-check.sh [--emulated] [--report FILE] [STEP...]
        gpu-check.sh [--emulated] --exec COMMAND...
-Steps, all by default: table ptx goldens families sanitizer nccl kernel-bench bench
+Steps, all by default: table ptx demo goldens families sanitizer nccl kernel-bench bench
   --emulated     rehearses on the emulated GPU, at small sizes
   --report FILE  default gpu-report.txt
   --exec         runs one command with the bundle's programs and libraries
@@ -16,10 +16,10 @@ END
     exit 2
 }
 
-steps=(table ptx goldens families sanitizer nccl kernel-bench bench)
-# Seconds. They add up to under 11 minutes, and what one step leaves goes to the next.
-declare -A allowance=([table]=110 [ptx]=10 [goldens]=55 [families]=70 [sanitizer]=90 [nccl]=120
-    [kernel-bench]=50 [bench]=145)
+steps=(table ptx demo goldens families sanitizer nccl kernel-bench bench)
+# Seconds. They add up to under 14 minutes, and what one step leaves goes to the next.
+declare -A allowance=([table]=110 [ptx]=10 [demo]=20 [goldens]=55 [families]=70 [sanitizer]=90
+    [nccl]=170 [kernel-bench]=50 [bench]=260)
 bundle=$(realpath "$(dirname "$0")")
 # The fixtures named "aligned" have sizes that reach the tensor-core kernels.
 models=$bundle/models
@@ -54,7 +54,7 @@ enter_bundle() {
         GRAMLINE_CUDA_MODULE=$bundle/emulated/libgramline-cuda-emulated.so
         return
     fi
-    for library in libcudart.so.13 libcublas.so.13 libnccl.so.2; do
+    for library in $(ldd "$GRAMLINE_CUDA_MODULE" | awk '/^\s*lib(cu|nccl)/ { print $1 }'); do
         use_nvidia_library "$library"
     done
 }
@@ -104,6 +104,24 @@ step_ptx() {
     else
         check 10 "PTX wrappers against their twins" ptx_check
     fi
+}
+
+# Trained weights and a tokenizer, as a new user runs them. In f32 the GPU must write the CPU's text.
+step_demo() {
+    local run=(gramline run "$models/demo/model" --input "$scratch/demo.batch" --workers 1)
+    python3 - "$models/demo/prompts.jsonl" >"$scratch/demo.batch" <<'END'
+import json, sys
+for line in open(sys.argv[1]):
+    print(json.dumps({**json.loads(line), "temperature": 0, "max_tokens": 16}))
+END
+    # shellcheck disable=SC2016 # the inner shell expands these
+    check 10 "the demo model, on the device that it chooses" bash -c \
+        '"${@:2}" 2>"$1"; status=$?; cat "$1"; ((status == 0)) && grep -q "using device cuda" "$1"' \
+        - "$scratch/demo.log" "${run[@]}"
+    # shellcheck disable=SC2016
+    check 15 "the demo model in f32, against the CPU" bash -c \
+        '"${@:2}" --device cpu >"$1.cpu" && "${@:2}" --device cuda >"$1.gpu" &&
+            test -s "$1.cpu" && diff "$1.cpu" "$1.gpu"' - "$scratch/demo" "${run[@]}" --dtype f32
 }
 
 # goldens FIXTURE DTYPE FLAG...
@@ -204,6 +222,11 @@ step_nccl() {
     goldens longcat-tiny f32 --workers 4 --stages 2 --kv-tokens 4096
     goldens longcat-aligned bf16 --workers 4 --stages 2 --kv-tokens 4096
     goldens qwen4-exp-tiny f32 --workers 4 --stages 2 --kv-tokens 4096
+    # A later stage serves table rows from its GPU while it loads kernels and awaits a receive.
+    local -x CUDA_MODULE_LOADING=LAZY
+    goldens longcat-aligned bf16 --workers 2 --stages 2 --kv-tokens 4096 --tables device
+    goldens longcat-tiny f32 --workers 4 --stages 2 --kv-tokens 4096 --tables device
+    goldens qwen4-exp-tiny f32 --workers 4 --stages 2 --kv-tokens 4096 --tables device
     same_bits longcat-aligned 2x1 1x2 2x2
     same_bits qwen4-exp-aligned 2x2
 }
@@ -226,11 +249,12 @@ largest_model() {
     fi
 }
 
+# bench MODEL FLAG...
 bench() {
     local cases=(--prompt-tokens '32,32,4096' --output-tokens '128,64,1' --concurrency '1,16,1')
     ! $emulated || cases=(--prompt-tokens '8,64' --output-tokens '4,1' --runs 1)
-    check 300 "bench of $1" gramline bench "$models/$1" --device cuda --workers 1 \
-        --random-weights --tables host "${cases[@]}"
+    check 300 "bench of $*" gramline bench "$models/$1" --device cuda --workers 1 \
+        --random-weights --tables host "${cases[@]}" "${@:2}"
 }
 
 step_bench() {
@@ -239,6 +263,8 @@ step_bench() {
     for model in "${list[@]}"; do
         bench "$model"
     done
+    bench "${list[1]}" --deterministic
+    bench "${list[2]}" --deterministic
 }
 
 describe_host() {
