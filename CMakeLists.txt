@@ -1,7 +1,8 @@
 cmake_minimum_required(VERSION 3.25)
 project(gramline VERSION 0.1.0 LANGUAGES C)
 
-option(GRAMLINE_CUDA "Build the CUDA back end where the toolkit is present" ON)
+set(GRAMLINE_CUDA ON CACHE STRING "Build the CUDA back end: ON if it can be, REQUIRED or OFF")
+option(GRAMLINE_WERROR "Fail the build on a warning or a register spill, as CI does" OFF)
 option(GRAMLINE_TESTS "Build the tests" ON)
 option(GRAMLINE_SANITIZE "Build with ASan and UBSan" OFF)
 set(GRAMLINE_UNWATCHED "" CACHE STRING "CPU paths, or reference, to build without those two")
@@ -22,8 +23,8 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 include_directories(${PROJECT_SOURCE_DIR})
 add_compile_definitions(_GNU_SOURCE GL_VERSION="${PROJECT_VERSION}")
 # Contraction is off because the compiler would fuse a loop's body and its tail differently.
-add_compile_options(
-  "$<$<COMPILE_LANGUAGE:C,CXX>:-Wall;-Wextra;-Wshadow;-Werror;-ffp-contract=off>")
+set(warnings -Wall -Wextra -Wshadow $<$<BOOL:${GRAMLINE_WERROR}>:-Werror>)
+add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:${warnings};-ffp-contract=off>")
 if(GRAMLINE_SANITIZE)
   # A target with the property UNWATCHED is compiled as in an ordinary build.
   set(watched "$<AND:$<COMPILE_LANGUAGE:C,CXX>,$<NOT:$<BOOL:$<TARGET_PROPERTY:UNWATCHED>>>>")

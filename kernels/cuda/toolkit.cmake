@@ -63,5 +63,10 @@ list(TRANSFORM wanted REPLACE "^90$" "90a-real;90-virtual")
 list(TRANSFORM wanted REPLACE "^90-real$" "90a-real")
 set(CMAKE_CUDA_ARCHITECTURES ${wanted})
 
-add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--Werror=all-warnings>"
-  "$<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=-warn-spills,-warn-lmem-usage,-Werror>")
+if(GRAMLINE_WERROR)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--Werror=all-warnings>"
+    "$<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=-warn-spills,-warn-lmem-usage,-Werror>")
+endif()
+if(CUDAToolkit_VERSION VERSION_LESS 13) # it calls a variable unused that a braced list uses
+  add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-diag-suppress=177>")
+endif()
