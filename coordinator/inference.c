@@ -158,8 +158,9 @@ static gl_status get_model_info(gl_rpc_call *call, const gl_inference *service, 
     reply.has_tokenizer = engine->tokenizer != NULL;
     if (engine->tokenizer)
         reply.chat_config = (char *)gl_chat_config(gl_tokenizer_chat(engine->tokenizer));
-    reply.n_eos_token_ids = engine->model->eos_count;
-    reply.eos_token_ids = (int32_t *)engine->model->eos_ids;
+    int32_t ends[GL_MAX_END_IDS];
+    reply.n_eos_token_ids = gl_end_of_text_ids(engine, ends);
+    reply.eos_token_ids = ends;
     reply.n_adapters = engine->model->adapters;
     reply.adapters = (char **)engine->model->adapter_names;
     reply.defaults = (gl_api_request *)&service->rules.defaults;

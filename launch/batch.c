@@ -12,6 +12,7 @@
 #include "base/memory.h"
 #include "launch/batch/audio.h"
 #include "launch/batch/journal.h"
+#include "launch/batch/model_name.h"
 #include "launch/batch/part.h"
 #include "launch/batch/printer.h"
 #include "launch/batch/retry.h"
@@ -72,13 +73,7 @@ static size_t weigh(const gl_part *part) {
 
 /* Adds what the line itself does not hold: a recording's bytes, and the adapter that it means. */
 static void complete_line(const gl_batch *batch, gl_batch_line *line) {
-    bool names_adapter = line->model && gl_target_has_adapter(&batch->target, line->model);
-    for (uint32_t i = 0; i < line->request_count; i++) {
-        gl_api_request *request = line->requests[i];
-        if (names_adapter && !request->adapter.data)
-            request->adapter =
-                (ProtobufCBinaryData){strlen(line->model), (uint8_t *)gl_format("%s", line->model)};
-    }
+    gl_batch_choose_model(line, &batch->target);
     gl_batch_audio_load(line, batch->input_path);
 }
 

@@ -176,6 +176,7 @@ static int end_launch(gl_launch *launch, int status) {
     gl_cluster_release(launch->cluster);
     gl_baseline_clear(&launch->baseline);
     gl_tokenizer_destroy(launch->tokenizer);
+    gl_request_defaults_clear(&launch->defaults);
     gl_model_close(launch->model);
     return status;
 }

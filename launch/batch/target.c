@@ -114,16 +114,6 @@ const char *gl_target_model(const gl_batch_target *target) {
     return target->model ? target->model->path : target->rules.engine->model->path;
 }
 
-bool gl_target_has_adapter(const gl_batch_target *target, const char *name) {
-    const Gramline__V1__ModelInfo *remote = target->model;
-    size_t count = remote ? remote->n_adapters : target->rules.engine->model->adapters;
-    for (size_t i = 0; i < count; i++)
-        if (strcmp(name, remote ? remote->adapters[i]
-                                : target->rules.engine->model->adapter_names[i]) == 0)
-            return true;
-    return false;
-}
-
 gl_text gl_target_token(const gl_batch_target *target, int32_t id) {
     const Gramline__V1__ModelInfo *remote = target->model;
     if (remote && (size_t)id < remote->n_tokens)

@@ -26,7 +26,6 @@ void gl_target_clear(gl_batch_target *target);
 
 /* The checkpoint's path. */
 const char *gl_target_model(const gl_batch_target *target);
-bool gl_target_has_adapter(const gl_batch_target *target, const char *name);
 /* As gl_tokenizer_token. It is empty if the model has no tokenizer. */
 gl_text gl_target_token(const gl_batch_target *target, int32_t id);
 
