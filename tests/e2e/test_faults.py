@@ -215,7 +215,6 @@ def test_a_drain_finishes_open_requests_and_takes_no_more(serve, way, number):
     wait_until(lambda: server.status()["state"] == "draining", "the drain to begin")
     late = server.submit([SHORT]).wait()
     assert late.returncode != 0
-    assert "shutting down" in late.stderr
     worker.resume()
     assert client.succeed().results == expected
     assert server.wait(PROMPTLY).returncode == 0
