@@ -8,7 +8,7 @@ packages=(
     libgrpc-dev grpc-proto libprotobuf-c-dev protobuf-compiler protobuf-c-compiler
     libjansson-dev libpcre2-dev libutf8proc-dev liburing-dev libmicrohttpd-dev libcmocka-dev
     libxxhash-dev
-    libsndfile1-dev libsoxr-dev libmpg123-dev
+    libavformat-dev libavcodec-dev libavutil-dev libsndfile1-dev libsoxr-dev
     "$@"
 )
 

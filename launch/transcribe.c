@@ -116,7 +116,7 @@ int gl_transcribe_main(int argc, char **argv) {
     static job j; /* zeroed with its padding, for gl_flags_are_unset */
     gl_option options[] = {
         GL_CLUSTER_OPTIONS(j.cluster),
-        {"FILE...", NULL, "WAV, FLAC, Ogg, MP3 or AIFF; - is standard input", .optional = true,
+        {"FILE...", NULL, "audio or video files; - is standard input", .optional = true,
          .operands = &j.writer.files},
         {"--format", GL_TRANSCRIPT_FORMATS, "of the transcripts (default: text)",
          .choice = &j.writer.format},

@@ -28,7 +28,7 @@ mpi_path() {
 # A part that is absent fails its own steps and no others, so it only earns a warning.
 add_built() {
     if [[ -f $build/$1 ]]; then
-        strip --strip-debug -o "$bundle/$2/${1##*/}" "$build/$1"
+        strip --strip-debug -o "$bundle/$2/${3:-${1##*/}}" "$build/$1"
     else
         echo "warning: $build/$1 has not been built" >&2
     fi
@@ -55,6 +55,8 @@ for part in gramline libgramline-cuda.so tests/kernel_table tests/kernel_bench t
     add_built "$part" bin
 done
 add_built tests/libgramline-cuda-emulated.so emulated
+# FFmpeg is larger than all the rest. The fixtures and `bench` have plain WAV, which this reads.
+add_built tests/plain_decode bin gramline-decode
 
 cp "$source"/tests/{gpu-check.sh,check_fixture.py} "$bundle"
 cp -r "$source"/tests/fixtures/{longcat-{tiny,aligned,fp8},qwen4-exp-{tiny,aligned,fp8},llama-tiny,lora} \

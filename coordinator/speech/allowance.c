@@ -1,6 +1,5 @@
 #include "coordinator/speech/allowance.h"
 
-#include <pthread.h>
 #include <time.h>
 
 #include "base/host_memory.h"
@@ -33,12 +32,12 @@ static bool may_grow(const gl_claim *claim) {
     return all.claimed <= all.limit || all.overdrawn == claim;
 }
 
-static void await_release(void) {
+void gl_wait_briefly(pthread_cond_t *condition, pthread_mutex_t *lock) {
     struct timespec until;
     clock_gettime(CLOCK_MONOTONIC, &until);
     until.tv_sec += (until.tv_nsec + WAIT_NANOSECONDS) / SECOND;
     until.tv_nsec = (until.tv_nsec + WAIT_NANOSECONDS) % SECOND;
-    pthread_cond_clockwait(&all.released, &all.lock, CLOCK_MONOTONIC, &until);
+    pthread_cond_clockwait(condition, lock, CLOCK_MONOTONIC, &until);
 }
 
 bool gl_claim_grow(gl_claim *claim, size_t bytes) {
@@ -50,7 +49,7 @@ bool gl_claim_grow(gl_claim *claim, size_t bytes) {
     resize(claim, bytes);
     bool granted = may_grow(claim);
     if (!granted)
-        await_release();
+        gl_wait_briefly(&all.released, &all.lock);
     pthread_mutex_unlock(&all.lock);
     return granted;
 }

@@ -3,6 +3,7 @@
  * Features take at most the limit and one recording. Threads: any, one at a time for each claim. */
 #ifndef GL_ALLOWANCE_H
 #define GL_ALLOWANCE_H
+#include <pthread.h>
 #include <stdbool.h>
 #include <stddef.h>
 
@@ -19,5 +20,8 @@ bool gl_claim_grow(gl_claim *claim, size_t bytes);
 /* It has its final size, and will be released without anyone else having to grow. */
 void gl_claim_complete(gl_claim *claim, size_t bytes);
 void gl_claim_release(gl_claim *claim);
+
+/* Waits for a signal, but no longer than a caller may go without checking its deadline. */
+void gl_wait_briefly(pthread_cond_t *condition, pthread_mutex_t *lock);
 
 #endif

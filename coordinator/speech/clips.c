@@ -1,9 +1,11 @@
 #include "coordinator/speech/clips.h"
 
+#include <math.h>
+#include <stdlib.h>
+
 #include "base/clock.h"
 #include "base/memory.h"
 #include "coordinator/cluster.h"
-#include "coordinator/speech/audio.h"
 #include "coordinator/speech/features.h"
 #include "coordinator/speech/words.h"
 
@@ -34,6 +36,8 @@ typedef struct {
     gl_claim *claim;
 } decoding;
 
+/* A recording that waits for a decoder has no bytes, and claims none: if it became the one claim
+ * that may grow, those that hold the decoders would wait for it. */
 static gl_status go_on(void *context, size_t bytes, gl_error *err) {
     const decoding *d = context;
     do {
@@ -42,7 +46,7 @@ static gl_status go_on(void *context, size_t bytes, gl_error *err) {
         if (d->flow->deadline > 0 && gl_seconds() > d->flow->deadline)
             return gl_fail(err, GL_DEADLINE_EXCEEDED, "the deadline passed while decoding audio");
         GL_TRY(gl_engine_health(d->flow->engine, err));
-    } while (!gl_claim_grow(d->claim, bytes));
+    } while (bytes > 0 && !gl_claim_grow(d->claim, bytes));
     return GL_OK;
 }
 
@@ -69,7 +73,8 @@ gl_status gl_clip_decode(gl_clip_flow *flow, const gl_api_request *request, gl_c
     out->clip.mel_frames = features.frames;
     clip->flow = flow;
     clip->frames = gl_frames_of(features.frames);
-    clip->seconds = (double)features.samples / GL_SAMPLE_RATE;
+    clip->times = features.times;
+    clip->heard = (double)features.samples / GL_SAMPLE_RATE;
     flow->workers = count_workers(flow->engine);
     flow->count++;
     flow->frames += clip->frames;
@@ -114,6 +119,21 @@ static void pass_in_pieces(gl_update rest, gl_update_fn *on_update, void *contex
     on_update(context, &rest);
 }
 
+/* The model's times count from the end of the leading silence. Returns the frames, for free. */
+static uint32_t *add_lead(const gl_clip *clip, const gl_speech_info *speech,
+                          const gl_transcript *transcript, gl_wording *wording) {
+    double lead = clip->times.lead, end = clip->times.seconds;
+    for (gl_word *word = wording->words; word < wording->words + wording->count; word++) {
+        word->start = (float)fmin(word->start + lead, end);
+        word->end = (float)fmin(word->end + lead, end);
+    }
+    uint32_t *frames = gl_alloc(transcript->count, sizeof *frames);
+    uint32_t skipped = (uint32_t)lround(lead / gl_frame_seconds(speech));
+    for (uint32_t i = 0; i < transcript->count; i++)
+        frames[i] = transcript->frames[i] + skipped;
+    return frames;
+}
+
 void gl_clip_pass_update(gl_clip *clip, const gl_update *update, gl_update_fn *on_update,
                          void *context) {
     gl_clip_flow *flow = clip->flow;
@@ -128,13 +148,18 @@ void gl_clip_pass_update(gl_clip *clip, const gl_update *update, gl_update_fn *o
         return;
     }
     const gl_engine_info *engine = gl_engine_describe(flow->engine);
-    gl_wording wording =
-        gl_wording_of(update->transcript, engine->tokenizer, &engine->model->speech, clip->seconds);
+    const gl_speech_info *speech = &engine->model->speech;
+    gl_transcript transcript = *update->transcript;
+    gl_wording wording = gl_wording_of(&transcript, engine->tokenizer, speech, clip->heard);
+    uint32_t *frames = add_lead(clip, speech, &transcript, &wording);
+    transcript.frames = frames;
     gl_update whole = *update;
+    whole.transcript = &transcript;
     whole.text = gl_text_of(&wording.text);
     whole.words = wording.words;
     whole.word_count = wording.count;
-    whole.seconds = (float)clip->seconds;
+    whole.seconds = (float)clip->times.seconds;
     pass_in_pieces(whole, on_update, context);
     gl_wording_free(&wording);
+    free(frames);
 }

@@ -5,6 +5,7 @@
 
 #include "coordinator/engine.h"
 #include "coordinator/speech/allowance.h"
+#include "coordinator/speech/audio.h"
 #include "proto/inference.h"
 
 /* The clips of one batch. The caller sets the first three, and zeroes the rest. */
@@ -21,7 +22,8 @@ typedef struct {
     gl_clip_flow *flow; /* NULL unless it is in the engine */
     gl_claim claim;
     uint32_t frames;
-    double seconds;
+    gl_audio_times times;
+    double heard; /* the seconds that the model gets, which follow times.lead */
 } gl_clip;
 
 /* In seconds; 0 for a text model. */

@@ -6,7 +6,6 @@
 
 #include "base/memory.h"
 #include "base/vector_clones.h"
-#include "coordinator/speech/audio.h"
 #include "coordinator/speech/spectrum.h"
 
 static const double LEAST_DEVIATION = 1e-5;
@@ -66,11 +65,6 @@ static gl_status add_frames(extractor *e, const float *samples, uint32_t count, 
     return GL_OK;
 }
 
-static gl_status ask_to_go_on(const gl_feature_options *options, size_t frames, gl_error *err) {
-    size_t bytes = frames * options->bins * sizeof(float);
-    return options->go_on ? options->go_on(options->context, bytes, err) : GL_OK;
-}
-
 static gl_status take_samples(void *context, const float *samples, size_t count, gl_error *err) {
     extractor *e = context;
     e->features.samples += count;
@@ -86,7 +80,9 @@ static gl_status take_samples(void *context, const float *samples, size_t count,
         e->pending_count -= used;
         memmove(e->pending, e->pending + used, e->pending_count * sizeof *e->pending);
     }
-    return ask_to_go_on(e->options, e->features.frames, err);
+    const gl_feature_options *options = e->options;
+    size_t bytes = (size_t)e->features.frames * options->bins * sizeof(float);
+    return options->go_on ? options->go_on(options->context, bytes, err) : GL_OK;
 }
 
 /* The last windows reach past the recording, into zeros. */
@@ -116,14 +112,13 @@ static void normalise(extractor *e) {
 
 gl_status gl_features_compute(gl_text file, const gl_feature_options *options, gl_features *out,
                               gl_error *err) {
-    *out = (gl_features){0};
-    GL_TRY(ask_to_go_on(options, 0, err));
     extractor e = {.options = options,
                    .spectrum = gl_spectrum_create(options->bins),
                    .sums = gl_alloc(options->bins, sizeof *e.sums),
                    .squares = gl_alloc(options->bins, sizeof *e.squares),
                    .pending_count = GL_WINDOW / 2};
-    gl_status status = gl_audio_decode(file, options->most_seconds, take_samples, &e, err);
+    gl_status status =
+        gl_audio_decode(file, options->most_seconds, take_samples, &e, &e.features.times, err);
     if (status == GL_OK)
         status = add_last_frames(&e, err);
     *out = e.features;
@@ -132,7 +127,8 @@ gl_status gl_features_compute(gl_text file, const gl_feature_options *options, g
         out->values = gl_resize(out->values, (size_t)out->frames * options->bins, sizeof(float));
     } else {
         free(out->values);
-        *out = (gl_features){.samples = status == GL_OK ? out->samples : 0};
+        *out = status == GL_OK ? (gl_features){.samples = out->samples, .times = out->times}
+                               : (gl_features){0};
     }
     free(e.spectrum);
     free(e.sums);

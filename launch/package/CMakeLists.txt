@@ -4,6 +4,7 @@ set(root ${PROJECT_SOURCE_DIR})
 set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME program)
 
 install(TARGETS gramline DESTINATION bin)
+install(TARGETS gramline-decode DESTINATION lib/gramline)
 install(DIRECTORY ${root}/launch/demo/ DESTINATION share/gramline/demo PATTERN *.py EXCLUDE
   PATTERN __pycache__ EXCLUDE)
 install(PROGRAMS ${root}/launch/slurm.sh DESTINATION share/gramline)

@@ -4,6 +4,8 @@ import functools
 import io
 import struct
 import subprocess
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import soundfile
@@ -37,6 +39,7 @@ def speech():
     fade = np.linspace(0, 1, 160)
     samples[: len(fade)] *= fade
     samples[-len(fade) :] *= fade[::-1]
+    samples[[0, -1]] = 0.01  # zeros at the ends would be trimmed
     return np.round(samples * 100) / 128
 
 
@@ -103,3 +106,59 @@ def lossless_forms():
 def without_first_frame(mp3):
     """That is where the length is. The next frame starts with the same two bytes."""
     return mp3[mp3.index(mp3[:2], mp3.index(b"LAME")) :]
+
+
+VIDEO = "-map 1:v -map 0:a -c:v mpeg4"
+FFMPEG_FORMS = {
+    "phone.m4a": "-map 0:a -ar 44100 -b:a 96k",
+    "alac.m4a": "-map 0:a -c:a alac",
+    "cover.m4a": "-map 0:a -map 2:v -c:v png -disposition:v attached_pic",
+    "cover.mp3": "-map 0:a -map 2:v -c:v png -b:a 64k",
+    "cover.flac": "-map 0:a -map 2:v -c:v png -disposition:v attached_pic",
+    "phone.3gp": "-map 0:a -c:a aac",
+    "bare.aac": "-map 0:a",
+    "pcm.caf": "-map 0:a",
+    "alac.caf": "-map 0:a -c:a alac",
+    "voice.opus": "-map 0:a",
+    "flac.ogg": "-map 0:a -c:a flac",
+    "browser.webm": "-map 0:a -live 1",
+    "windows.wma": "-map 0:a",
+    "surround.ac3": "-map 0:a -ar 48000 -ac 6",
+    "variable-mp3.wav": "-map 0:a -c:a libmp3lame -q:a 4",
+    "constant-mp3.wav": "-map 0:a -c:a libmp3lame -b:a 64k",
+    "adpcm.wav": "-map 0:a -c:a adpcm_ima_wav",
+    "moov-last.mp4": VIDEO,
+    "moov-first.mp4": f"{VIDEO} -movflags faststart",
+    "fragments.mp4": f"{VIDEO} -g 2 -movflags frag_keyframe+empty_moov",
+    "pcm.mov": f"{VIDEO} -c:a pcm_s16le",
+    "flac.mkv": f"{VIDEO} -c:a flac",
+    "film.webm": "-map 1:v -map 0:a -c:v libvpx",
+    "film.avi": f"{VIDEO} -c:a libmp3lame",
+    "film.ts": f"{VIDEO} -c:a aac",
+    "mute.mp4": "-map 1:v -c:v mpeg4",
+    "tracks.mkv": "-map 0:a -map 0:a -filter:a:0 areverse -c:a flac"
+    " -disposition:a:0 0 -disposition:a:1 default",
+    "late.mkv": f"{VIDEO} -c:a flac -af asetpts=PTS+2/TB",
+    "gap.mkv": f"{VIDEO} -c:a flac -af asetpts=PTS+gte(T\\,1)*2/TB -frame_size 1600",
+    "unknown-codec.mkv": "-map 0:a -c:a tta",
+    "padded.opus": "-map 0:a -af adelay=1000,apad=pad_dur=1",
+    "padded.m4a": "-map 0:a -af adelay=1000,apad=pad_dur=1",
+}
+
+
+@functools.cache
+def ffmpeg_forms():
+    """One run makes them all, since ffmpeg is slow to start."""
+    with tempfile.TemporaryDirectory() as folder:
+        picture = "-f lavfi -i testsrc=size=32x32:rate=5:duration="
+        outputs = " ".join(f"{flags} {name}" for name, flags in FFMPEG_FORMS.items())
+        command = f"ffmpeg -v error -i - {picture}3 {picture}0.2 {outputs}".split()
+        subprocess.run(command, input=wav(speech()), cwd=folder, check=True, timeout=TIME_LIMIT)
+        return {name: Path(folder, name).read_bytes() for name in FFMPEG_FORMS}
+
+
+def amr(speech_frames, pause_frames):
+    """Debian's ffmpeg has no AMR encoder, but any bits make a frame of 20 ms."""
+    rng = np.random.default_rng(2)
+    frames = b"".join(b"\x3c" + rng.bytes(31) for _ in range(speech_frames))
+    return b"#!AMR\n" + frames + b"\x44" + bytes(5) + b"\x7c" * (pause_frames - 1) + frames

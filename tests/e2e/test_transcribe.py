@@ -9,8 +9,19 @@ import grpc
 import numpy as np
 import pytest
 import riva.client
+import soundfile
 from harness import TIME_LIMIT, TINY, Server, as_batch, gramline, json_lines, start
-from recordings import CTC, RATE, TDT, lossless_forms, save, speech, wav, with_flac_length
+from recordings import (
+    CTC,
+    RATE,
+    TDT,
+    ffmpeg_forms,
+    lossless_forms,
+    save,
+    speech,
+    wav,
+    with_flac_length,
+)
 from riva.client.proto import riva_asr_pb2
 
 CPU = ("--device", "cpu", "--threads", 1, "--dtype", "f32")
@@ -88,11 +99,40 @@ def test_bad_lines_fail_alone(server, tmp_path):
     for result, (_, cause) in zip(errors, refused, strict=True):
         assert result["error"]["code"] == "INVALID_ARGUMENT"
         assert cause in result["error"]["message"]
-    for result in (empty, short):
+    for result in (empty, short, silence):
         assert (result["text"], result["frames"], result["words"]) == ("", [], [])
-    assert np.isfinite(np.array(silence["logprobs"], float)).all()
+    assert silence["duration"] == 1
     assert longest["duration"] == 10
     assert last["text"] == TEXT1
+
+
+def test_padding_changes_no_word_and_shifts_the_times(server, tmp_path):
+    x = soundfile.read(CLIP3)[0]
+    write_all(tmp_path, {"padded.wav": wav(np.pad(x, (6400, 9600)))})
+    lines = [{"audio": str(path), "logprobs": 0} for path in (CLIP3, tmp_path / "padded.wav")]
+    plain, padded = server.generate(lines)
+    assert (padded["text"], padded["logprobs"]) == (TEXT3, plain["logprobs"])
+    assert padded["frames"] == [frame + 5 for frame in plain["frames"]]
+    assert padded["duration"] == pytest.approx(plain["duration"] + 1, abs=1e-3)
+    for edge in ("start", "end"):
+        shifted = [word[edge] + 0.4 for word in plain["words"]]
+        assert [word[edge] for word in padded["words"]] == pytest.approx(shifted, abs=1e-3)
+
+
+def test_phone_recordings_and_films_are_transcribed(server, tmp_path):
+    names = ["alac.m4a", "pcm.mov", "phone.m4a", "moov-last.mp4", "film.webm", "bare.aac"]
+    files = {"plain.wav": wav(speech())} | {name: ffmpeg_forms()[name] for name in names}
+    write_all(tmp_path, files)
+    log = server.stderr
+    paths = [tmp_path / name for name in files]
+    results = (
+        start("transcribe", "--server", server.address, "--format=json", *paths).succeed().results
+    )
+    assert results[0]["text"] == results[1]["text"] == results[2]["text"]
+    assert [bool(result["text"]) and 2.99 < result["duration"] < 3.1 for result in results] == [
+        True
+    ] * 7
+    assert server.stderr == log
 
 
 def test_a_text_model_refuses_audio():

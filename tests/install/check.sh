@@ -77,6 +77,9 @@ check_files() {
     (cd "$prefix/share/gramline/proto" && protoc -o/dev/null ./*.proto)
     "$prefix/bin/gramline" plan "$prefix/share/gramline/configs/longcat-flash-lite.json" \
         --gpu h100 >/dev/null
+    local speech=$root/tests/fixtures/parakeet-tdt-tiny
+    [[ $("$prefix/bin/gramline" transcribe "$speech" "$speech/clip1.wav" --device cpu) ]] ||
+        fail "the installed program transcribes nothing"
     [[ -e $build/libgramline-cuda.so ]] || return 0
     # Only a module that has loaded can find that it has no GPU.
     complaints=$(CUDA_VISIBLE_DEVICES='' "$prefix/bin/gramline" run "$prefix/share/gramline/demo/model" \
@@ -89,7 +92,7 @@ unpacked() {
     for package in "$work"/packages/*.deb; do
         dpkg-deb --extract "$package" "$work/root"
     done
-    [[ $(dpkg-deb --field "$work"/packages/gramline_*.deb Depends) == *openmpi-bin*libgrpc* ]] ||
+    [[ $(dpkg-deb --field "$work"/packages/gramline_*.deb Depends) == *openmpi-bin*libavformat*libgrpc*libxxhash* ]] ||
         fail "the package lacks dependencies"
     "$root/.venv/bin/pip" install "${pip_flags[@]}" --no-deps --target "$work/site" \
         "$work"/packages/*.whl

@@ -4,7 +4,6 @@
 
 #include "base/clock.h"
 #include "base/log.h"
-#include "coordinator/speech/audio.h"
 #include "coordinator/speech/features.h"
 #include "launch/batch/audio.h"
 
@@ -24,10 +23,10 @@ int main(int argc, char **argv) {
     if (status == GL_OK)
         status =
             gl_features_compute((gl_text){(char *)file.data, file.len}, &options, &features, &err);
-    double elapsed = gl_seconds() - began, seconds = (double)features.samples / GL_SAMPLE_RATE;
+    double elapsed = gl_seconds() - began, seconds = features.times.seconds;
     if (status == GL_OK)
-        gl_log("%.2f s of audio in %.4f s: %.0f times real time", seconds, elapsed,
-               seconds / elapsed);
+        gl_log("%.4f s of audio, heard from %.4f s, in %.4f s: %.0f times real time", seconds,
+               features.times.lead, elapsed, seconds / elapsed);
     else
         gl_log("%s", err.message);
     if (features.values)
