@@ -8,6 +8,7 @@
 #include "base/log.h"
 #include "base/memory.h"
 #include "coordinator/request_check.h"
+#include "coordinator/speech/audio.h"
 #include "kernels/device.h"
 #include "launch/commands.h"
 #include "launch/crew.h"
@@ -116,6 +117,8 @@ gl_status gl_launch_open(gl_launch *launch, gl_error *err) {
     GL_TRY(gl_hears_speech(gl_model_describe(launch->model))
                ? gl_tokenizer_load_pieces(folder, &launch->tokenizer, err)
                : gl_tokenizer_load(folder, &launch->tokenizer, err));
+    if (gl_hears_speech(gl_model_describe(launch->model)))
+        GL_TRY(gl_audio_check(err));
     GL_TRY(gl_request_defaults_load(folder, &launch->defaults, err));
     GL_TRY(count_workers(launch, err));
     GL_TRY(gl_check_options(launch->model, flags->workers, &options, err));
