@@ -246,7 +246,9 @@ static gl_status prepare(gl_generation *g, ticket *t, gl_request *request, gl_er
     GL_TRY(gl_engine_health(g->engine, err));
     if (g->deadline > 0 && gl_seconds() > g->deadline)
         return gl_fail(err, GL_DEADLINE_EXCEEDED, "the deadline has passed");
-    GL_TRY(gl_request_check(g->rules, asked, request, err));
+    gl_request_rules rules = *g->rules;
+    rules.cancelled = &g->interrupted;
+    GL_TRY(gl_request_check(&rules, asked, request, err));
     choose_cache_scope(g->rules, asked->cache_salt, request);
     pthread_mutex_lock(&g->lock);
     recount(g, t, gl_request_bytes(request));

@@ -7,10 +7,6 @@
 enum {
     /* The sequence, its text stream and its submission. */
     FIXED_BYTES = 1024,
-    /* The tokenizer stops once a prompt is too long, and few tokens have more bytes than this. */
-    TEXT_BYTES_PER_TOKEN = 16,
-    /* What the tokenizer takes for each byte of a long word. */
-    TOKENIZER_BYTES = 16,
     /* A stop string is held twice, with a table for matching it. */
     STOP_BYTES = 10,
     STOP_FIXED_BYTES = 128,
@@ -29,11 +25,9 @@ uint64_t gl_request_most_bytes(const gl_request_rules *rules, const gl_api_reque
                           : request->fill_context      ? context
                                                        : (uint64_t)rules->defaults.max_tokens;
     uint64_t tokens = GL_MIN(size + GL_MIN(completion, context), context);
-    /* A chat is rendered into a buffer that doubles, and ids are copied before they are counted. */
-    uint64_t copies =
-        (request->n_messages > 0 ? 2 * size : 0) + token_bytes(request->n_prompt_ids, false);
-    return FIXED_BYTES + token_bytes(tokens, true) + copies +
-           TOKENIZER_BYTES * GL_MIN(size, TEXT_BYTES_PER_TOKEN * context);
+    /* Ids are copied before they are counted. */
+    return FIXED_BYTES + token_bytes(tokens, true) + token_bytes(request->n_prompt_ids, false) +
+           gl_request_scratch(rules, request);
 }
 
 uint64_t gl_request_bytes(const gl_request *request) {
@@ -42,6 +36,7 @@ uint64_t gl_request_bytes(const gl_request *request) {
                          sampling->frequency_penalty != 0;
     uint64_t bytes = FIXED_BYTES + token_bytes(request->stop_token_count, false) +
                      token_bytes(request->prompt_length + request->max_tokens, has_penalties);
+    bytes += (uint64_t)request->logit_rule_count * 2 * sizeof(gl_logit_rule);
     for (uint32_t i = 0; i < request->stop_count; i++)
         bytes += STOP_FIXED_BYTES + STOP_BYTES * strlen(request->stop[i]);
     return bytes;

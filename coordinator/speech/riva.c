@@ -8,6 +8,7 @@
 #include "base/memory.h"
 #include "coordinator/generation.h"
 #include "coordinator/speech/audio.h"
+#include "coordinator/speech/joined.h"
 #include "coordinator/speech/wav_header.h"
 #include "proto/riva_asr.pb-c.h"
 
@@ -26,23 +27,15 @@ typedef Nvidia__Riva__Asr__RivaSpeechRecognitionConfigResponse__Config__Paramete
 
 enum { MOST_CHANNELS = 1024 };
 
-/* Clients say LINEAR_PCM of whole files too. MP3's mark is so short that bare samples have it. */
-static bool has_header(ProtobufCBinaryData audio) {
-    static const char marks[][4] = {"RIFF", "RIFX", "RF64",  "FORM",
-                                    "fLaC", "OggS", "ID3\3", "ID3\4"};
-    for (size_t i = 0; audio.len >= sizeof *marks && i < GL_COUNT(marks); i++)
-        if (memcmp(audio.data, marks[i], sizeof *marks) == 0)
-            return true;
-    return false;
-}
-
 static gl_status make_file(const recognition_config *config, ProtobufCBinaryData *audio,
                            gl_error *err) {
     gl_wav_coding coding = config->encoding == ENCODING(LINEAR_PCM) ? GL_WAV_PCM16
                            : config->encoding == ENCODING(MULAW)    ? GL_WAV_MULAW
                            : config->encoding == ENCODING(ALAW)     ? GL_WAV_ALAW
                                                                     : 0;
-    if (!coding || audio->len == 0 || has_header(*audio))
+    /* Clients say LINEAR_PCM of whole files too. */
+    if (!coding || audio->len == 0 ||
+        gl_has_audio_header((gl_text){(const char *)audio->data, audio->len}))
         return GL_OK;
     int32_t rate = config->sample_rate_hertz, channels = config->audio_channel_count;
     if (rate < GL_LEAST_AUDIO_RATE || rate > GL_MOST_AUDIO_RATE)

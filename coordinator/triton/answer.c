@@ -9,6 +9,8 @@
 
 /* So much of a response is part of what the request's thread counts. */
 enum { ALLOWANCE_BYTES = 32 << 10 };
+/* What an unpacked update takes, with a token's alternatives. */
+enum { UPDATE_BYTES = 640 };
 
 /* What the next response will say. The first three start again after each. */
 typedef struct {
@@ -18,6 +20,7 @@ typedef struct {
     double cumulative_logprob;
     char finish_reason[16];
     bool gives_logprobs;
+    size_t updates; /* that are unpacked */
     gl_share memory;
 } news;
 
@@ -64,7 +67,7 @@ static gl_status add_update(const gl_tokenizer *tokenizer, const gl_api_update *
         if (n->gives_logprobs)
             add_scores(&n->logprobs, scores_at(tokenizer, update, i));
     }
-    uint64_t bytes = n->text.capacity + n->logprobs.capacity;
+    uint64_t bytes = n->text.capacity + n->logprobs.capacity + n->updates * UPDATE_BYTES;
     if (!gl_share_resize(&n->memory, bytes, bytes / 2))
         return gl_fail(err, GL_RESOURCE_EXHAUSTED,
                        GL_BUSY ": it has no room in --queue-memory for a response of %.1f MiB",
@@ -157,6 +160,7 @@ gl_status gl_triton_answer(const gl_inference *inference, const gl_triton_reques
         gl_api_response *batch = gl_generation_read(generation);
         if (!batch)
             status = gl_fail(err, GL_CANCELLED, "the call was cancelled");
+        n.updates = batch ? batch->n_updates : 0;
         for (size_t i = 0; batch && i < batch->n_updates && status == GL_OK; i++) {
             status = add_update(inference->rules.engine->tokenizer, batch->updates[i], &n, err);
             /* Benchmarks time tokens by responses, so none goes without text if it can wait. */

@@ -7,6 +7,7 @@
 #include "base/memory.h"
 #include "coordinator/request_fields.h"
 #include "coordinator/request_json.h"
+#include "coordinator/request_memory.h"
 #include "coordinator/triton/parts.h"
 
 enum { MAX_PARAMETER_BYTES = 1 << 20 };
@@ -154,17 +155,16 @@ static gl_status check_neutral(const char *name, const json_t *value, gl_error *
     static const struct {
         const char *name;
         int neutral;
-    } rows[] = {{"n", 1},          {"best_of", 1},         {"skip_special_tokens", 1},
-                {"min_tokens", 0}, {"use_beam_search", 0}, {"include_stop_str_in_output", 0}};
+    } rows[] = {
+        {"n", 1}, {"best_of", 1}, {"use_beam_search", 0}, {"include_stop_str_in_output", 0}};
     for (size_t i = 0; i < GL_COUNT(rows); i++) {
         if (strcmp(name, rows[i].name) != 0)
             continue;
         if ((json_is_number(value) || json_is_boolean(value)) &&
             json_number_value(value) + json_is_true(value) == rows[i].neutral)
             return GL_OK;
-        return gl_fail(err, GL_INVALID_ARGUMENT, "the sampling parameter %s may only be %d%s", name,
-                       rows[i].neutral,
-                       strcmp(name, "min_tokens") == 0 ? ", or the same as max_tokens" : "");
+        return gl_fail(err, GL_INVALID_ARGUMENT, "the sampling parameter %s may only be %d", name,
+                       rows[i].neutral);
     }
     return gl_fail(err, GL_INVALID_ARGUMENT, "the sampling parameter \"%s\" is not supported",
                    name);
@@ -184,6 +184,9 @@ static bool is_ours_too(const char *name) {
                                         "stop",
                                         "stop_token_ids",
                                         "cache_salt",
+                                        "min_tokens",
+                                        "logit_bias",
+                                        "skip_special_tokens",
                                         "repetition_penalty"};
     for (size_t i = 0; i < GL_COUNT(names); i++)
         if (strcmp(name, names[i]) == 0)
@@ -270,9 +273,15 @@ gl_status gl_triton_read(const gl_inference *inference, Inference__ModelInferReq
     /* Every response may carry this count, and the engine gives it only with the last. */
     if (out->streams && out->gives[GL_NUM_INPUT_TOKENS]) {
         gl_request checked;
+        uint64_t bytes = out->memory.amount;
+        uint64_t scratch = gl_request_most_bytes(&inference->rules, out->request);
+        if (!gl_share_resize(&out->memory, bytes + GL_MIN(scratch, out->memory.quota->most / 4), 0))
+            return gl_fail(err, GL_RESOURCE_EXHAUSTED,
+                           GL_BUSY ": requests fill its --queue-memory");
         GL_TRY(gl_request_check(&inference->rules, out->request, &checked, err));
         out->prompt_tokens = checked.prompt_length;
         gl_request_clear(&checked);
+        gl_share_resize(&out->memory, bytes, 0);
     }
     return GL_OK;
 }

@@ -198,6 +198,17 @@ def test_a_drain_moves_clients_behind_a_balancer_and_fails_no_call(serve, gl):  
     assert new.status()["counters"]["completion_tokens"] == 6 * len(expected)
 
 
+def test_the_python_client_does_not_finish_a_batch_on_another_model(serve, gl):  # noqa: F811
+    old, new = serve(TINY), serve(TINY, "--quantize", "int8")
+    with Balancer(old, new) as balancer, gl.Client(balancer.address) as client:
+        pieces = client.stream_batch(ENDLESS[:100])
+        assert next(pieces).system_fingerprint == old.status()["system_fingerprint"]
+        old.popen.kill()
+        errors = [piece.error.code for piece in pieces if piece.error]
+    assert errors and set(errors) == {"FAILED_PRECONDITION"}
+    assert new.status()["counters"]["prompt_tokens"] == 0
+
+
 def test_a_frozen_server_hangs_no_command(serve):
     """Pings alone would take 90 s to notice."""
     server = serve(TINY, *PATIENT)

@@ -128,6 +128,8 @@ def test_parameters_as_tools_write_them(client, expected):
     assert text_of(client.infer("any", tensors(PROMPT, quoted))) == PROMPT + expected["text"]
     outside = client.infer("any", tensors(PROMPT, None), parameters=GREEDY, priority=1)
     assert text_of(outside) == PROMPT + expected["text"]
+    forced = {**GREEDY, "logit_bias": {str(expected["token_ids"][0]): -100}}
+    assert text_of(client.infer("any", tensors(PROMPT, forced))) != PROMPT + expected["text"]
     stop = expected["text"][8:11]
     stopped = client.infer("any", tensors(PROMPT, {**GREEDY, "stop": stop, "ignore_eos": "True"}))
     assert text_of(stopped) == PROMPT + expected["text"].split(stop)[0]
@@ -195,7 +197,7 @@ def test_a_bad_request_fails_alone_with_its_id(server, expected):
         (typed(sampling_parameters=b"[1]"), "must be a JSON object"),
         (typed(sampling_parameters=b'{"top_p": 2}'), "top_p is 2"),
         (typed(sampling_parameters=b'{"n": 2}'), "n may only be 1"),
-        (typed(sampling_parameters=b'{"min_tokens": 2}'), "or the same as max_tokens"),
+        (typed(sampling_parameters=b'{"min_tokens": -2}'), "min_tokens is -2"),
         (typed(sampling_parameters=b'{"prompt": "a"}'), '"prompt" is not supported'),
         (typed(sampling_parameters=b'{"lora_name": "sql"}'), "--lora loaded none"),
     ]

@@ -64,6 +64,7 @@ class Run:
         self._call_requests = CALL_REQUESTS
         self._setback: Error | None = None
         self._has_begun = False
+        self._fingerprint = ""  # of the model whose answers the user has, which later calls demand
 
     def take(self) -> list[Result]:
         ready, self._ready = self._ready, []
@@ -90,7 +91,7 @@ class Run:
             self._read()
         self._sent = list(itertools.islice(self._open.values(), self._call_requests))
         self._setback = None
-        batch = wire.message_class("GenerateRequest")()
+        batch = wire.message_class("GenerateRequest")(system_fingerprint=self._fingerprint)
         for entry in self._sent:
             entry.heard.clear()
             if not self._streams:  # nobody has seen it, so another answer is as good
@@ -121,12 +122,16 @@ class Run:
             return
         self.patience.failures = 0
         self._has_begun = True
+        self._fingerprint = self._fingerprint or piece.system_fingerprint
 
     def receive(self, response: bytes) -> None:
-        for update in wire.message_class("GenerateResponse").FromString(response).updates:
+        message = wire.message_class("GenerateResponse").FromString(response)
+        for update in message.updates:
             entry = self._sent[update.index]
             if entry.so_far.index in self._open:
-                self._add(entry, wire.decode(update))
+                piece = wire.decode(update)
+                piece.system_fingerprint = message.system_fingerprint
+                self._add(entry, piece)
 
     def end_call(self, error: Error | None) -> float:
         """Returns the seconds to wait. Raises only if the server has given no result at all."""
