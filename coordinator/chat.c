@@ -187,7 +187,7 @@ char gl_chat_text_origins(const gl_chat *chat, gl_text token, bool special) {
     }
     for (size_t i = 0; i < json_array_size(chat->control_tokens); i++)
         controls |= is_same(text_of(json_array_get(chat->control_tokens, i)), token);
-    if (parts_turns || (controls && !chat->has_whole_sample))
+    if (parts_turns || (special && !chat->has_whole_sample))
         return GL_FROM_USER | GL_FROM_ASSISTANT;
     return controls ? GL_FROM_USER : 0;
 }

@@ -70,6 +70,7 @@ def test_a_completion(server):
         "id": "cmpl-1",
         "object": "text_completion",
         "model": "any",
+        "system_fingerprint": server.status()["system_fingerprint"],
         "choices": [{**choice, "token_ids": native["token_ids"]}],
         "usage": {**usage, "total_tokens": prompt_tokens + 16},
     }
@@ -139,11 +140,28 @@ def test_echo_scores_the_prompt(server):
 def test_model_chooses_an_adapter_if_it_names_one(serve):
     flags = [FIXTURES / "llama-tiny", f"--lora=broad={FIXTURES}/lora/llama-tiny/broad"]
     asked = {"max_tokens": 2, "temperature": 0, "logprobs": 0}
-    batch = [completion(prompt=[5, 9], model=name, **asked) for name in ("broad", "gpt")]
+    batch = [completion(prompt=[5, 9], model=name, **asked) for name in ("broad", "llama-tiny")]
     batch += [{"prompt_ids": [5, 9], "adapter": name, **asked} for name in ("broad", None)]
     for results in (run_batch(flags[0], batch, flags[1]), serve(*flags).generate(batch)):
         got = [body_of(r)["choices"][0]["logprobs"]["token_logprobs"] for r in results[:2]]
         assert got == [result["logprobs"] for result in results[2:]] and got[0] != got[1]
+
+
+def test_beside_adapters_any_other_name_must_be_the_models(serve, tmp_path):
+    folder = tmp_path / "models--org--tiny/snapshots/0a1b"
+    shutil.copytree(FIXTURES / "llama-tiny", folder)
+    (tmp_path / "typed").symlink_to(folder)
+    flags = [f"{tmp_path}/typed/", f"--lora=sql={FIXTURES}/lora/llama-tiny/broad"]
+    good = [flags[0], "typed", str(folder), "0a1b", "org/tiny", "sql", None]
+    bad = ["sql-v2", "SQL", "tiny", "a1b", ""]
+    batch = [completion(prompt=[5, 9], model=name, max_tokens=1) for name in good + bad]
+    here = gramline("run", *flags, "--input", "-", stdin=as_batch(batch))
+    for results in (here.results, serve(*flags).submit(batch).wait().results):
+        assert [r["response"]["status_code"] for r in results] == [200] * 7 + [400] * 5
+        assert results[7]["response"]["body"]["error"]["message"] == (
+            f'line 8: model is "sql-v2", but must be "{flags[0]}" '
+            'or an adapter that --lora loaded: "sql"'
+        )
 
 
 def test_bad_lines_fail_alone(server):

@@ -148,6 +148,24 @@ def test_a_hint_never_changes_the_meaning():
         assert answer["error"] == f'unknown field "{name}"{ending}'
 
 
+@pytest.mark.parametrize("way", ["rstrip", "Removed", "no such byte"])
+def test_a_long_text_that_has_few_tokens_is_not_refused(way, tmp_path):
+    spec = json.loads((DEMO / "tokenizer.json").read_text())
+    if way == "rstrip":
+        spec["added_tokens"][PAD]["rstrip"] = True
+    elif way == "Removed":
+        split = {"type": "Split", "pattern": {"String": "\f"}, "behavior": way}
+        spec["pre_tokenizer"]["pretokenizers"].insert(0, split)
+    else:
+        del spec["model"]["vocab"]["Č"]  # the name of a form feed
+    (demo_with(tmp_path, {}) / "tokenizer.json").unlink()
+    (tmp_path / "tokenizer.json").write_text(json.dumps(spec))
+    [result] = run_batch(
+        tmp_path, [{"prompt": "<longcat_pad>" + "\f" * 1_000_000, "max_tokens": 0}]
+    )
+    assert result["usage"]["prompt_tokens"] == 2
+
+
 def peak_bytes(server):
     status = Path(f"/proc/{server.popen.pid}/status").read_text()
     return int(status.split("VmHWM:")[1].split()[0]) << 10

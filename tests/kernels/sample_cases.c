@@ -86,8 +86,9 @@ static void draw_logits(trial *t, const sample_case *c, uint32_t row, float *log
 /* The likeliest tokens are the seen and the biased ones, so that the pick changes. */
 static void draw_seen(trial *t, const float *logits, uint32_t vocab, const gl_sampling *rule,
                       gl_seen_token *seen, gl_token_bias *biases) {
-    int32_t *ranked =
-        rule->seen_count || rule->bias_count ? gl_reference_rank(logits, vocab) : NULL;
+    if (rule->seen_count == 0 && rule->bias_count == 0)
+        return;
+    int32_t *ranked = gl_reference_rank(logits, vocab);
     for (size_t i = 0; i < rule->bias_count; i++)
         biases[rule->bias_start + i] =
             (gl_token_bias){ranked[i], i % 3 ? trial_uniform(t, 4) : -INFINITY};

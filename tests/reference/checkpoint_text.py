@@ -142,7 +142,7 @@ def main() -> None:
     with (FIXTURES / "text/tokenizers.jsonl").open("w") as out:
         for name, (config, others, changes) in TOKENIZERS.items():
             files = {"tokenizer_config.json": config, **others}
-            case = {"name": name, "files": files, "changes": changes}
+            case: dict[str, Any] = {"name": name, "files": files, "changes": changes}
             print(json.dumps(case | describe_tokenizer(files, changes)), file=out)
     with (FIXTURES / "text/generation.jsonl").open("w") as out:
         for file, keys in generation_cases():

@@ -65,10 +65,8 @@ class ChatTemplate:
             "default": Path(folder, "chat_template.jinja"),
             "tool_use": Path(folder, "additional_chat_templates/tool_use.jinja"),
         }
-        source = {
-            name: path.read_text("utf-8-sig") for name, path in files.items() if path.exists()
-        }
-        source = source or config.get("chat_template")
+        texts = {name: path.read_text("utf-8-sig") for name, path in files.items() if path.exists()}
+        source = texts or config.get("chat_template")
         source = source or _read_json(Path(folder, "chat_template.json")).get("chat_template") or {}
         if isinstance(source, list):
             source = {entry["name"]: entry["template"] for entry in source}
