@@ -62,6 +62,8 @@ cp "$source"/tests/{gpu-check.sh,check_fixture.py} "$bundle"
 cp -r "$source"/tests/fixtures/{longcat-{tiny,aligned,fp8},qwen4-exp-{tiny,aligned,fp8},llama-tiny,lora} \
     "$bundle/models"
 cp "$source"/model/*/configs/*.json "$bundle/models"
+mkdir "$bundle/models/demo"
+cp -r "$source"/launch/demo/{model,prompts.jsonl} "$bundle/models/demo"
 git -C "$source" describe --always --dirty >"$bundle/version" 2>/dev/null ||
     echo unknown >"$bundle/version"
 

@@ -11,6 +11,11 @@ if ! command -v grpcurl >/dev/null && [[ ! -x .venv/grpcurl/bin/grpcurl ]] &&
     command -v micromamba >/dev/null; then
     micromamba create --quiet --yes --prefix "$PWD/.venv/grpcurl" --channel conda-forge grpcurl
 fi
+# tests/current-grpc.sh compiles against a newer gRPC than Debian's, and needs only its headers.
+if [[ ! -e .venv/grpc/include/grpc/credentials.h ]] && command -v micromamba >/dev/null; then
+    micromamba create --quiet --yes --no-deps --prefix "$PWD/.venv/grpc" --channel conda-forge \
+        'libgrpc>=1.67'
+fi
 # Installing Debian's prometheus would start a server, so only promtool is taken from the package.
 if ! command -v promtool >/dev/null && [[ ! -x .venv/promtool/usr/bin/promtool ]]; then
     mkdir -p .venv/promtool

@@ -119,6 +119,11 @@ static gl_text without_tags(gl_text file) {
 
 gl_status gl_joined_next(gl_text *rest, gl_text *part, gl_error *err) {
     gl_text file = without_tags(*rest);
+    if (file.size == 0) { /* tags alone are for the decoder to refuse */
+        *part = *rest;
+        *rest = file;
+        return GL_OK;
+    }
     const gl_text *mark = mark_of(file);
     size_t end = file.size, riff_size = __builtin_bswap32(number_at(file, 4, 4, 8));
     if (mark == &MARKS[OGG])
@@ -130,7 +135,9 @@ gl_status gl_joined_next(gl_text *rest, gl_text *part, gl_error *err) {
     else if (byte_at(file, 0) == 0xFF && (byte_at(file, 1) & 6)) /* an MPEG layer, unlike AAC */
         end = find(file, 1, MARKS[ID3]);
     *part = gl_text_slice(file, 0, end);
+    *rest = without_tags(gl_text_slice(file, end, file.size));
     /* A program that cannot seek back to its header may write it once more at the end. */
-    *rest = gl_text_slice(file, file.size - end < LEAST_PART ? file.size : end, file.size);
+    if (rest->size < LEAST_PART)
+        rest->size = 0;
     return GL_OK;
 }

@@ -141,6 +141,7 @@ def test_files_with_no_length_are_read_to_their_end():
     assert seconds(mp3) == 5.5
     assert 5.5 <= seconds(without_first_frame(mp3)) <= 5.65
     assert 11 <= seconds(mp3 + mp3) <= 11.3
+    assert seconds(ID3 + mp3 + ID3 + mp3 + ID3) == 11
     x = speech()
     rf64, aiff = save(x, "RF64"), save(x, "AIFF")
     for file in (
@@ -315,6 +316,7 @@ def test_damage_is_refused_with_its_cause():
         (with_hole(ogg), "the Ogg file is (cut short or )?damaged"),
         (mp3[: len(mp3) // 2], "the MP3 file is cut short"),
         (mp3[:20], "the MP3 file cannot be read"),
+        (ID3, "the MP3 file cannot be read"),
     ):
         done = run_front_end(file)
         assert done.returncode == 1, cause

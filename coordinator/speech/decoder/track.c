@@ -14,6 +14,8 @@ static const double SLACK_SECONDS = 0.125;
 /* A length may include so many samples that an encoder added: MP3's delay and padding, or the rest
  * of another codec's last packet. */
 enum { MP3_PADDING = 2304, LAST_PACKET = 4096 };
+/* A broadcast's clock that jumps by more seconds than this has been set anew. */
+enum { LONGEST_BROADCAST_GAP = 10 };
 /* So many bytes among MP3 frames may be a tag, or a glitch of a broadcast. */
 enum { MOST_MP3_JUNK = 1024 };
 /* An AMR frame as short as this marks a pause, which FFmpeg's decoders do not read. */
@@ -89,13 +91,13 @@ static gl_status add_frame(track *t, gl_error *err) {
     if (t->file.kind->has_timeline && frame->pts != AV_NOPTS_VALUE) {
         double time = (double)frame->pts * av_q2d(t->file.stream->time_base) - t->file.origin;
         double gap = time - t->seconds;
-        /* A clock that jumps back, or further than any recording lasts, has been set anew. */
-        if (gap < -SLACK_SECONDS || gl_sound_expect(t->sound, gap, &(gl_error){0}) != GL_OK)
+        const AVFormatContext *format = t->file.format;
+        bool was_reset = gap < -SLACK_SECONDS || (gap > LONGEST_BROADCAST_GAP &&
+                                                  (format->iformat->flags & AVFMT_TS_DISCONT));
+        if (was_reset || (t->seconds == 0 && format->nb_streams == 1))
             t->file.origin += gap;
-        else if (gap > SLACK_SECONDS && (t->seconds > 0 || t->file.format->nb_streams > 1))
-            GL_TRY(add(t, NULL, rate, channels, (size_t)(gap * rate), err));
         else if (gap > SLACK_SECONDS)
-            t->file.origin += gap;
+            GL_TRY(add(t, NULL, rate, channels, (size_t)fmin(gap * rate, 0x1p50), err));
     }
     return add(t, frame, rate, channels, (size_t)frame->nb_samples, err);
 }
