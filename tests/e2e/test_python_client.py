@@ -228,7 +228,8 @@ def test_retries_neither_lose_nor_repeat_tokens(gl, open_client, server):
             results = gather(open_client(address), [SCORED, unseeded, {**SCORED, "max_tokens": 2}])
             assert len(calls) > 3 and len(calls[-1]) < 3
             same = [SCORED, {**unseeded, "seed": calls[0][1].seed}, {**SCORED, "max_tokens": 2}]
-            assert results == open_client(server.address).batch(same)
+            direct = open_client(server.address).batch(same)
+            assert results == [dataclasses.replace(r, system_fingerprint="") for r in direct]
 
 
 def test_a_retry_that_differs_ends_a_stream_and_replaces_a_whole_result(gl, open_client):
