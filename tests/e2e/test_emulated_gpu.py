@@ -88,13 +88,14 @@ def test_goldens_of_other_sizes(model, dtype, layout, machine):
 
 
 @pytest.mark.parametrize(("model", "lanes"), [(ALIGNED, 1), (TINY, 2)], ids=["2x1", "2x2"])
-def test_a_later_stage_serves_rows_while_its_kernels_load(model, lanes):
-    """Without single copies, MPI too moves rows only while their sender calls it."""
+def test_table_rows_are_served_while_kernels_load(model, lanes):
+    """A worker whose rows are awaited reaches a transfer first: a later stage, or an idle lane."""
+    # Without single copies, MPI too moves rows only while their sender calls it.
     env = {"OMPI_MCA_btl_vader_single_copy_mechanism": "none"}
     flags = [*cuda(2, lanes), "--tables", "device", "--max-restarts", 0]
-    requests = [{"prompt_ids": list(range(n, 70)), "max_tokens": 3} for n in range(3)]
-    results = run(model, requests, *flags, env=env).succeed().results
-    assert [result["usage"]["prompt_tokens"] for result in results] == [70, 69, 68]
+    request = {"prompt_ids": list(range(70)), "max_tokens": 3, "ignore_eos": True}
+    (result,) = run(model, [request], *flags, env=env).succeed().results
+    assert len(result["token_ids"]) == 3
 
 
 def one_gpu_a_task(*gpus):

@@ -184,6 +184,7 @@ const kernel_case kernel_cases[] = {
     CASE(gqa, BF16_ONLY | SPLIT, SMOL, .spans={{0,70},{140,1},{17,30},{0,1},{64,3}}),
     CASE(gqa, SPLIT, .shape={2,1,64}, .turned=64, .spans={{250,40},{0,3}}),
     CASE(gqa, PLAIN, .shape={2,2,128}, .turned=128, .spans={{0,35}}),
+    CASE(gqa, BF16_ONLY | SPLIT, .shape={4,1,128}, .turned=128, .spans={{0,70},{90,40}}),
     CASE(gqa, SPLIT, .shape={4,2,16}, .turned=4, .norms=1, .gates=1, .spans={{0,40},{300,1},{17,30}}),
     CASE(gqa, PLAIN, .shape={1,1,8}, .turned=8, .rows=3, .context=2100),
     CASE(gqa, BF16_ONLY, .shape={2,1,4}, .turned=2, .rows=1, .context=4200),
