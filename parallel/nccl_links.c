@@ -115,6 +115,8 @@ static void check_peers(nccl_links *self, double waited) {
 static gl_status finish(gl_links *links, gl_stream stream, gl_error *err) {
     nccl_links *self = (nccl_links *)links;
     gl_device *device = &self->cuda->device;
+    if (self->options.workers == 1)
+        return device->finish(device, stream, err);
     double began = gl_seconds();
     bool idle = false;
     while (device->poll(device, stream, &idle, err) == GL_OK) {
