@@ -51,6 +51,10 @@ if(wanted MATCHES "^all") # which would begin with GPUs that lack BF16
   set(wanted ${every_gpu})
 elseif(wanted STREQUAL "native")
   set(wanted ${CMAKE_CUDA_ARCHITECTURES_NATIVE})
+  if(NOT wanted MATCHES "^[0-9]")
+    message(FATAL_ERROR "CMAKE_CUDA_ARCHITECTURES is native, but this host shows no GPU. Name the "
+      "GPUs to build for, such as 90.")
+  endif()
 endif()
 foreach(architecture IN LISTS wanted)
   if(NOT architecture MATCHES "^([89]|[1-9][0-9])[0-9]([^0-9]|$)")
