@@ -28,7 +28,7 @@ mpi_path() {
 # A part that is absent fails its own steps and no others, so it only earns a warning.
 add_built() {
     if [[ -f $build/$1 ]]; then
-        strip --strip-debug -o "$bundle/$2/${3:-${1##*/}}" "$build/$1"
+        strip --strip-unneeded -o "$bundle/$2/${3:-${1##*/}}" "$build/$1"
     else
         echo "warning: $build/$1 has not been built" >&2
     fi
@@ -78,9 +78,9 @@ pmix=$(ldd "$plugin_folder/mca_pmix_ext3x.so" | awk '$1 ~ /^libpmix/ { print $3 
 cp "$(dirname "$(realpath "$pmix")")"/pmix/*.so "$bundle/lib/pmix"
 add_libraries
 
-megabytes=$((($(du -sb "$bundle" | cut -f1) + 999999) / 1000000))
-echo "$bundle: $megabytes MB; copy it to the host and run its gpu-check.sh"
-if ((megabytes >= most_megabytes)); then
+bytes=$(du -sb "$bundle" | cut -f1)
+echo "$bundle: $((bytes / 1000000)).$((bytes / 100000 % 10)) MB; copy it to the host and run its gpu-check.sh"
+if ((bytes >= most_megabytes * 1000000)); then
     echo "the bundle must stay under $most_megabytes MB" >&2
     exit 1
 fi
