@@ -10,7 +10,6 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "base/clock.h"
 #include "base/host_cores.h"
 #include "base/host_memory.h"
 #include "base/installed.h"
@@ -21,7 +20,7 @@
 
 #define PROGRAM "gramline-decode"
 
-enum { LEAST_DECODERS = 2, MOST_DECODERS = 32, WAIT_MILLISECONDS = 50, START_SECONDS = 60 };
+enum { LEAST_DECODERS = 2, MOST_DECODERS = 32, WAIT_MILLISECONDS = 50, PATIENCE_SECONDS = 120 };
 
 typedef struct {
     pid_t pid; /* 0 while no process runs */
@@ -68,9 +67,10 @@ static gl_status explain_end(decoder *d, gl_error *err) {
                    PROGRAM " ended while it read the file: %s", strsignal(WTERMSIG(ending)));
 }
 
-/* Sends for POLLOUT, and receives for POLLIN. */
+/* Sends for POLLOUT, and receives for POLLIN. It counts its waits and reads no clock, so that it
+ * does not blame the decoder after this process has been suspended. */
 static gl_status transfer(const job *j, short way, const void *bytes, size_t size, gl_error *err) {
-    int socket = j->decoder->socket;
+    int socket = j->decoder->socket, waits_left = PATIENCE_SECONDS * 1000 / WAIT_MILLISECONDS;
     for (char *at = (char *)bytes, *end = at + size; at < end;) {
         ssize_t moved = way == POLLIN ? recv(socket, at, end - at, MSG_DONTWAIT)
                                       : send(socket, at, end - at, MSG_DONTWAIT | MSG_NOSIGNAL);
@@ -78,8 +78,12 @@ static gl_status transfer(const job *j, short way, const void *bytes, size_t siz
             at += moved;
         else if (moved == 0 || errno != EAGAIN)
             return explain_end(j->decoder, err);
-        else if (poll(&(struct pollfd){socket, way, 0}, 1, WAIT_MILLISECONDS) == 0)
+        else if (poll(&(struct pollfd){socket, way, 0}, 1, WAIT_MILLISECONDS) != 0)
+            continue;
+        else if (--waits_left > 0)
             GL_TRY(j->sink(j->context, NULL, 0, err));
+        else
+            return gl_fail(err, GL_INTERNAL, PROGRAM " did not answer for %d s", PATIENCE_SECONDS);
     }
     return GL_OK;
 }
@@ -222,14 +226,11 @@ gl_status gl_audio_decode(gl_text file, double most_seconds, gl_sample_sink *sin
     return result.error.status == GL_OK ? GL_OK : pass_on(&result.error, err);
 }
 
-static gl_status check_time(void *began, const float *samples, size_t count, gl_error *err) {
-    (void)samples, (void)count;
-    if (gl_seconds() > *(double *)began + START_SECONDS)
-        return gl_fail(err, GL_DEADLINE_EXCEEDED, PROGRAM " did not start in %d s", START_SECONDS);
+static gl_status ignore(void *context, const float *samples, size_t count, gl_error *err) {
+    (void)context, (void)samples, (void)count, (void)err;
     return GL_OK;
 }
 
 gl_status gl_audio_check(gl_error *err) {
-    return gl_audio_decode((gl_text){"", 0}, 0, check_time, &(double){gl_seconds()},
-                           &(gl_audio_times){0}, err);
+    return gl_audio_decode((gl_text){"", 0}, 0, ignore, NULL, &(gl_audio_times){0}, err);
 }

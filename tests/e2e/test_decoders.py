@@ -134,7 +134,7 @@ def test_a_decoder_is_stopped_at_the_deadline_and_replaced_when_it_dies(server):
 def test_a_missing_decoder_is_named_and_the_bundles_stands_in(tmp_path):
     program = shutil.copy(GRAMLINE, tmp_path)
     missing = Process([program, "transcribe", TDT, CLIP, *CPU]).wait()
-    assert missing.returncode != 0
+    assert missing.returncode == 2
     assert "speech needs gramline-decode" in missing.stderr
     os.symlink(BUILD / "tests/plain_decode", tmp_path / "gramline-decode")
     assert Process([program, "transcribe", TDT, CLIP, *CPU]).succeed().stdout == TEXT + "\n"

@@ -241,6 +241,7 @@ def test_rivas_encodings_and_errors(asr):
     assert text(save(x, "RAW"), **bare) == expected
     assert text(save(np.stack([x, x], 1), "RAW"), audio_channel_count=2, **bare) == expected
     assert text(save(x, "FLAC"), encoding="FLAC") == expected
+    assert text(ffmpeg_forms()["alac.m4a"], **bare) == expected
     for encoding, subtype in (("MULAW", "ULAW"), ("ALAW", "ALAW")):
         got = text(save(x, "RAW", subtype), encoding=encoding, sample_rate_hertz=8000)
         assert got == text(save(x, "WAV", subtype, 8000))
