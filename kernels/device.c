@@ -87,8 +87,9 @@ static gl_status offer_cpu(gl_status status, gl_error *err) {
     if (status == GL_OK)
         return GL_OK;
     gl_error cause = *err;
-    return gl_fail(err, status == GL_NOT_FOUND ? GL_FAILED_PRECONDITION : status,
-                   "%.460s; --device cpu runs without a GPU", cause.message);
+    status = status == GL_NOT_FOUND ? GL_FAILED_PRECONDITION : status;
+    gl_fail(err, status, "%.460s; --device cpu runs without a GPU", cause.message);
+    return status;
 }
 
 gl_status gl_count_gpus(uint32_t *count, gl_error *err) {

@@ -54,7 +54,7 @@ enter_bundle() {
         GRAMLINE_CUDA_MODULE=$bundle/emulated/libgramline-cuda-emulated.so
         return
     fi
-    for library in $(ldd "$GRAMLINE_CUDA_MODULE" | awk '/^\s*lib(cu|nccl)/ { print $1 }'); do
+    for library in $(ldd "$GRAMLINE_CUDA_MODULE" | awk '$1 ~ /^lib(cu|nccl)/ { print $1 }'); do
         use_nvidia_library "$library"
     done
 }
