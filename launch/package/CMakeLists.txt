@@ -14,7 +14,7 @@ file(GLOB protos CONFIGURE_DEPENDS ${root}/proto/*.proto)
 list(FILTER protos EXCLUDE REGEX "/(control|outline)\\.proto$") # no client speaks these
 install(FILES ${protos} DESTINATION share/gramline/proto)
 install(DIRECTORY ${root}/docs DESTINATION share/doc/gramline)
-install(FILES ${root}/README.md DESTINATION share/doc/gramline)
+install(FILES ${root}/README.md ${root}/CHANGELOG.md DESTINATION share/doc/gramline)
 install(FILES ${root}/LICENSE DESTINATION share/doc/gramline RENAME copyright)
 
 # The program prints these from its option tables each time that it is installed.
