@@ -300,6 +300,10 @@ double gl_rpc_call_deadline(const gl_rpc_call *call) {
     return left.tv_sec == INT64_MAX ? 0 : gl_seconds() + gpr_timespec_to_micros(left) / 1e6;
 }
 
+bool gl_rpc_is_over(const gl_rpc_call *call) {
+    return call->over;
+}
+
 void gl_rpc_on_cancel(gl_rpc_call *call, void (*notify)(void *context), void *context) {
     pthread_mutex_lock(&call->server->lock);
     call->notify = notify;

@@ -83,6 +83,8 @@ void gl_rpc_turn_away(gl_rpc_call *call);
 void gl_rpc_cancel(gl_rpc_call *call, const gl_error *cause);
 /* When the client gives up, in gl_seconds, or 0 for never. */
 double gl_rpc_call_deadline(const gl_rpc_call *call);
+/* Whether it has been cancelled, passed its deadline or lost its connection. It takes no lock. */
+bool gl_rpc_is_over(const gl_rpc_call *call);
 /* Has `notify` run, on any thread, when the call is cancelled, passes its deadline or loses its
  * connection, and at once if it already has. Pass NULL before `context` goes away. */
 void gl_rpc_on_cancel(gl_rpc_call *call, void (*notify)(void *context), void *context);

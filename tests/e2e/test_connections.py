@@ -110,12 +110,12 @@ def test_a_low_limit_on_files_is_enough_or_is_named(serve):
 
 @pytest.mark.parametrize("path", [f"/{SERVICE}/Generate", "/grpc.health.v1.Health/Check"])
 def test_calls_that_send_nothing_lock_nobody_out(serve, dial, path):
-    """With this memory the server has 64 places for each kind of call. It never has over 4,096."""
+    """With this memory the server has 64 places for each kind of call."""
     server = serve(TINY, "--queue-memory", "24M")
     silent = dial(
         server.address, PREFACE + b"".join(call_headers(2 * i + 1, path) for i in range(4200))
     )
-    await_ends(silent, 4200 - 4096)
+    assert any(b"this one was idle" in said for said in await_ends(silent, 4200 - 64).values())
     with connect(server.address) as channel:
         health, ask = health_pb2_grpc.HealthStub(channel), health_pb2.HealthCheckRequest()
 
@@ -123,8 +123,8 @@ def test_calls_that_send_nothing_lock_nobody_out(serve, dial, path):
             with contextlib.suppress(grpc.RpcError):
                 return health.Check(ask).status == SERVING and Client(channel).generate([SHORT])
 
-        # The flood itself may still be arriving. Its calls would time out only after 10 s.
-        assert len(wait_until(get_in, "a call to get in", 8)[0].token_ids) == 2
+        # The threads of the calls that made way may still be ending.
+        assert len(wait_until(get_in, "a call to get in")[0].token_ids) == 2
 
 
 def test_silent_clients_time_out_but_slow_and_idle_ones_do_not(serve, dial):
