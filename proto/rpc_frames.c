@@ -91,6 +91,7 @@ static bool open_stream(gl_connection *c, uint32_t id) {
                                .changed = PTHREAD_COND_INITIALIZER};
     LIST_INSERT_HEAD(&c->streams, stream, link);
     c->stream_count++;
+    c->gate->new_streams++;
     return tsearch(stream, &c->streams_by_id, by_id) &&
            tsearch(stream, &c->gate->streams_by_key, by_key);
 }
@@ -176,6 +177,7 @@ static void end_client_frame(gl_connection *c) {
                             KEY_HEADER, KEY_DIGITS, KEY_DIGITS, c->opening);
         put_frame(flow, CONTINUATION, END_HEADERS, c->last_id, field, (uint8_t)size);
         c->opening = 0;
+        c->waits = gl_must_wait(c);
     }
     if (type == RST_STREAM)
         close_stream(stream);
@@ -185,11 +187,12 @@ static void end_client_frame(gl_connection *c) {
     flow->has_begun = true;
 }
 
-bool gl_frames_from_client(gl_connection *c, const uint8_t *bytes, size_t size) {
+ssize_t gl_frames_from_client(gl_connection *c, const uint8_t *bytes, size_t size) {
     gl_flow *flow = &c->in;
-    while (size > 0) {
+    const uint8_t *first = bytes;
+    while (size > 0 && !c->waits) {
         if (flow->left == 0 && gather_header(flow, &bytes, &size) && !begin_client_frame(c))
-            return false;
+            return -1;
         bool in_frame = flow->header_size == GL_FRAME_HEADER_BYTES;
         size_t passing = GL_MIN(size, flow->left);
         gl_gate_stream *stream =
@@ -203,7 +206,7 @@ bool gl_frames_from_client(gl_connection *c, const uint8_t *bytes, size_t size) 
         if (in_frame && flow->left == 0)
             end_client_frame(c);
     }
-    return true;
+    return bytes - first;
 }
 
 static void put_goaway_if_wanted(gl_connection *c) {

@@ -12,6 +12,7 @@
 #include <string.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
+#include <sys/ioctl.h>
 #include <unistd.h>
 
 #include "base/clock.h"
@@ -50,6 +51,8 @@ static void drop(gl_connection *c) {
     c->tls = NULL;
     close_watched(c->gate, &c->outer);
     gl_frames_close_streams(c);
+    free(c->early);
+    c->early = NULL;
     clear(&c->in);
     clear(&c->out);
     if (c->inner >= 0) {
@@ -117,19 +120,40 @@ static bool introduce(gl_connection *c) {
     return true;
 }
 
+/* The kernel reports an emptied socket just before its count is back at 0. */
+static bool grpc_has_unread_bytes(const gl_connection *c) {
+    int unread = 0;
+    return ioctl(c->inner, TIOCOUTQ, &unread) == 0 && unread > 1;
+}
+
+static ssize_t hear_client(gl_connection *c, uint8_t *piece) {
+    c->waits = c->waits && (gl_must_wait(c) || grpc_has_unread_bytes(c));
+    if (c->waits)
+        return BLOCKED;
+    if (!c->early)
+        return receive(c->outer, c->tls, piece);
+    memcpy(piece, c->early, c->early_size);
+    free(c->early);
+    c->early = NULL;
+    return (ssize_t)c->early_size;
+}
+
 /* These two return whether there may be more to move. */
 static bool move_inward(gl_connection *c, uint8_t *piece) {
     if (c->outer < 0)
         return false;
     if (c->in.size == 0) {
-        ssize_t size = receive(c->outer, c->tls, piece);
+        ssize_t size = hear_client(c, piece);
         if (size == BLOCKED)
             return false;
-        if (size == ENDED || (c->inner < 0 && !introduce(c)) ||
-            !gl_frames_from_client(c, piece, (size_t)size)) {
+        bool is_open = size != ENDED && (c->inner >= 0 || introduce(c));
+        ssize_t taken = is_open ? gl_frames_from_client(c, piece, (size_t)size) : -1;
+        if (taken < 0) {
             drop(c);
             return false;
         }
+        c->early_size = (size_t)(size - taken);
+        c->early = taken < size ? gl_duplicate(piece + taken, c->early_size, 1) : NULL;
     }
     /* If gRPC has closed its end, its last bytes must still reach the client. */
     return c->in.size == 0 || pass_on(&c->in, c->inner, NULL) != BLOCKED;
@@ -159,7 +183,7 @@ static bool move_outward(gl_connection *c, uint8_t *piece) {
 static void move(gl_connection *c, uint8_t *piece) {
     bool inward = true, outward = true;
     for (int turn = 0; turn < TURNS && (inward || outward); turn++) {
-        inward = inward && move_inward(c, piece);
+        inward = (inward || c->waits) && move_inward(c, piece);
         outward = outward && move_outward(c, piece);
     }
     if (!inward && !outward)
@@ -347,6 +371,19 @@ void gl_gate_change_tls(gl_gate *gate, SSL_CTX *tls) {
     gate->tls = tls;
     for (gl_connection *c = TAILQ_FIRST(&gate->connections); c; c = TAILQ_NEXT(c, link))
         c->certificate_is_checked = false;
+    pthread_mutex_unlock(&gate->lock);
+}
+
+bool gl_gate_is_ahead(const gl_gate *gate) {
+    return gate->new_streams >= GL_MOST_NEW_STREAMS / 2;
+}
+
+void gl_gate_note_caught_up(gl_gate *gate) {
+    pthread_mutex_lock(&gate->lock);
+    if (atomic_exchange(&gate->new_streams, 0) >= GL_MOST_NEW_STREAMS)
+        for (gl_connection *c = TAILQ_FIRST(&gate->connections); c; c = TAILQ_NEXT(c, link))
+            if (c->waits && c->outer >= 0)
+                watch(gate, EPOLL_CTL_MOD, c->outer, c);
     pthread_mutex_unlock(&gate->lock);
 }
 

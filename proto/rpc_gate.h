@@ -28,6 +28,11 @@ void gl_gate_close(gl_gate *gate);
 /* Gives clients a second to take their last bytes. Release every stream first. Accepts NULL. */
 void gl_gate_stop(gl_gate *gate);
 
+/* gRPC takes in new calls as fast as they come, with no limit. So the gate passes on only a few
+ * hundred, until it hears that the server has caught up with them. The first takes no lock. */
+bool gl_gate_is_ahead(const gl_gate *gate);
+void gl_gate_note_caught_up(gl_gate *gate);
+
 /* The stream of the call that has these headers, or NULL if it has closed. It starts idle. */
 gl_gate_stream *gl_gate_claim(gl_gate *gate, const grpc_metadata_array *headers);
 /* Accepts NULL. */

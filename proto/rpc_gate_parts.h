@@ -10,6 +10,8 @@
 
 enum { GL_FRAME_HEADER_BYTES = 9, GL_PREFACE_BYTES = 24, GL_LAST_STREAM_ID = INT32_MAX };
 
+enum { GL_MOST_NEW_STREAMS = 256 };
+
 /* One direction of a connection. */
 typedef struct {
     uint8_t header[GL_FRAME_HEADER_BYTES]; /* of the frame that is passing */
@@ -31,6 +33,9 @@ typedef struct gl_connection {
     double accepted;
     double stalled; /* since when the client has taken none of our bytes, or 0 */
     bool admitted;
+    bool waits;     /* to go on, after it opened a stream that was one too many for now */
+    uint8_t *early; /* the bytes that came after that */
+    size_t early_size;
 
     bool certificate_is_checked, has_certificate;
     gl_shown_credentials shown;
@@ -67,15 +72,23 @@ struct gl_gate {
     TAILQ_HEAD(, gl_connection) connections; /* from the oldest */
     uint32_t count, most;
     void *streams_by_key;
+    _Atomic uint32_t new_streams; /* since the server last caught up */
     const char *limit;
     uint64_t shed; /* connections closed for want of room */
     double next_log;
     double stop_until; /* 0 until it stops */
 };
 
-/* These add a direction's next bytes to its flow. The first returns false if they break the rules
- * that the gate relies on. The second also adds a GOAWAY that is wanted, where one may go. */
-bool gl_frames_from_client(gl_connection *connection, const uint8_t *bytes, size_t size);
+/* Whether a connection that opens a stream must wait before it goes on. Refusals pile up too, if
+ * its client does not read them. */
+static inline bool gl_must_wait(const gl_connection *connection) {
+    return connection->gate->new_streams >= GL_MOST_NEW_STREAMS || connection->stalled > 0;
+}
+
+/* Adds the client's next bytes to its flow, up to where it `waits`. Returns how many that was, or
+ * -1 if they break the rules that the gate relies on. */
+ssize_t gl_frames_from_client(gl_connection *connection, const uint8_t *bytes, size_t size);
+/* Adds gRPC's next bytes to its flow, and a GOAWAY that is wanted where one may go. */
 void gl_frames_from_server(gl_connection *connection, const uint8_t *bytes, size_t size);
 void gl_frames_close_streams(gl_connection *connection);
 

@@ -164,9 +164,17 @@ static void *poll_queue(void *context) {
         await_call(server);
     pthread_mutex_unlock(&server->lock);
     for (;;) {
-        grpc_event event = grpc_completion_queue_next(server->queue, gl_rpc_deadline(0), NULL);
-        if (event.type != GRPC_OP_COMPLETE)
+        /* Calls that gRPC refuses by itself bring no event, so even an idle queue is looked at. */
+        bool is_behind = server->gate && gl_gate_is_ahead(server->gate);
+        gpr_timespec until = is_behind ? gpr_now(GPR_CLOCK_MONOTONIC) : gl_rpc_deadline(1);
+        grpc_event event = grpc_completion_queue_next(server->queue, until, NULL);
+        if (event.type == GRPC_QUEUE_SHUTDOWN)
             return NULL;
+        if (event.type == GRPC_QUEUE_TIMEOUT) {
+            if (server->gate)
+                gl_gate_note_caught_up(server->gate);
+            continue;
+        }
         gl_completion *tag = event.tag;
         tag->done(tag->owner, event.success);
     }

@@ -21,7 +21,7 @@ from test_monitoring import METRICS, fetch, http_address
 from test_python_client import gl, site  # noqa: F401
 from test_triton import is_final, open_stream, tensors
 
-DATA, HEADERS, RST_STREAM, SETTINGS = 0, 1, 3, 4
+DATA, HEADERS, RST_STREAM, SETTINGS, PING = 0, 1, 3, 4, 6
 PATIENT = ["--heartbeat-timeout", TIME_LIMIT, "--grace", TIME_LIMIT]
 SERVING, NOT_SERVING = 1, 2
 

@@ -11,6 +11,7 @@ import tritonclient.grpc as triton
 from faults import workers_of
 from grpc_client import SERVICE, SHORT, Client, connect, join
 from harness import DEMO, TIME_LIMIT, TINY, wait_until
+from test_connections import PING, PREFACE, RST_STREAM, call_headers, dial, frame, frames_from  # noqa: F401
 from test_limits import MIB, SMALL_WINDOW, opened, peak_memory, refusal, wordy
 from test_triton import GREEDY, tensors
 
@@ -86,6 +87,20 @@ def test_clients_that_do_not_read_share_one_limit(serve):
         for call in calls:
             call.cancel()
         wait_until(client.is_idle, "the memory")
+
+
+def test_calls_that_are_reset_at_once_do_not_pile_up(serve, dial):  # noqa: F811
+    """They need no credentials, and gRPC makes about 12 KB of each."""
+    server = serve(TINY, "--queue-memory", "64M")
+    calls = (
+        call_headers(stream, f"/{SERVICE}/Generate") + frame(RST_STREAM, 0, stream, bytes(4))
+        for stream in range(1, 50_000, 2)
+    )
+    with growing_by_less_than(64 * MIB, server):
+        connection = dial(
+            server.address, PREFACE + b"".join(calls) + frame(PING, 0, 0, b"the last")
+        )
+        assert any(payload == b"the last" for *_, payload in frames_from(connection))
 
 
 def test_waiting_requests_count_and_a_batch_still_finishes(serve):
