@@ -1,4 +1,6 @@
 pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
-file(GLOB sources CONFIGURE_DEPENDS *.c)
+pkg_check_modules(UTF8PROC REQUIRED IMPORTED_TARGET libutf8proc)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.c)
 add_library(gl_base STATIC ${sources})
-target_link_libraries(gl_base PUBLIC Threads::Threads PkgConfig::JANSSON m PRIVATE PkgConfig::XXHASH)
+target_link_libraries(gl_base PUBLIC Threads::Threads PkgConfig::JANSSON m
+  PRIVATE PkgConfig::UTF8PROC PkgConfig::XXHASH)

@@ -4,7 +4,7 @@
 #include <glob.h>
 #include <stdlib.h>
 
-#include "base/installed.h"
+#include "base/host/installed.h"
 #include "base/memory.h"
 #include "kernels/backends.h"
 

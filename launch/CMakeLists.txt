@@ -1,5 +1,5 @@
 # The program carries this library inside itself, so that one copied file is all that a host needs.
-add_library(gl_loopback MODULE preload/loopback.c)
+add_library(gl_loopback MODULE job/preload/loopback.c)
 target_compile_options(gl_loopback PRIVATE -fno-sanitize=all)
 target_link_options(gl_loopback PRIVATE -fno-sanitize=all -s)
 set_target_properties(gl_loopback PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
@@ -10,8 +10,8 @@ add_custom_command(
           -DOUTPUT=${embedded} -P ${PROJECT_SOURCE_DIR}/proto/embed.cmake
   DEPENDS gl_loopback ${PROJECT_SOURCE_DIR}/proto/embed.cmake)
 
-file(GLOB sources CONFIGURE_DEPENDS *.c batch/*.c bench/*.c transcribe/*.c)
-list(FILTER sources EXCLUDE REGEX "/main\\.c$")
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.c)
+list(FILTER sources EXCLUDE REGEX "/(main|preload/loopback)\\.c$")
 add_library(gl_launch STATIC ${sources} ${embedded})
 target_link_libraries(gl_launch PUBLIC gl_coordinator gl_worker)
 add_executable(gramline main.c)

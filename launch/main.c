@@ -6,8 +6,8 @@
 
 #include "base/log.h"
 #include "base/memory.h"
-#include "launch/commands.h"
-#include "launch/help.h"
+#include "launch/cli/exit_status.h"
+#include "launch/cli/help.h"
 
 static const gl_subcommand COMMANDS[] = {
     {"serve", gl_serve_main, "serve a model over gRPC"},

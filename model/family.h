@@ -2,11 +2,11 @@
 #ifndef GL_FAMILY_H
 #define GL_FAMILY_H
 #include "base/json.h"
-#include "model/costs.h"
-#include "model/loader.h"
+#include "model/cost/costs.h"
 #include "model/speech_family.h"
 #include "model/tables.h"
-#include "parallel/links.h"
+#include "model/weights/loader.h"
+#include "parallel/transport/links.h"
 
 /* No width in a config may exceed this, so one row of any matrix fits a staging buffer. */
 enum { GL_MAX_WIDTH = GL_STAGING_BYTES / 8, GL_MAX_LOGIT_ROWS = 256 };

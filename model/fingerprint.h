@@ -2,7 +2,7 @@
  * same one. Result files keep these hashes, so the method must stay as it is. */
 #ifndef GL_FINGERPRINT_H
 #define GL_FINGERPRINT_H
-#include "base/file_stamp.h"
+#include "base/host/file_stamp.h"
 #include "model/model.h"
 
 /* What a file belongs to. Adapter i is GL_PART_ADAPTERS + i. */

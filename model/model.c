@@ -4,15 +4,15 @@
 #include <sys/stat.h>
 
 #include "base/memory.h"
+#include "model/audio_config.h"
 #include "model/config_keys.h"
+#include "model/families/llama/llama.h"
+#include "model/families/longcat/longcat.h"
+#include "model/families/parakeet/parakeet.h"
+#include "model/families/qwen4/qwen4.h"
 #include "model/family.h"
-#include "model/front_end.h"
-#include "model/llama/llama.h"
-#include "model/locate.h"
-#include "model/longcat/longcat.h"
-#include "model/parakeet/parakeet.h"
-#include "model/qwen4/qwen4.h"
 #include "model/tensor_check.h"
+#include "model/weights/locate.h"
 
 static const gl_family *const FAMILIES[] = {&gl_longcat_family, &gl_llama_family, &gl_qwen4_family,
                                             &gl_parakeet_family, NULL};

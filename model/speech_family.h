@@ -2,8 +2,8 @@
 #ifndef GL_SPEECH_FAMILY_H
 #define GL_SPEECH_FAMILY_H
 #include "model/clip.h"
-#include "model/loader.h"
-#include "parallel/links.h"
+#include "model/weights/loader.h"
+#include "parallel/transport/links.h"
 
 /* One step on one stage. It has whole clips that fit the plan's rows together, or one longer clip,
  * or one piece of at most that many frames. A lane is in the middle of at most one clip. */

@@ -6,8 +6,8 @@
 #include "base/memory.h"
 #include "base/random.h"
 #include "model/family.h"
-#include "model/quantize.h"
 #include "model/tensor_check.h"
+#include "model/weights/quantize.h"
 
 enum {
     CHUNK_ELEMENTS = 4096,

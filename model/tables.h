@@ -4,8 +4,8 @@
  * tensors ("parts"), whose bounds need not be those of the tables. */
 #ifndef GL_TABLES_H
 #define GL_TABLES_H
-#include "model/loader.h"
 #include "model/model.h"
+#include "model/weights/loader.h"
 
 /* A worker serves rows that are on its device this many at a time. */
 enum { GL_TABLE_GATHER_ROWS = 8192 };

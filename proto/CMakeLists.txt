@@ -6,7 +6,7 @@ find_library(GPR_LIBRARY gpr REQUIRED)
 find_program(PROTOC protoc REQUIRED)
 find_program(PROTOC_GEN_C protoc-gen-c REQUIRED)
 
-file(GLOB sources CONFIGURE_DEPENDS *.c)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.c)
 file(GLOB protos CONFIGURE_DEPENDS *.proto)
 set(generated ${PROJECT_BINARY_DIR}/generated)
 set(users_text "id|prompt|stop|text|adapter|role|content|chat_template_kwargs|cache_salt")

@@ -2,7 +2,7 @@
 #ifndef GL_INFERENCE_H
 #define GL_INFERENCE_H
 #include "proto/inference.pb-c.h"
-#include "proto/rpc.h"
+#include "proto/rpc/rpc.h"
 
 #define GL_INFERENCE_SERVICE "gramline.v1.Inference"
 #define GL_GENERATE "/" GL_INFERENCE_SERVICE "/Generate"

@@ -15,4 +15,4 @@ only=$(mktemp -d)
 trap 'rm -r "$only"' EXIT
 ln -s "$(realpath "$headers/grpc")" "$only/grpc"
 "${CC:-cc}" -std=c11 -D_GNU_SOURCE -fsyntax-only -Wall -Wextra -Werror -I. -isystem "$only" \
-    -isystem "${GRAMLINE_BUILD:-build}/generated" proto/*.c
+    -isystem "${GRAMLINE_BUILD:-build}/generated" proto/rpc/*.c

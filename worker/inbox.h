@@ -4,7 +4,7 @@
  * thread reads for it, and steps reach the table server while earlier ones still compute. */
 #ifndef GL_INBOX_H
 #define GL_INBOX_H
-#include "parallel/control.h"
+#include "parallel/control/control.h"
 
 typedef enum { GL_READER_STAGE, GL_READER_TABLE, GL_READER_COUNT } gl_reader;
 

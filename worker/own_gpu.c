@@ -5,7 +5,7 @@
 #include <stdlib.h>
 
 #include "base/memory.h"
-#include "parallel/mpi_exchange.h"
+#include "parallel/transport/mpi_exchange.h"
 
 /* Fills the entries of the workers before this one. */
 static gl_status exchange_uuids(const gl_cell *cell, gl_gpu_identity *gpus, gl_error *err) {

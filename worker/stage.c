@@ -3,10 +3,10 @@
 #include <stdlib.h>
 
 #include "base/memory.h"
-#include "parallel/mpi_links.h"
-#include "worker/clip_step.h"
+#include "parallel/transport/mpi_links.h"
 #include "worker/own_gpu.h"
-#include "worker/token_step.h"
+#include "worker/step/clip_step.h"
+#include "worker/step/token_step.h"
 
 struct gl_stage {
     const gl_cell *cell;

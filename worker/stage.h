@@ -1,7 +1,7 @@
 /* stage.h: a worker's weights and links, on which it runs steps of tokens or of clips. */
 #ifndef GL_STAGE_H
 #define GL_STAGE_H
-#include "worker/table_shard.h"
+#include "worker/tables/shard.h"
 
 typedef struct gl_stage gl_stage;
 

@@ -3,7 +3,7 @@
  * the host wait for nothing. Threads: the stage's. */
 #ifndef GL_STEP_TIMER_H
 #define GL_STEP_TIMER_H
-#include "parallel/links.h"
+#include "parallel/transport/links.h"
 #include "proto/control.pb-c.h"
 #include "proto/profiler.h"
 

@@ -3,15 +3,15 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "base/build.h"
 #include "base/clock.h"
-#include "base/host_cores.h"
-#include "base/host_memory.h"
+#include "base/host/build.h"
+#include "base/host/cores.h"
+#include "base/host/free_memory.h"
 #include "base/memory.h"
 #include "model/fingerprint.h"
 #include "worker/note_step.h"
 #include "worker/stage.h"
-#include "worker/table_server.h"
+#include "worker/tables/server.h"
 
 typedef struct {
     gl_control *control;

@@ -3,9 +3,9 @@
 #ifndef GL_WORKER_H
 #define GL_WORKER_H
 #include "kernels/device.h"
-#include "parallel/control.h"
-#include "parallel/mpi_job.h"
-#include "parallel/usage.h"
+#include "parallel/control/control.h"
+#include "parallel/control/usage.h"
+#include "parallel/transport/mpi_job.h"
 
 typedef struct {
     gl_control *control; /* connected; the caller closes it */

@@ -2,7 +2,7 @@ file(GLOB sources CONFIGURE_DEPENDS *.c)
 target_sources(gl_kernels PRIVATE ${sources})
 
 # simd/ is compiled once for each instruction set, and device.c chooses among them at run time.
-file(GLOB simd_sources CONFIGURE_DEPENDS simd/*.c)
+file(GLOB_RECURSE simd_sources CONFIGURE_DEPENDS simd/*.c)
 function(add_cpu_path name)
   add_kernels(${name} ${simd_sources})
   string(TOUPPER ${name} capitals)

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
-#include "base/host_memory.h"
+#include "base/host/free_memory.h"
 #include "kernels/backends.h"
 #include "kernels/cpu/cpu.h"
 

@@ -2,7 +2,7 @@
 #ifndef GL_CUDA_GEMM_CUH
 #define GL_CUDA_GEMM_CUH
 #include "kernels/cuda/gemm.h"
-#include "kernels/cuda/narrow.cuh"
+#include "kernels/cuda/quantized.cuh"
 
 // Blocks along x take outputs, and along y tiles of rows. Along z they take the groups of an
 // untiled product, or the listed tiles that y has no room for.

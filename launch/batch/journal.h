@@ -4,7 +4,7 @@
 #define GL_BATCH_JOURNAL_H
 #include <stdatomic.h>
 
-#include "launch/batch.h"
+#include "launch/batch/batch.h"
 #include "launch/batch/output.h"
 #include "launch/batch/resume.h"
 

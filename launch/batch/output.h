@@ -5,7 +5,7 @@
 #include <sys/types.h>
 
 #include "base/status.h"
-#include "coordinator/text.h"
+#include "base/text.h"
 
 typedef struct {
     const char *name;

@@ -2,10 +2,10 @@
  * well. Any later call asks again, from their start, for the requests that have no result. */
 #ifndef GL_BATCH_PART_H
 #define GL_BATCH_PART_H
+#include "coordinator/api/result.h"
 #include "launch/batch/line.h"
-#include "launch/batch/result.h"
 #include "launch/batch/target.h"
-#include "launch/progress.h"
+#include "launch/cli/progress.h"
 
 /* Starts zeroed. Threads: one at a time. */
 typedef struct gl_part {

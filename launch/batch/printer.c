@@ -1,8 +1,8 @@
 #include "launch/batch/printer.h"
 
 #include "base/memory.h"
-#include "launch/batch/json_text.h"
-#include "launch/batch/openai.h"
+#include "coordinator/api/json_text.h"
+#include "coordinator/api/openai/openai.h"
 
 /* Nothing predicts the prompt's first token, so its lists start with null. */
 static void open_list(gl_text_buffer *out, const char *name, bool of_prompt) {

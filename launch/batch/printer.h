@@ -1,8 +1,8 @@
 /* printer.h: a line of the output, in the format of its request. */
 #ifndef GL_BATCH_PRINTER_H
 #define GL_BATCH_PRINTER_H
+#include "coordinator/api/result.h"
 #include "launch/batch/line.h"
-#include "launch/batch/result.h"
 #include "launch/batch/target.h"
 
 /* `results` has one for each of the line's requests, and all have ended.

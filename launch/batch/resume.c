@@ -9,9 +9,9 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "base/memory.h"
-#include "launch/batch/audio.h"
+#include "launch/batch/input/audio.h"
+#include "launch/batch/input/parser.h"
 #include "launch/batch/output.h"
-#include "launch/batch/parser.h"
 
 typedef struct {
     gl_resumption *resumption;

@@ -4,9 +4,9 @@
 #define GL_BATCH_RESUME_H
 #include <sys/types.h>
 
-#include "coordinator/identity.h"
-#include "launch/batch/input.h"
-#include "launch/batch/ledger.h"
+#include "coordinator/cluster/identity.h"
+#include "launch/batch/checksums.h"
+#include "launch/batch/input/input.h"
 
 /* Starts zeroed. */
 typedef struct {

@@ -2,7 +2,7 @@
 #ifndef GL_BATCH_RETRY_H
 #define GL_BATCH_RETRY_H
 #include "launch/batch/target.h"
-#include "launch/progress.h"
+#include "launch/cli/progress.h"
 
 enum { GL_DEFAULT_RECONNECT_SECONDS = 15 };
 

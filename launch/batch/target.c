@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "base/memory.h"
-#include "coordinator/generation.h"
+#include "coordinator/api/call.h"
 
 static void *start_here(const gl_batch_target *target, const gl_api_batch *requests) {
     gl_generation *generation = gl_generation_create(target->engine, &target->rules, requests, 0);

@@ -1,8 +1,8 @@
 /* target.h: what runs a batch's requests: an engine in this process, or a server. */
 #ifndef GL_BATCH_TARGET_H
 #define GL_BATCH_TARGET_H
-#include "coordinator/request_check.h"
-#include "proto/rpc_client.h"
+#include "coordinator/api/request/check.h"
+#include "proto/rpc/client.h"
 
 /* The calls are those of gl_rpc_stream. `requests` must outlive their stream. */
 typedef struct gl_batch_target {

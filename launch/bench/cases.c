@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 #include "base/memory.h"
-#include "coordinator/speech/clip_fields.h"
+#include "coordinator/api/request/clip_fields.h"
 #include "kernels/ops.h"
 
 enum {

@@ -1,8 +1,8 @@
 /* cases.h: the loads and layouts that the user's flags ask for. */
 #ifndef GL_BENCH_CASES_H
 #define GL_BENCH_CASES_H
-#include "launch/bench/target.h"
-#include "launch/options.h"
+#include "launch/bench/measure/target.h"
+#include "launch/cli/options.h"
 
 enum { GL_MOST_CASES = sizeof((gl_number_list){0}).items / sizeof(uint32_t) };
 

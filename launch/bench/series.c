@@ -7,7 +7,7 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/memory.h"
-#include "launch/bench/limits.h"
+#include "launch/bench/measure/roofline.h"
 
 /* A host's limits drift, so they are measured again unless they are this fresh. */
 static const double FRESH_SECONDS = 0.25;

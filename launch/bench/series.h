@@ -1,8 +1,8 @@
 /* series.h: runs every case on one layout. */
 #ifndef GL_BENCH_SERIES_H
 #define GL_BENCH_SERIES_H
-#include "launch/bench/report.h"
-#include "launch/bench/target.h"
+#include "launch/bench/measure/target.h"
+#include "launch/bench/report/report.h"
 
 typedef struct {
     const gl_bench_case *cases;

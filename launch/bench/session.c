@@ -1,15 +1,15 @@
 #include "launch/bench/session.h"
 
-#include "base/host_cores.h"
+#include "base/host/cores.h"
 #include "base/log.h"
 #include "base/memory.h"
-#include "coordinator/server.h"
+#include "coordinator/server/server.h"
 #include "kernels/device.h"
-#include "launch/bench/remote.h"
+#include "launch/bench/measure/remote.h"
+#include "launch/bench/measure/startup_time.h"
 #include "launch/bench/series.h"
-#include "launch/bench/simulator.h"
-#include "launch/bench/startup_time.h"
-#include "launch/commands.h"
+#include "launch/bench/simulator/simulator.h"
+#include "launch/cli/exit_status.h"
 
 static int failed(const gl_error *err) {
     gl_log("%s", err->message);

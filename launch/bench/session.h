@@ -2,10 +2,10 @@
 #ifndef GL_BENCH_SESSION_H
 #define GL_BENCH_SESSION_H
 #include "launch/bench/cases.h"
-#include "launch/bench/report.h"
-#include "launch/plan_machine.h"
-#include "launch/startup.h"
-#include "proto/rpc_client.h"
+#include "launch/bench/report/report.h"
+#include "launch/job/described_machine.h"
+#include "launch/job/job.h"
+#include "proto/rpc/client.h"
 
 typedef struct {
     gl_cluster_flags cluster;

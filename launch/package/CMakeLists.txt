@@ -1,5 +1,5 @@
 # What `cmake --install` copies, and the Debian packages that `cpack` makes of it.
-# The program finds its files by the relative paths in base/installed.h, so the folders are fixed.
+# The program finds its files by the relative paths in base/host/installed.h, so the folders are fixed.
 set(root ${PROJECT_SOURCE_DIR})
 set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME program)
 

@@ -9,8 +9,8 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/memory.h"
-#include "launch/batch/audio.h"
-#include "launch/commands.h"
+#include "launch/batch/input/audio.h"
+#include "launch/cli/exit_status.h"
 
 enum { MOST_THREADS = 128, MOST_BYTES_OPEN = 256 << 20, MOST_AHEAD = 4096 };
 static const double BUSY_PAUSE_SECONDS = 0.2;

@@ -4,8 +4,8 @@
 #include <string.h>
 
 #include "base/memory.h"
-#include "launch/batch/json_text.h"
-#include "launch/plain_text.h"
+#include "coordinator/api/json_text.h"
+#include "launch/cli/plain_text.h"
 
 typedef Gramline__V1__Word word;
 

@@ -3,7 +3,7 @@
 #define GL_SUBTITLES_H
 #include <stdbool.h>
 
-#include "coordinator/text.h"
+#include "base/text.h"
 #include "proto/inference.h"
 
 /* Appends a whole file. Its cues are in order, never overlap, and end within the recording. */

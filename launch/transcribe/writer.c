@@ -7,9 +7,9 @@
 #include <unistd.h>
 
 #include "base/memory.h"
-#include "launch/batch/json_text.h"
+#include "coordinator/api/json_text.h"
 #include "launch/batch/printer.h"
-#include "launch/plain_text.h"
+#include "launch/cli/plain_text.h"
 #include "launch/transcribe/subtitles.h"
 
 static char *path_in_folder(const gl_transcript_writer *writer, const char *file) {

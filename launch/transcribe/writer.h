@@ -1,9 +1,9 @@
 /* writer.h: the forms of a transcript, and where each recording's goes. */
 #ifndef GL_TRANSCRIBE_WRITER_H
 #define GL_TRANSCRIBE_WRITER_H
+#include "coordinator/api/result.h"
 #include "launch/batch/output.h"
-#include "launch/batch/result.h"
-#include "launch/options.h"
+#include "launch/cli/options.h"
 
 #define GL_TRANSCRIPT_FORMATS "text|json|srt|vtt"
 typedef enum { GL_AS_TEXT, GL_AS_JSON, GL_AS_SRT, GL_AS_VTT } gl_transcript_format;

@@ -31,7 +31,7 @@ REQUESTS = make_requests(4, 40, 12)
 ALONE = [*grid(1, 1), "--threads", 1]
 HEALTH = health_pb2.HealthCheckResponse
 SHARD = "model-00002-of-00002.safetensors"
-# See tests/engine/tripwire.c.
+# See tests/e2e/tripwire.c.
 KILLS, HANGS, DAWDLES = ({"prompt_ids": [13] * 4 + [n], "max_tokens": 2} for n in (1, 2, 3))
 
 

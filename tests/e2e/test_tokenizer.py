@@ -52,7 +52,7 @@ def random_texts(count):
     return ["".join(fragment() for _ in range(rng.randrange(12))) for _ in range(count)]
 
 
-TEXTS = [*SAMPLES, (ROOT / "coordinator/text_stream.c").read_text(), *random_texts(1500)]
+TEXTS = [*SAMPLES, (ROOT / "coordinator/text/detokenizer.c").read_text(), *random_texts(1500)]
 
 
 def ask(folder, questions):

@@ -41,7 +41,7 @@ endfunction()
 
 file(GLOB back_end CONFIGURE_DEPENDS
   ${PROJECT_SOURCE_DIR}/kernels/cuda/*.c ${PROJECT_SOURCE_DIR}/kernels/cuda/*.cu)
-add_library(gramline-cuda-emulated MODULE ${back_end} ${PROJECT_SOURCE_DIR}/parallel/nccl_links.c)
+add_library(gramline-cuda-emulated MODULE ${back_end} ${PROJECT_SOURCE_DIR}/parallel/transport/nccl_links.c)
 emulate_kernels(gramline-cuda-emulated)
 target_link_libraries(gramline-cuda-emulated PRIVATE gl_base gl_cuda_doubles)
 target_link_options(gramline-cuda-emulated PRIVATE

@@ -2,8 +2,8 @@
  * run on a very small model with the demo's tokenizer, then cut short and resumed. */
 #include <unistd.h>
 
-#include "launch/batch.h"
-#include "launch/commands.h"
+#include "launch/batch/batch.h"
+#include "launch/cli/exit_status.h"
 #include "tests/fuzz/fuzzer.h"
 #include "tests/fuzz/mutate.h"
 #include "tests/fuzz/rig.h"

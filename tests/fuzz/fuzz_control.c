@@ -5,7 +5,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "parallel/control.h"
+#include "parallel/control/control.h"
 #include "tests/fuzz/fuzzer.h"
 #include "tests/fuzz/mutate.h"
 #include "tests/fuzz/rig.h"

@@ -1,6 +1,6 @@
 /* The input is an overlay of a fixture's headers or index, or else the bytes of a safetensors file.
  * A model that opens goes on to run, and each tensor of a file is read. */
-#include "model/checkpoint.h"
+#include "model/weights/checkpoint.h"
 #include "tests/fuzz/mutate.h"
 #include "tests/fuzz/overlay.h"
 

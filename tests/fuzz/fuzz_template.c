@@ -1,6 +1,6 @@
 /* The input is a tokenizer_config.json if it is a JSON object, and otherwise a chat_template.jinja.
  * It goes on to render conversations. */
-#include "coordinator/chat.h"
+#include "coordinator/text/chat_template.h"
 #include "tests/fuzz/fuzzer.h"
 #include "tests/fuzz/mutate.h"
 

@@ -1,5 +1,5 @@
 /* The input is a tokenizer.json. What loads goes on to encode texts and to stream them back. */
-#include "coordinator/text_stream.h"
+#include "coordinator/text/detokenizer.h"
 #include "tests/fuzz/fuzzer.h"
 #include "tests/fuzz/mutate.h"
 

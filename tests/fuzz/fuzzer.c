@@ -6,7 +6,7 @@
 #include <stdio.h>
 #include <unistd.h>
 
-#include "coordinator/request_json.h"
+#include "coordinator/api/request/json.h"
 #include "tests/fuzz/mutate.h"
 
 static char *scratch, *seed_folder;

@@ -7,7 +7,7 @@
 
 #include "base/json.h"
 #include "base/memory.h"
-#include "coordinator/text.h"
+#include "base/text.h"
 #include "proto/inference.h"
 
 #define FIXTURES GL_SOURCE_DIR "/tests/fixtures"

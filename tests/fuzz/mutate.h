@@ -4,7 +4,7 @@
 #define GL_MUTATE_H
 #include <protobuf-c/protobuf-c.h>
 
-#include "coordinator/text.h"
+#include "base/text.h"
 
 /* Each target's. It returns no bytes to leave the input to libFuzzer, as do the next two. */
 gl_text_buffer fuzz_mutate(gl_text input);

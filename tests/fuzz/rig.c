@@ -4,8 +4,8 @@
 #include <sys/socket.h>
 
 #include "base/random.h"
-#include "coordinator/deploy.h"
-#include "coordinator/generation.h"
+#include "coordinator/api/call.h"
+#include "coordinator/cluster/deploy.h"
 #include "tests/fuzz/fuzzer.h"
 #include "worker/worker.h"
 

@@ -1,7 +1,7 @@
 /* rig.h: a coordinator and one worker in this process, joined by a pair of sockets. */
 #ifndef GL_RIG_H
 #define GL_RIG_H
-#include "coordinator/request_check.h"
+#include "coordinator/api/request/check.h"
 
 typedef struct {
     const gl_model *model;

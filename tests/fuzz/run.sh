@@ -10,12 +10,12 @@ cd "$(dirname "$0")/../.."
 declare -A runs=([safetensors]=200 [config]=200 [control]=300 [batch]=400 [tokenizer]=1000
     [template]=3000)
 declare -A sources=(
-    [safetensors]='model/checkpoint.c model/source.c'
+    [safetensors]='model/weights/checkpoint.c model/weights/source.c'
     [config]='model/*.c model/*/config.c model/*/ngram.c model/blocks/rope.c'
     [control]='tests/fuzz/fuzz_control.c'
     [batch]='launch/batch/*.c coordinator/request_*.c'
     [tokenizer]='coordinator/tokenizer*'
-    [template]='coordinator/chat.c coordinator/template/*.c'
+    [template]='coordinator/text/chat_template.c coordinator/template/*.c'
 )
 
 seconds=${1:-}

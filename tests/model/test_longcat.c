@@ -4,7 +4,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "model/longcat/longcat.h"
+#include "model/families/longcat/longcat.h"
 
 enum { POSITIONS = 8, TABLES = 12 };
 static const int32_t TOKENS[POSITIONS] = {47, 131071, 0, 99999, 2, 2, 70000, 12345};

@@ -4,7 +4,7 @@
 #include <math.h>
 
 #include "base/random.h"
-#include "model/quantize.h"
+#include "model/weights/quantize.h"
 
 enum { ALL_BF16 = 1 << 16 };
 

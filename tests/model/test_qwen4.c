@@ -4,7 +4,7 @@
 #include <fnmatch.h>
 #include <stdlib.h>
 
-#include "model/qwen4/qwen4.h"
+#include "model/families/qwen4/qwen4.h"
 
 #define RELEASE GL_SOURCE_DIR "/model/qwen4/configs/qwen3.8-flash-next.json"
 #define SLICE GL_SOURCE_DIR "/model/qwen4/configs/qwen-slice.json"

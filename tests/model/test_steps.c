@@ -1,8 +1,8 @@
 /* What a worker makes of a step before any kernel runs: checks, table lookups and padding. */
 #include "tests/model/scratch.h"
 
-#include "worker/lookup.h"
-#include "worker/step_input.h"
+#include "worker/step/step_input.h"
+#include "worker/tables/lookup.h"
 
 enum { LANES = 3, MOST_SPANS = 100, PAGES = 4 };
 

@@ -9,7 +9,7 @@
 #include <cmocka.h>
 
 #include "kernels/backends.h"
-#include "parallel/links.h"
+#include "parallel/transport/links.h"
 
 enum { WORKERS = 4, LANES = 2, BYTES = 256, PATIENT_SECONDS = 60 };
 

@@ -1,0 +1,28 @@
+/* check.h: turns what a client sent into a request that the engine can trust. */
+#ifndef GL_REQUEST_CHECK_H
+#define GL_REQUEST_CHECK_H
+#include "base/quota.h"
+#include "coordinator/api/request/generation_config.h"
+#include "coordinator/engine/engine.h"
+
+typedef struct {
+    const gl_engine_info *engine;
+    gl_api_request defaults; /* from gl_request_defaults_load */
+    /* What all of a server's calls share: places for requests, and bytes. NULL without a server. */
+    gl_quota *queue, *memory;
+    /* A hash of the caller's credentials, which scopes the prefix cache. Zero without a server. */
+    uint8_t caller[32];
+    const atomic_bool *cancelled; /* if not NULL, a check stops soon after this becomes true */
+} gl_request_rules;
+
+enum { GL_MAX_END_IDS = GL_MAX_EOS_IDS + 1 };
+
+/* The ids that end a text: those of the model's configs, and the tokenizer's. Returns how many. */
+size_t gl_end_of_text_ids(const gl_engine_info *engine, int32_t ids[GL_MAX_END_IDS]);
+/* Any thread may call it. On failure the message names the field, and *out holds nothing. */
+gl_status gl_request_check(const gl_request_rules *rules, const gl_api_request *request,
+                           gl_request *out, gl_error *err);
+/* An estimate of the bytes that the check takes while it runs. */
+size_t gl_request_scratch(const gl_request_rules *rules, const gl_api_request *request);
+
+#endif

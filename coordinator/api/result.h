@@ -1,0 +1,25 @@
+/* result.h: joins one request's updates into one. */
+#ifndef GL_BATCH_RESULT_H
+#define GL_BATCH_RESULT_H
+#include <stdbool.h>
+
+#include "base/status.h"
+#include "base/text.h"
+#include "proto/inference.h"
+
+/* Starts zeroed. */
+typedef struct {
+    gl_text_buffer text, packed; /* the updates so far: their text, and the rest */
+    gl_api_update *whole;        /* once it has ended */
+} gl_batch_result;
+
+void gl_batch_result_add(gl_batch_result *result, const gl_api_update *update);
+/* Ends it with an error, in place of anything that it has so far. */
+void gl_batch_result_fail(gl_batch_result *result, gl_status status, const char *message);
+void gl_batch_result_clear(gl_batch_result *result);
+
+/* The status for an error code that says nothing of its request, which may succeed if it is sent
+ * again. GL_OK for any other. */
+gl_status gl_passing_status(const char *code);
+
+#endif

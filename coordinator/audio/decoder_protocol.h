@@ -1,0 +1,28 @@
+/* decoder_protocol.h: what the coordinator and a gramline-decode process say over their socket.
+ * The coordinator starts a recording by sending its limit in seconds, as a double. After that the
+ * decoder speaks first. It fetches only the bytes that it needs, so it never holds a whole file. */
+#ifndef GL_DECODER_LINK_H
+#define GL_DECODER_LINK_H
+#include "coordinator/audio/audio.h"
+
+enum { GL_DECODER_MEMORY = 256 << 20, GL_DECODER_SAMPLES = 16384 };
+
+typedef enum {
+    GL_DECODER_READY = 1,   /* once, when it has started */
+    GL_DECODER_WANTS_PART,  /* it gets the next joined file's size as a uint64_t, or 0 at the end */
+    GL_DECODER_WANTS_BYTES, /* it gets `count` bytes from `offset` in that file */
+    GL_DECODER_HAS_SAMPLES, /* `count` floats follow, and at most GL_DECODER_SAMPLES */
+    GL_DECODER_DONE,        /* a gl_decoder_result follows */
+} gl_decoder_kind;
+
+typedef struct {
+    uint32_t kind, count;
+    uint64_t offset;
+} gl_decoder_message;
+
+typedef struct {
+    gl_audio_times times;
+    gl_error error;
+} gl_decoder_result;
+
+#endif

@@ -1,0 +1,51 @@
+#include "coordinator/cluster/baseline.h"
+
+#include <limits.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "base/memory.h"
+
+/* Returns whether the file is as the host first had it. */
+static bool note_version(gl_baseline *baseline, const char *host, const char *path,
+                         uint64_t version) {
+    char *key = gl_format("%s:%s", host, path);
+    const json_t *first = json_object_get(baseline->versions, key);
+    if (!first)
+        json_object_set_new_nocheck(baseline->versions, key, json_integer((json_int_t)version));
+    free(key);
+    return !first || (uint64_t)json_integer_value(first) == version;
+}
+
+gl_status gl_baseline_take(const char *name, const gl_model *model, const gl_tokenizer *tokenizer,
+                           const gl_api_request *defaults, gl_dtype dtype, gl_baseline *out,
+                           gl_error *err) {
+    *out = (gl_baseline){.name = name, .versions = json_object()};
+    GL_TRY(gl_fingerprint_take(model, NULL, &out->files, err));
+    out->identity =
+        gl_identity_of(gl_model_describe(model), &out->files, tokenizer, defaults, dtype);
+    char host[HOST_NAME_MAX + 1] = "";
+    gethostname(host, sizeof host);
+    for (size_t i = 0; i < out->files.count; i++)
+        if (out->files.files[i].sampled)
+            note_version(out, host, out->files.files[i].path, out->files.files[i].stamp.version);
+    return GL_OK;
+}
+
+void gl_baseline_clear(gl_baseline *baseline) {
+    free(baseline->identity.parts);
+    gl_fingerprint_clear(&baseline->files);
+    json_decref(baseline->versions);
+    *baseline = (gl_baseline){0};
+}
+
+gl_status gl_baseline_check_versions(gl_baseline *baseline, const char *host,
+                                     const Gramline__Control__Loaded *loaded, gl_error *err) {
+    for (size_t i = 0; i < loaded->n_sampled_files; i++) {
+        const Gramline__Control__ModelFile *file = loaded->sampled_files[i];
+        if (!note_version(baseline, host, file->path, file->version))
+            return gl_fail(err, GL_DATA_LOSS, "its %s has changed since the job started",
+                           file->path);
+    }
+    return GL_OK;
+}

@@ -1,0 +1,104 @@
+/* cluster.h: the coordinator's links to its workers.
+ * Threads: one at a time, which is the engine's while it runs. Once it is deployed, any holder may
+ * read its workers, usage, sizing and layout. */
+#ifndef GL_CLUSTER_H
+#define GL_CLUSTER_H
+#include "coordinator/cluster/baseline.h"
+#include "coordinator/cluster/sizing.h"
+#include "coordinator/engine/engine.h"
+#include "parallel/control/rendezvous.h"
+#include "parallel/control/step_pack.h"
+#include "parallel/control/usage.h"
+
+/* A message for workers, such as GL_TO_WORKER(START, start, body), and a kind of reply. */
+#define GL_TO_WORKER(KIND, field, body)                                                            \
+    (&(gl_to_worker){.base = PROTOBUF_C_MESSAGE_INIT(&gramline__control__to_worker__descriptor),   \
+                     .kind_case = GRAMLINE__CONTROL__TO_WORKER__KIND_##KIND,                       \
+                     .field = (body)})
+#define GL_FROM_WORKER(KIND) GRAMLINE__CONTROL__FROM_WORKER__KIND_##KIND
+enum { GL_NO_REPLY = -1 };
+
+/* Called often during a long wait, which ends if it fails. */
+typedef struct {
+    gl_status (*check)(void *context, gl_error *err);
+    void *context;
+} gl_watch;
+
+/* How long workers are waited for. */
+typedef struct {
+    uint32_t heartbeat_seconds, step_seconds;
+} gl_patience;
+
+enum { GL_DEFAULT_STEP_SECONDS = 600 };
+
+typedef struct gl_cluster {
+    _Atomic uint32_t holders;
+    uint32_t worker_count;
+    gl_control **links; /* by rank, as are the workers */
+    gl_worker_info *workers;
+    gl_usage *usage;  /* as of each one's latest heartbeat */
+    int hangups;      /* an epoll set, which lists closed links in the order that they closed */
+    uint32_t mpi_job; /* its number, once a worker has joined */
+    gl_watch watch;
+    gl_packed_step packed_step;
+    bool failed; /* a worker has, or is out of step; they can only be killed */
+    bool lost;   /* the cause is that one died or fell silent */
+
+    double clock;  /* seconds that the coordinator has watched, so not while it was suspended */
+    double *heard; /* on that clock, by rank */
+    uint64_t *progress; /* as of each one's latest heartbeat */
+    double progressed;  /* on that clock: when any of those last grew */
+    double next_check;  /* in gl_seconds, for gl_cluster_check_hearts */
+
+    gl_baseline *baseline; /* its owner's, which sets it before the workers load */
+
+    /* Its owner may set these before the workers join. */
+    gl_patience patience;
+    bool replaceable;  /* see engine.h */
+    uint64_t restarts; /* that came before it */
+
+    /* Set by deploy.c. */
+    gl_sizing sizing;
+    gl_layout layout;
+    uint32_t pages, state_slots; /* of one lane */
+} gl_cluster;
+
+gl_cluster *gl_cluster_create(uint32_t worker_count, gl_watch watch);
+/* Its creator holds it already. The last release hangs up and frees it, and accepts NULL. */
+gl_cluster *gl_cluster_hold(gl_cluster *cluster);
+void gl_cluster_release(gl_cluster *cluster);
+/* Closes the links, which ends any worker that is left and not frozen. */
+void gl_cluster_hang_up(gl_cluster *cluster);
+/* Waits until every worker has joined. */
+gl_status gl_cluster_gather(gl_cluster *cluster, gl_rendezvous *place, gl_error *err);
+
+/* Marks the cluster failed, and puts the worker's rank and host before the message. */
+gl_status gl_cluster_blame(gl_cluster *cluster, uint32_t rank, gl_error *err);
+/* Fails if a worker has been silent for too long. Call it by `next_check`, or more often. */
+gl_status gl_cluster_check_hearts(gl_cluster *cluster, gl_error *err);
+/* Sends a message to every worker, without waiting. */
+gl_status gl_cluster_post(gl_cluster *cluster, const gl_to_worker *message, gl_error *err);
+gl_status gl_cluster_post_step(gl_cluster *cluster, const Gramline__Control__Step *step,
+                               gl_error *err);
+/* Gives a worker's next message if it has come, and otherwise NULL. It passes over heartbeats. A
+ * Failure, a closed link and any kind but the expected one are errors. */
+gl_status gl_cluster_collect(gl_cluster *cluster, uint32_t rank, int expected_kind,
+                             gl_from_worker **out, gl_error *err);
+/* Posts `question`, unless it is NULL, and waits for one reply from each worker. It fails if that
+ * takes long while none of them makes progress. On success the caller releases them with
+ * gl_cluster_free_replies. */
+gl_status gl_cluster_ask(gl_cluster *cluster, const gl_to_worker *question, int expected_kind,
+                         gl_from_worker ***replies, gl_error *err);
+void gl_cluster_free_replies(const gl_cluster *cluster, gl_from_worker **replies);
+
+typedef struct {
+    double bytes_per_second, flops;
+} gl_cluster_peaks;
+
+/* The sum of the limits that the workers measure, all at once, or zeros if one could not.
+ * No step may be in flight. */
+gl_status gl_cluster_measure(gl_cluster *cluster, gl_cluster_peaks *peaks, gl_error *err);
+/* Tells the workers to stop. Returns whether all of them hung up in time. */
+bool gl_cluster_stop(gl_cluster *cluster, double seconds);
+
+#endif

@@ -1,0 +1,12 @@
+/* deploy.h: plans a model over the workers that have joined, and has them load it. */
+#ifndef GL_DEPLOY_H
+#define GL_DEPLOY_H
+#include "coordinator/cluster/cluster.h"
+
+/* The model must outlive the cluster. */
+gl_status gl_deploy_plan(gl_cluster *cluster, const gl_model *model,
+                         const gl_deploy_options *options, gl_error *err);
+/* On success the cluster is ready for steps. */
+gl_status gl_deploy_load(gl_cluster *cluster, gl_error *err);
+
+#endif

@@ -1,0 +1,231 @@
+#include "coordinator/cluster/sizing.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "base/memory.h"
+#include "model/clip.h"
+#include "model/tables.h"
+
+enum {
+    LEAST_KV_TOKENS = 4096, /* a layout with room for less must be asked for */
+    AMPLE_KV_TOKENS = 1 << 16,
+    MOST_KV_TOKENS = 1 << 24,
+    LEAST_STATE_SLOTS = 4,
+    LEAST_SNAPSHOTS = 16,
+    MOST_STATE_SLOTS = 1 << 20,
+    TABLE_CACHE_BYTES = 256 << 20,
+    MOST_BATCH_TOKENS = 1 << 16,
+};
+
+typedef struct {
+    uint32_t batch_tokens, sequences, kv_tokens;
+} device_defaults;
+
+/* A host's memory has other uses, so a CPU's cache is bounded. A GPU's takes what is left. */
+static const device_defaults CPU_DEFAULTS = {512, 64, 1 << 16};
+static const device_defaults GPU_DEFAULTS = {8192, 256, MOST_KV_TOKENS};
+
+/* Stages are balanced for this step of one lane: 32 sequences decode, and a prompt brings four
+ * tokens for each token that they make. */
+static const gl_span_shape TYPICAL_SPANS[] = {{32, 1, 512, 1}, {1, 128, 256, 0}};
+enum { TYPICAL_ROWS = 32 + 128 };
+/* For speech, by the arithmetic of a clip of ten seconds. */
+enum { TYPICAL_FRAMES = 125 };
+/* Only the ratio of arithmetic to bandwidth matters. */
+static const gl_effort CPU_RATES = {1, 10}, GPU_RATES = {1, 300};
+
+static gl_status check_split(const gl_deploy_options *options, uint32_t layers, gl_error *err) {
+    uint64_t sum = 0;
+    for (uint32_t i = 0; i < options->split_count; i++)
+        sum += options->split[i];
+    if (options->split_count != options->stages)
+        return gl_fail(err, GL_INVALID_ARGUMENT, "--split has %u numbers, but --stages is %u",
+                       options->split_count, options->stages);
+    if (sum != layers)
+        return gl_fail(err, GL_INVALID_ARGUMENT,
+                       "--split adds up to %" PRIu64 ", but the model has %u layers", sum, layers);
+    return GL_OK;
+}
+
+static gl_status check_speech(const gl_deploy_options *options, gl_error *err) {
+    const char *flag = options->tables != GL_TABLES_AUTO ? "--tables"
+                       : options->table_cache_bytes      ? "--table-cache"
+                       : options->state_slots            ? "--state-slots"
+                                                         : NULL;
+    if (flag)
+        return gl_fail(err, GL_INVALID_ARGUMENT, "%s does not apply to a speech model", flag);
+    return GL_OK;
+}
+
+gl_status gl_check_options(const gl_model *model, uint32_t workers,
+                           const gl_deploy_options *options, gl_error *err) {
+    const gl_model_info *info = gl_model_describe(model);
+    if (gl_hears_speech(info))
+        GL_TRY(check_speech(options, err));
+    if (options->max_context > info->max_context)
+        return gl_fail(err, GL_INVALID_ARGUMENT,
+                       "--max-context is %u, but the model has only %u positions",
+                       options->max_context, info->max_context);
+    if (options->max_batch_tokens > MOST_BATCH_TOKENS)
+        return gl_fail(err, GL_INVALID_ARGUMENT, "--max-batch-tokens is %u, but the most is %d",
+                       options->max_batch_tokens, MOST_BATCH_TOKENS);
+    if (options->kv_tokens > MOST_KV_TOKENS)
+        return gl_fail(err, GL_INVALID_ARGUMENT, "--kv-tokens is %u, but the most is %d",
+                       options->kv_tokens, MOST_KV_TOKENS);
+    if (options->state_slots > MOST_STATE_SLOTS)
+        return gl_fail(err, GL_INVALID_ARGUMENT, "--state-slots is %u, but the most is %d",
+                       options->state_slots, MOST_STATE_SLOTS);
+    if (options->tables == GL_TABLES_DISK && options->no_checkpoint && info->table_rows)
+        return gl_fail(err, GL_INVALID_ARGUMENT,
+                       "--tables disk reads a checkpoint, and --random-weights has none; write "
+                       "one with 'gramline synth'");
+    if (options->split_count)
+        GL_TRY(check_split(options, info->layers, err));
+    return gl_layout_check_grid(workers, options->stages, info->layers, err);
+}
+
+static uint32_t chosen_or(uint32_t chosen, uint32_t otherwise) {
+    return chosen ? chosen : otherwise;
+}
+
+static gl_cache_cost whole_cache(const gl_sizing *sizing) {
+    return gl_model_cache_cost(sizing->model, sizing->options.dtype, 0,
+                               sizing->costs->info->layers);
+}
+
+gl_sizing gl_choose_sizing(const gl_model *model, bool gpus, const gl_deploy_options *options) {
+    device_defaults defaults = gpus ? GPU_DEFAULTS : CPU_DEFAULTS;
+    gl_sizing sizing = {
+        .model = model,
+        .options = *options,
+        .gpus = gpus,
+        .costs = gl_model_count_costs(model, options->dtype),
+        .max_batch_tokens = chosen_or(options->max_batch_tokens, defaults.batch_tokens),
+        .max_context = chosen_or(options->max_context, gl_model_describe(model)->max_context),
+    };
+    sizing.max_sequences = GL_MIN(sizing.max_batch_tokens, defaults.sequences);
+    uint32_t least = chosen_or(options->max_context, GL_MIN(sizing.max_context, LEAST_KV_TOKENS));
+    if (gl_hears_speech(sizing.costs->info)) { /* a longer clip goes in pieces, by default */
+        least = GL_MIN(sizing.max_context, GL_MOST_FULL_FRAMES);
+        defaults.kv_tokens =
+            GL_MIN(defaults.kv_tokens, GL_ROUND_UP(sizing.max_context, GL_PAGE_TOKENS));
+        sizing.max_sequences = GL_MIN(sizing.max_sequences, GL_MAX_CLIPS);
+    }
+    sizing.least_kv_tokens = GL_ROUND_UP(chosen_or(options->kv_tokens, least), GL_PAGE_TOKENS);
+    sizing.most_kv_tokens =
+        GL_MAX(sizing.least_kv_tokens, options->kv_tokens ? 0 : defaults.kv_tokens);
+    if (whole_cache(&sizing).state_bytes)
+        sizing.least_state_slots = chosen_or(options->state_slots, LEAST_STATE_SLOTS);
+    sizing.table_cache_bytes =
+        options->table_cache_bytes ? options->table_cache_bytes : TABLE_CACHE_BYTES;
+    return sizing;
+}
+
+void gl_sizing_free(gl_sizing *sizing) {
+    free(sizing->costs);
+    *sizing = (gl_sizing){0};
+}
+
+uint32_t gl_sizing_longest(const gl_sizing *sizing) {
+    if (gl_hears_speech(sizing->costs->info))
+        return sizing->max_context;
+    return GL_MIN(sizing->max_context, sizing->most_kv_tokens);
+}
+
+static gl_stage_memory count_stage(const void *context, uint32_t lanes, uint32_t first_layer,
+                                   uint32_t end_layer) {
+    const gl_sizing *sizing = context;
+    gl_device_traits device = {sizing->options.dtype, sizing->gpus, sizing->options.deterministic};
+    gl_step_limits limits = {sizing->max_batch_tokens, sizing->max_sequences,
+                             gl_sizing_longest(sizing), lanes};
+    gl_stage_cost cost = gl_model_stage_cost(sizing->model, device, limits, first_layer, end_layer);
+    return (gl_stage_memory){cost.weight_bytes, cost.working_bytes, cost.host_bytes,
+                             cost.frame_bytes};
+}
+
+static double clip_time(const gl_model_costs *costs, uint32_t layer) {
+    double ends = (layer == 0 ? costs->embedding.flops : 0) +
+                  (layer + 1 == costs->info->layers ? costs->head.flops : 0);
+    return TYPICAL_FRAMES * ends + gl_clip_layer_flops(&costs->layers[layer], TYPICAL_FRAMES,
+                                                       gl_default_mask(TYPICAL_FRAMES));
+}
+
+static double text_time(const gl_sizing *sizing, uint32_t lanes, uint32_t layer) {
+    gl_step_share share = {.first_layer = layer,
+                           .end_layer = layer + 1,
+                           .experts = GL_CEIL_DIV(sizing->costs->info->experts, lanes),
+                           .spans = TYPICAL_SPANS,
+                           .span_count = GL_COUNT(TYPICAL_SPANS),
+                           .other_rows = TYPICAL_ROWS * (lanes - 1)};
+    gl_step_cost step = gl_share_cost(sizing->costs, &share);
+    return gl_step_limit_seconds(&step, sizing->gpus ? GPU_RATES : CPU_RATES);
+}
+
+static void describe_layers(const void *context, uint32_t lanes, gl_layout_layer *layers) {
+    const gl_sizing *sizing = context;
+    const gl_model_costs *costs = sizing->costs;
+    for (uint32_t i = 0; i < costs->info->layers; i++) {
+        const gl_layer_cost *layer = &costs->layers[i];
+        double time =
+            gl_hears_speech(costs->info) ? clip_time(costs, i) : text_time(sizing, lanes, i);
+        layers[i] = (gl_layout_layer){layer->dense.bytes, layer->expert.bytes,
+                                      layer->context.kv_bytes, layer->context.state_bytes, time};
+    }
+    layers[0].bytes += costs->embedding.bytes;
+    layers[costs->info->layers - 1].bytes += costs->head.bytes;
+}
+
+gl_layout_request gl_sizing_request(const gl_sizing *sizing) {
+    const gl_model_info *info = sizing->costs->info;
+    const gl_deploy_options *options = &sizing->options;
+    uint64_t row_bytes = sizing->costs->table_row_bytes;
+    gl_cache_cost cache = whole_cache(sizing);
+    return (gl_layout_request){
+        .model = {.layers = info->layers,
+                  .experts = info->experts,
+                  .table_rows = info->table_rows,
+                  .table_row_bytes = row_bytes,
+                  .step_row_bytes = row_bytes * info->tables * sizing->max_batch_tokens,
+                  .disk_bytes = sizing->table_cache_bytes + GL_TABLE_READ_BYTES,
+                  .tokens_per_slot =
+                      cache.kv_bytes ? GL_CEIL_DIV(cache.state_bytes, cache.kv_bytes) : 0,
+                  .speech = gl_hears_speech(info),
+                  .describe_layers = describe_layers,
+                  .count_stage = count_stage,
+                  .context = sizing},
+        .gpus = sizing->gpus,
+        .stages = options->stages,
+        .split = options->split_count ? options->split : NULL,
+        .tables = options->tables,
+        .no_disk = options->no_checkpoint,
+        .kv_tokens = sizing->least_kv_tokens,
+        .state_slots = sizing->least_state_slots,
+        .ample_kv_tokens = GL_MIN(sizing->most_kv_tokens, AMPLE_KV_TOKENS),
+    };
+}
+
+/* One for each sequence that can run, and half as many again for snapshots. They may take half of
+ * the room, or more if the KV cache has no use for it. */
+static uint64_t count_slots(const gl_sizing *sizing, const gl_layout *layout, double part,
+                            uint64_t wanted_tokens) {
+    if (sizing->least_state_slots == 0 || sizing->options.state_slots)
+        return sizing->least_state_slots;
+    uint64_t running = (uint64_t)sizing->max_sequences * layout->stages;
+    uint64_t wanted = running + GL_MAX(running / 2, LEAST_SNAPSHOTS);
+    uint64_t half = gl_layout_state_slots(layout, part / 2, 0);
+    uint64_t unwanted = gl_layout_state_slots(layout, part, wanted_tokens);
+    uint64_t possible = gl_layout_state_slots(layout, 1, sizing->least_kv_tokens);
+    uint64_t slots = GL_MIN(GL_MIN(wanted, possible), GL_MAX(half, unwanted));
+    return GL_MAX(slots, sizing->least_state_slots);
+}
+
+gl_cache_size gl_sizing_caches(const gl_sizing *sizing, const gl_layout *layout) {
+    double part = sizing->gpus ? 1 : 0.5; /* a host's memory has other uses */
+    uint64_t most_in_use = (uint64_t)sizing->max_sequences * layout->stages * sizing->max_context;
+    uint64_t wanted = GL_MIN(sizing->most_kv_tokens, sizing->gpus ? most_in_use : GL_ANY_NUMBER);
+    uint64_t slots = count_slots(sizing, layout, part, wanted);
+    uint64_t room = gl_layout_kv_tokens(layout, part, slots);
+    uint64_t tokens = GL_MAX(sizing->least_kv_tokens, GL_MIN(wanted, room));
+    return (gl_cache_size){(uint32_t)(tokens / GL_PAGE_TOKENS * GL_PAGE_TOKENS), (uint32_t)slots};
+}

@@ -1,0 +1,118 @@
+/* engine.h: runs checked requests on the workers. The gRPC service and `run` are its callers.
+ * Threads: the engine has one of its own, and any thread may call in. */
+#ifndef GL_ENGINE_H
+#define GL_ENGINE_H
+#include "coordinator/cluster/identity.h"
+#include "coordinator/scheduler/request.h"
+#include "coordinator/scheduler/update.h"
+#include "coordinator/text/tokenizer/tokenizer.h"
+#include "model/model.h"
+
+typedef struct gl_engine gl_engine;
+struct gl_cluster;
+struct gl_readings;
+
+typedef struct {
+    uint32_t rank, stage, lane;
+    uint32_t first_layer, end_layer, experts;
+    uint64_t table_rows;
+    uint64_t bytes; /* of weights on the device */
+    uint32_t pid, threads;
+    char host[72], device[96];
+} gl_worker_info;
+
+/* Of these only `kv_tokens` changes, when new workers take over. */
+typedef struct {
+    const gl_model_info *model;
+    const gl_tokenizer *tokenizer; /* may be NULL */
+    const char *name;              /* of the model, as the user typed it */
+    const gl_identity *identity;
+    /* A request's prompt and completion together must not exceed either of these. */
+    uint32_t max_context;
+    _Atomic uint32_t kv_tokens; /* an engine's is at most its max_context */
+} gl_engine_info;
+
+typedef enum {
+    GL_ENGINE_SERVING,
+    GL_ENGINE_RECOVERING, /* it has no workers, and requests wait */
+    GL_ENGINE_DRAINING,   /* it takes no more requests, and finishes those that it has */
+    GL_ENGINE_ENDED,
+} gl_engine_phase;
+
+/* The scheduler that an engine on this cluster would have. */
+struct gl_scheduler *gl_engine_create_scheduler(const struct gl_cluster *cluster,
+                                                const gl_tokenizer *tokenizer, bool prefix_cache);
+/* Holds a cluster that is ready for steps. The tokenizer must outlive the engine. */
+gl_engine *gl_engine_start(struct gl_cluster *cluster, const gl_tokenizer *tokenizer,
+                           bool prefix_cache);
+const gl_engine_info *gl_engine_describe(const gl_engine *engine);
+/* The latest cluster, to read its workers, sizing and layout. Follow with gl_cluster_release. */
+struct gl_cluster *gl_engine_hold_cluster(gl_engine *engine);
+gl_engine_status gl_engine_get_status(gl_engine *engine);
+void gl_engine_read_meter(gl_engine *engine, struct gl_readings *readings);
+/* For the meter. Only a caller knows which errors reach a client, and many never reach the engine.
+ */
+void gl_engine_count_failures(gl_engine *engine, gl_status status, uint64_t requests);
+/* It takes no lock. */
+gl_engine_phase gl_engine_get_phase(const gl_engine *engine);
+/* `on_phase` runs after each change of phase, on any thread and under the engine's lock. NULL
+ * withdraws it. */
+void gl_engine_on_phase(gl_engine *engine, void (*on_phase)(void *context), void *context);
+/* GL_OK while it takes requests, even if they must wait; then GL_UNAVAILABLE, with the cause. */
+gl_status gl_engine_health(gl_engine *engine, gl_error *err);
+
+/* Takes the request's arrays and zeroes it. `on_update` gets its results in order, and exactly one
+ * update that ends it, after which `context` is not used again. It runs on the engine's thread, so
+ * it must be quick; it may call submit or cancel. If the engine takes no more it runs at once, on
+ * the caller's thread. `deadline` is in gl_seconds, or 0 for none. Returns a number for cancel. */
+uint64_t gl_engine_submit(gl_engine *engine, gl_request *request, double deadline,
+                          gl_update_fn *on_update, void *context);
+
+typedef struct gl_follow_up {
+    void (*run)(void *context);
+    void *context;
+    struct gl_follow_up *next; /* the engine's */
+} gl_follow_up;
+
+/* For `on_update`: has `follow_up` run once, after this turn's other updates and the steps that
+ * they allow have gone out. Returns false, and does nothing, on any thread but the engine's. */
+bool gl_engine_follow_up(gl_engine *engine, gl_follow_up *follow_up);
+/* Returns at once. Unless it has ended already, the request soon ends with GL_CANCELLED. */
+void gl_engine_cancel(gl_engine *engine, uint64_t number);
+
+typedef gl_status gl_errand_fn(struct gl_cluster *cluster, void *context, gl_error *err);
+/* Lets the steps in flight end, runs the errand on the engine's thread, and returns once that is
+ * done. Requests go on afterwards. An errand that fails counts as a failure of the workers.
+ * While there are none, this is GL_UNAVAILABLE. */
+gl_status gl_engine_run_errand(gl_engine *engine, gl_errand_fn *run_it, void *context,
+                               gl_error *err);
+
+/* ---- The failure of a cluster ends the engine, unless the cluster is `replaceable`. Then its
+ * owner must await failures, and answer each with gl_engine_resume or gl_engine_give_up. */
+
+typedef struct {
+    gl_error cause;
+    bool request_blamed;        /* one has been failed for killing workers */
+    uint64_t completion_tokens; /* so far */
+} gl_engine_failure;
+
+/* Blocks until the engine has let go of its cluster's links. Returns false once it has ended. */
+bool gl_engine_await_failure(gl_engine *engine, gl_engine_failure *failure);
+/* Holds a new cluster that is ready for steps, and recomputes the open requests on it. */
+void gl_engine_resume(gl_engine *engine, struct gl_cluster *cluster);
+void gl_engine_give_up(gl_engine *engine, const gl_error *cause);
+
+/* ---- The end. */
+
+/* Returns at once. The engine stops when its requests have ended, or after `seconds`. */
+void gl_engine_drain(gl_engine *engine, double seconds);
+/* Blocks until the engine has ended, and every request with it. */
+void gl_engine_wait(gl_engine *engine);
+/* Ends every open request with GL_UNAVAILABLE before it returns. Later ones end the same way. */
+void gl_engine_stop(gl_engine *engine);
+/* Whether it has ended for want of workers. */
+bool gl_engine_has_failed(const gl_engine *engine);
+/* Stops it first. Accepts NULL. */
+void gl_engine_destroy(gl_engine *engine);
+
+#endif

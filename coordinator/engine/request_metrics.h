@@ -1,0 +1,52 @@
+/* request_metrics.h: counts and times requests, from the updates that they get.
+ * Threads: as the scheduler's. */
+#ifndef GL_METER_H
+#define GL_METER_H
+#include "coordinator/scheduler/sequence.h"
+
+typedef enum {
+    /* In seconds. The first two are seen as tokens come, and all others when a request succeeds. */
+    GL_TO_FIRST_TOKEN,
+    GL_BETWEEN_TOKENS,
+    GL_PER_OUTPUT_TOKEN,
+    GL_END_TO_END,
+    GL_IN_QUEUE,
+    GL_IN_PREFILL,
+    GL_IN_DECODE,
+    GL_IN_INFERENCE,
+    /* In tokens. */
+    GL_PROMPT_LENGTH,
+    GL_OUTPUT_LENGTH,
+    GL_MEASURE_COUNT
+} gl_measure;
+
+enum { GL_MOST_BUCKETS = 26, GL_STATUS_CODES = 17 };
+
+/* The upper bound of each bucket. The last is INFINITY. */
+const double *gl_bucket_bounds(gl_measure measure);
+
+typedef struct {
+    uint64_t counts[GL_MOST_BUCKETS]; /* each value is in one */
+    double sum;
+} gl_histogram;
+
+typedef struct gl_readings {
+    gl_histogram histograms[GL_MEASURE_COUNT];
+    uint64_t prompt_tokens, cached_tokens; /* of the prompts that have been computed */
+    uint64_t generated_tokens;
+    uint64_t successes[GL_FINISH_ERROR]; /* by gl_finish */
+    uint64_t failures[GL_STATUS_CODES];  /* see gl_engine_count_failures */
+} gl_readings;
+
+/* It starts zeroed. */
+typedef struct {
+    /* The engine sets this once a turn, which spares each token a reading of the clock. */
+    double now;
+    gl_readings readings;
+} gl_meter;
+
+/* Has the updates of a request that arrives now pass through the meter, up to the one that ends it.
+ * Any thread may call it. */
+void gl_meter_watch(gl_meter *meter, gl_submission *submission);
+
+#endif

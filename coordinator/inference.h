@@ -1,8 +1,0 @@
-/* inference.h: the service gramline.v1.Inference. */
-#ifndef GL_COORDINATOR_INFERENCE_H
-#define GL_COORDINATOR_INFERENCE_H
-#include "coordinator/service.h"
-
-extern const gl_service gl_inference_service;
-
-#endif

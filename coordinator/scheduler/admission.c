@@ -1,0 +1,169 @@
+/* admission.c: which requests run, and in which lane. */
+#include "base/memory.h"
+#include "coordinator/scheduler/internal.h"
+
+/* In choosing a lane, a running sequence weighs as much as this many prompt tokens. */
+enum { SEQUENCE_WEIGHT = 64 };
+
+/* The sequence that is to give way, in a lane that has any. While bulk calls have most of the lane
+ * it is their youngest, and *surplus is how many they could give up. Otherwise it is the youngest
+ * of all, and *surplus is 0. */
+static gl_sequence *choose_victim(const gl_lane *lane, uint32_t *surplus) {
+    gl_sequence *youngest[2] = {NULL, NULL}, *sequence; /* of all, and of bulk calls */
+    uint32_t bulk = 0;
+    TAILQ_FOREACH(sequence, &lane->running, queue) {
+        bool is_bulk = sequence->submitted.request.share.bulk;
+        bulk += is_bulk;
+        for (int i = 0; i <= is_bulk; i++)
+            if (!youngest[i] || sequence->submitted.number > youngest[i]->submitted.number)
+                youngest[i] = sequence;
+    }
+    uint32_t kept = GL_CEIL_DIV(lane->running_count, 2);
+    *surplus = bulk > kept ? bulk - kept : 0;
+    return youngest[*surplus > 0];
+}
+
+static void give_place(gl_scheduler *scheduler, gl_lane *lane, gl_sequence *sequence) {
+    gl_scheduler_dequeue(scheduler, sequence);
+    gl_lane_admit(lane, sequence);
+    if (sequence->admitted == 0)
+        sequence->admitted = scheduler->now;
+}
+
+static void preempt(gl_scheduler *scheduler, gl_sequence *sequence) {
+    gl_scheduler_requeue(scheduler, sequence);
+    scheduler->status.preemptions++;
+}
+
+/* Any request fits a lane alone and the oldest is never preempted, so every request ends. */
+static void grow_running(gl_scheduler *scheduler, gl_lane *lane) {
+    gl_sequence *sequence = TAILQ_FIRST(&lane->running);
+    while (sequence) {
+        gl_sequence *victim = gl_lane_grow(sequence) ? NULL : choose_victim(lane, &(uint32_t){0});
+        if (!victim || victim == sequence)
+            sequence = TAILQ_NEXT(sequence, queue);
+        if (victim)
+            preempt(scheduler, victim);
+    }
+}
+
+static void add_backlog(const gl_scheduler *scheduler, gl_lane_state *state,
+                        const gl_sequence *sequence) {
+    uint32_t tokens = gl_sequence_unscheduled(sequence);
+    state->backlog_tokens += tokens;
+    state->backlog_cost += gl_chunk_cost(&scheduler->config.attention, sequence->scheduled, tokens);
+}
+
+static void measure_backlog(const gl_scheduler *scheduler, gl_lane_state *state) {
+    gl_sequence *sequence;
+    state->backlog_tokens = 0;
+    state->backlog_cost = 0;
+    TAILQ_FOREACH(sequence, &state->lane.prompting, turn)
+    add_backlog(scheduler, state, sequence);
+}
+
+static bool has_room(const gl_scheduler_config *config, const gl_lane *lane,
+                     const gl_sequence *sequence, uint32_t *reused) {
+    return lane->running_count < config->max_sequences * config->stages &&
+           gl_lane_has_room(lane, sequence, reused);
+}
+
+/* The lane where a sequence would have the least work ahead of it, counting its own; or NULL, and
+ * then *backlogged is whether some lane will take it once it has got through its prompts. */
+static gl_lane_state *choose_lane(gl_scheduler *scheduler, const gl_sequence *sequence,
+                                  bool *backlogged) {
+    const gl_scheduler_config *config = &scheduler->config;
+    gl_lane_state *best = NULL;
+    uint64_t least = UINT64_MAX;
+    *backlogged = false;
+    for (gl_lane_state *state = scheduler->lanes; state < scheduler->lanes + config->lanes;
+         state++) {
+        uint32_t reused;
+        if (!has_room(config, &state->lane, sequence, &reused))
+            continue;
+        uint64_t work = state->backlog_tokens + gl_sequence_goal(sequence) - reused +
+                        (uint64_t)state->lane.running_count * SEQUENCE_WEIGHT;
+        if (state->backlog_tokens >= (uint64_t)config->max_batch_tokens * config->stages) {
+            *backlogged = true;
+        } else if (work < least) {
+            least = work;
+            best = state;
+        }
+    }
+    return best;
+}
+
+/* Returns whether the rest wait only because enough prompts are admitted already. One that was
+ * preempted first hears what its last spans asked. */
+static bool admit_in_turn(gl_scheduler *scheduler) {
+    gl_sequence *sequence;
+    while ((sequence = TAILQ_FIRST(&scheduler->waiting)) && sequence->spans_in_flight == 0) {
+        bool backlogged;
+        gl_lane_state *state = choose_lane(scheduler, sequence, &backlogged);
+        if (!state)
+            return backlogged;
+        scheduler->round = GL_MAX(scheduler->round, sequence->round);
+        give_place(scheduler, &state->lane, sequence);
+        add_backlog(scheduler, state, sequence);
+    }
+    return false;
+}
+
+/* Where bulk calls have the most to give up, or NULL if they have nothing anywhere. */
+static gl_lane_state *choose_bulk_lane(gl_scheduler *scheduler) {
+    gl_lane_state *best = NULL;
+    for (uint32_t i = 0, most = 0, surplus; i < scheduler->config.lanes; i++) {
+        choose_victim(&scheduler->lanes[i].lane, &surplus);
+        if (surplus > most) {
+            most = surplus;
+            best = &scheduler->lanes[i];
+        }
+    }
+    return best;
+}
+
+/* It tries only once: a prompt that still did not fit would otherwise cost as much in every step.
+ */
+static void displace(gl_scheduler *scheduler, gl_lane_state *state, gl_sequence *sequence) {
+    gl_lane *lane = &state->lane;
+    uint32_t reused, surplus;
+    gl_scheduler_end_privilege(scheduler, sequence);
+    for (choose_victim(lane, &surplus);
+         surplus > 0 && !has_room(&scheduler->config, lane, sequence, &reused); surplus--)
+        preempt(scheduler, choose_victim(lane, &(uint32_t){0}));
+    if (has_room(&scheduler->config, lane, sequence, &reused))
+        give_place(scheduler, lane, sequence);
+    measure_backlog(scheduler, state);
+}
+
+/* A small call's turn is near, but a batch of long requests may make no room for minutes.
+ * Returns whether it changed anything. */
+static bool admit_small_calls(gl_scheduler *scheduler) {
+    uint32_t before = scheduler->displacers;
+    for (gl_sequence *next = TAILQ_FIRST(&scheduler->waiting); next && scheduler->displacers > 0;) {
+        gl_sequence *sequence = next;
+        next = TAILQ_NEXT(sequence, queue);
+        if (!sequence->may_displace)
+            continue;
+        gl_lane_state *state = choose_bulk_lane(scheduler);
+        if (!state)
+            break;
+        displace(scheduler, state, sequence);
+    }
+    return scheduler->displacers < before;
+}
+
+bool gl_scheduler_admit(gl_scheduler *scheduler) {
+    bool on_trial = scheduler->has_suspects && gl_scheduler_try_suspects(scheduler);
+    for (uint32_t i = 0; i < scheduler->config.lanes; i++) {
+        gl_lane_state *state = &scheduler->lanes[i];
+        if (state->short_of_pages)
+            grow_running(scheduler, &state->lane);
+        state->short_of_pages = false;
+        measure_backlog(scheduler, state);
+    }
+    if (on_trial)
+        return false;
+    bool backlogged = admit_in_turn(scheduler);
+    return admit_small_calls(scheduler) ? admit_in_turn(scheduler) : backlogged;
+}

@@ -1,0 +1,20 @@
+/* clip_steps.h: the scheduler's steps for a speech model. Lanes share nothing, so each step is one
+ * lane's: whole clips, or one piece of a long one. */
+#ifndef GL_CLIP_STEPS_H
+#define GL_CLIP_STEPS_H
+#include "coordinator/scheduler/clip.h"
+
+/* The step being planned, and what it points at. */
+typedef struct {
+    Gramline__Control__ClipStep message;
+    Gramline__Control__ClipPart parts[GL_MAX_CLIPS], *listed[GL_MAX_CLIPS];
+    ProtobufCBinaryData features[GL_MAX_CLIPS];
+} gl_clip_step;
+
+/* As the calls of scheduler.h. The first returns the clip if it is to wait. */
+gl_sequence *gl_receive_clip(gl_scheduler *scheduler, const gl_submission *submission);
+gl_step_message *gl_plan_clips(gl_scheduler *scheduler);
+gl_status gl_complete_clips(gl_scheduler *scheduler, uint32_t lane, const gl_step_result *result,
+                            gl_error *err);
+
+#endif

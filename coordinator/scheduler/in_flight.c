@@ -1,0 +1,91 @@
+#include "coordinator/scheduler/in_flight.h"
+
+#include <stdlib.h>
+
+#include "base/memory.h"
+
+void gl_lane_steps_init(gl_lane_steps *steps, uint32_t depth, uint32_t max_sequences) {
+    *steps = (gl_lane_steps){.ring = gl_alloc(depth, sizeof *steps->ring),
+                             .depth = depth,
+                             .message = GRAMLINE__CONTROL__LANE__INIT,
+                             .spans = gl_alloc(max_sequences, sizeof *steps->spans),
+                             .samplings = gl_alloc(max_sequences, sizeof *steps->samplings),
+                             .sequences = gl_alloc(max_sequences, sizeof(gl_sequence *))};
+    steps->message.spans = gl_alloc(max_sequences, sizeof(gl_span_message *));
+    for (uint32_t i = 0; i < depth; i++)
+        steps->ring[i].questions = gl_alloc(max_sequences, sizeof(gl_question));
+}
+
+void gl_lane_steps_free(gl_lane_steps *steps) {
+    for (uint32_t i = 0; i < steps->depth; i++)
+        gl_lane_steps_drop_oldest(steps);
+    for (uint32_t i = 0; i < steps->depth; i++)
+        free(steps->ring[i].questions);
+    free(steps->ring);
+    free(steps->message.spans);
+    free(steps->spans);
+    free(steps->samplings);
+    free(steps->sequences);
+}
+
+void gl_lane_steps_begin(gl_lane_steps *steps) {
+    steps->message.n_spans = steps->seen_tokens = steps->rows = 0;
+    steps->decode_cost = steps->prompt_cost = 0;
+}
+
+gl_span_message *gl_lane_steps_add(gl_lane_steps *steps, gl_sequence *sequence, uint32_t most,
+                                   uint32_t history) {
+    size_t index = steps->message.n_spans++;
+    gl_span_message *span = steps->message.spans[index] = &steps->spans[index];
+    gl_sequence_next_span(sequence, most, history, span, &steps->samplings[index]);
+    sequence->spans_in_flight++;
+    steps->sequences[index] = sequence;
+    steps->rows += (uint32_t)span->n_tokens;
+    steps->seen_tokens += span->sampling ? sequence->seen_count + sequence->bias_count : 0;
+    return span;
+}
+
+static int compare_spans(const void *a, const void *b) {
+    const gl_span_message *left = *(gl_span_message *const *)a;
+    const gl_span_message *right = *(gl_span_message *const *)b;
+    if ((left->n_tokens > 1) != (right->n_tokens > 1))
+        return left->n_tokens > 1 ? 1 : -1;
+    if (left->adapter != right->adapter)
+        return left->adapter > right->adapter ? 1 : -1;
+    return (left > right) - (left < right);
+}
+
+static void order_spans(Gramline__Control__Lane *message) {
+    for (size_t i = 1; i < message->n_spans; i++)
+        if (compare_spans(&message->spans[i - 1], &message->spans[i]) > 0) {
+            qsort(message->spans, message->n_spans, sizeof(gl_span_message *), compare_spans);
+            return;
+        }
+}
+
+void gl_lane_steps_end(gl_lane_steps *steps, uint64_t id) {
+    gl_lane_step *step = &steps->ring[id % steps->depth];
+    *step = (gl_lane_step){.questions = step->questions,
+                           .count = (uint32_t)steps->message.n_spans,
+                           .prompt_cost = steps->prompt_cost};
+    steps->planned = id + 1;
+    order_spans(&steps->message);
+    for (uint32_t i = 0; i < step->count; i++) {
+        const gl_span_message *span = steps->message.spans[i];
+        gl_question *question = &step->questions[i];
+        *question = gl_question_of(steps->sequences[span - steps->spans], span);
+        step->entries += question->targets + question->picks;
+        step->tops += question->tops;
+    }
+}
+
+void gl_lane_steps_drop_oldest(gl_lane_steps *steps) {
+    gl_lane_step *step = gl_lane_steps_oldest(steps);
+    for (uint32_t i = 0; i < step->count; i++) {
+        gl_sequence *sequence = step->questions[i].sequence;
+        if (--sequence->spans_in_flight == 0 && sequence->ended)
+            gl_sequence_destroy(sequence);
+    }
+    *step = (gl_lane_step){.questions = step->questions};
+    steps->answered++;
+}

@@ -1,0 +1,286 @@
+#include "coordinator/scheduler/sequence.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "base/memory.h"
+#include "base/random.h"
+#include "kernels/ops.h"
+
+const gl_error gl_nan_error = {GL_INTERNAL,
+                               "the model's output is NaN; its weights may be damaged"};
+
+static uint32_t alternatives(int32_t logprobs) {
+    return logprobs == GL_NO_LOGPROBS ? 0 : (uint32_t)logprobs;
+}
+
+static void note_pick(gl_sequence *sequence, int32_t token) {
+    uint32_t at = 0;
+    for (uint32_t end = sequence->seen_count; at < end;) {
+        uint32_t middle = at + (end - at) / 2;
+        if (sequence->seen[middle] < token)
+            at = middle + 1;
+        else
+            end = middle;
+    }
+    if (at == sequence->seen_count || sequence->seen[at] != token) {
+        size_t later = sequence->seen_count++ - at;
+        memmove(sequence->seen + at + 1, sequence->seen + at, later * sizeof(int32_t));
+        memmove(sequence->seen_generated + at + 1, sequence->seen_generated + at,
+                later * sizeof(uint32_t));
+        sequence->seen[at] = token;
+        sequence->seen_generated[at] = 0;
+    }
+    sequence->seen_generated[at]++;
+}
+
+static int compare_tokens(const void *a, const void *b) {
+    return *(const int32_t *)a - *(const int32_t *)b;
+}
+
+/* Noting a long prompt's tokens one by one would hold up the engine for seconds. */
+static void note_prompt(gl_sequence *sequence) {
+    int32_t *seen = memcpy(sequence->seen, sequence->tokens, sequence->length * sizeof *seen);
+    qsort(seen, sequence->length, sizeof *seen, compare_tokens);
+    for (uint32_t i = 0; i < sequence->length; i++)
+        if (i == 0 || seen[i] != seen[i - 1]) {
+            sequence->seen_generated[sequence->seen_count] = 0;
+            seen[sequence->seen_count++] = seen[i];
+        }
+}
+
+static void choose_biases(gl_sequence *sequence) {
+    const gl_request *request = &sequence->submitted.request;
+    uint32_t generated = sequence->length - request->prompt_length;
+    sequence->bias_count = 0;
+    for (uint32_t i = 0; i < request->logit_rule_count; i++) {
+        gl_logit_rule rule = request->logit_rules[i];
+        sequence->biased_tokens[sequence->bias_count] = rule.token;
+        float bias = generated < rule.forbidden_for ? -INFINITY : rule.bias;
+        sequence->biases[sequence->bias_count] = bias;
+        sequence->bias_count += bias != 0;
+    }
+}
+
+gl_sequence *gl_sequence_create(const gl_submission *submitted, const gl_tokenizer *tokenizer) {
+    gl_sequence *sequence = gl_alloc(1, sizeof *sequence);
+    sequence->submitted = *submitted;
+    gl_request *request = &sequence->submitted.request;
+    size_t longest = (size_t)request->prompt_length + request->max_tokens;
+    request->prompt = gl_resize(request->prompt, longest, sizeof *request->prompt);
+    sequence->tokens = request->prompt;
+    sequence->length = request->prompt_length;
+    sequence->text = gl_text_stream_create(tokenizer, request->stop, request->stop_count);
+    gl_text_stream_configure(sequence->text, request->keeps_special_tokens, request->min_tokens);
+    if (request->logit_rule_count > 0) {
+        sequence->biased_tokens = gl_alloc(request->logit_rule_count, sizeof(int32_t));
+        sequence->biases = gl_alloc(request->logit_rule_count, sizeof(float));
+        choose_biases(sequence);
+    }
+
+    const gl_sampling_params *params = &request->sampling;
+    bool prompt_counts = params->repetition_penalty != 1;
+    if (prompt_counts || params->presence_penalty != 0 || params->frequency_penalty != 0) {
+        sequence->seen = gl_resize(NULL, longest, sizeof *sequence->seen);
+        sequence->seen_generated = gl_resize(NULL, longest, sizeof *sequence->seen_generated);
+        if (prompt_counts)
+            note_prompt(sequence);
+    }
+    return sequence;
+}
+
+void gl_sequence_destroy(gl_sequence *sequence) {
+    gl_request_clear(&sequence->submitted.request);
+    gl_text_stream_destroy(sequence->text);
+    free(sequence->seen);
+    free(sequence->seen_generated);
+    free(sequence->biased_tokens);
+    free(sequence->biases);
+    free(sequence->heard);
+    free(sequence->pages);
+    free(sequence);
+}
+
+/* The positions whose next token is the prompt's, and is to be scored. */
+static uint32_t scored_positions(const gl_sequence *sequence) {
+    const gl_request *request = &sequence->submitted.request;
+    return request->prompt_logprobs == GL_NO_LOGPROBS ? 0 : request->prompt_length - 1;
+}
+
+uint32_t gl_sequence_goal(const gl_sequence *sequence) {
+    return sequence->submitted.request.max_tokens ? sequence->length : scored_positions(sequence);
+}
+
+uint32_t gl_sequence_reusable(const gl_sequence *sequence) {
+    return sequence->reached < scored_positions(sequence) ? sequence->reached
+                                                          : gl_sequence_goal(sequence) - 1;
+}
+
+static void describe_pick(const gl_sequence *sequence, gl_sampling_message *sampling) {
+    const gl_request *request = &sequence->submitted.request;
+    *sampling = (gl_sampling_message)GRAMLINE__CONTROL__SAMPLING__INIT;
+    sampling->random = (uint32_t)(gl_random(request->seed, sequence->length) >> 32);
+    sampling->temperature = request->sampling.temperature;
+    sampling->top_p = request->sampling.top_p;
+    sampling->min_p = request->sampling.min_p;
+    sampling->top_k = request->sampling.top_k;
+    sampling->repetition_penalty = request->sampling.repetition_penalty;
+    sampling->presence_penalty = request->sampling.presence_penalty;
+    sampling->frequency_penalty = request->sampling.frequency_penalty;
+    sampling->n_seen_tokens = sampling->n_seen_generated = sequence->seen_count;
+    sampling->seen_tokens = sequence->seen;
+    sampling->seen_generated = sequence->seen_generated;
+    sampling->n_biased_tokens = sampling->n_biases = sequence->bias_count;
+    sampling->biased_tokens = sequence->biased_tokens;
+    sampling->biases = sequence->biases;
+    sampling->top_logprobs = alternatives(request->logprobs);
+}
+
+void gl_sequence_show(const gl_sequence *sequence, uint32_t first, uint32_t end, uint32_t history,
+                      gl_span_message *span) {
+    *span = (gl_span_message)GRAMLINE__CONTROL__SPAN__INIT;
+    span->first_position = first;
+    span->n_tokens = end - first;
+    span->tokens = sequence->tokens + first;
+    span->n_history = GL_MIN(history, first);
+    span->history = span->tokens - span->n_history;
+}
+
+void gl_sequence_next_span(gl_sequence *sequence, uint32_t most, uint32_t history,
+                           gl_span_message *span, gl_sampling_message *sampling) {
+    const gl_request *request = &sequence->submitted.request;
+    uint32_t first = sequence->scheduled;
+    uint32_t end = GL_MIN(first + most, gl_sequence_goal(sequence));
+    bool scoring = sequence->reached < scored_positions(sequence);
+    /* Targets start with their span, so a recomputation stops where the new ones begin. */
+    if (scoring && first < sequence->reached)
+        end = GL_MIN(end, sequence->reached);
+    gl_sequence_show(sequence, first, end, history, span);
+    if (scoring && first == sequence->reached) {
+        span->n_targets = GL_MIN(end, scored_positions(sequence)) - first;
+        span->targets = sequence->tokens + first + 1;
+        span->target_top_logprobs = alternatives(request->prompt_logprobs);
+    }
+    span->n_pages = GL_CEIL_DIV(end, GL_PAGE_TOKENS);
+    span->pages = sequence->pages;
+    span->state_slot = sequence->state_slot;
+    span->adapter = request->adapter;
+    if (end == sequence->length) {
+        describe_pick(sequence, sampling);
+        span->sampling = sampling;
+    }
+    sequence->scheduled = end;
+    sequence->reached = GL_MAX(sequence->reached, end);
+}
+
+gl_question gl_question_of(gl_sequence *sequence, const gl_span_message *span) {
+    uint32_t targets = (uint32_t)span->n_targets;
+    return (gl_question){.sequence = sequence,
+                         .first = span->first_position,
+                         .end = span->first_position + (uint32_t)span->n_tokens,
+                         .targets = targets,
+                         .tops = targets * span->target_top_logprobs +
+                                 (span->sampling ? span->sampling->top_logprobs : 0),
+                         .picks = span->sampling != NULL,
+                         .completes = span->sampling || gl_sequence_unscheduled(sequence) == 0};
+}
+
+static void report(const gl_sequence *sequence, gl_update update) {
+    update.prompt_tokens = sequence->submitted.request.prompt_length;
+    update.completion_tokens = sequence->length - update.prompt_tokens;
+    update.cached_tokens = sequence->cached_tokens;
+    update.admitted = sequence->admitted;
+    if (!update.text.bytes)
+        update.text.bytes = "";
+    sequence->submitted.on_update(sequence->submitted.context, &update);
+}
+
+void gl_sequence_end(gl_sequence *sequence, gl_finish finish, const gl_error *error) {
+    sequence->ended = true;
+    report(sequence, (gl_update){.text = gl_text_stream_finish(sequence->text),
+                                 .finish = finish,
+                                 .error = error});
+}
+
+static gl_scored_token read_answer(gl_answers *answers, int32_t logprobs) {
+    const gl_step_result *result = answers->result;
+    gl_scored_token scored = {.token = result->tokens[answers->entry],
+                              .logprob = result->logprobs[answers->entry],
+                              .top_count = alternatives(logprobs)};
+    if (scored.top_count) {
+        scored.top_tokens = result->top_tokens + answers->top;
+        scored.top_logprobs = result->top_logprobs + answers->top;
+    }
+    answers->entry++;
+    answers->top += scored.top_count;
+    return scored;
+}
+
+static void report_prompt(const gl_sequence *sequence, uint32_t count, gl_answers *answers) {
+    gl_scored_token *scored = gl_alloc(count, sizeof *scored);
+    for (uint32_t i = 0; i < count; i++)
+        scored[i] = read_answer(answers, sequence->submitted.request.prompt_logprobs);
+    report(sequence, (gl_update){.prompt = scored, .prompt_count = count});
+    free(scored);
+}
+
+static bool is_stop_token(const gl_request *request, int32_t token) {
+    for (uint32_t i = 0; i < request->stop_token_count; i++)
+        if (request->stop_tokens[i] == token)
+            return true;
+    return false;
+}
+
+static void append_pick(gl_sequence *sequence, gl_answers *answers) {
+    const gl_request *request = &sequence->submitted.request;
+    gl_scored_token pick = read_answer(answers, request->logprobs);
+    sequence->tokens[sequence->length++] = pick.token;
+    if (sequence->seen)
+        note_pick(sequence, pick.token);
+    if (sequence->bias_count > 0)
+        choose_biases(sequence);
+
+    gl_update update = {.generated = &pick};
+    bool stop_token = is_stop_token(request, pick.token);
+    if (!stop_token)
+        update.text = gl_text_stream_push(sequence->text, pick.token);
+    report(sequence, update);
+    if (stop_token || gl_text_stream_stopped(sequence->text))
+        gl_sequence_end(sequence, GL_FINISH_STOP, NULL);
+    else if (sequence->length == request->prompt_length + request->max_tokens)
+        gl_sequence_end(sequence, GL_FINISH_LENGTH, NULL);
+}
+
+static void prefetch_bytes(const void *from, size_t size) {
+    enum { CACHE_LINE = 64 };
+    for (size_t at = 0; at < size; at += CACHE_LINE)
+        __builtin_prefetch((const char *)from + at);
+}
+
+void gl_questions_prefetch(const gl_question *questions, size_t left) {
+    enum { NEAR = 4, FAR = 8, MOST_PAGES = 128 };
+    if (left > FAR)
+        prefetch_bytes(questions[FAR].sequence, sizeof(gl_sequence));
+    if (left > NEAR) {
+        const gl_sequence *near = questions[NEAR].sequence;
+        __builtin_prefetch(near->tokens + near->length);
+        __builtin_prefetch(near->submitted.context);
+        __builtin_prefetch(near->text);
+        prefetch_bytes(near->pages, GL_MIN(near->page_count, MOST_PAGES) * sizeof *near->pages);
+    }
+}
+
+void gl_sequence_answer(const gl_question *question, gl_answers answers) {
+    gl_sequence *sequence = question->sequence;
+    for (uint32_t i = 0; i < question->targets + question->picks; i++)
+        if (isnan(answers.result->logprobs[answers.entry + i])) {
+            gl_sequence_end(sequence, GL_FINISH_ERROR, &gl_nan_error);
+            return;
+        }
+    if (question->targets)
+        report_prompt(sequence, question->targets, &answers);
+    if (question->picks)
+        append_pick(sequence, &answers);
+    else if (question->completes)
+        gl_sequence_end(sequence, GL_FINISH_LENGTH, NULL);
+}

@@ -1,0 +1,115 @@
+#include "coordinator/scheduler/state_slots.h"
+
+#include <assert.h>
+#include <stdlib.h>
+
+#include "base/memory.h"
+#include "kernels/ops.h"
+
+typedef Gramline__Control__StateCopy copy_message;
+typedef Gramline__Control__Snapshot snapshot_message;
+
+/* Slots are kept as pages are: a snapshot is the page of these tokens that follows its prefix. */
+static const int32_t NO_TOKENS[GL_PAGE_TOKENS];
+
+struct gl_states {
+    gl_pages *slots;
+
+    /* Of the step being planned. It holds the slot of each snapshot, so those are few. */
+    snapshot_message *snapshots, **snapshot_list;
+    copy_message *copies, **copy_list;
+    size_t snapshot_count, copy_count, copy_capacity;
+};
+
+gl_states *gl_states_create(uint32_t slots) {
+    gl_states *pool = gl_alloc(1, sizeof *pool);
+    pool->slots = gl_pages_create(slots);
+    pool->snapshots = gl_alloc(slots, sizeof *pool->snapshots);
+    pool->snapshot_list = gl_alloc(slots, sizeof(snapshot_message *));
+    for (uint32_t i = 0; i < slots; i++)
+        gramline__control__snapshot__init(pool->snapshot_list[i] = &pool->snapshots[i]);
+    return pool;
+}
+
+void gl_states_destroy(gl_states *pool) {
+    if (!pool)
+        return;
+    gl_pages_destroy(pool->slots);
+    free(pool->snapshots);
+    free(pool->snapshot_list);
+    free(pool->copies);
+    free(pool->copy_list);
+    free(pool);
+}
+
+gl_page_counts gl_states_count(const gl_states *pool) {
+    return gl_pages_count(pool->slots);
+}
+
+int32_t gl_states_find(const gl_states *pool, gl_prefix prefix) {
+    return gl_pages_find(pool->slots, &prefix, NO_TOKENS);
+}
+
+bool gl_states_is_pending(const gl_states *pool, int32_t snapshot) {
+    return gl_pages_is_used(pool->slots, snapshot);
+}
+
+void gl_states_restore(gl_states *pool, int32_t snapshot, int32_t slot) {
+    assert(!gl_states_is_pending(pool, snapshot));
+    gl_pages_touch(pool->slots, snapshot);
+    if (pool->copy_count == pool->copy_capacity) {
+        pool->copy_capacity = 2 * pool->copy_capacity + 1;
+        pool->copies = gl_resize(pool->copies, pool->copy_capacity, sizeof *pool->copies);
+        pool->copy_list = gl_resize(pool->copy_list, pool->copy_capacity, sizeof(copy_message *));
+    }
+    copy_message *copy = &pool->copies[pool->copy_count++];
+    gramline__control__state_copy__init(copy);
+    copy->from = (uint32_t)snapshot;
+    copy->to = (uint32_t)slot;
+}
+
+int32_t gl_states_take(gl_states *pool, int32_t snapshot) {
+    if (snapshot != GL_NO_SLOT)
+        gl_pages_touch(pool->slots, snapshot);
+    int32_t slot = gl_pages_take(pool->slots);
+    assert(slot != GL_NO_SLOT);
+    if (snapshot != GL_NO_SLOT && snapshot != slot)
+        gl_states_restore(pool, snapshot, slot);
+    return slot;
+}
+
+void gl_states_release(gl_states *pool, int32_t slot) {
+    gl_pages_release(pool->slots, slot);
+}
+
+bool gl_states_keep(gl_states *pool, gl_prefix prefix, bool evict, Gramline__Control__Span *span,
+                    uint32_t tokens) {
+    gl_page_counts counts = gl_states_count(pool);
+    if (counts.free + (evict ? counts.cached : 0) == 0 ||
+        gl_states_find(pool, prefix) != GL_NO_SLOT)
+        return false;
+    int32_t slot = gl_pages_take(pool->slots);
+    gl_pages_publish(pool->slots, slot, &prefix, NO_TOKENS);
+    if (span->n_snapshots++ == 0)
+        span->snapshots = pool->snapshot_list + pool->snapshot_count;
+    snapshot_message *snapshot = &pool->snapshots[pool->snapshot_count++];
+    snapshot->tokens = tokens;
+    snapshot->slot = (uint32_t)slot;
+    return true;
+}
+
+void gl_states_forget(gl_states *pool, gl_prefix prefix) {
+    int32_t snapshot = gl_states_find(pool, prefix);
+    if (snapshot != GL_NO_SLOT && !gl_states_is_pending(pool, snapshot))
+        gl_pages_forget(pool->slots, snapshot);
+}
+
+void gl_states_end_step(gl_states *pool, Gramline__Control__Lane *message) {
+    for (size_t i = 0; i < pool->snapshot_count; i++)
+        gl_pages_release(pool->slots, (int32_t)pool->snapshots[i].slot);
+    for (size_t i = 0; i < pool->copy_count; i++)
+        pool->copy_list[i] = &pool->copies[i];
+    message->state_copies = pool->copy_list;
+    message->n_state_copies = pool->copy_count;
+    pool->snapshot_count = pool->copy_count = 0;
+}

@@ -1,0 +1,185 @@
+#include "coordinator/server/inference.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/memory.h"
+#include "coordinator/api/call.h"
+#include "coordinator/api/clip_call.h"
+#include "coordinator/cluster/cluster.h"
+#include "coordinator/text/chat_template.h"
+#include "kernels/ops.h"
+
+static void interrupt(void *generation) {
+    gl_generation_interrupt(generation);
+}
+
+static gl_status check_fingerprint(const gl_api_batch *batch, const char *own, gl_error *err) {
+    if (!*batch->system_fingerprint || strcmp(batch->system_fingerprint, own) == 0)
+        return GL_OK;
+    return gl_fail(err, GL_FAILED_PRECONDITION,
+                   "the call is for another model: this server's system_fingerprint is %s", own);
+}
+
+/* Packed messages, end to end, unpack as one. */
+static void append_fingerprint(gl_text_buffer *response, const gl_identity *identity) {
+    gl_api_response tail = GRAMLINE__V1__GENERATE_RESPONSE__INIT;
+    tail.system_fingerprint = (char *)identity->fingerprint;
+    uint8_t packed[sizeof identity->fingerprint + 2];
+    gl_text_append(response,
+                   (gl_text){(char *)packed, protobuf_c_message_pack(&tail.base, packed)});
+}
+
+static gl_status generate(gl_rpc_call *call, const gl_inference *service, gl_error *err) {
+    void *batch;
+    GL_TRY(gl_rpc_read_one(call, &gramline__v1__generate_request__descriptor, &batch, err));
+    const gl_identity *identity = service->rules.engine->identity;
+    if (check_fingerprint(batch, identity->fingerprint, err) != GL_OK) {
+        gl_message_free(batch);
+        return err->status;
+    }
+    gl_generation *generation =
+        gl_generation_create(service->engine, &service->rules, batch, gl_rpc_call_deadline(call));
+    gl_rpc_on_cancel(call, interrupt, generation);
+    /* A client that waits for the headers before its next call keeps its requests in order. */
+    gl_generation_admit(generation);
+    gl_rpc_acknowledge(call);
+    for (gl_text_buffer response; (response = gl_generation_read_packed(generation)).bytes;) {
+        append_fingerprint(&response, identity);
+        if (gl_rpc_write_packed(call, response.bytes, response.size, err) != GL_OK)
+            gl_generation_interrupt(generation);
+        free(response.bytes);
+    }
+    gl_rpc_on_cancel(call, NULL, NULL);
+    gl_status status = gl_generation_finish(generation, err);
+    gl_message_free(batch);
+    return status;
+}
+
+typedef struct {
+    Gramline__V1__Worker message;
+    uint32_t layers[2];
+} worker_row;
+
+static Gramline__V1__Worker *describe_worker(const gl_worker_info *worker, worker_row *row) {
+    *row = (worker_row){GRAMLINE__V1__WORKER__INIT, {worker->first_layer, worker->end_layer}};
+    Gramline__V1__Worker *message = &row->message;
+    message->rank = worker->rank;
+    message->stage = worker->stage;
+    message->lane = worker->lane;
+    message->n_layers = GL_COUNT(row->layers);
+    message->layers = row->layers;
+    message->experts = worker->experts;
+    message->table_rows = worker->table_rows;
+    message->bytes = worker->bytes;
+    message->pid = worker->pid;
+    message->host = (char *)worker->host;
+    message->device = (char *)worker->device;
+    return message;
+}
+
+static Gramline__V1__Quota describe_quota(const gl_quota *quota) {
+    Gramline__V1__Quota message = GRAMLINE__V1__QUOTA__INIT;
+    message.total = quota->most;
+    message.used = quota->used;
+    return message;
+}
+
+static char *name_phase(gl_engine_phase phase) {
+    return phase == GL_ENGINE_SERVING      ? "serving"
+           : phase == GL_ENGINE_RECOVERING ? "recovering"
+                                           : "draining";
+}
+
+static gl_status get_status(gl_rpc_call *call, const gl_inference *service, gl_error *err) {
+    GL_TRY(gl_rpc_skip_one(call, &gramline__v1__get_status_request__descriptor, err));
+    gl_engine_status now = gl_engine_get_status(service->engine);
+    Gramline__V1__Queue queue = GRAMLINE__V1__QUEUE__INIT;
+    queue.waiting = now.waiting;
+    queue.running = now.running;
+    Gramline__V1__Pages pages = GRAMLINE__V1__PAGES__INIT;
+    pages.total = now.total_pages;
+    pages.used = now.used_pages;
+    pages.cached = now.cached_pages;
+    pages.free = now.free_pages;
+    pages.tokens_per_page = GL_PAGE_TOKENS;
+    Gramline__V1__States states = GRAMLINE__V1__STATES__INIT;
+    states.total = now.total_states;
+    states.used = now.used_states;
+    states.cached = now.cached_states;
+    states.free = now.free_states;
+    Gramline__V1__Counters counters = GRAMLINE__V1__COUNTERS__INIT;
+    counters.prompt_tokens = now.prompt_tokens;
+    counters.completion_tokens = now.completion_tokens;
+    counters.cached_tokens = now.cached_tokens;
+    counters.preemptions = now.preemptions;
+    counters.restarts = now.restarts;
+    Gramline__V1__Quota places = describe_quota(service->rules.queue);
+    Gramline__V1__Quota memory = describe_quota(service->rules.memory);
+
+    gl_cluster *cluster = gl_engine_hold_cluster(service->engine);
+    Gramline__V1__Status reply = GRAMLINE__V1__STATUS__INIT;
+    reply.queue = &queue;
+    reply.pages = &pages;
+    reply.states = &states;
+    reply.state = name_phase(gl_engine_get_phase(service->engine));
+    reply.system_fingerprint = (char *)service->rules.engine->identity->fingerprint;
+    reply.counters = &counters;
+    reply.places = &places;
+    reply.memory = &memory;
+    reply.n_workers = cluster->worker_count;
+    reply.workers = gl_alloc(reply.n_workers, sizeof(Gramline__V1__Worker *));
+    worker_row *rows = gl_alloc(reply.n_workers, sizeof *rows);
+    for (size_t i = 0; i < reply.n_workers; i++)
+        reply.workers[i] = describe_worker(&cluster->workers[i], &rows[i]);
+    gl_status status = gl_rpc_write(call, &reply.base, err);
+    free(rows);
+    free(reply.workers);
+    gl_cluster_release(cluster);
+    return status;
+}
+
+static gl_status get_model_info(gl_rpc_call *call, const gl_inference *service, gl_error *err) {
+    void *request;
+    GL_TRY(gl_rpc_read_one(call, &gramline__v1__get_model_info_request__descriptor, &request, err));
+    bool with_tokens = ((Gramline__V1__GetModelInfoRequest *)request)->with_tokens;
+    gl_message_free(request);
+    const gl_engine_info *engine = service->rules.engine;
+    Gramline__V1__ModelInfo reply = GRAMLINE__V1__MODEL_INFO__INIT;
+    reply.path = (char *)engine->model->path;
+    reply.name = (char *)engine->name;
+    reply.system_fingerprint = (char *)engine->identity->fingerprint;
+    reply.identity = engine->identity->parts;
+    reply.architecture = (char *)engine->model->architecture;
+    reply.version = GL_VERSION;
+    reply.vocab_size = engine->model->vocab;
+    reply.max_context = GL_MIN(engine->max_context, engine->kv_tokens);
+    reply.max_audio_seconds = (float)gl_longest_recording(engine);
+    reply.has_tokenizer = engine->tokenizer != NULL;
+    if (engine->tokenizer)
+        reply.chat_config = (char *)gl_chat_config(gl_tokenizer_chat(engine->tokenizer));
+    int32_t ends[GL_MAX_END_IDS];
+    reply.n_eos_token_ids = gl_end_of_text_ids(engine, ends);
+    reply.eos_token_ids = ends;
+    reply.n_adapters = engine->model->adapters;
+    reply.adapters = (char **)engine->model->adapter_names;
+    reply.defaults = (gl_api_request *)&service->rules.defaults;
+    reply.n_tokens = with_tokens && engine->tokenizer ? engine->model->vocab : 0;
+    reply.tokens = gl_alloc(reply.n_tokens, sizeof *reply.tokens);
+    for (size_t id = 0; id < reply.n_tokens; id++) {
+        gl_text token = gl_tokenizer_token(engine->tokenizer, (int32_t)id);
+        reply.tokens[id] = (ProtobufCBinaryData){token.size, (uint8_t *)token.bytes};
+    }
+    gl_status status = gl_rpc_write(call, &reply.base, err);
+    free(reply.tokens);
+    return status;
+}
+
+static const gl_method methods[] = {
+    {"Generate", .handle = generate},
+    {"GetStatus", .handle = get_status, .while_draining = true},
+    {"GetModelInfo", .handle = get_model_info, .while_draining = true},
+    {0},
+};
+
+const gl_service gl_inference_service = {GL_INFERENCE_SERVICE, methods};

@@ -1,0 +1,9 @@
+/* prometheus.h: an engine's figures in Prometheus's text format. */
+#ifndef GL_METRICS_PAGE_H
+#define GL_METRICS_PAGE_H
+#include "coordinator/engine/engine.h"
+
+/* `engine` is NULL while the model loads. Any thread may call it. The caller frees the page. */
+char *gl_metrics_page(const char *model_name, bool ready, gl_engine *engine);
+
+#endif

@@ -1,0 +1,8 @@
+/* riva.h: the service nvidia.riva.asr.RivaSpeechRecognition, without its streaming call. */
+#ifndef GL_RIVA_H
+#define GL_RIVA_H
+#include "coordinator/server/service.h"
+
+extern const gl_service gl_riva_service;
+
+#endif

@@ -1,0 +1,269 @@
+#include "coordinator/text/chat_template.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <utf8proc.h>
+
+#include "base/json.h"
+#include "base/memory.h"
+#include "coordinator/text/jinja/template.h"
+#include "coordinator/text/tokenizer/files.h"
+
+enum { MAX_KWARGS_BYTES = 1 << 20, LEAST_WORK = 8 << 20, WORK_PER_TOKEN = 4096 };
+
+struct gl_chat {
+    json_t *special_tokens, *unknown_tokens;
+    json_t *templates;
+    json_t *control_tokens; /* the config's list of them, or NULL */
+    gl_text_buffer samples; /* what the template makes of some plain conversations */
+    bool has_whole_sample;
+    char *config;
+    gl_template *template; /* or NULL, and then `fault` says why */
+    gl_error fault;
+};
+
+static void add_special_tokens(gl_chat *chat, json_t *config) {
+    json_t *named = gl_named_tokens(config), *token;
+    const char *name;
+    json_object_foreach(named, name, token) {
+        json_object_set(chat->special_tokens, name, gl_token_content(token));
+    }
+    json_decref(named);
+}
+
+/* Where the files are silent, a model's own tokenizer class may have a default that we lack. */
+static void add_unknown_tokens(gl_chat *chat, const json_t *config) {
+    const char *class = json_string_value(json_object_get(config, "tokenizer_class"));
+    if (class && (strstr(class, "PreTrainedTokenizer") || strcmp(class, "TokenizersBackend") == 0))
+        return;
+    for (size_t i = 0; i < GL_COUNT(gl_standard_tokens); i++)
+        if (!json_object_get(config, gl_standard_tokens[i]))
+            json_array_append_new(chat->unknown_tokens, json_string(gl_standard_tokens[i]));
+}
+
+static gl_status add_template_file(const char *folder, const char *file, const char *name,
+                                   json_t *templates, gl_error *err) {
+    json_t *text;
+    GL_TRY(gl_tokenizer_read_text(folder, file, &text, err));
+    if (text)
+        json_object_set_new(templates, name, text);
+    return GL_OK;
+}
+
+/* Files of their own take the place of all that the config has: one template, or named ones. */
+static gl_status add_templates(const char *folder, json_t *in_config, json_t *templates,
+                               gl_error *err) {
+    GL_TRY(add_template_file(folder, "chat_template.jinja", "default", templates, err));
+    GL_TRY(add_template_file(folder, "additional_chat_templates/tool_use.jinja", "tool_use",
+                             templates, err));
+    if (json_object_size(templates) > 0)
+        return GL_OK;
+    if (json_is_string(in_config))
+        json_object_set(templates, "default", in_config);
+    for (size_t i = 0; i < json_array_size(in_config); i++) {
+        json_t *entry = json_array_get(in_config, i), *text = json_object_get(entry, "template");
+        if (json_is_string(text))
+            json_object_set(templates, json_string_value(json_object_get(entry, "name")), text);
+    }
+    return GL_OK;
+}
+
+static gl_status read_files(gl_chat *chat, const char *folder, json_t *config, gl_error *err) {
+    GL_TRY(gl_tokenizer_read_config(folder, config, err));
+    if (!gl_json_field(config, "chat_template")) /* where older processors saved it */
+        GL_TRY(gl_tokenizer_read_fields(folder, "chat_template.json", config, err));
+    add_special_tokens(chat, config);
+    add_unknown_tokens(chat, config);
+    chat->control_tokens = json_incref(gl_json_field(config, "chat_control_tokens"));
+    GL_TRY(add_templates(folder, json_object_get(config, "chat_template"), chat->templates, err));
+    const json_t *source = json_object_get(chat->templates, "default");
+    if (!source)
+        return gl_fail(err, GL_INVALID_ARGUMENT,
+                       "this model has no chat template, in chat_template.jinja or "
+                       "tokenizer_config.json; give prompt");
+    return gl_template_parse((gl_text){json_string_value(source), json_string_length(source)},
+                             &chat->template, err);
+}
+
+static json_t *own_variables(const gl_chat *chat, bool add_generation_prompt) {
+    json_t *variables = json_pack("{sn sn sb}", "tools", "documents", "add_generation_prompt",
+                                  add_generation_prompt);
+    json_object_update(variables, chat->special_tokens);
+    return variables;
+}
+
+/* The samples show which tokens part the turns, even where a template spells them from pieces.
+ * There are several because a template may refuse a role. */
+static void render_samples(gl_chat *chat) {
+    static const char *const conversations[][5] = {
+        {"user", "assistant", "user"},
+        {"system", "user"},
+        {"user", "assistant", "tool", "assistant", "user"}};
+    json_t *variables = own_variables(chat, false);
+    for (size_t i = 0; i < GL_COUNT(conversations); i++) {
+        gl_template_message messages[GL_COUNT(conversations[i])];
+        gl_template_input input = {variables, .messages = messages, .work_limit = LEAST_WORK};
+        for (size_t turn = 0; turn < GL_COUNT(messages) && conversations[i][turn]; turn++)
+            messages[input.message_count++] = (gl_template_message){
+                .role = gl_text_of_string(conversations[i][turn]), .content = {"x", 1}};
+        gl_traced_text sample = {0};
+        gl_error unused;
+        chat->has_whole_sample |=
+            gl_template_render(chat->template, &input, &sample, &unused) == GL_OK;
+        gl_text_append(&chat->samples, gl_text_of(&sample.text));
+        gl_traced_text_clear(&sample);
+    }
+    json_decref(variables);
+}
+
+gl_chat *gl_chat_load(const char *folder) {
+    gl_chat *chat = gl_alloc(1, sizeof *chat);
+    *chat = (gl_chat){.special_tokens = json_object(),
+                      .unknown_tokens = json_array(),
+                      .templates = json_object()};
+    json_t *config = json_object();
+    if (read_files(chat, folder, config, &chat->fault) == GL_OK)
+        render_samples(chat);
+    json_t *described = json_pack("{sO sO sO}", "templates", chat->templates, "special_tokens",
+                                  chat->special_tokens, "unknown_tokens", chat->unknown_tokens);
+    chat->config = json_dumps(described, 0);
+    json_decref(described);
+    json_decref(config);
+    return chat;
+}
+
+void gl_chat_destroy(gl_chat *chat) {
+    if (!chat)
+        return;
+    gl_template_destroy(chat->template);
+    json_decref(chat->special_tokens);
+    json_decref(chat->unknown_tokens);
+    json_decref(chat->templates);
+    json_decref(chat->control_tokens);
+    free(chat->samples.bytes);
+    free(chat->config);
+    free(chat);
+}
+
+const char *gl_chat_config(const gl_chat *chat) {
+    return chat->config;
+}
+
+static bool contains(gl_text whole, gl_text part) {
+    return whole.size > 0 && memmem(whole.bytes, whole.size, part.bytes, part.size);
+}
+
+static gl_text text_of(const json_t *string) {
+    return (gl_text){json_string_value(string), json_string_length(string)};
+}
+
+static bool is_same(gl_text a, gl_text b) {
+    return a.size == b.size && contains(a, b);
+}
+
+/* Vocabularies also add words, runs of spaces and operators, which any template may happen to hold.
+ */
+static bool looks_like_tag(gl_text token) {
+    bool has_letter = false, has_sign = false;
+    for (size_t at = 0; at < token.size;) {
+        char kind = utf8proc_category_string(gl_text_next(token, &at))[0];
+        has_letter |= kind == 'L';
+        has_sign |= kind == 'P' || kind == 'S';
+    }
+    return has_letter && has_sign;
+}
+
+char gl_chat_text_origins(const gl_chat *chat, gl_text token, bool special) {
+    bool is_tag = looks_like_tag(token);
+    bool parts_turns = (special || is_tag) && contains(gl_text_of(&chat->samples), token);
+    bool controls = special;
+    const char *name;
+    json_t *text;
+    json_object_foreach(chat->special_tokens, name, text) {
+        parts_turns |= is_same(text_of(text), token);
+    }
+    json_object_foreach(chat->templates, name, text) {
+        controls |= is_tag && contains(text_of(text), token);
+    }
+    for (size_t i = 0; i < json_array_size(chat->control_tokens); i++)
+        controls |= is_same(text_of(json_array_get(chat->control_tokens, i)), token);
+    if (parts_turns || (special && !chat->has_whole_sample))
+        return GL_FROM_USER | GL_FROM_ASSISTANT;
+    return controls ? GL_FROM_USER : 0;
+}
+
+static gl_status add_kwargs(ProtobufCBinaryData text, json_t *variables, gl_error *err) {
+    /* apply_chat_template would act on these itself. */
+    static const char *const reserved[] = {"messages", "chat_template", "continue_final_message",
+                                           "tools"};
+    if (text.len == 0)
+        return GL_OK;
+    json_t *kwargs = text.len > MAX_KWARGS_BYTES
+                         ? NULL
+                         : json_loadb((const char *)text.data, text.len, JSON_ALLOW_NUL, NULL);
+    if (json_object_update_new(variables, kwargs) != 0)
+        return gl_fail(err, GL_INVALID_ARGUMENT,
+                       "chat_template_kwargs must be a JSON object of up to %d bytes",
+                       MAX_KWARGS_BYTES);
+    for (size_t i = 0; i < GL_COUNT(reserved); i++)
+        if (gl_json_field(variables, reserved[i]))
+            return gl_fail(err, GL_INVALID_ARGUMENT,
+                           "chat_template_kwargs has %s, which the server does not take; render "
+                           "the template with the Python client",
+                           reserved[i]);
+    return GL_OK;
+}
+
+/* A request may say what bos_token and its like are, and means tokens by that. */
+static void adopt_special_tokens(const gl_chat *chat, json_t *given, json_t *own) {
+    const char *name;
+    json_t *value, *next;
+    json_object_foreach_safe(given, next, name, value) {
+        bool is_token = json_object_get(chat->special_tokens, name);
+        for (size_t i = 0; i < GL_COUNT(gl_standard_tokens); i++)
+            is_token |= strcmp(name, gl_standard_tokens[i]) == 0;
+        if (is_token) {
+            json_object_set(own, name, value);
+            json_object_del(given, name);
+        }
+    }
+}
+
+static gl_template_message *list_messages(const gl_api_request *request) {
+    gl_template_message *list = gl_alloc(request->n_messages, sizeof *list);
+    for (size_t i = 0; i < request->n_messages; i++) {
+        const Gramline__V1__Message *message = request->messages[i];
+        gl_text role = {(const char *)message->role.data, message->role.len};
+        bool is_users = is_same(role, gl_text_of_string("user"));
+        list[i] = (gl_template_message){role,
+                                        {(const char *)message->content.data, message->content.len},
+                                        is_users ? GL_FROM_USER : GL_FROM_ASSISTANT};
+    }
+    return list;
+}
+
+size_t gl_chat_work_limit(size_t context) {
+    return GL_MIN(LEAST_WORK + context * WORK_PER_TOKEN, (size_t)GL_MAX_TEMPLATE_WORK);
+}
+
+gl_status gl_chat_render(const gl_chat *chat, const gl_api_request *request, size_t context,
+                         gl_traced_text *prompt, gl_error *err) {
+    *prompt = (gl_traced_text){0};
+    if (!chat->template) {
+        *err = chat->fault;
+        return err->status;
+    }
+    gl_template_message *messages = list_messages(request);
+    gl_template_input input = {
+        own_variables(chat, true), json_object(),        messages,
+        request->n_messages,       chat->unknown_tokens, gl_chat_work_limit(context)};
+    gl_status status = add_kwargs(request->chat_template_kwargs, input.given, err);
+    if (status == GL_OK) {
+        adopt_special_tokens(chat, input.given, input.own);
+        status = gl_template_render(chat->template, &input, prompt, err);
+    }
+    json_decref(input.own);
+    json_decref(input.given);
+    free(messages);
+    return status;
+}

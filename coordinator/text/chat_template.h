@@ -1,0 +1,33 @@
+/* chat_template.h: a checkpoint's chat template, which turns a conversation into the text of a
+ * prompt. */
+#ifndef GL_CHAT_H
+#define GL_CHAT_H
+#include <stdbool.h>
+
+#include "base/status.h"
+#include "base/text.h"
+#include "proto/inference.h"
+
+/* Threads: it never changes once loaded, so any number of threads may use it at once. */
+typedef struct gl_chat gl_chat;
+
+/* Reads the files that transformers reads. It cannot fail, since a model is of use without chat:
+ * a template that is missing, damaged or not understood fails each rendering, with the cause. */
+gl_chat *gl_chat_load(const char *folder);
+/* Accepts NULL. */
+void gl_chat_destroy(gl_chat *chat);
+
+/* Gives what apply_chat_template does with add_generation_prompt, and who wrote each byte. The
+ * request's fields must have been checked. The caller clears *prompt, after a failure too. */
+gl_status gl_chat_render(const gl_chat *chat, const gl_api_request *request, size_t context,
+                         gl_traced_text *prompt, gl_error *err);
+/* The bytes that a rendering may take for a context of that many tokens. */
+size_t gl_chat_work_limit(size_t context);
+/* The origins in whose text an added token's text stays text. A token that parts turns does so in
+ * all of them. Other control tokens, such as <think>, remain tokens in the turns that a model
+ * wrote. */
+char gl_chat_text_origins(const gl_chat *chat, gl_text token, bool special);
+/* The JSON of ModelInfo.chat_config, from which a client can render the template itself. */
+const char *gl_chat_config(const gl_chat *chat);
+
+#endif

@@ -1,0 +1,216 @@
+#include "coordinator/text/detokenizer.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/memory.h"
+
+/* A Knuth-Morris-Pratt matcher, so that a long stop string costs no more than a short one. */
+typedef struct {
+    char *bytes;
+    size_t size;
+    size_t matched;     /* the longest start of the string that ends the text so far */
+    uint32_t *fallback; /* for each value of `matched`, the next shorter one that also fits */
+    /* A ring with the stream's `total` before each of the last `size` bytes that it was fed. The
+     * bytes of a hidden token are fed to it without being part of the text. */
+    uint32_t *places;
+    size_t next_place;
+} stop_string;
+
+struct gl_text_stream {
+    const gl_tokenizer *tokenizer;
+    stop_string *stops;
+    size_t stop_count;
+    bool stopped, keeps_special_tokens;
+    char partial[4]; /* the start of a character */
+    size_t partial_size;
+    uint32_t total;     /* the bytes of text so far, which may wrap */
+    uint32_t unchecked; /* the tokens that have yet to pass before stop strings count */
+    gl_text_buffer held, piece;
+};
+
+static size_t advance(const stop_string *stop, size_t matched, char byte) {
+    while (matched && stop->bytes[matched] != byte)
+        matched = stop->fallback[matched];
+    return matched + (stop->bytes[matched] == byte);
+}
+
+/* The tables are eight times the string, so a request that only waits goes without. */
+static void make_tables(stop_string *stop) {
+    stop->fallback = gl_alloc(2 * stop->size + 1, sizeof *stop->fallback);
+    stop->places = stop->fallback + stop->size + 1;
+    for (size_t length = 2; length <= stop->size; length++)
+        stop->fallback[length] =
+            (uint32_t)advance(stop, stop->fallback[length - 1], stop->bytes[length - 1]);
+}
+
+/* Returns whether the string is now complete. */
+static bool feed(const gl_text_stream *stream, stop_string *stop, gl_text text) {
+    if (!stop->fallback)
+        make_tables(stop);
+    for (size_t i = 0; i < text.size && stop->matched < stop->size; i++) {
+        stop->places[stop->next_place++] = stream->total;
+        if (stop->next_place == stop->size)
+            stop->next_place = 0;
+        stop->matched = advance(stop, stop->matched, text.bytes[i]);
+        if (stop->matched == stop->size && stream->unchecked > 0)
+            stop->matched = stop->fallback[stop->size];
+    }
+    return stop->matched == stop->size;
+}
+
+/* How much of the end of the text the string has matched. */
+static size_t matched_text(const gl_text_stream *stream, const stop_string *stop) {
+    if (stop->matched == 0)
+        return 0;
+    size_t start = stop->next_place + (stop->next_place < stop->matched ? stop->size : 0);
+    return stream->total - stop->places[start - stop->matched];
+}
+
+gl_text_stream *gl_text_stream_create(const gl_tokenizer *tokenizer, char *const *stops,
+                                      size_t stop_count) {
+    gl_text_stream *stream = gl_alloc(1, sizeof *stream);
+    stream->tokenizer = tokenizer;
+    stream->stops = gl_alloc(stop_count, sizeof *stream->stops);
+    for (size_t i = 0; i < stop_count; i++)
+        if (*stops[i])
+            stream->stops[stream->stop_count++] =
+                (stop_string){.bytes = gl_format("%s", stops[i]), .size = strlen(stops[i])};
+    return stream;
+}
+
+void gl_text_stream_configure(gl_text_stream *stream, bool keeps_special_tokens,
+                              uint32_t min_tokens) {
+    stream->keeps_special_tokens = keeps_special_tokens;
+    stream->unchecked = min_tokens;
+}
+
+void gl_text_stream_destroy(gl_text_stream *stream) {
+    if (!stream)
+        return;
+    for (size_t i = 0; i < stream->stop_count; i++) {
+        free(stream->stops[i].bytes);
+        free(stream->stops[i].fallback);
+    }
+    free(stream->stops);
+    free(stream->held.bytes);
+    free(stream->piece.bytes);
+    free(stream);
+}
+
+static void drop_longest_match(gl_text_stream *stream) {
+    size_t longest = 0;
+    for (stop_string *stop = stream->stops; stop < stream->stops + stream->stop_count; stop++)
+        if (stop->matched == stop->size)
+            longest = GL_MAX(longest, matched_text(stream, stop));
+    stream->held.size -= longest;
+}
+
+static void add_character(gl_text_stream *stream, gl_text character) {
+    stream->partial_size = 0;
+    if (stream->stopped)
+        return;
+    for (size_t i = 0; i < stream->stop_count; i++)
+        stream->stopped |= feed(stream, &stream->stops[i], character);
+    gl_text_append(&stream->held, character);
+    stream->total += (uint32_t)character.size;
+    if (stream->stopped)
+        drop_longest_match(stream);
+}
+
+/* Otherwise a short stop string, such as "end", would match where the reader sees nothing. */
+static void add_hidden_token(gl_text_stream *stream, gl_text token) {
+    if (stream->stopped)
+        return;
+    for (stop_string *stop = stream->stops; stop < stream->stops + stream->stop_count; stop++)
+        if (memmem(stop->bytes, stop->size, token.bytes, token.size))
+            stream->stopped |= feed(stream, stop, token);
+    if (stream->stopped)
+        drop_longest_match(stream);
+}
+
+static void add_replacement(gl_text_stream *stream) {
+    add_character(stream, (gl_text){"\xEF\xBF\xBD", 3});
+}
+
+/* 0 for a byte that starts no character. */
+static size_t character_size(uint8_t first) {
+    if (first < 0x80)
+        return 1;
+    if (first < 0xC2 || first > 0xF4)
+        return 0;
+    return first < 0xE0 ? 2 : first < 0xF0 ? 3 : 4;
+}
+
+/* The second byte's range rules out overlong forms, surrogates and values past U+10FFFF. */
+static bool continues(const gl_text_stream *stream, uint8_t byte) {
+    uint8_t first = stream->partial_size == 1 ? stream->partial[0] : 0;
+    uint8_t low = first == 0xE0 ? 0xA0 : first == 0xF0 ? 0x90 : 0x80;
+    uint8_t high = first == 0xED ? 0x9F : first == 0xF4 ? 0x8F : 0xBF;
+    return byte >= low && byte <= high;
+}
+
+static void add_byte(gl_text_stream *stream, char byte) {
+    if (stream->partial_size && !continues(stream, byte))
+        add_replacement(stream);
+    stream->partial[stream->partial_size++] = byte;
+    size_t size = character_size(stream->partial[0]);
+    if (size == 0)
+        add_replacement(stream);
+    else if (size == stream->partial_size)
+        add_character(stream, (gl_text){stream->partial, size});
+}
+
+static gl_text set_piece(gl_text_stream *stream, gl_text text) {
+    stream->piece.size = 0;
+    gl_text_append(&stream->piece, text);
+    return gl_text_of(&stream->piece);
+}
+
+/* Releases all but the last `kept` bytes. */
+static gl_text release(gl_text_stream *stream, size_t kept) {
+    size_t size = stream->held.size - kept;
+    if (size == 0)
+        return (gl_text){"", 0};
+    gl_text piece = set_piece(stream, (gl_text){stream->held.bytes, size});
+    memmove(stream->held.bytes, stream->held.bytes + size, kept);
+    stream->held.size = kept;
+    return piece;
+}
+
+static bool is_ascii(gl_text text) {
+    uint8_t bits = 0;
+    for (size_t i = 0; i < text.size; i++)
+        bits |= (uint8_t)text.bytes[i];
+    return bits < 0x80;
+}
+
+gl_text gl_text_stream_push(gl_text_stream *stream, int32_t id) {
+    gl_text token = stream->tokenizer ? gl_tokenizer_token(stream->tokenizer, id) : (gl_text){0};
+    if (token.size == 0 && stream->tokenizer) {
+        gl_text special = gl_tokenizer_special_token(stream->tokenizer, id);
+        if (stream->keeps_special_tokens)
+            token = special;
+        else if (special.size > 0)
+            add_hidden_token(stream, special);
+    }
+    if (stream->stop_count + stream->partial_size == 0 && token.size > 0 && is_ascii(token))
+        return set_piece(stream, token);
+    for (size_t i = 0; i < token.size; i++)
+        add_byte(stream, token.bytes[i]);
+    stream->unchecked -= stream->unchecked > 0;
+    size_t kept = 0;
+    for (size_t i = 0; i < stream->stop_count && !stream->stopped; i++)
+        kept = GL_MAX(kept, matched_text(stream, &stream->stops[i]));
+    return release(stream, kept);
+}
+
+bool gl_text_stream_stopped(const gl_text_stream *stream) {
+    return stream->stopped;
+}
+
+gl_text gl_text_stream_finish(gl_text_stream *stream) {
+    if (stream->partial_size)
+        add_replacement(stream);
+    return release(stream, 0);
+}

@@ -1,0 +1,33 @@
+/* detokenizer.h: turns one request's generated tokens into text, a token at a time. */
+#ifndef GL_TEXT_STREAM_H
+#define GL_TEXT_STREAM_H
+#include <stdbool.h>
+
+#include "coordinator/text/tokenizer/tokenizer.h"
+
+/* Every piece is whole UTF-8, and invalid bytes become U+FFFD as they do in Hugging Face. Text that
+ * may begin a stop string is held back. The text ends before the first stop string to be completed.
+ * A special token that adds no text is seen only by the stop strings that hold all of its text.
+ * A piece is followed by a NUL, may contain one, and lasts until the next call on its stream.
+ * Threads: one at a time for each stream. */
+typedef struct gl_text_stream gl_text_stream;
+
+/* Copies `stops`, which are UTF-8; an empty one never matches. The tokenizer must outlive the
+ * stream. With a NULL tokenizer every piece is empty. */
+gl_text_stream *gl_text_stream_create(const gl_tokenizer *tokenizer, char *const *stops,
+                                      size_t stop_count);
+/* Before the first token: whether special tokens add their text, and how many tokens come before
+ * the first that may complete a stop string. */
+void gl_text_stream_configure(gl_text_stream *stream, bool keeps_special_tokens,
+                              uint32_t min_tokens);
+/* Accepts NULL. */
+void gl_text_stream_destroy(gl_text_stream *stream);
+
+/* Adds a token, and returns the text that it releases, which may be empty. */
+gl_text gl_text_stream_push(gl_text_stream *stream, int32_t id);
+/* Whether a stop string has matched. After that every piece is empty. */
+bool gl_text_stream_stopped(const gl_text_stream *stream);
+/* Releases what is still held. Call it when the request ends, for whatever reason. */
+gl_text gl_text_stream_finish(gl_text_stream *stream);
+
+#endif

@@ -1,0 +1,40 @@
+/* template.h: the part of Jinja that chat templates use on plain conversations, set up as
+ * transformers sets it up. The result is Jinja's or an error: whatever is not known is refused. */
+#ifndef GL_TEMPLATE_H
+#define GL_TEMPLATE_H
+#include <jansson.h>
+
+#include "base/status.h"
+#include "base/text.h"
+
+/* Threads: a parsed template never changes, so any number of threads may render it at once. */
+typedef struct gl_template gl_template;
+
+/* Work is counted in bytes, or in steps of about as much time. This much allows several copies of
+ * the longest prompt, or about a second. */
+enum { GL_MAX_TEMPLATE_WORK = 384 << 20 };
+
+typedef struct {
+    gl_text role, content;
+    char origin; /* of the content; the role counts as the template's */
+} gl_template_message;
+
+/* Any pointer may be NULL. */
+typedef struct {
+    json_t *own, *given; /* objects of variables, whose strings are the template's and the user's */
+    const gl_template_message *messages;
+    size_t message_count;
+    const json_t *unsure; /* a list of names. Reading one fails, unless a variable has it. */
+    size_t work_limit;
+} gl_template_input;
+
+/* `source` must be valid UTF-8. On failure *out is NULL. */
+gl_status gl_template_parse(gl_text source, gl_template **out, gl_error *err);
+/* Time and memory are bounded. The caller clears *out, after a failure too. Its `origins` are empty
+ * if the template wrote all of the text. */
+gl_status gl_template_render(const gl_template *template, const gl_template_input *input,
+                             gl_traced_text *out, gl_error *err);
+/* Accepts NULL. */
+void gl_template_destroy(gl_template *template);
+
+#endif

@@ -1,0 +1,44 @@
+/* batch.h: takes a batch file through an engine or a server, and writes its results. */
+#ifndef GL_BATCH_H
+#define GL_BATCH_H
+#include "coordinator/engine/engine.h"
+#include "proto/inference.h"
+#include "proto/rpc/client.h"
+
+typedef struct {
+    const char *input;  /* "-" is standard input */
+    const char *output; /* NULL or "-" is standard output */
+    bool overwrite, resume, retry_failed;
+} gl_batch_files;
+
+/* The rows of an option table that fill `files`. */
+// clang-format off
+#define GL_BATCH_OPTIONS(files, input_required)                                                    \
+    {"--input", "FILE", "requests, one JSON object a line; - is standard input",                   \
+     .required = (input_required), .text = &(files).input},                                        \
+    {"--output", "FILE", "where results go (default: standard output)", .text = &(files).output},  \
+    {"--overwrite", NULL, "replace the --output file if it exists", .flag = &(files).overwrite},   \
+    {"--resume", NULL, "keep the results in the --output file, and do the rest",                   \
+     .flag = &(files).resume},                                                                     \
+    {"--retry-failed", NULL, "with --resume, run every failed line again, as the input has it now",\
+     .flag = &(files).retry_failed}
+// clang-format on
+
+typedef struct gl_batch gl_batch;
+
+/* Call it before loading a model, so that a mistake shows at once. Until the batch runs, an
+ * existing output keeps its contents. The paths must outlive the batch. */
+gl_status gl_batch_open(gl_batch_files files, gl_batch **out, gl_error *err);
+/* Fails if the results that it resumes are of another model. Running it checks that too, so call
+ * this only to spare a long load. */
+gl_status gl_batch_check_model(gl_batch *batch, const gl_identity *identity, gl_error *err);
+/* Removes an output that it created if the batch never ran. Accepts NULL. */
+void gl_batch_close(gl_batch *batch);
+
+/* These show progress on a terminal, log any fault and a summary, and return the exit status.
+ * If the engine ends, or the server stays away, reading stops, and each request that has been read
+ * gets an error. The first stops the engine when it is done. */
+int gl_batch_run(gl_batch *batch, gl_engine *engine, const gl_api_request *defaults);
+int gl_batch_submit(gl_batch *batch, gl_rpc_client *client, uint32_t reconnect_seconds);
+
+#endif

@@ -1,0 +1,49 @@
+/* checksums.h: which model and which request each line of an output answers. Ids cannot tell, since
+ * they default to line numbers. It is the hidden file .NAME.resume.
+ *
+ * Format 2 is the line "gramline resume 2", a line with the parts of the model's identity, and a
+ * gl_ledger_entry for each line of the output. Format 1 is the entries alone, without `recording`.
+ * An entry counts only if its `result` matches, so a torn or stale one is harmless. */
+#ifndef GL_BATCH_LEDGER_H
+#define GL_BATCH_LEDGER_H
+#include <jansson.h>
+#include <stdbool.h>
+#include <stdio.h>
+
+#include "base/status.h"
+#include "base/text.h"
+
+typedef struct {
+    uint32_t request, result; /* checksums */
+    uint64_t recording;       /* a digest of the request's audio file; 0 if none was read */
+} gl_ledger_entry;
+
+/* Zeroed, it keeps nothing. */
+typedef struct {
+    char *path;
+    FILE *file;
+    bool is_format_1;
+    json_t *identity;    /* of the model that the file names; NULL if it names none */
+    off_t first_entry;   /* in the file */
+    uint64_t next_place; /* of the line whose entry is at the file's position, from 1 */
+} gl_ledger;
+
+/* Continues `sum` over more bytes. */
+uint32_t gl_checksum(uint32_t sum, gl_text bytes);
+
+/* `output` must exist. This creates and changes nothing. */
+gl_ledger gl_ledger_open(const char *output);
+/* Reads what an earlier run wrote before the entries. A missing file is no failure. */
+gl_status gl_ledger_read_header(gl_ledger *ledger, gl_error *err);
+/* Reads the entry of the output's next line. Returns whether it counts for `result`. */
+bool gl_ledger_read_entry(gl_ledger *ledger, gl_text result, gl_ledger_entry *entry);
+
+/* Replaces the file by one that has this identity and the first `kept` entries. A batch can do
+ * without a ledger, so these log a failure and go on. */
+void gl_ledger_begin(gl_ledger *ledger, const char *identity, uint64_t kept);
+void gl_ledger_note(gl_ledger *ledger, uint64_t place, gl_ledger_entry entry);
+/* Call it before writing the results that were noted. */
+void gl_ledger_flush(gl_ledger *ledger);
+void gl_ledger_close(gl_ledger *ledger);
+
+#endif

@@ -1,0 +1,76 @@
+/* figures.h: one run in numbers. Requests that failed count in `failed` alone. */
+#ifndef GL_BENCH_FIGURES_H
+#define GL_BENCH_FIGURES_H
+#include "launch/bench/measure/stage_time.h"
+
+typedef struct {
+    size_t count;
+    double median, p99; /* seconds */
+} gl_latency;
+
+/* With no tokens, the run had no such phase. */
+typedef struct {
+    double seconds, tokens;
+    /* Of the limits, counting what the model needs and not what the engine spent; 0 if unknown. */
+    double bandwidth_share, arithmetic_share, limit_share;
+} gl_phase;
+
+typedef struct {
+    gl_interval time;
+    double output_tokens;
+    gl_time_shares *stages; /* NULL if the run had no such window */
+    gl_time_shares mean;
+} gl_window;
+
+typedef struct {
+    uint32_t requests, failed;
+    uint64_t prompt_tokens, cached_tokens, output_tokens; /* prompt tokens include the cached */
+    double audio_seconds;
+    gl_latency first_token, between_tokens, request;
+    /* Only requests that are all sent at once have the first two. Prefill lasts until every one has
+     * a token, and decode from then to the end. `total` has the tokens computed, in and out. */
+    gl_phase prefill, decode, total;
+    /* The load is steady from the end of the first request to the sending of the last. */
+    gl_window whole, steady;
+    double bytes_per_second, flops; /* the limits beside this run, or 0 */
+    uint64_t steps, minor_faults, major_faults, peak_resident_bytes;
+} gl_figures;
+
+/* Sorts the values, of which there are some. It goes by nearest rank, so it is one of them. */
+double gl_percentile(double *values, size_t count, uint32_t percent);
+
+/* All but the limits and the shares of them. */
+gl_figures gl_figures_of(const gl_recording *recording);
+void gl_figures_free(gl_figures *figures);
+
+static inline double gl_phase_rate(gl_phase phase) {
+    return phase.seconds > 0 ? phase.tokens / phase.seconds : 0;
+}
+
+static inline double gl_window_rate(const gl_window *window) {
+    double seconds = window->time.to - window->time.from;
+    return seconds > 0 ? window->output_tokens / seconds : 0;
+}
+
+/* Seconds of audio a second; 0 for text. */
+static inline double gl_times_real_time(const gl_figures *figures) {
+    return figures->total.seconds > 0 ? figures->audio_seconds / figures->total.seconds : 0;
+}
+
+/* What a run is judged by. */
+static inline double gl_throughput(const gl_figures *figures) {
+    return figures->audio_seconds > 0 ? gl_times_real_time(figures)
+                                      : gl_window_rate(&figures->whole);
+}
+
+/* A simulated worker has no process to count them in. */
+static inline bool gl_has_memory_counts(const gl_figures *figures) {
+    return figures->peak_resident_bytes > 0;
+}
+
+/* Where the stages' time is best judged. */
+static inline const gl_window *gl_telling_window(const gl_figures *figures) {
+    return figures->steady.stages ? &figures->steady : &figures->whole;
+}
+
+#endif

@@ -1,0 +1,21 @@
+/* charts.h: a report's pictures, as parts of an SVG. Each starts at `top`. */
+#ifndef GL_BENCH_CHARTS_H
+#define GL_BENCH_CHARTS_H
+#include "launch/bench/report/report.h"
+#include "launch/bench/report/svg.h"
+
+enum { GL_CHART_WIDTH = 960 };
+
+/* Throughput against both latencies: a curve for each layout and each choice of lengths. */
+double gl_curves_height(const gl_bench_report *report);
+void gl_draw_curves(FILE *to, const gl_bench_report *report, double top);
+
+/* Each stage's time over the whole run. */
+double gl_overview_height(const gl_case_result *result);
+void gl_draw_overview(FILE *to, const gl_case_result *result, double top);
+
+/* A few dozen steps from the middle of the run, one by one. */
+double gl_close_up_height(const gl_case_result *result);
+void gl_draw_close_up(FILE *to, const gl_case_result *result, double top);
+
+#endif

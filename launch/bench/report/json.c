@@ -1,0 +1,139 @@
+/* json.c: the report for scripts. A key, once released, keeps its meaning. */
+#include <jansson.h>
+
+#include "launch/bench/report/report.h"
+
+enum { FORMAT = 1 };
+
+/* Zero stands for unknown. */
+static json_t *positive(double number) {
+    return number > 0 ? json_real(number) : json_null();
+}
+
+static json_t *count_or_null(uint32_t count) {
+    return count ? json_integer(count) : json_null();
+}
+
+static json_t *limits_json(double bytes_per_second, double flops) {
+    return flops > 0 ? json_pack("{sf sf}", "bytes_per_second", bytes_per_second, "flops", flops)
+                     : json_null();
+}
+
+static json_t *phase_json(gl_phase phase) {
+    if (phase.tokens <= 0)
+        return json_null();
+    return json_pack("{sf sI sf so so so}", "seconds", phase.seconds, "tokens",
+                     (json_int_t)phase.tokens, "tokens_per_second", gl_phase_rate(phase),
+                     "bandwidth_share", positive(phase.bandwidth_share), "arithmetic_share",
+                     positive(phase.arithmetic_share), "limit_share", positive(phase.limit_share));
+}
+
+static json_t *latency_json(gl_latency latency) {
+    return latency.count ? json_pack("{sf sf}", "median", latency.median, "p99", latency.p99)
+                         : json_null();
+}
+
+static json_t *window_json(const gl_window *window, uint32_t stages) {
+    if (!window->stages)
+        return json_null();
+    json_t *list = json_array();
+    for (uint32_t stage = 0; stage < stages; stage++) {
+        json_t *shares = json_object();
+        for (gl_activity activity = 0; activity < GL_ACTIVITIES; activity++)
+            json_object_set_new(shares, GL_ACTIVITY_NAMES[activity].key,
+                                json_real(window->stages[stage].of[activity]));
+        json_array_append_new(list, shares);
+    }
+    return json_pack("{sf sf sf so}", "seconds", window->time.to - window->time.from,
+                     "output_tokens_per_second", gl_window_rate(window), "busy",
+                     1 - window->mean.of[GL_IDLE], "stages", list);
+}
+
+static json_t *memory_count(const gl_figures *run, uint64_t count) {
+    return gl_has_memory_counts(run) ? json_integer((json_int_t)count) : json_null();
+}
+
+static json_t *run_json(const gl_figures *run, uint32_t stages) {
+    const struct {
+        const char *key;
+        json_t *value;
+    } fields[] = {
+        {"prefill", phase_json(run->prefill)},
+        {"decode", phase_json(run->decode)},
+        {"total", phase_json(run->total)},
+        {"failed", json_integer(run->failed)},
+        {"prompt_tokens", json_integer((json_int_t)run->prompt_tokens)},
+        {"cached_tokens", json_integer((json_int_t)run->cached_tokens)},
+        {"output_tokens", json_integer((json_int_t)run->output_tokens)},
+        {"audio_seconds", positive(run->audio_seconds)},
+        {"times_real_time", positive(gl_times_real_time(run))},
+        {"first_token_seconds", latency_json(run->first_token)},
+        {"between_tokens_seconds", latency_json(run->between_tokens)},
+        {"request_seconds", latency_json(run->request)},
+        {"whole", window_json(&run->whole, stages)},
+        {"steady", window_json(&run->steady, stages)},
+        {"limits", limits_json(run->bytes_per_second, run->flops)},
+        {"steps", json_integer((json_int_t)run->steps)},
+        {"minor_faults", memory_count(run, run->minor_faults)},
+        {"major_faults", memory_count(run, run->major_faults)},
+        {"peak_resident_bytes", memory_count(run, run->peak_resident_bytes)},
+    };
+    json_t *object = json_object();
+    for (size_t i = 0; i < sizeof fields / sizeof *fields; i++)
+        json_object_set_new(object, fields[i].key, fields[i].value);
+    return object;
+}
+
+static json_t *case_json(const gl_series *series, uint32_t layout, uint32_t index) {
+    const gl_case_result *result = &series->cases[index];
+    const gl_bench_case *shape = &result->shape;
+    uint32_t stages = series->deployment->stages;
+    json_t *runs = json_array();
+    for (uint32_t run = 0; run < result->run_count; run++)
+        json_array_append_new(runs, run_json(&result->runs[run], stages));
+    json_t *error = series->predicts_previous
+                        ? json_real(gl_prediction_error(result, &series[-1].cases[index]))
+                        : NULL;
+    return json_pack("{si sb so so so ss? si si so so so* so so so}", "layout", layout, "predicted",
+                     series->predicted, "prompt_tokens", count_or_null(shape->prompt_tokens),
+                     "output_tokens", count_or_null(shape->output_tokens), "audio_seconds",
+                     count_or_null(shape->audio_seconds), "attention", shape->attention, "spread",
+                     shape->spread, "requests", shape->requests, "concurrency",
+                     count_or_null(shape->concurrency), "rate", positive(shape->rate),
+                     "prediction_error", error, "warm_up",
+                     result->warmed ? run_json(&result->warm_up, stages) : json_null(), "warm",
+                     run_json(&result->warm, stages), "runs", runs);
+}
+
+static json_t *layout_json(const gl_series *series) {
+    const gl_deployment *d = series->deployment;
+    gl_peaks peaks = gl_series_peaks(series);
+    json_t *startup = series->startup_seconds > 0
+                          ? json_pack("{sf sf}", "first_token_seconds", series->startup_seconds,
+                                      "copy_seconds", series->copy_seconds)
+                          : json_null();
+    return json_pack(
+        "{sb so? so? so? sb si si si so? si si sI so so}", "predicted", series->predicted, "device",
+        json_string(d->device), "dtype", json_string(d->dtype), "quantize",
+        json_string(d->quantize), "deterministic", d->deterministic, "stages", d->stages, "lanes",
+        d->lanes, "threads", d->threads, "tables", json_string(d->tables), "max_batch_tokens",
+        d->max_batch_tokens, "kv_tokens", d->kv_tokens, "weight_bytes", (json_int_t)d->weight_bytes,
+        "limits", limits_json(peaks.bytes_per_second, peaks.flops), "startup", startup);
+}
+
+void gl_write_json(const gl_bench_report *report, FILE *to) {
+    json_t *layouts = json_array(), *cases = json_array();
+    for (uint32_t s = 0; s < report->series_count; s++) {
+        json_array_append_new(layouts, layout_json(&report->series[s]));
+        for (uint32_t i = 0; i < report->series[s].case_count; i++)
+            json_array_append_new(cases, case_json(&report->series[s], s, i));
+    }
+    json_t *all = json_pack("{si ss so? so?}", "format", FORMAT, "version", GL_VERSION, "model",
+                            json_string(report->model), "input", json_string(report->input));
+    json_object_update(all, json_array_get(layouts, 0));
+    json_object_set_new(all, "layouts", layouts);
+    json_object_set_new(all, "cases", cases);
+    json_dumpf(all, to, JSON_INDENT(2) | JSON_REAL_PRECISION(6));
+    fprintf(to, "\n");
+    json_decref(all);
+}

@@ -1,0 +1,98 @@
+#include "launch/bench/report/report.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/memory.h"
+
+#define LABEL(label, ...) snprintf((label).text, sizeof(label).text, __VA_ARGS__)
+
+void gl_case_result_free(gl_case_result *result) {
+    for (uint32_t run = 0; run < result->run_count; run++)
+        gl_figures_free(&result->runs[run]);
+    gl_figures_free(&result->warm_up);
+    gl_recording_free(&result->recording);
+    free(result->runs);
+}
+
+void gl_bench_report_free(gl_bench_report *report) {
+    for (uint32_t s = 0; s < report->series_count; s++) {
+        gl_series *series = &report->series[s];
+        for (uint32_t i = 0; i < series->case_count; i++)
+            gl_case_result_free(&series->cases[i]);
+        free(series->cases);
+        gl_message_free(series->deployment);
+    }
+    free(report->series);
+    free(report->model);
+}
+
+gl_label gl_series_label(const gl_series *series) {
+    gl_label label;
+    LABEL(label, "%u x %u%s", series->deployment->stages, series->deployment->lanes,
+          series->predicted ? ", predicted" : "");
+    return label;
+}
+
+gl_label gl_deployment_label(const gl_deployment *deployment) {
+    gl_label label;
+    char threads[32] = "";
+    if (!deployment->gpus)
+        snprintf(threads, sizeof threads, ", %u thread%s a worker", deployment->threads,
+                 deployment->threads == 1 ? "" : "s");
+    bool quantized = strcmp(deployment->quantize, "none") != 0;
+    LABEL(label, "%.95s, %.8s%s%.8s, %u x %u (stages x lanes)%s", deployment->device,
+          deployment->dtype, quantized ? " with " : "", quantized ? deployment->quantize : "",
+          deployment->stages, deployment->lanes, threads);
+    return label;
+}
+
+gl_label gl_load_label(const gl_bench_case *shape) {
+    gl_label label;
+    if (shape->rate > 0)
+        LABEL(label, "%g/s", shape->rate);
+    else
+        LABEL(label, "%u at once", shape->concurrency);
+    return label;
+}
+
+gl_label gl_lengths_label(const gl_bench_case *shape) {
+    gl_label label = {"a batch file"};
+    char spread[24] = "";
+    if (shape->spread)
+        snprintf(spread, sizeof spread, " (±%u%%)", shape->spread);
+    if (shape->prompt_tokens)
+        LABEL(label, "%u + %u tokens%s", shape->prompt_tokens, shape->output_tokens, spread);
+    if (shape->audio_seconds)
+        LABEL(label, "%u s%s", shape->audio_seconds, spread);
+    return label;
+}
+
+gl_label gl_case_label(const gl_bench_case *shape) {
+    gl_label label;
+    LABEL(label, "%u request%s of %.64s, %.32s", shape->requests, shape->requests == 1 ? "" : "s",
+          gl_lengths_label(shape).text, gl_load_label(shape).text);
+    return label;
+}
+
+gl_peaks gl_series_peaks(const gl_series *series) {
+    gl_peaks peaks = GRAMLINE__V1__PEAKS__INIT;
+    for (const gl_case_result *result = series->cases; result < series->cases + series->case_count;
+         result++)
+        for (const gl_figures *run = result->runs; run < result->runs + result->run_count; run++) {
+            peaks.bytes_per_second = fmax(peaks.bytes_per_second, run->bytes_per_second);
+            peaks.flops = fmax(peaks.flops, run->flops);
+        }
+    return peaks;
+}
+
+double gl_prediction_error(const gl_case_result *predicted, const gl_case_result *measured) {
+    double *ratios = gl_alloc(predicted->run_count, sizeof *ratios);
+    for (uint32_t run = 0; run < predicted->run_count; run++)
+        ratios[run] =
+            gl_phase_rate(predicted->runs[run].total) / gl_phase_rate(measured->runs[run].total);
+    double median = gl_percentile(ratios, predicted->run_count, 50);
+    free(ratios);
+    return median - 1;
+}

@@ -1,0 +1,73 @@
+/* report.h: all that one `bench` found, and the forms in which it is written. */
+#ifndef GL_BENCH_REPORT_H
+#define GL_BENCH_REPORT_H
+#include <stdio.h>
+
+#include "launch/bench/measure/figures.h"
+#include "launch/bench/measure/workload.h"
+
+/* One load on one layout. */
+typedef struct {
+    gl_bench_case shape;
+    bool warmed;
+    gl_figures warm_up;
+    gl_figures *runs;
+    uint32_t run_count;
+    /* The run of median throughput, but with the median of each phase and the most faults of any.
+     * It points into `runs`. */
+    gl_figures warm;
+    gl_recording recording; /* of that run */
+} gl_case_result;
+
+/* All the loads on one layout, measured or predicted. */
+typedef struct {
+    gl_deployment *deployment;
+    bool predicted;
+    bool predicts_previous; /* it simulates the series before it, run for run */
+    /* Seconds from the start to the first token, and to copy the model's bytes once; or 0. */
+    double startup_seconds, copy_seconds;
+    gl_case_result *cases;
+    uint32_t case_count;
+} gl_series;
+
+typedef struct {
+    char *model;
+    const char *input; /* the batch file, or NULL */
+    gl_series *series;
+    uint32_t series_count;
+} gl_bench_report;
+
+void gl_case_result_free(gl_case_result *result);
+void gl_bench_report_free(gl_bench_report *report);
+
+static inline bool gl_is_speech(const gl_series *series) {
+    return series->cases[0].warm.audio_seconds > 0;
+}
+
+static inline const char *gl_throughput_unit(const gl_series *series) {
+    return gl_is_speech(series) ? "times real time" : "output tokens/s";
+}
+
+typedef struct {
+    char text[200];
+} gl_label;
+
+/* "2 x 4", and "2 x 4, predicted". */
+gl_label gl_series_label(const gl_series *series);
+/* "H100 SXM, bf16, 2 x 4 (stages x lanes)". */
+gl_label gl_deployment_label(const gl_deployment *deployment);
+/* "16 at once", or "2.5/s". */
+gl_label gl_load_label(const gl_bench_case *shape);
+/* "256 + 64 tokens (+-50%)", or "30 s". */
+gl_label gl_lengths_label(const gl_bench_case *shape);
+/* "64 requests of 256 + 64 tokens, 16 at once". */
+gl_label gl_case_label(const gl_bench_case *shape);
+/* The highest limits beside any of its runs. */
+gl_peaks gl_series_peaks(const gl_series *series);
+/* The median over the runs of a prediction's throughput over the measured, less 1. */
+double gl_prediction_error(const gl_case_result *predicted, const gl_case_result *measured);
+
+typedef void gl_report_writer(const gl_bench_report *report, FILE *to);
+gl_report_writer gl_write_table, gl_write_json, gl_write_html, gl_write_svg, gl_write_trace;
+
+#endif

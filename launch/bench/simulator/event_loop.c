@@ -1,0 +1,165 @@
+#include "launch/bench/simulator/event_loop.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "base/memory.h"
+#include "base/random.h"
+#include "launch/job/signals.h"
+
+/* Assumed: a message on the control link, and the coordinator's work for each span of a step. */
+static const double MESSAGE_SECONDS = 50e-6, SPAN_SECONDS = 0.5e-6;
+
+/* A step on its way through the pipeline. */
+typedef struct flight {
+    STAILQ_ENTRY(flight) queue;
+    uint64_t id;
+    double answered;
+    struct {
+        size_t entries, tops;
+    } lanes[];
+} flight;
+
+typedef struct ticket ticket;
+
+typedef struct {
+    gl_scheduler *scheduler;
+    gl_pipeline *pipeline;
+    const gl_request_rules *rules;
+    const gl_workload *workload;
+    gl_recording *recording;
+    double now;
+    uint32_t sent;
+    ticket *tickets;
+    STAILQ_HEAD(, flight) flights;
+} simulation;
+
+struct ticket {
+    simulation *owner;
+};
+
+static void on_update(void *context, const gl_update *update) {
+    simulation *self = ((ticket *)context)->owner;
+    uint32_t request = (uint32_t)((ticket *)context - self->tickets);
+    gl_record_tokens(self->recording, request, update->generated != NULL, self->now);
+    if (update->finish != GL_UNFINISHED)
+        gl_record_end(self->recording, request, update->prompt_tokens, update->cached_tokens,
+                      update->error, self->now);
+}
+
+static void submit(simulation *self, uint32_t index) {
+    self->tickets[index].owner = self;
+    gl_submission submission = {
+        .number = index + 1, .on_update = on_update, .context = &self->tickets[index]};
+    gl_error err;
+    if (gl_request_check(self->rules, self->workload->list.requests[index], &submission.request,
+                         &err) != GL_OK) {
+        gl_record_end(self->recording, index, 0, 0, &err, self->now);
+        return;
+    }
+    gl_request *request = &submission.request;
+    request->stop_token_count = 0;
+    while (request->stop_count > 0)
+        free(request->stop[--request->stop_count]);
+    gl_scheduler_submit(self->scheduler, &submission);
+}
+
+/* Returns when the next request is due. */
+static double submit_due(simulation *self) {
+    for (; self->sent < self->workload->list.count; self->sent++) {
+        double due = gl_workload_due(self->workload, self->sent, self->recording->ended, self->now);
+        if (due > self->now)
+            return due;
+        gl_record_sent(self->recording, self->sent, due);
+        submit(self, self->sent);
+    }
+    return INFINITY;
+}
+
+static void post(simulation *self, const gl_step_message *step) {
+    flight *fresh = gl_alloc(1, sizeof *fresh + step->n_lanes * sizeof *fresh->lanes);
+    fresh->id = step->id;
+    for (size_t lane = 0; lane < step->n_lanes; lane++)
+        for (size_t i = 0; i < step->lanes[lane]->n_spans; i++) {
+            const gl_span_message *span = step->lanes[lane]->spans[i];
+            fresh->lanes[lane].entries += span->n_targets + (span->sampling != NULL);
+            fresh->lanes[lane].tops += span->n_targets * span->target_top_logprobs +
+                                       (span->sampling ? span->sampling->top_logprobs : 0);
+            self->now += SPAN_SECONDS;
+        }
+    fresh->answered =
+        gl_pipeline_run(self->pipeline, step, self->now + MESSAGE_SECONDS, self->recording) +
+        MESSAGE_SECONDS;
+    STAILQ_INSERT_TAIL(&self->flights, fresh, queue);
+}
+
+static gl_status answer_lane(simulation *self, const flight *step, uint32_t lane, gl_error *err) {
+    gl_step_result result = GRAMLINE__CONTROL__STEP_RESULT__INIT;
+    result.id = step->id;
+    result.n_tokens = result.n_logprobs = step->lanes[lane].entries;
+    result.n_top_tokens = result.n_top_logprobs = step->lanes[lane].tops;
+    size_t most = GL_MAX(result.n_tokens, result.n_top_tokens);
+    result.tokens = result.top_tokens = gl_alloc(most, sizeof *result.tokens);
+    result.logprobs = result.top_logprobs = gl_alloc(most, sizeof *result.logprobs);
+    for (size_t i = 0; i < result.n_tokens; i++)
+        result.tokens[i] = (int32_t)(gl_random(step->id, i) % self->rules->engine->model->vocab);
+    gl_status status = gl_scheduler_complete(self->scheduler, lane, &result, err);
+    free(result.tokens);
+    free(result.logprobs);
+    return status;
+}
+
+static gl_status answer_oldest(simulation *self, gl_error *err) {
+    flight *step = STAILQ_FIRST(&self->flights);
+    STAILQ_REMOVE_HEAD(&self->flights, queue);
+    self->now = fmax(self->now, step->answered);
+    gl_status status = GL_OK;
+    for (uint32_t lane = 0; lane < self->recording->lanes && status == GL_OK; lane++)
+        status = answer_lane(self, step, lane, err);
+    free(step);
+    return status;
+}
+
+static gl_status run(simulation *self, gl_error *err) {
+    for (;;) {
+        if (gl_signals_caught())
+            return gl_fail(err, GL_CANCELLED, "interrupted");
+        /* As in the engine, the step that follows an answer is planned before a client can react.
+         */
+        for (const gl_step_message *step; (step = gl_scheduler_plan(self->scheduler));)
+            post(self, step);
+        uint32_t sent = self->sent;
+        double due = submit_due(self);
+        const flight *oldest = STAILQ_FIRST(&self->flights);
+        if (self->sent > sent)
+            continue;
+        if (oldest && oldest->answered <= due)
+            GL_TRY(answer_oldest(self, err));
+        else if (isfinite(due))
+            self->now = due;
+        else if (self->recording->ended < self->sent)
+            return gl_fail(err, GL_INTERNAL, "the scheduler stalled with requests open");
+        else
+            return GL_OK;
+    }
+}
+
+gl_status gl_simulate(gl_scheduler *scheduler, gl_pipeline *pipeline, const gl_request_rules *rules,
+                      const gl_workload *workload, gl_recording *recording, gl_error *err) {
+    simulation self = {.scheduler = scheduler,
+                       .pipeline = pipeline,
+                       .rules = rules,
+                       .workload = workload,
+                       .recording = recording,
+                       .tickets = gl_alloc(workload->list.count, sizeof(ticket))};
+    STAILQ_INIT(&self.flights);
+    gl_status status = run(&self, err);
+    if (status != GL_OK)
+        gl_scheduler_fail_all(scheduler, err);
+    for (flight *step = STAILQ_FIRST(&self.flights), *next; step; step = next) {
+        next = STAILQ_NEXT(step, queue);
+        free(step);
+    }
+    free(self.tickets);
+    return status;
+}

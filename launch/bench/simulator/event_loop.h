@@ -1,0 +1,12 @@
+/* event_loop.h: runs a workload through the real scheduler, on a pipeline that only counts time. */
+#ifndef GL_BENCH_SIMULATION_H
+#define GL_BENCH_SIMULATION_H
+#include "coordinator/api/request/check.h"
+#include "launch/bench/measure/workload.h"
+#include "launch/bench/simulator/pipeline.h"
+
+/* Nothing is computed, so no request stops before its max_tokens. */
+gl_status gl_simulate(gl_scheduler *scheduler, gl_pipeline *pipeline, const gl_request_rules *rules,
+                      const gl_workload *workload, gl_recording *recording, gl_error *err);
+
+#endif

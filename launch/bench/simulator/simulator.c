@@ -1,0 +1,157 @@
+#include "launch/bench/simulator/simulator.h"
+
+#include <stdlib.h>
+
+#include "base/host/cores.h"
+#include "base/memory.h"
+#include "coordinator/server/profiler.h"
+#include "launch/bench/simulator/event_loop.h"
+
+typedef struct {
+    gl_bench_target base;
+    gl_cluster_flags flags;
+    gl_machine machine;
+    gl_model *model;
+    gl_tokenizer *tokenizer;
+    gl_cluster *cluster; /* planned, with no links */
+    gl_engine_info engine;
+    gl_request_rules rules;
+    gl_deployment deployment;
+    gl_speeds speeds;
+} simulator;
+
+/* Workers that compute at the same time share a host's bandwidth. A sequence keeps one stage busy.
+ * Those beyond this host's cores are taken to have cores like them. */
+static gl_status measure_cpu(simulator *self, const gl_workload *workload, gl_error *err) {
+    const gl_device_flags *flags = &self->flags.device;
+    uint64_t sequences = workload->arrivals ? workload->list.count : workload->concurrency;
+    uint32_t at_once = GL_MIN(self->machine.per_host, GL_MAX(gl_host_cores() / flags->threads, 1));
+    at_once = GL_MIN(at_once, sequences * self->cluster->layout.lanes);
+    gl_device_options device = {
+        .kind = GL_DEVICE_CPU, .dtype = (gl_dtype)flags->dtype, .threads = flags->threads};
+    return gl_speeds_of_cpu(&self->cluster->sizing, &device, at_once, &self->speeds, err);
+}
+
+static gl_status run(gl_bench_target *target, const gl_workload *workload, gl_recording *recording,
+                     gl_error *err) {
+    simulator *self = (simulator *)target;
+    const gl_layout *layout = &self->cluster->layout;
+    *recording = gl_recording_create(workload->list.count, layout->stages, layout->lanes);
+    if (!self->machine.gpus)
+        GL_TRY(measure_cpu(self, workload, err));
+    self->speeds.per_host = self->machine.per_host;
+    gl_scheduler *scheduler =
+        gl_engine_create_scheduler(self->cluster, NULL, !self->flags.no_prefix_cache);
+    gl_pipeline *pipeline =
+        gl_pipeline_create(self->cluster, &self->speeds, self->deployment.deterministic);
+    gl_status status = gl_simulate(scheduler, pipeline, &self->rules, workload, recording, err);
+    gl_pipeline_destroy(pipeline);
+    gl_scheduler_destroy(scheduler);
+    return status;
+}
+
+static gl_status measure_peaks(gl_bench_target *target, gl_peaks *peaks, gl_error *err) {
+    (void)err;
+    simulator *self = (simulator *)target;
+    gramline__v1__peaks__init(peaks);
+    peaks->bytes_per_second = self->speeds.peaks.bytes * self->cluster->worker_count;
+    peaks->flops = self->speeds.peaks.flops * self->cluster->worker_count;
+    return GL_OK;
+}
+
+static gl_status step_limit(gl_bench_target *target, const gl_step_limit_request *request,
+                            gl_step_limit *limit, gl_error *err) {
+    (void)err;
+    *limit = gl_count_step_limit(((simulator *)target)->cluster->sizing.costs, request);
+    return GL_OK;
+}
+
+static void close_simulator(gl_bench_target *target) {
+    simulator *self = (simulator *)target;
+    gl_cluster_release(self->cluster);
+    gl_request_defaults_clear(&self->rules.defaults);
+    gl_tokenizer_destroy(self->tokenizer);
+    gl_model_close(self->model);
+    free(self->machine.workers);
+    free(self);
+}
+
+static gl_status plan(simulator *self, gl_error *err) {
+    const gl_cluster_flags *flags = &self->flags;
+    gl_deploy_options options = gl_deploy_options_of(flags);
+    GL_TRY(gl_check_options(self->model, flags->workers, &options, err));
+    gl_cluster *cluster = self->cluster = gl_cluster_create(flags->workers, (gl_watch){0});
+    cluster->sizing = gl_choose_sizing(self->model, self->machine.gpus, &options);
+    gl_layout_request request = gl_sizing_request(&cluster->sizing);
+    request.workers = self->machine.workers;
+    request.worker_count = flags->workers;
+    GL_TRY(gl_layout_plan(&request, &cluster->layout, err));
+    gl_cache_size caches = gl_sizing_caches(&cluster->sizing, &cluster->layout);
+    cluster->pages = caches.kv_tokens / GL_PAGE_TOKENS;
+    cluster->state_slots = caches.state_slots;
+    for (uint32_t rank = 0; rank < flags->workers; rank++) {
+        cluster->workers[rank].bytes = cluster->layout.shares[rank].bytes;
+        cluster->workers[rank].threads = flags->device.threads;
+    }
+    return GL_OK;
+}
+
+static gl_status describe_machine(simulator *self, const gl_machine_flags *machine, gl_error *err) {
+    gl_cluster_flags *flags = &self->flags;
+    if (flags->workers == 0)
+        flags->workers = GL_MAX(gl_deploy_options_of(flags).stages, 1);
+    if (flags->workers > GL_MOST_SIMULATED_WORKERS)
+        return gl_fail(err, GL_INVALID_ARGUMENT, "a simulation has at most %d workers, not %u",
+                       GL_MOST_SIMULATED_WORKERS, flags->workers);
+    GL_TRY(gl_check_workers(flags, err));
+    if (!machine->gpu && (flags->device.device == GL_DEVICE_CUDA ||
+                          (machine->memory && flags->device.device == GL_DEVICE_AUTO)))
+        return gl_fail(err, GL_INVALID_ARGUMENT, "a simulated GPU needs its speed; give --gpu");
+    GL_TRY(gl_describe_machine(machine, flags->device.device, flags->workers, &self->machine, err));
+    if (flags->device.threads == 0)
+        flags->device.threads = GL_MAX(gl_host_cores() / self->machine.per_host, 1);
+    return GL_OK;
+}
+
+static gl_status open_simulator(simulator *self, const gl_machine_flags *machine, gl_error *err) {
+    const gl_cluster_flags *flags = &self->flags;
+    GL_TRY(describe_machine(self, machine, err));
+    GL_TRY(gl_open_model_to_plan(flags, &self->model, err));
+    const gl_model_info *info = gl_model_describe(self->model);
+    if (gl_hears_speech(info))
+        return gl_fail(err, GL_INVALID_ARGUMENT, "only text models can be simulated");
+    GL_TRY(gl_tokenizer_load(info->folder, &self->tokenizer, err));
+    GL_TRY(gl_request_defaults_load(info->folder, &self->rules.defaults, err));
+    GL_TRY(plan(self, err));
+    if (self->machine.gpus)
+        self->speeds = gl_speeds_of_gpu(self->machine.gpu, info, (gl_dtype)flags->device.dtype);
+    self->deployment = gl_describe_deployment(self->cluster);
+    self->deployment.device = self->speeds.name;
+    self->engine = (gl_engine_info){.model = info,
+                                    .tokenizer = self->tokenizer,
+                                    .max_context = self->cluster->sizing.max_context,
+                                    .kv_tokens = self->deployment.kv_tokens};
+    self->rules.engine = &self->engine;
+    self->base =
+        (gl_bench_target){.deployment = &self->deployment,
+                          .model = info->path,
+                          .vocab = info->vocab,
+                          .max_context = GL_MIN(self->engine.max_context, self->engine.kv_tokens),
+                          .predicted = true,
+                          .run = run,
+                          .measure_peaks = measure_peaks,
+                          .step_limit = step_limit,
+                          .close = close_simulator};
+    return GL_OK;
+}
+
+gl_status gl_simulator_open(const gl_cluster_flags *flags, const gl_machine_flags *machine,
+                            gl_bench_target **out, gl_error *err) {
+    simulator *self = gl_alloc(1, sizeof *self);
+    self->flags = *flags;
+    gl_status status = open_simulator(self, machine, err);
+    *out = status == GL_OK ? &self->base : NULL;
+    if (status != GL_OK)
+        close_simulator(&self->base);
+    return status;
+}

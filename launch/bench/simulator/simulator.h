@@ -1,0 +1,14 @@
+/* simulator.h: a planned cluster as a benchmark's target. It needs only config.json. */
+#ifndef GL_BENCH_SIMULATOR_H
+#define GL_BENCH_SIMULATOR_H
+#include "launch/bench/measure/target.h"
+#include "launch/job/described_machine.h"
+#include "launch/job/job.h"
+
+enum { GL_MOST_SIMULATED_WORKERS = 256 };
+
+/* Without a GPU's name, the workers have this host's CPU, which each run measures anew. */
+gl_status gl_simulator_open(const gl_cluster_flags *flags, const gl_machine_flags *machine,
+                            gl_bench_target **out, gl_error *err);
+
+#endif

@@ -1,0 +1,170 @@
+/* speeds_cpu.c: this host's speed at each kind of operation, from timing samples of the model. */
+#include <math.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/clock.h"
+#include "base/memory.h"
+#include "launch/bench/simulator/calibration.h"
+#include "launch/bench/simulator/speeds.h"
+
+enum { MOST_CALLS = 32, BATCH = 16, LONG_CONTEXT = GL_REHEARSED_TOKENS / BATCH, CHUNK = 64 };
+static const uint32_t ROWS[] = {1, 2, 4, 8, 16, 32, 64, GL_REHEARSED_ROWS};
+enum { FEW_ROWS = 4 }; /* of ROWS: they are quick, so they get more turns */
+static const double POINT_SECONDS = 0.08;
+/* Assumed, not measured: MPI within a host, and between hosts. */
+static const gl_link_rate SHARED_MEMORY = {8e9, 5e-6}, NETWORK = {25e9 / 8, 30e-6};
+
+typedef struct {
+    gl_rehearsal *rehearsal;
+    gl_speeds speeds;
+} probe;
+
+/* The means over some calls. */
+typedef struct {
+    double seconds;
+    gl_effort operations[GL_COST_KINDS];
+} timing;
+
+static void add_call(timing *mean, uint32_t count, probe *self, gl_rehearse_fn *call,
+                     gl_span_shape shape) {
+    double began = gl_seconds();
+    gl_step_cost cost = call(self->rehearsal, shape);
+    mean->seconds += (gl_seconds() - began - mean->seconds) / count;
+    for (gl_cost_kind kind = 0; kind < GL_COST_KINDS; kind++) {
+        gl_effort *effort = &mean->operations[kind];
+        effort->bytes += (cost.operations[kind].bytes - effort->bytes) / count;
+        effort->flops += (cost.operations[kind].flops - effort->flops) / count;
+    }
+}
+
+/* The shapes take turns, so that a drift in the host's speed leaves their differences alone. */
+static void time_shapes(probe *self, gl_rehearse_fn *call, const gl_span_shape *shapes,
+                        timing *timings, uint32_t count) {
+    memset(timings, 0, count * sizeof *timings);
+    double until = gl_seconds() + count * POINT_SECONDS;
+    for (uint32_t round = 1; round == 1 || (round <= MOST_CALLS && gl_seconds() < until); round++)
+        for (uint32_t i = 0; i < count; i++)
+            add_call(&timings[i], round, self, call, shapes[i]);
+}
+
+static void add_point(gl_speed_curve *curve, gl_effort effort, double seconds) {
+    double intensity = effort.flops / effort.bytes;
+    if (effort.bytes > 0 && (curve->count == 0 || intensity > curve->intensity[curve->count - 1])) {
+        curve->intensity[curve->count] = intensity;
+        curve->seconds_per_byte[curve->count++] = fmax(seconds, 0) / effort.bytes;
+    }
+}
+
+static double attention_seconds(const probe *self, const timing *mean) {
+    return gl_curve_seconds(&self->speeds.curves[GL_COST_ATTENTION],
+                            mean->operations[GL_COST_ATTENTION]);
+}
+
+/* Attention takes what a long context adds: to decoding sequences, and to a prompt's chunk. A
+ * sequence takes what it adds to as many tokens of one prompt, which covers its recurrent state. */
+static void time_contexts(probe *self) {
+    enum { DECODE, LONG_DECODE, PROMPT, SHAPES };
+    timing decode[SHAPES], chunk[2];
+    time_shapes(
+        self, gl_rehearse_layers,
+        (gl_span_shape[]){{BATCH, 1, 1, 0}, {BATCH, 1, LONG_CONTEXT - 1, 0}, {1, BATCH, 0, 0}},
+        decode, SHAPES);
+    time_shapes(self, gl_rehearse_layers,
+                (gl_span_shape[]){{1, CHUNK, 0, 0}, {1, CHUNK, 2 * LONG_CONTEXT - CHUNK, 0}}, chunk,
+                2);
+    const timing *pairs[] = {&decode[DECODE], chunk};
+    for (size_t i = 0; i < GL_COUNT(pairs); i++) {
+        gl_effort brief = pairs[i][0].operations[GL_COST_ATTENTION];
+        gl_effort lengthy = pairs[i][1].operations[GL_COST_ATTENTION];
+        add_point(&self->speeds.curves[GL_COST_ATTENTION],
+                  (gl_effort){lengthy.bytes - brief.bytes, lengthy.flops - brief.flops},
+                  pairs[i][1].seconds - pairs[i][0].seconds);
+    }
+    self->speeds.sequence_seconds = fmax(decode[DECODE].seconds - decode[PROMPT].seconds, 0) /
+                                    (BATCH - 1) / gl_rehearsal_layers(self->rehearsal);
+}
+
+static void time_curve(probe *self, gl_rehearse_fn *call, gl_cost_kind kind, uint32_t most_rows) {
+    gl_span_shape shapes[GL_COUNT(ROWS)];
+    timing means[GL_COUNT(ROWS)];
+    uint32_t count = 0;
+    for (; count < GL_COUNT(ROWS) && ROWS[count] <= most_rows; count++)
+        shapes[count] = (gl_span_shape){1, ROWS[count], 0, 0};
+    time_shapes(self, call, shapes + FEW_ROWS, means + FEW_ROWS, count - FEW_ROWS);
+    time_shapes(self, call, shapes, means, FEW_ROWS);
+    for (uint32_t i = 0; i < count; i++) {
+        double others = attention_seconds(self, &means[i]);
+        if (kind == GL_COST_DENSE)
+            others += self->speeds.sequence_seconds * gl_rehearsal_layers(self->rehearsal);
+        add_point(&self->speeds.curves[kind], means[i].operations[kind], means[i].seconds - others);
+    }
+}
+
+/* The dense curve has all else that a layer does for each token. */
+static void *time_device(void *context) {
+    probe *self = context;
+    gl_rehearse_layers(self->rehearsal, (gl_span_shape){1, CHUNK, 0, 0}); /* touches its buffers */
+    time_contexts(self);
+    time_curve(self, gl_rehearse_experts, GL_COST_EXPERTS, GL_REHEARSED_ROWS);
+    time_curve(self, gl_rehearse_head, GL_COST_HEAD, GL_REHEARSED_SEQUENCES);
+    time_curve(self, gl_rehearse_layers, GL_COST_DENSE, GL_REHEARSED_ROWS);
+    timing picks;
+    time_shapes(self, gl_rehearse_picks, &(gl_span_shape){1, BATCH, 0, 0}, &picks, 1);
+    self->speeds.pick_seconds = picks.seconds / BATCH;
+    return NULL;
+}
+
+static gl_status time_together(probe *probes, uint32_t count, gl_error *err) {
+    pthread_t *threads = gl_alloc(count, sizeof *threads);
+    uint32_t started = 0;
+    while (started < count &&
+           pthread_create(&threads[started], NULL, time_device, &probes[started]) == 0)
+        started++;
+    for (uint32_t i = 0; i < started; i++)
+        pthread_join(threads[i], NULL);
+    free(threads);
+    return started == count ? GL_OK
+                            : gl_fail(err, GL_RESOURCE_EXHAUSTED, "no thread is left to time with");
+}
+
+static gl_speeds mean_speeds(const probe *probes, uint32_t count) {
+    gl_speeds mean = {.peer = SHARED_MEMORY, .network = NETWORK};
+    for (gl_cost_kind kind = 0; kind < GL_COST_KINDS; kind++) {
+        gl_speed_curve *curve = &mean.curves[kind];
+        *curve = probes[0].speeds.curves[kind];
+        for (uint32_t point = 0; point < curve->count; point++) {
+            double sum = 0;
+            for (uint32_t i = 0; i < count; i++)
+                sum += gl_curve_seconds(&probes[i].speeds.curves[kind],
+                                        (gl_effort){1, curve->intensity[point]});
+            curve->seconds_per_byte[point] = sum / count;
+        }
+    }
+    for (uint32_t i = 0; i < count; i++) {
+        mean.sequence_seconds += probes[i].speeds.sequence_seconds / count;
+        mean.pick_seconds += probes[i].speeds.pick_seconds / count;
+    }
+    mean.curves[GL_COST_EMBEDDING] = mean.curves[GL_COST_HEAD];
+    mean.host_link = (gl_link_rate){1 / mean.curves[GL_COST_HEAD].seconds_per_byte[0], 0};
+    snprintf(mean.name, sizeof mean.name, "%s", gl_rehearsal_device(probes[0].rehearsal));
+    return mean;
+}
+
+gl_status gl_speeds_of_cpu(const gl_sizing *sizing, const gl_device_options *device,
+                           uint32_t at_once, gl_speeds *speeds, gl_error *err) {
+    probe *probes = gl_alloc(at_once, sizeof *probes);
+    gl_status status = GL_OK;
+    for (uint32_t i = 0; i < at_once && status == GL_OK; i++)
+        status = gl_rehearsal_open(sizing->model, sizing->costs, device, at_once,
+                                   &probes[i].rehearsal, err);
+    if (status == GL_OK)
+        status = time_together(probes, at_once, err);
+    if (status == GL_OK)
+        *speeds = mean_speeds(probes, at_once);
+    for (uint32_t i = 0; i < at_once; i++)
+        gl_rehearsal_close(probes[i].rehearsal);
+    free(probes);
+    return status;
+}

@@ -1,0 +1,30 @@
+/* model_flags.h: the flags that say which weights a model is to have. */
+#ifndef GL_MODEL_FLAGS_H
+#define GL_MODEL_FLAGS_H
+#include "launch/cli/options.h"
+#include "model/model.h"
+
+typedef struct {
+    bool random_weights;
+    int quantize; /* a gl_quantize */
+    gl_text_list adapters;
+} gl_model_flags;
+
+/* The rows of an option table that fill `flags`. */
+// clang-format off
+#define GL_WEIGHT_OPTIONS(flags)                                                                   \
+    {"--quantize", "none|int8|fp8", "narrow the matrices to 8 bits while loading (default: none)", \
+     .choice = &(flags).quantize},                                                                 \
+    {"--lora", "NAME=DIR", "load a PEFT adapter that requests may choose; repeat it for more",     \
+     .texts = &(flags).adapters}
+#define GL_MODEL_OPTIONS(flags)                                                                    \
+    {"--random-weights", NULL, "make weights in place from config.json alone",                     \
+     .flag = &(flags).random_weights},                                                             \
+    GL_WEIGHT_OPTIONS(flags)
+// clang-format on
+
+/* As gl_model_open. */
+gl_status gl_open_flagged_model(const char *name, const gl_model_flags *flags, gl_model **out,
+                                gl_error *err);
+
+#endif

@@ -1,0 +1,10 @@
+/* plain_text.h: foreign text, made safe to show. */
+#ifndef GL_PLAIN_TEXT_H
+#define GL_PLAIN_TEXT_H
+#include "base/text.h"
+
+/* Appends text with a space for each line break, and for all else that a terminal obeys.
+ * `spared` lists the ASCII characters that stay even so. */
+void gl_put_plain(gl_text_buffer *out, gl_text text, const char *spared);
+
+#endif

@@ -1,0 +1,60 @@
+#include "launch/cli/progress.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/log.h"
+
+#define ERASE_LINE "\r\033[K"
+
+gl_progress gl_progress_start(void) {
+    return (gl_progress){.started = gl_seconds(), .on_terminal = isatty(STDERR_FILENO)};
+}
+
+void gl_progress_count_tokens(gl_progress *progress, const gl_api_update *update) {
+    progress->completion_tokens += update->n_token_ids;
+    progress->prompt_tokens += update->usage ? update->usage->prompt_tokens : 0;
+    progress->audio_seconds += update->duration;
+}
+
+void gl_progress_count_end(gl_progress *progress, bool failed) {
+    progress->ended++;
+    progress->failed += failed;
+}
+
+void gl_progress_show(gl_progress *progress) {
+    double now = gl_seconds();
+    if (!progress->on_terminal || (progress->visible && now - progress->drawn < 0.1))
+        return;
+    fprintf(stderr, ERASE_LINE "%" PRIu64 "/%" PRIu64 "%s done, %" PRIu64 " failed, %.1f tokens/s",
+            progress->ended, progress->read, progress->all_read ? "" : "+", progress->failed,
+            (double)progress->completion_tokens / (now - progress->started));
+    progress->drawn = now;
+    progress->visible = true;
+}
+
+void gl_progress_hide(gl_progress *progress) {
+    if (progress->visible)
+        fputs(ERASE_LINE, stderr);
+    progress->visible = false;
+}
+
+void gl_progress_summarise(gl_progress *progress) {
+    double seconds = gl_seconds() - progress->started;
+    gl_progress_hide(progress);
+    if (progress->audio_seconds > 0) {
+        gl_log("%" PRIu64 " request%s, %" PRIu64
+               " failed; %.1f s of audio in %.2f s: %.1f times real time",
+               progress->ended, progress->ended == 1 ? "" : "s", progress->failed,
+               progress->audio_seconds, seconds, progress->audio_seconds / seconds);
+        return;
+    }
+    gl_log("%" PRIu64 " request%s, %" PRIu64 " failed; %" PRIu64 " prompt and %" PRIu64
+           " generated tokens in %.2f s: %.1f tokens/s generated, %.1f in all",
+           progress->ended, progress->ended == 1 ? "" : "s", progress->failed,
+           progress->prompt_tokens, progress->completion_tokens, seconds,
+           (double)progress->completion_tokens / seconds,
+           (double)(progress->prompt_tokens + progress->completion_tokens) / seconds);
+}

@@ -1,0 +1,223 @@
+#include "launch/job/job.h"
+
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/log.h"
+#include "base/memory.h"
+#include "coordinator/api/request/check.h"
+#include "coordinator/audio/audio.h"
+#include "kernels/device.h"
+#include "launch/cli/exit_status.h"
+#include "launch/job/signals.h"
+#include "launch/job/supervisor.h"
+
+enum { MOST_WORKERS = 1024, MOST_THREADS = 1024, DEFAULT_GRACE_SECONDS = 30 };
+
+struct gl_launch {
+    gl_cluster_flags flags;
+    gl_job *job; /* if this process is rank 0 of one */
+    uint32_t grace_seconds, max_restarts;
+    gl_model *model;
+    gl_tokenizer *tokenizer;
+    gl_api_request defaults;
+    gl_baseline baseline;
+    gl_crew *crew;
+    gl_cluster *cluster;
+    gl_engine *engine;
+};
+
+int gl_failed_to_start(const gl_error *err) {
+    gl_log("%s", err->message);
+    return GL_EXIT_USAGE;
+}
+
+gl_deploy_options gl_deploy_options_of(const gl_cluster_flags *flags) {
+    return (gl_deploy_options){.dtype = (gl_dtype)flags->device.dtype,
+                               .tables = (gl_table_place)flags->tables,
+                               .graphs = !flags->no_graphs,
+                               .deterministic = flags->device.deterministic,
+                               .no_checkpoint = flags->weights.random_weights,
+                               .stages = flags->stages ? flags->stages : flags->split.count,
+                               .max_batch_tokens = flags->max_batch_tokens,
+                               .kv_tokens = flags->kv_tokens,
+                               .state_slots = flags->state_slots,
+                               .max_context = flags->max_context,
+                               .split = flags->split.items,
+                               .split_count = flags->split.count,
+                               .table_cache_bytes = flags->table_cache};
+}
+
+/* Weights that are stored wider than BF16 stay so in an f32 run, and only the checkpoint's headers
+ * tell. Nothing else depends on them. */
+gl_status gl_open_model_to_plan(const gl_cluster_flags *flags, gl_model **model, gl_error *err) {
+    gl_model_flags weights = flags->weights;
+    if (flags->device.dtype == GL_F32 &&
+        gl_open_flagged_model(flags->model, &weights, model, err) == GL_OK)
+        return GL_OK;
+    weights.random_weights = true;
+    return gl_open_flagged_model(flags->model, &weights, model, err);
+}
+
+gl_status gl_check_workers(const gl_cluster_flags *flags, gl_error *err) {
+    if (flags->workers > MOST_WORKERS || flags->device.threads > MOST_THREADS)
+        return gl_fail(err, GL_INVALID_ARGUMENT, "--workers is at most %d, and --threads %d",
+                       MOST_WORKERS, MOST_THREADS);
+    return GL_OK;
+}
+
+static gl_status count_job_workers(gl_launch *launch, gl_error *err) {
+    gl_cluster_flags *flags = &launch->flags;
+    uint32_t workers = gl_job_size(launch->job) - 1;
+    if (flags->hostfile)
+        return gl_fail(err, GL_INVALID_ARGUMENT, "under mpirun, give --hostfile to mpirun itself");
+    if (flags->workers && flags->workers != workers)
+        return gl_fail(err, GL_INVALID_ARGUMENT,
+                       "--workers is %u, but the job has %u processes, and rank 0 is the "
+                       "coordinator; start %u",
+                       flags->workers, workers + 1, flags->workers + 1);
+    flags->workers = workers;
+    return GL_OK;
+}
+
+static gl_status count_workers(gl_launch *launch, gl_error *err) {
+    gl_cluster_flags *flags = &launch->flags;
+    if (launch->job)
+        return count_job_workers(launch, err);
+    if (flags->workers)
+        return GL_OK;
+    if (flags->hostfile)
+        return gl_fail(err, GL_INVALID_ARGUMENT, "--hostfile needs --workers");
+    flags->device.device = (int)gl_choose_device((gl_device_kind)flags->device.device);
+    if (flags->device.device == GL_DEVICE_CUDA)
+        return gl_count_gpus(&flags->workers, err);
+    flags->workers = GL_MAX(gl_deploy_options_of(flags).stages, 1);
+    return GL_OK;
+}
+
+static gl_status read_count(const char *name, const char *text, uint32_t otherwise, uint32_t *out,
+                            gl_error *err) {
+    if (text && (!*text || text[strspn(text, "0123456789")] || strlen(text) > 9))
+        return gl_fail(err, GL_INVALID_ARGUMENT,
+                       "%s takes a whole number from 0 to 999999999, not '%s'", name, text);
+    *out = text ? (uint32_t)strtoul(text, NULL, 10) : otherwise;
+    return GL_OK;
+}
+
+gl_status gl_launch_open(gl_launch *launch, gl_error *err) {
+    const gl_cluster_flags *flags = &launch->flags;
+    gl_deploy_options options = gl_deploy_options_of(flags);
+    GL_TRY(read_count("--max-restarts", flags->max_restarts, GL_DEFAULT_RESTARTS,
+                      &launch->max_restarts, err));
+    GL_TRY(read_count("--grace", flags->grace, DEFAULT_GRACE_SECONDS, &launch->grace_seconds, err));
+    GL_TRY(gl_open_flagged_model(flags->model, &flags->weights, &launch->model, err));
+    const char *folder = gl_model_describe(launch->model)->folder;
+    GL_TRY(gl_hears_speech(gl_model_describe(launch->model))
+               ? gl_tokenizer_load_pieces(folder, &launch->tokenizer, err)
+               : gl_tokenizer_load(folder, &launch->tokenizer, err));
+    if (gl_hears_speech(gl_model_describe(launch->model)))
+        GL_TRY(gl_audio_check(err));
+    GL_TRY(gl_request_defaults_load(folder, &launch->defaults, err));
+    GL_TRY(count_workers(launch, err));
+    GL_TRY(gl_check_options(launch->model, flags->workers, &options, err));
+    GL_TRY(gl_check_workers(flags, err));
+    return gl_baseline_take(flags->model, launch->model, launch->tokenizer, &launch->defaults,
+                            options.dtype, &launch->baseline, err);
+}
+
+const gl_identity *gl_launch_identity(const gl_launch *launch) {
+    return &launch->baseline.identity;
+}
+
+gl_status gl_launch_start(gl_launch *launch, gl_error *err) {
+    const gl_cluster_flags *flags = &launch->flags;
+    if (!launch->model)
+        GL_TRY(gl_launch_open(launch, err));
+    launch->crew = gl_crew_create(&(gl_crew_orders){
+        .model = launch->model,
+        .baseline = &launch->baseline,
+        .options = gl_deploy_options_of(flags),
+        .device = flags->device,
+        .workers = flags->workers,
+        .hostfile = flags->hostfile,
+        .job = launch->job,
+        .max_restarts = launch->max_restarts,
+        .step_seconds = flags->step_seconds ? flags->step_seconds : GL_DEFAULT_STEP_SECONDS,
+    });
+    return gl_crew_start(launch->crew, &launch->cluster, err);
+}
+
+gl_cluster *gl_launch_cluster(const gl_launch *launch) {
+    return launch->cluster;
+}
+
+const gl_api_request *gl_launch_defaults(const gl_launch *launch) {
+    return &launch->defaults;
+}
+
+gl_engine *gl_launch_engine(gl_launch *launch) {
+    launch->engine =
+        gl_engine_start(launch->cluster, launch->tokenizer, !launch->flags.no_prefix_cache);
+    gl_crew_supervise(launch->crew, launch->engine);
+    gl_signals_direct(launch->engine, launch->grace_seconds);
+    return launch->engine;
+}
+
+/* Returns the exit status, given the command's. */
+static int end_launch(gl_launch *launch, int status) {
+    gl_signals_direct(NULL, 0);
+    if (launch->engine)
+        gl_engine_stop(launch->engine);
+    fflush(stdout);
+    if (launch->crew)
+        status = gl_crew_end(launch->crew, status);
+    else if (launch->job)
+        gl_job_abort(launch->job, status);
+    gl_engine_destroy(launch->engine);
+    gl_cluster_release(launch->cluster);
+    gl_baseline_clear(&launch->baseline);
+    gl_tokenizer_destroy(launch->tokenizer);
+    gl_request_defaults_clear(&launch->defaults);
+    gl_model_close(launch->model);
+    return status;
+}
+
+static int work_for_rank_0(const gl_cluster_flags *flags, gl_job *job) {
+    gl_ticket ticket;
+    gl_error err;
+    if (gl_job_broadcast(job, &ticket, sizeof ticket, &err) != GL_OK)
+        return gl_failed_to_start(&err);
+    return gl_work(&flags->device, job, &ticket);
+}
+
+/* mpirun can crash or hang if a rank exits while others are joining, so this one joins first. */
+int gl_launch_decline(int status) {
+    gl_job *job;
+    gl_error ignored;
+    if (status != GL_EXIT_OK && gl_job_launched() &&
+        gl_job_start(gl_start_seconds(&(gl_device_flags){0}), &job, &ignored) == GL_OK)
+        gl_job_abort(job, status);
+    return status;
+}
+
+int gl_launch_run(const gl_cluster_flags *flags, gl_coordinate_fn *coordinate, void *context) {
+    gl_launch launch = {.flags = *flags};
+    gl_worker_place place;
+    gl_error err;
+    signal(SIGPIPE, SIG_IGN);
+    if (gl_job_launched() &&
+        gl_job_start(gl_start_seconds(&flags->device), &launch.job, &err) != GL_OK)
+        return gl_failed_to_start(&err);
+    if (launch.job && gl_job_size(launch.job) == 1) { /* nobody else to work: as if by hand */
+        gl_job_finish(launch.job);
+        launch.job = NULL;
+    }
+    if (launch.job && gl_job_form_workers(launch.job, true, &place, &err) != GL_OK)
+        return gl_failed_to_start(&err);
+    if (launch.job && gl_job_rank(launch.job) > 0)
+        return work_for_rank_0(flags, launch.job);
+
+    return end_launch(&launch, coordinate(&launch, context));
+}

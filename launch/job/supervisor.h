@@ -1,0 +1,33 @@
+/* supervisor.h: the coordinator's workers, from their start to their end, and their replacement
+ * after a failure. Threads: it has one, which restarts them for an engine. */
+#ifndef GL_CREW_H
+#define GL_CREW_H
+#include "coordinator/cluster/deploy.h"
+#include "launch/job/worker_process.h"
+
+enum { GL_DEFAULT_RESTARTS = 10 };
+
+/* What it points at must outlive the crew. */
+typedef struct {
+    const gl_model *model;
+    gl_baseline *baseline;
+    gl_deploy_options options;
+    gl_device_flags device;
+    uint32_t workers;
+    const char *hostfile; /* may be NULL */
+    gl_job *job;          /* if the workers are its other ranks; they are then never replaced */
+    uint32_t max_restarts, step_seconds;
+} gl_crew_orders;
+
+typedef struct gl_crew gl_crew;
+
+gl_crew *gl_crew_create(const gl_crew_orders *orders);
+/* Starts the workers and loads the model. The caller releases the cluster. */
+gl_status gl_crew_start(gl_crew *crew, gl_cluster **out, gl_error *err);
+/* Answers the failures of an engine on that cluster, until it ends. */
+void gl_crew_supervise(gl_crew *crew, gl_engine *engine);
+/* Call it once any engine has stopped, and before that is destroyed. Ends the workers and the job,
+ * frees the crew, and returns the exit status, given the command's. */
+int gl_crew_end(gl_crew *crew, int status);
+
+#endif

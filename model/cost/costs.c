@@ -1,0 +1,75 @@
+/* costs.c: bytes and arithmetic, counted by loading parts of the model with no device. */
+#include "model/cost/costs.h"
+
+#include <stdlib.h>
+
+#include "base/memory.h"
+#include "model/family.h"
+
+static gl_loader count(const gl_model *model, gl_dtype dtype, gl_stage_plan plan) {
+    gl_loader loader = gl_model_loader(model, dtype);
+    plan.lanes = GL_MAX(plan.lanes, 1);
+    loader.limits.rows = plan.rows;
+    free(model->family->load_stage(model->config, &plan, &loader));
+    return loader;
+}
+
+static gl_part_cost cost_of(const gl_model *model, gl_dtype dtype, gl_stage_plan plan) {
+    gl_loader loader = count(model, dtype, plan);
+    return (gl_part_cost){loader.weight_bytes, loader.flops};
+}
+
+static gl_layer_cost count_layer(const gl_model *model, gl_dtype dtype, uint32_t number) {
+    gl_stage_plan plan = {.first_layer = number, .end_layer = number + 1};
+    gl_part_cost dense = cost_of(model, dtype, plan);
+    plan.end_expert = GL_MIN(model->info.experts, 1);
+    gl_part_cost with_one = cost_of(model, dtype, plan);
+    return (gl_layer_cost){dense,
+                           {with_one.bytes - dense.bytes, with_one.flops - dense.flops},
+                           model->family->count_context(model->config, number, dtype)};
+}
+
+gl_model_costs *gl_model_count_costs(const gl_model *model, gl_dtype dtype) {
+    const gl_model_info *info = &model->info;
+    gl_model_costs *costs = gl_alloc(1, sizeof *costs + info->layers * sizeof *costs->layers);
+    costs->info = info;
+    costs->embedding = cost_of(model, dtype, (gl_stage_plan){.embedding = true});
+    costs->head = cost_of(model, dtype, (gl_stage_plan){.head = true});
+    if (!gl_hears_speech(info))
+        costs->word_bytes = (uint64_t)info->vocab * info->width *
+                            gl_dtype_size(gl_model_loader(model, dtype).weight_dtype);
+    costs->table_row_bytes = info->table_width * gl_dtype_size(gl_model_table_dtype(model, dtype));
+    for (uint32_t i = 0; i < info->layers; i++)
+        costs->layers[i] = count_layer(model, dtype, i);
+    return costs;
+}
+
+gl_cache_cost gl_model_cache_cost(const gl_model *model, gl_dtype dtype, uint32_t first_layer,
+                                  uint32_t end_layer) {
+    gl_cache_cost sum = {0};
+    for (uint32_t i = first_layer; i < end_layer; i++) {
+        gl_context_cost layer = model->family->count_context(model->config, i, dtype);
+        sum.kv_bytes += layer.kv_bytes;
+        sum.state_bytes += layer.state_bytes;
+    }
+    return sum;
+}
+
+static gl_status add_tensor(void *context, const gl_tensor *tensor, gl_error *err) {
+    (void)err;
+    gl_release_size *size = context;
+    size->tensors++;
+    size->bytes += gl_tensor_release_bytes(tensor);
+    /* Every family's releases name them so. */
+    size->expert_bytes += strstr(tensor->name, ".experts.") ? gl_tensor_release_bytes(tensor) : 0;
+    return GL_OK;
+}
+
+gl_release_size gl_model_release_size(const gl_model *model) {
+    gl_release_size all = {0}, tables = {0};
+    gl_error never; /* counting cannot fail */
+    gl_model_list_tensors(model, add_tensor, &all, &never);
+    gl_list_table_tensors(model, add_tensor, &tables, &never);
+    all.table_bytes = tables.bytes;
+    return all;
+}

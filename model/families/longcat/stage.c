@@ -1,0 +1,187 @@
+/* stage.c: LongCat's tensors and its forward pass. */
+#include <math.h>
+
+#include "base/memory.h"
+#include "model/blocks/head.h"
+#include "model/families/longcat/longcat.h"
+
+/* A layer is two of these, and a mixture of experts that runs beside them. */
+typedef struct {
+    gl_norm attention_norm, ffn_norm;
+    gl_mla attention;
+    gl_ffn ffn;
+} half_layer;
+
+typedef struct {
+    half_layer halves[2];
+    gl_moe moe;
+} layer_weights;
+
+typedef struct {
+    const gl_longcat_config *config;
+    gl_stage_plan plan;
+    gl_words words;
+    gl_matrix table_projection;
+    gl_norm last_norm;
+    gl_head head;
+    gl_mla_work mla;
+    gl_moe_work moe;
+    void *normed, *ffn_hidden;
+    layer_weights layers[];
+} longcat_stage;
+
+static gl_tensor word_tensor(const gl_longcat_config *config) {
+    double gain = sqrt(config->table_count + 1.0); /* so that the mean of the terms is of size 1 */
+    return gl_linear_tensor(config->vocab, config->width,
+                            config->tied ? 2 : gain * sqrt(config->width),
+                            "model.embed_tokens.weight");
+}
+
+static void load_embedding(longcat_stage *stage, gl_loader *loader) {
+    const gl_longcat_config *config = stage->config;
+    uint32_t width = config->width, tables = config->table_count;
+    stage->words = gl_load_words(loader, word_tensor(config));
+    if (tables == 0)
+        return;
+    gl_tensor projections[GL_MAX_TABLES];
+    for (uint32_t i = 0; i < tables; i++)
+        projections[i] = gl_linear_tensor(width, width / tables, sqrt(tables + 1.0),
+                                          "model.ngram_embeddings.post_projs.%u.weight", i);
+    stage->table_projection = gl_load_side_by_side(loader, projections, tables);
+}
+
+static gl_tensor_name in_layer(uint32_t layer, const char *part, uint32_t half) {
+    return gl_name("model.layers.%u.%s.%u", layer, part, half);
+}
+
+static void load_layer(longcat_stage *stage, gl_loader *loader, uint32_t number) {
+    const gl_longcat_config *config = stage->config;
+    layer_weights *layer = &stage->layers[number - stage->plan.first_layer];
+    for (uint32_t i = 0; i < 2; i++) {
+        half_layer *half = &layer->halves[i];
+        half->attention_norm = gl_load_norm(loader, in_layer(number, "input_layernorm", i).text,
+                                            config->width, config->eps);
+        half->attention = gl_load_mla(loader, in_layer(number, "self_attn", i).text, &config->mla);
+        half->ffn_norm = gl_load_norm(loader, in_layer(number, "post_attention_layernorm", i).text,
+                                      config->width, config->eps);
+        half->ffn =
+            gl_load_ffn(loader, in_layer(number, "mlps", i).text, config->width, config->ffn_width);
+    }
+    layer->moe = gl_load_moe(loader, gl_name("model.layers.%u.mlp", number).text, &stage->moe);
+}
+
+static void *load_stage(const void *opaque, const gl_stage_plan *plan, gl_loader *loader) {
+    const gl_longcat_config *config = opaque;
+    longcat_stage *stage =
+        gl_alloc(1, sizeof *stage + (plan->end_layer - plan->first_layer) * sizeof *stage->layers);
+    stage->config = config;
+    stage->plan = *plan;
+    size_t act = gl_dtype_size(loader->act);
+    stage->normed = gl_load_buffer(loader, plan->rows, config->width * act);
+    stage->ffn_hidden = gl_load_buffer(loader, plan->rows, config->ffn_width * act);
+    stage->mla = gl_load_mla_work(loader, &config->mla, plan->rows);
+    stage->moe = gl_load_moe_work(loader, &config->moe, plan);
+    if (plan->embedding)
+        load_embedding(stage, loader);
+    for (uint32_t i = plan->first_layer; i < plan->end_layer && gl_loader_ok(loader); i++)
+        load_layer(stage, loader, i);
+    if (plan->head) {
+        stage->last_norm = gl_load_norm(loader, "model.norm", config->width, config->eps);
+        gl_tensor own = gl_linear_tensor(config->vocab, config->width, 2, "lm_head.weight");
+        stage->head = gl_load_head(loader, config->tied ? word_tensor(config) : own, plan->rows);
+    }
+    return stage;
+}
+
+/* x = the mean of the word's embedding and its projected table rows. */
+static void embed(const longcat_stage *stage, const gl_pass *pass) {
+    gl_device *device = pass->device;
+    uint32_t rows = pass->batch.rows;
+    uint32_t tables = stage->config->table_count;
+    float share = 1.0F / (float)(tables + 1);
+    gl_run_words(&stage->words, pass, share, pass->x);
+    if (tables == 0)
+        return;
+    gl_gather_table_rows(&pass->tables, device, 0, stage->normed);
+    device->matmul(device, GL_STREAM_MAIN,
+                   &(gl_matmul_op){.out = pass->x,
+                                   .in = stage->normed,
+                                   .matrix = &stage->table_projection,
+                                   .rows = rows,
+                                   .epilogue = GL_ADD_F32,
+                                   .add_scale = share});
+}
+
+/* Takes the experts' output of the layer before, if any, and returns this layer's: the next norm
+ * adds it to x. Each exchange among the lanes is in flight during dense work. */
+static const float *run_layer(const longcat_stage *stage, const gl_pass *pass, uint32_t index,
+                              const float *pending) {
+    const layer_weights *layer = &stage->layers[index];
+    const half_layer *first = &layer->halves[0], *second = &layer->halves[1];
+    void *normed = stage->normed, *shortcut = gl_moe_input(&stage->moe, pass);
+
+    gl_run_norm(&first->attention_norm, pass, pending, normed);
+    gl_run_mla(&first->attention, &stage->mla, pass, 2 * index, normed);
+    gl_run_norm(&first->ffn_norm, pass, NULL, shortcut);
+    gl_moe_dispatch(&layer->moe, &stage->moe, pass);
+    gl_run_ffn(&first->ffn, pass, shortcut, stage->ffn_hidden);
+
+    gl_moe_compute(&layer->moe, &stage->moe, pass);
+    gl_run_norm(&second->attention_norm, pass, NULL, normed);
+    gl_run_mla(&second->attention, &stage->mla, pass, 2 * index + 1, normed);
+    gl_run_norm(&second->ffn_norm, pass, NULL, normed);
+    gl_run_ffn(&second->ffn, pass, normed, stage->ffn_hidden);
+    return gl_moe_collect(&stage->moe, pass);
+}
+
+static void forward(const void *opaque, const gl_pass *pass) {
+    const longcat_stage *stage = opaque;
+    if (stage->plan.embedding)
+        embed(stage, pass);
+    const float *pending = NULL;
+    for (uint32_t i = 0; i < stage->plan.end_layer - stage->plan.first_layer; i++)
+        pending = run_layer(stage, pass, i, pending);
+    if (stage->plan.head)
+        gl_run_norm(&stage->last_norm, pass, pending, stage->normed);
+    else if (pending)
+        gl_run_norm(&(gl_norm){.width = stage->config->width}, pass, pending, NULL);
+}
+
+static float *logits(const void *opaque, gl_device *device, const int32_t *picks, uint32_t first,
+                     uint32_t count) {
+    const longcat_stage *stage = opaque;
+    return gl_run_head(&stage->head, device, stage->normed, picks, first, count);
+}
+
+static gl_context_cost count_context(const void *opaque, uint32_t layer, gl_dtype act) {
+    (void)layer;
+    const gl_mla_shape *shape = &((const gl_longcat_config *)opaque)->mla.shape;
+    return (gl_context_cost){.kv_bytes = 2 * gl_mla_slot_bytes(shape, act),
+                             /* The expanded form, which is the least that the result needs. */
+                             .key_flops = 2 * 2.0 * shape->heads *
+                                          (shape->nope_dim + shape->rope_dim + shape->v_dim)};
+}
+
+const gl_family gl_longcat_family = {
+    /* The sparse model is listed so that it can be refused by name. */
+    .architectures =
+        (const char *const[]){GL_LONGCAT_LITE, GL_LONGCAT_FLASH, GL_LONGCAT_SPARSE, NULL},
+    .model_types = (const char *const[]){"longcat_flash_ngram", "longcat_flash", NULL},
+    .defaults = "{\"vocab_size\": 131072, \"hidden_size\": 6144, \"num_layers\": 28,"
+                " \"num_attention_heads\": 64, \"max_position_embeddings\": 131072,"
+                " \"rms_norm_eps\": 1e-5, \"eos_token_id\": 2, \"ffn_hidden_size\": 12288,"
+                " \"q_lora_rank\": 1536, \"kv_lora_rank\": 512, \"qk_nope_head_dim\": 128,"
+                " \"qk_rope_head_dim\": 64, \"v_head_dim\": 128, \"moe_topk\": 12,"
+                " \"n_routed_experts\": 512, \"zero_expert_num\": 256,"
+                " \"expert_ffn_hidden_size\": 2048, \"routed_scaling_factor\": 6}",
+    .extras = (const char *const[]){"model.mtp.*", NULL},
+    .fp8 = {(const char *const[]){"model.layers.*", NULL}, .f32_scales = true},
+    .read_config = gl_longcat_read_config,
+    .inspect = gl_longcat_inspect,
+    .count_context = count_context,
+    .table = gl_longcat_table_tensor,
+    .hash = gl_longcat_hash,
+    .load_stage = load_stage,
+    .forward = forward,
+    .logits = logits,
+};

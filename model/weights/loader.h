@@ -1,0 +1,91 @@
+/* loader.h: puts a model's tensors and buffers on a device.
+ *
+ * A family states its tensors once, as calls to a loader. Without a device the same calls only
+ * list and count, which gives the checkpoint's check, `synth` and the planner's costs.
+ * The first failure is kept in `error`, and later calls do nothing. */
+#ifndef GL_LOADER_H
+#define GL_LOADER_H
+#include "base/pool.h"
+#include "kernels/device.h"
+#include "model/weights/source.h"
+
+typedef gl_status gl_visit_tensor_fn(void *context, const gl_tensor *tensor, gl_error *err);
+
+/* The working memory that all of a stage's LoRAs share. The first to be loaded allocates it. */
+typedef struct {
+    uint32_t rank, width; /* the largest in the model */
+    bool allocated;
+    float *reduced; /* [rows, rank] */
+    void *owned;    /* act [rows, rank] */
+    float *sums;    /* [rows, width] */
+} gl_lora_work;
+
+typedef struct {
+    gl_device *device; /* NULL only lists and counts */
+    gl_pool *pool;     /* reads and converts; may be NULL */
+    gl_source source;
+    gl_dtype act, weight_dtype;
+    gl_visit_tensor_fn *visit; /* may be NULL */
+    void *context;
+
+    uint64_t weight_bytes, buffer_bytes, pinned_bytes;
+    uint64_t f32_elements; /* of matrices, which a GPU may hold wider still */
+    double flops;          /* to multiply one row by every matrix */
+    gl_work_limits limits; /* the loader keeps `cols` and `gated_rows`, and blocks add the rest */
+    gl_lora_work lora;
+    gl_error error;
+} gl_loader;
+
+static inline bool gl_loader_ok(const gl_loader *loader) {
+    return loader->error.status == GL_OK;
+}
+
+/* Lists tensors that are not loaded through the calls below, such as I64 buffers. */
+void gl_declare(gl_loader *loader, const gl_tensor *tensors, size_t count);
+
+/* Uninitialised working memory. */
+void *gl_load_buffer(gl_loader *loader, size_t rows, size_t row_bytes);
+/* The same on the host, for uploads and downloads. */
+void *gl_load_pinned(gl_loader *loader, size_t rows, size_t row_bytes);
+/* `values` are f32 or int32. */
+const void *gl_load_constants(gl_loader *loader, const void *values, uint32_t count);
+/* In f32, multiplied by `scale`. */
+const float *gl_load_vector(gl_loader *loader, gl_tensor tensor, double scale);
+/* In f32, each value through `map` unless that is NULL. `transposed` gives [cols, rows]. */
+const float *gl_load_mapped(gl_loader *loader, gl_tensor tensor, float (*map)(float),
+                            bool transposed);
+/* For weights that are combined on the host first. The first leaves `out` alone unless loading. */
+void gl_read_values(gl_loader *loader, gl_tensor tensor, float *out);
+const float *gl_load_values(gl_loader *loader, const float *values, size_t count);
+/* The biases that go with `weights`, one after another. */
+const float *gl_load_biases(gl_loader *loader, const gl_tensor *weights, size_t count);
+/* Row-major in the weights' dtype, for `gather`. */
+const void *gl_load_rows(gl_loader *loader, gl_tensor tensor);
+/* Elements [first, first + count) of a tensor, into memory that the caller allocated. */
+void gl_load_elements(gl_loader *loader, const gl_tensor *tensor, uint64_t first, uint64_t count,
+                      gl_dtype dtype, void *to);
+
+/* An unfilled matrix, each of whose groups has the shape of `parts` one below another. Their names
+ * choose its type, so every layout must give the same ones, such as expert 0's. */
+gl_matrix gl_new_matrix(gl_loader *loader, uint32_t groups, const gl_tensor *parts, size_t count,
+                        bool gated);
+void gl_fill_group(gl_loader *loader, const gl_matrix *matrix, uint32_t group,
+                   const gl_tensor *parts, size_t count);
+/* Both of those, for one group. */
+gl_matrix gl_load_stacked(gl_loader *loader, const gl_tensor *parts, size_t count, bool gated);
+gl_matrix gl_load_matrix(gl_loader *loader, gl_tensor tensor);
+/* `parts` have one shape. */
+gl_matrix gl_load_side_by_side(gl_loader *loader, const gl_tensor *parts, size_t count);
+/* Cuts `tensor` into `groups` runs of rows. The first `top_rows` of each run become a group of
+ * `top`, transposed and times `top_scale`, and the others a group of `bottom`. Neither is ever
+ * 8-bit. `lora`, which may be NULL, is merged in. */
+void gl_load_split(gl_loader *loader, gl_tensor tensor, const gl_lora *lora, uint32_t groups,
+                   uint32_t top_rows, float top_scale, gl_matrix *top, gl_matrix *bottom);
+
+/* Gives memory to a matrix of any shape and type. */
+gl_matrix gl_place_matrix(gl_loader *loader, gl_matrix matrix);
+/* Fills a group of a wide matrix from the host. Strides are in elements. */
+void gl_write_group(gl_loader *loader, const gl_matrix *matrix, uint32_t group, const float *values,
+                    size_t row_stride, size_t col_stride);
+
+#endif

@@ -1,0 +1,117 @@
+/* The loops have no remainder and no branch, so that the compiler vectorises them. */
+#include "model/weights/quantize.h"
+
+#include "base/memory.h"
+#include "base/vector_clones.h"
+#include "kernels/ops.h"
+
+enum { BLOCK = GL_SCALE_COLS, SIZE_BITS = 0x7FFFFFFF, INFINITY_BITS = 0x7F800000 };
+#define BLOCK_INLINE static inline __attribute__((always_inline))
+
+BLOCK_INLINE int32_t bits_of(float value) {
+    int32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    return bits;
+}
+
+BLOCK_INLINE float float_of(int32_t bits) {
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+/* Sizes order as their bits do, and a NaN comes last. */
+BLOCK_INLINE float largest_size(const float *values) {
+    int32_t largest = 0;
+    for (size_t i = 0; i < BLOCK; i++)
+        largest = GL_MAX(largest, bits_of(values[i]) & SIZE_BITS);
+    return float_of(largest);
+}
+
+/* Adding 1.5 * 2^23 leaves the nearest integer in the low bits. */
+BLOCK_INLINE void encode_int8(const float *restrict values, float factor, uint8_t *restrict out) {
+    for (size_t i = 0; i < BLOCK; i++)
+        out[i] = (uint8_t)bits_of(values[i] * factor + 0x1.8p23F);
+}
+
+/* Adding 2^20 times a size's power of two rounds it to 3 bits of fraction, which are left in the
+ * low bits. Sizes under 2^-6 have the spacing of that octave. 0x7E is the largest code, and 0x7F
+ * NaN. */
+BLOCK_INLINE void encode_fp8(const float *restrict values, float factor, uint8_t *restrict out) {
+    for (size_t i = 0; i < BLOCK; i++) {
+        int32_t bits = bits_of(values[i] * factor), size = bits & SIZE_BITS;
+        int32_t exponent = GL_MAX(size >> 23, 127 - 6);
+        uint32_t rounder = (uint32_t)(exponent + 20) << 23;
+        int32_t steps = bits_of(float_of(size) + float_of((int32_t)rounder)) & 0xFF;
+        int32_t code = GL_MIN(((exponent - (127 - 6)) << 3) + steps, 0x7E);
+        out[i] = (uint8_t)(code | (size > INFINITY_BITS) | (int32_t)((uint32_t)bits >> 31 << 7));
+    }
+}
+
+GL_WIDEST_VECTORS static float quantize_block(const float *restrict values, gl_dtype dtype,
+                                              uint8_t *restrict out) {
+    float scale = largest_size(values) / (dtype == GL_FP8 ? GL_FP8_LARGEST : 127.0F);
+    float factor = scale > 0x1p-120F ? 1 / scale : 0;
+    if (dtype == GL_FP8)
+        encode_fp8(values, factor, out);
+    else
+        encode_int8(values, factor, out);
+    return scale;
+}
+
+bool gl_quantize_row(const float *values, size_t count, gl_dtype dtype, uint8_t *out,
+                     float *scales) {
+    bool finite = true;
+    for (size_t i = 0; i < count; i += BLOCK, scales++) {
+        if (count - i >= BLOCK) {
+            *scales = quantize_block(values + i, dtype, out + i);
+        } else {
+            float rest[BLOCK] = {0};
+            uint8_t codes[BLOCK];
+            memcpy(rest, values + i, (count - i) * sizeof *rest);
+            *scales = quantize_block(rest, dtype, codes);
+            memcpy(out + i, codes, count - i);
+        }
+        finite &= bits_of(*scales) < INFINITY_BITS;
+    }
+    return finite;
+}
+
+GL_WIDEST_VECTORS static void narrow_block(const float *restrict values, float factor,
+                                           uint8_t *restrict out) {
+    encode_fp8(values, factor, out);
+}
+
+void gl_narrow_to_fp8(const float *values, size_t count, float scale, uint8_t *out) {
+    size_t whole = count / BLOCK * BLOCK;
+    for (size_t i = 0; i < whole; i += BLOCK)
+        narrow_block(values + i, 1 / scale, out + i);
+    float rest[BLOCK] = {0};
+    uint8_t codes[BLOCK];
+    memcpy(rest, values + whole, (count - whole) * sizeof *rest);
+    narrow_block(rest, 1 / scale, codes);
+    memcpy(out + whole, codes, count - whole);
+}
+
+typedef gl_bf16 unaligned_bf16 __attribute__((aligned(1)));
+typedef float unaligned_float __attribute__((aligned(1)));
+
+GL_WIDEST_VECTORS void gl_widen_bf16(const void *restrict values, size_t count,
+                                     float *restrict out) {
+    const unaligned_bf16 *narrow = values;
+    size_t whole = count / BLOCK * BLOCK;
+    for (size_t i = 0; i < whole; i++)
+        out[i] = gl_bf16_to_f32(narrow[i]);
+    for (size_t i = whole; i < count; i++)
+        out[i] = gl_bf16_to_f32(narrow[i]);
+}
+
+GL_WIDEST_VECTORS void gl_narrow_to_bf16(const void *restrict values, size_t count,
+                                         gl_bf16 *restrict out) {
+    const unaligned_float *wide = values;
+    size_t whole = count / BLOCK * BLOCK;
+    for (size_t i = 0; i < whole; i++)
+        out[i] = gl_f32_to_bf16(wide[i]);
+    for (size_t i = whole; i < count; i++)
+        out[i] = gl_f32_to_bf16(wide[i]);
+}

@@ -1,0 +1,44 @@
+/* source.h: where a model's weights come from, and which of them have 8 bits. */
+#ifndef GL_SOURCE_H
+#define GL_SOURCE_H
+#include "base/json.h"
+#include "model/lora.h"
+
+/* What a family's FP8 release stores in 8 bits, which is also what --quantize fp8 narrows. */
+typedef struct {
+    const char *const *tensors; /* patterns as in a shell, then NULL */
+    bool f32_scales;            /* or else BF16 */
+} gl_fp8_format;
+
+/* It borrows all that it points at from the model. */
+typedef struct {
+    const gl_checkpoint *checkpoint; /* checked already; NULL makes random weights */
+    const gl_adapters *adapters;     /* may be NULL */
+    gl_quantize quantize;
+    gl_fp8_format fp8;
+    bool fp8_release;      /* config.json says so */
+    const json_t *ignored; /* the modules that it says are wide; may be NULL */
+} gl_source;
+
+/* Reads quantization_config. */
+gl_status gl_source_configure(gl_source *source, const json_t *config, gl_error *err);
+
+/* Whether the checkpoint has it in FP8, or without one whether the config's release would. */
+bool gl_stored_in_fp8(const gl_source *source, const gl_tensor *tensor);
+/* Whether it is to be held in FP8, as stored or by --quantize fp8. */
+bool gl_held_in_fp8(const gl_source *source, const gl_tensor *tensor);
+/* The scales of a matrix in FP8, one for each block of 128 by 128. */
+gl_tensor gl_scale_tensor(const gl_tensor *matrix);
+
+/* Any thread may call the rest. */
+bool gl_is_fp8(const gl_checkpoint *checkpoint, const gl_tensor *tensor);
+/* Reads elements from `checkpoint`, or draws them if that is NULL. GL_FP8 gives the stored bytes,
+ * and a wide dtype applies a matrix's scales. */
+gl_status gl_read_tensor(const gl_checkpoint *checkpoint, const gl_tensor *tensor, uint64_t first,
+                         size_t count, gl_dtype dtype, void *out, gl_error *err);
+/* Reads whole rows of a matrix in FP8, and gl_scales_in_row scales for each. */
+gl_status gl_read_fp8_rows(const gl_checkpoint *checkpoint, const gl_tensor *matrix,
+                           uint64_t first_row, size_t rows, void *out, float *scales,
+                           gl_error *err);
+
+#endif

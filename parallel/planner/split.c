@@ -1,0 +1,102 @@
+/* split.c: cuts a model's layers, which may all differ, into stages. */
+#include <math.h>
+#include <stdlib.h>
+
+#include "base/memory.h"
+#include "parallel/planner/internal.h"
+
+/* Sums over the layers before some layer. */
+typedef struct {
+    double bytes; /* with the least KV cache and state pool, and without experts */
+    double expert_bytes, time;
+} totals;
+
+typedef struct {
+    const gl_layout_request *request;
+    uint32_t stages, lanes;
+    totals *before;
+    double working_bytes;
+    double allowed; /* the shortfall that cannot be avoided */
+} problem;
+
+/* The cost of the stages up to `stage`, if that has layers [first, end). */
+typedef double extend_fn(const problem *, double earlier, uint32_t stage, uint32_t first,
+                         uint32_t end);
+
+/* What the fullest GPU of a stage would lack, or 0. */
+static double shortfall(const problem *p, uint32_t stage, uint32_t first, uint32_t end) {
+    const gl_layout_request *request = p->request;
+    double fixed = p->before[end].bytes - p->before[first].bytes + p->working_bytes;
+    double per_expert = p->before[end].expert_bytes - p->before[first].expert_bytes;
+    uint32_t fewest = request->model.experts / p->lanes, extra = request->model.experts % p->lanes;
+    double worst = 0;
+    for (uint32_t lane = 0; request->gpus && lane < p->lanes; lane++)
+        worst = fmax(worst, fixed + per_expert * (fewest + (lane < extra)) -
+                                (double)request->workers[stage * p->lanes + lane].device_bytes);
+    return worst;
+}
+
+static double worst_shortfall(const problem *p, double earlier, uint32_t stage, uint32_t first,
+                              uint32_t end) {
+    return fmax(earlier, shortfall(p, stage, first, end));
+}
+
+/* The slowest stage rules a sum of high powers, and among equals the others are evened out too. */
+static double unevenness(const problem *p, double earlier, uint32_t stage, uint32_t first,
+                         uint32_t end) {
+    if (shortfall(p, stage, first, end) > p->allowed)
+        return INFINITY;
+    double power = (p->before[end].time - p->before[first].time) * p->stages /
+                   p->before[p->request->model.layers].time;
+    for (int i = 0; i < 4; i++)
+        power *= power;
+    return earlier + power;
+}
+
+/* Returns the least cost of any split, and writes that split. */
+static double solve(const problem *p, extend_fn *extend, uint32_t *ends) {
+    size_t width = p->request->model.layers + 1;
+    double *costs = gl_alloc((p->stages + 1) * width, sizeof *costs);
+    uint32_t *firsts = gl_alloc((p->stages + 1) * width, sizeof *firsts);
+    for (size_t i = 1; i < (p->stages + 1) * width; i++)
+        costs[i] = INFINITY;
+    for (uint32_t stage = 0; stage < p->stages; stage++)
+        for (uint32_t end = stage + 1; end + (p->stages - stage) <= width; end++)
+            for (uint32_t first = stage; first < end; first++) {
+                double earlier = costs[stage * width + first];
+                size_t at = (stage + 1) * width + end;
+                double cost = isinf(earlier) ? earlier : extend(p, earlier, stage, first, end);
+                if (cost <= costs[at]) {
+                    costs[at] = cost;
+                    firsts[at] = first;
+                }
+            }
+    for (uint32_t stage = p->stages, end = (uint32_t)width - 1; stage > 0; stage--) {
+        ends[stage - 1] = end;
+        end = firsts[stage * width + end];
+    }
+    double least = costs[(p->stages + 1) * width - 1];
+    free(costs);
+    free(firsts);
+    return least;
+}
+
+void gl_split_layers(const gl_layout_request *request, const gl_layout_layer *layers,
+                     uint32_t stages, uint32_t *ends) {
+    const gl_layout_model *model = &request->model;
+    problem p = {.request = request,
+                 .stages = stages,
+                 .lanes = request->worker_count / stages,
+                 .before = gl_alloc(model->layers + 1, sizeof(totals))};
+    p.working_bytes =
+        (double)model->count_stage(model->context, p.lanes, 0, model->layers).working_bytes;
+    for (uint32_t i = 0; i < model->layers; i++)
+        p.before[i + 1] = (totals){
+            p.before[i].bytes + (double)(layers[i].bytes + request->kv_tokens * layers[i].kv_bytes +
+                                         request->state_slots * layers[i].state_bytes),
+            p.before[i].expert_bytes + (double)layers[i].expert_bytes,
+            p.before[i].time + layers[i].time};
+    p.allowed = solve(&p, worst_shortfall, ends);
+    solve(&p, unevenness, ends);
+    free(p.before);
+}

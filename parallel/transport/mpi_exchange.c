@@ -1,0 +1,107 @@
+#include "parallel/transport/mpi_exchange.h"
+
+#include <limits.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/clock.h"
+#include "base/memory.h"
+#include "parallel/transport/mpi_internal.h"
+
+static const double SPIN_SECONDS = 50e-6, SHORTEST_PAUSE = 20e-6, LONGEST_PAUSE = 500e-6;
+
+struct gl_exchange {
+    gl_job *job;
+    gl_traffic traffic;
+    size_t count, capacity;
+    MPI_Request *requests;
+    uint32_t *peers;
+};
+
+double gl_poll_pause(double waited_seconds) {
+    return fmin(fmax(waited_seconds / 16, SHORTEST_PAUSE), LONGEST_PAUSE);
+}
+
+gl_exchange *gl_exchange_create(gl_job *job, gl_traffic traffic) {
+    return gl_duplicate(&(gl_exchange){.job = job, .traffic = traffic}, 1, sizeof(gl_exchange));
+}
+
+void gl_exchange_destroy(gl_exchange *exchange) {
+    if (!exchange)
+        return;
+    free(exchange->requests);
+    free(exchange->peers);
+    free(exchange);
+}
+
+static gl_status add_message(gl_exchange *exchange, gl_transfer part, gl_error *err) {
+    if (exchange->count == exchange->capacity) {
+        exchange->capacity = 2 * exchange->capacity + 16;
+        exchange->requests = gl_resize(exchange->requests, exchange->capacity, sizeof(MPI_Request));
+        exchange->peers = gl_resize(exchange->peers, exchange->capacity, sizeof *exchange->peers);
+    }
+    const gl_job *job = exchange->job;
+    MPI_Comm comm = exchange->traffic == GL_TRAFFIC_TABLE_ROWS ? job->tables : MPI_COMM_WORLD;
+    MPI_Request *request = &exchange->requests[exchange->count];
+    int rank = job->first_worker + (int)part.peer, tag = (int)exchange->traffic;
+    if (part.send)
+        GL_TRY_MPI(MPI_Isend, part.data, (int)part.bytes, MPI_BYTE, rank, tag, comm, request);
+    else
+        GL_TRY_MPI(MPI_Irecv, part.data, (int)part.bytes, MPI_BYTE, rank, tag, comm, request);
+    exchange->peers[exchange->count++] = part.peer;
+    return GL_OK;
+}
+
+gl_status gl_exchange_add(gl_exchange *exchange, gl_transfer transfer, gl_error *err) {
+    for (size_t done = 0; done < transfer.bytes; done += INT_MAX) {
+        gl_transfer part = {transfer.peer, transfer.send, (char *)transfer.data + done,
+                            GL_MIN(transfer.bytes - done, (size_t)INT_MAX)};
+        GL_TRY(add_message(exchange, part, err));
+    }
+    return GL_OK;
+}
+
+gl_status gl_exchange_test(gl_exchange *exchange, bool *done, gl_error *err) {
+    int finished = 1;
+    if (exchange->count > 0)
+        GL_TRY_MPI(MPI_Testall, (int)exchange->count, exchange->requests, &finished,
+                   MPI_STATUSES_IGNORE);
+    if (finished)
+        exchange->count = 0;
+    *done = finished;
+    return GL_OK;
+}
+
+static gl_status name_awaited(gl_exchange *exchange, gl_error *err) {
+    char names[256] = "";
+    size_t used = 0;
+    uint32_t last = UINT32_MAX;
+    for (size_t i = 0; i < exchange->count && used < sizeof names; i++) {
+        int finished = 0;
+        MPI_Request_get_status(exchange->requests[i], &finished, MPI_STATUS_IGNORE);
+        if (finished || exchange->peers[i] == last)
+            continue;
+        last = exchange->peers[i];
+        used += (size_t)snprintf(names + used, sizeof names - used, "%s%u", used ? ", " : "", last);
+    }
+    return used ? gl_fail_within(err, "waiting for worker %s", names) : err->status;
+}
+
+gl_status gl_exchange_wait(gl_exchange *exchange, double timeout_seconds, gl_error *err) {
+    for (double start = gl_seconds();;) {
+        bool done = false;
+        if (gl_exchange_test(exchange, &done, err) != GL_OK)
+            break;
+        if (done)
+            return GL_OK;
+        double waited = gl_seconds() - start;
+        if (waited > timeout_seconds) {
+            gl_fail(err, GL_DEADLINE_EXCEEDED, "no answer in %g s", timeout_seconds);
+            break;
+        }
+        if (waited > SPIN_SECONDS)
+            gl_sleep(gl_poll_pause(waited));
+    }
+    return name_awaited(exchange, err);
+}

@@ -1,0 +1,32 @@
+/* mpi_exchange.h: a set of transfers of host memory between workers. */
+#ifndef GL_MPI_EXCHANGE_H
+#define GL_MPI_EXCHANGE_H
+#include "parallel/transport/links.h"
+#include "parallel/transport/mpi_job.h"
+
+/* Transfers match only within one kind. Table rows have a communicator of their own. */
+typedef enum {
+    GL_TRAFFIC_STAGES,
+    GL_TRAFFIC_LANES,
+    GL_TRAFFIC_START_UP,
+    GL_TRAFFIC_TABLE_ROWS,
+} gl_traffic;
+
+/* Threads: one uses an exchange; others may use other exchanges. */
+typedef struct gl_exchange gl_exchange;
+
+/* `job` may be NULL if nothing will be added. */
+gl_exchange *gl_exchange_create(gl_job *job, gl_traffic traffic);
+/* Starts one transfer. Its memory is left alone until the exchange is done. */
+gl_status gl_exchange_add(gl_exchange *exchange, gl_transfer transfer, gl_error *err);
+/* MPI moves data only while it is called, so keep testing until done. It is then empty again. */
+gl_status gl_exchange_test(gl_exchange *exchange, bool *done, gl_error *err);
+/* A failure names the peers that were still awaited. */
+gl_status gl_exchange_wait(gl_exchange *exchange, double timeout_seconds, gl_error *err);
+/* Accepts NULL, and waits for no peer: unfinished transfers are abandoned. */
+void gl_exchange_destroy(gl_exchange *exchange);
+
+/* How long to sleep between tests, having waited so long. Waking late costs a sixteenth more. */
+double gl_poll_pause(double waited_seconds);
+
+#endif

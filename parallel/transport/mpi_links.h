@@ -1,0 +1,12 @@
+/* mpi_links.h: opens the links that suit a worker's device. */
+#ifndef GL_MPI_LINKS_H
+#define GL_MPI_LINKS_H
+#include "parallel/transport/links.h"
+#include "parallel/transport/mpi_job.h"
+
+/* NCCL, introduced through MPI, for a GPU; MPI itself for a device whose memory is the host's.
+ * All workers call it together. `job` is NULL for a single worker. */
+gl_status gl_links_open(gl_job *job, gl_device *device, uint32_t lanes, double timeout_seconds,
+                        gl_links **out, gl_error *err);
+
+#endif

@@ -1,0 +1,43 @@
+/* core.h: the parts of the binding that its client and its server share. */
+#ifndef GL_RPC_CORE_H
+#define GL_RPC_CORE_H
+#include <grpc/grpc.h>
+#include <grpc/grpc_security.h>
+#if __has_include(<grpc/credentials.h>) /* where current releases declare credentials */
+#include <grpc/credentials.h>
+#endif
+#include <stdbool.h>
+#include <time.h>
+
+#include "proto/rpc/rpc.h"
+
+/* Each end pings a silent peer this often, and gives it up when a ping goes this long unanswered.
+ */
+#define GL_RPC_KEEPALIVE_ARGS                                                                      \
+    GL_RPC_ARG(GRPC_ARG_KEEPALIVE_TIME_MS, 30000),                                                 \
+        GL_RPC_ARG(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 60000),                                          \
+        GL_RPC_ARG(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0)
+#define GL_RPC_ARG(name, number)                                                                   \
+    { .type = GRPC_ARG_INTEGER, .key = (name), .value.integer = (number) }
+
+/* Starts gRPC for the rest of the process's life. */
+void gl_rpc_init(void);
+/* The time `seconds` from now, or never for 0. */
+gpr_timespec gl_rpc_deadline(double seconds);
+/* A time in gl_seconds, for the waits that take CLOCK_MONOTONIC. */
+static inline struct timespec gl_rpc_timespec(double seconds) {
+    time_t whole = (time_t)seconds;
+    return (struct timespec){whole, (long)((seconds - (double)whole) * 1e9)};
+}
+void gl_rpc_start_batch(grpc_call *call, const grpc_op *ops, size_t count, void *tag);
+
+grpc_byte_buffer *gl_rpc_pack(const ProtobufCMessage *message);
+/* Is asked before each allocation, with the size that the message then has: inflated if it came
+ * compressed, and then unpacked. */
+typedef bool gl_rpc_may_take(void *context, size_t bytes);
+/* Destroys `buffer`. Returns NULL if it does not hold a `type`, grows past the limit, or is refused
+ * by `may_take`, which may be NULL. */
+void *gl_rpc_unpack(grpc_byte_buffer *buffer, const ProtobufCMessageDescriptor *type,
+                    gl_rpc_may_take *may_take, void *context);
+
+#endif

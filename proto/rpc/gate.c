@@ -1,0 +1,442 @@
+/* The gate's thread waits for every socket at once. When one is ready, it moves that connection's
+ * bytes both ways until a socket would block. It reads no more from one side until the other has
+ * taken the last, so a connection holds at most one piece in each direction. */
+#include <errno.h>
+#include <grpc/grpc_posix.h>
+#include <inttypes.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <openssl/err.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "base/memory.h"
+#include "proto/rpc/gate_internal.h"
+
+enum { PIECE_BYTES = 64 << 10, TURNS = 16, EVENTS = 64, TICK_MS = 1000, STOPPING_TICK_MS = 10 };
+enum { HANDSHAKE_SECONDS = 10, STALL_SECONDS = 90, STOP_SECONDS = 1, LOG_SECONDS = 60 };
+/* What a read or a write gives, if not a count of bytes. */
+enum { BLOCKED = 0, ENDED = -1 };
+
+static bool watch(gl_gate *gate, int operation, int file, void *owner) {
+    uint32_t events = EPOLLIN | EPOLLET | (owner == gate || !owner ? 0 : EPOLLOUT);
+    return epoll_ctl(gate->events, operation, file, &(struct epoll_event){events, {owner}}) == 0;
+}
+
+/* A child that is being started may have the socket too, and epoll would go on watching it. */
+static void close_watched(gl_gate *gate, int *file) {
+    if (*file < 0)
+        return;
+    epoll_ctl(gate->events, EPOLL_CTL_DEL, *file, NULL);
+    close(*file);
+    *file = -1;
+}
+
+static void clear(gl_flow *flow) {
+    free(flow->bytes);
+    flow->bytes = NULL;
+    flow->size = flow->capacity = flow->sent = 0;
+}
+
+/* Ends a connection for its client. It still counts until gRPC has closed its end too. */
+static void drop(gl_connection *c) {
+    SSL_free(c->tls);
+    c->tls = NULL;
+    close_watched(c->gate, &c->outer);
+    gl_frames_close_streams(c);
+    free(c->early);
+    c->early = NULL;
+    clear(&c->in);
+    clear(&c->out);
+    if (c->inner >= 0) {
+        shutdown(c->inner, SHUT_WR);
+        watch(c->gate, EPOLL_CTL_MOD, c->inner, c);
+    }
+}
+
+/* ---- Moving bytes. */
+
+static ssize_t outcome(ssize_t result) {
+    return result > 0 ? result : result < 0 && errno == EAGAIN ? BLOCKED : ENDED;
+}
+
+static ssize_t tls_outcome(SSL *tls, int result) {
+    int fault = SSL_get_error(tls, result);
+    ERR_clear_error();
+    bool waits = fault == SSL_ERROR_WANT_READ || fault == SSL_ERROR_WANT_WRITE;
+    return result > 0 ? result : waits ? BLOCKED : ENDED;
+}
+
+static ssize_t receive(int file, SSL *tls, uint8_t *piece) {
+    return tls ? tls_outcome(tls, SSL_read(tls, piece, PIECE_BYTES))
+               : outcome(recv(file, piece, PIECE_BYTES, 0));
+}
+
+static ssize_t pass_on(gl_flow *flow, int file, SSL *tls) {
+    const uint8_t *rest = flow->bytes + flow->sent;
+    size_t size = flow->size - flow->sent;
+    ssize_t sent = tls ? tls_outcome(tls, SSL_write(tls, rest, (int)size))
+                       : outcome(send(file, rest, size, MSG_NOSIGNAL));
+    flow->sent += GL_MAX(sent, 0);
+    if (flow->sent == flow->size || sent == ENDED)
+        clear(flow);
+    return sent;
+}
+
+static void log_shedding(gl_gate *gate, const char *cause) {
+    gate->shed++;
+    if (gl_seconds() < gate->next_log)
+        return;
+    gate->next_log = gl_seconds() + LOG_SECONDS;
+    gl_log("too many connections: %u are open (%s); closing idle or new ones, %" PRIu64 " so far",
+           gate->count, cause, gate->shed);
+}
+
+static bool introduce(gl_connection *c) {
+    gl_gate *gate = c->gate;
+    int pair[2];
+    if (!gate->core)
+        return false;
+    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0, pair) != 0) {
+        log_shedding(gate, strerror(errno));
+        return false;
+    }
+    if (!watch(gate, EPOLL_CTL_ADD, pair[0], c)) {
+        close(pair[0]);
+        close(pair[1]);
+        return false;
+    }
+    c->inner = pair[0];
+    grpc_server_credentials *none = grpc_insecure_server_credentials_create();
+    grpc_server_add_channel_from_fd(gate->core, pair[1], none);
+    grpc_server_credentials_release(none);
+    return true;
+}
+
+/* The kernel reports an emptied socket just before its count is back at 0. */
+static bool grpc_has_unread_bytes(const gl_connection *c) {
+    int unread = 0;
+    return ioctl(c->inner, TIOCOUTQ, &unread) == 0 && unread > 1;
+}
+
+static ssize_t hear_client(gl_connection *c, uint8_t *piece) {
+    c->waits = c->waits && (gl_must_wait(c) || grpc_has_unread_bytes(c));
+    if (c->waits)
+        return BLOCKED;
+    if (!c->early)
+        return receive(c->outer, c->tls, piece);
+    memcpy(piece, c->early, c->early_size);
+    free(c->early);
+    c->early = NULL;
+    return (ssize_t)c->early_size;
+}
+
+/* These two return whether there may be more to move. */
+static bool move_inward(gl_connection *c, uint8_t *piece) {
+    if (c->outer < 0)
+        return false;
+    if (c->in.size == 0) {
+        ssize_t size = hear_client(c, piece);
+        if (size == BLOCKED)
+            return false;
+        bool is_open = size != ENDED && (c->inner >= 0 || introduce(c));
+        ssize_t taken = is_open ? gl_frames_from_client(c, piece, (size_t)size) : -1;
+        if (taken < 0) {
+            drop(c);
+            return false;
+        }
+        c->early_size = (size_t)(size - taken);
+        c->early = taken < size ? gl_duplicate(piece + taken, c->early_size, 1) : NULL;
+    }
+    /* If gRPC has closed its end, its last bytes must still reach the client. */
+    return c->in.size == 0 || pass_on(&c->in, c->inner, NULL) != BLOCKED;
+}
+
+static bool move_outward(gl_connection *c, uint8_t *piece) {
+    if (c->inner < 0)
+        return false;
+    if (c->out.size == 0) {
+        ssize_t size = receive(c->inner, NULL, piece);
+        if (size == ENDED) {
+            close_watched(c->gate, &c->inner);
+            drop(c);
+        } else if (c->outer >= 0) {
+            gl_frames_from_server(c, piece, (size_t)size);
+        }
+        if (c->out.size == 0)
+            return size > 0;
+    }
+    ssize_t sent = pass_on(&c->out, c->outer, c->tls);
+    c->stalled = sent != BLOCKED ? 0 : c->stalled > 0 ? c->stalled : gl_seconds();
+    if (sent == ENDED)
+        drop(c);
+    return sent != BLOCKED;
+}
+
+static void move(gl_connection *c, uint8_t *piece) {
+    bool inward = true, outward = true;
+    for (int turn = 0; turn < TURNS && (inward || outward); turn++) {
+        inward = (inward || c->waits) && move_inward(c, piece);
+        outward = outward && move_outward(c, piece);
+    }
+    if (!inward && !outward)
+        return;
+    /* Others get their turn first. Watching a socket anew reports it again. */
+    watch(c->gate, EPOLL_CTL_MOD, c->outer, c);
+    watch(c->gate, EPOLL_CTL_MOD, c->inner, c);
+}
+
+/* ---- Who may stay. */
+
+static bool is_idle(const gl_connection *c) {
+    for (gl_gate_stream *s = LIST_FIRST(&c->streams); s; s = LIST_NEXT(s, link))
+        if (s->idle_since == 0)
+            return false;
+    return true;
+}
+
+/* Strangers, who have shown no credentials yet, keep a quarter of the places. So a flood pushes out
+ * mostly itself, and a newcomer still has the time to make a call. */
+static gl_connection *choose_victim(gl_gate *gate) {
+    gl_connection *stranger = NULL, *idle = NULL;
+    uint32_t strangers = 0;
+    for (gl_connection *c = TAILQ_FIRST(&gate->connections); c; c = TAILQ_NEXT(c, link)) {
+        if (c->outer >= 0 && !c->admitted && strangers++ == 0)
+            stranger = c;
+        if (strangers > gate->most / 4)
+            return stranger;
+        if (c->outer >= 0 && c->admitted && !idle && is_idle(c))
+            idle = c;
+    }
+    return idle ? idle : stranger;
+}
+
+static void free_if_closed(gl_connection *c) {
+    if (c->outer >= 0 || c->inner >= 0)
+        return;
+    TAILQ_REMOVE(&c->gate->connections, c, link);
+    c->gate->count--;
+    free(c);
+}
+
+static void welcome(gl_gate *gate, int socket) {
+    int on = 1;
+    setsockopt(socket, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+    gl_connection *c = gl_alloc(1, sizeof *c);
+    *c = (gl_connection){.gate = gate,
+                         .outer = socket,
+                         .inner = -1,
+                         .tls = gate->tls ? SSL_new(gate->tls) : NULL,
+                         .in.left = GL_PREFACE_BYTES,
+                         .accepted = gl_seconds(),
+                         .goaway = UINT32_MAX,
+                         .goaway_wanted = UINT32_MAX};
+    TAILQ_INSERT_TAIL(&gate->connections, c, link);
+    gate->count++;
+    if (c->tls)
+        SSL_set_accept_state(c->tls);
+    if ((gate->tls && (!c->tls || !SSL_set_fd(c->tls, socket))) ||
+        !watch(gate, EPOLL_CTL_ADD, socket, c))
+        drop(c);
+}
+
+/* Takes one newcomer, and returns whether it did. One beyond the limit gets in while the victim
+ * closes, and the rest wait for that. */
+static bool accept_one(gl_gate *gate) {
+    if (gate->listener < 0 || gate->count > gate->most)
+        return false;
+    int socket = accept4(gate->listener, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
+    if (socket < 0 && errno != EAGAIN && errno != ECONNABORTED)
+        log_shedding(gate, strerror(errno));
+    if (socket < 0)
+        return false;
+    if (gate->count == gate->most) {
+        log_shedding(gate, gate->limit);
+        gl_connection *victim = choose_victim(gate);
+        if (!victim) {
+            close(socket);
+            return true;
+        }
+        drop(victim);
+    }
+    welcome(gate, socket);
+    return true;
+}
+
+/* Frees the connections that have closed, so no event may be left that names one. */
+static void sweep(gl_gate *gate) {
+    double now = gl_seconds();
+    for (gl_connection *c = TAILQ_FIRST(&gate->connections), *next; c; c = next) {
+        next = TAILQ_NEXT(c, link);
+        if (c->outer >= 0 &&
+            ((!c->in.has_begun && now > c->accepted + HANDSHAKE_SECONDS) ||
+             (c->stalled > 0 && now > c->stalled + STALL_SECONDS) || (c->inner < 0 && !gate->core)))
+            drop(c);
+        if (gate->stop_until > 0 && now > gate->stop_until) {
+            close_watched(gate, &c->inner);
+            drop(c);
+        }
+        free_if_closed(c);
+    }
+}
+
+static void *run(void *context) {
+    gl_gate *gate = context;
+    sigset_t broken_pipe; /* OpenSSL's writes would raise it */
+    sigemptyset(&broken_pipe);
+    sigaddset(&broken_pipe, SIGPIPE);
+    pthread_sigmask(SIG_BLOCK, &broken_pipe, NULL);
+    uint8_t *piece = gl_alloc(PIECE_BYTES, 1);
+    struct epoll_event events[EVENTS];
+    double next_sweep = 0;
+    bool knocking = false;
+    for (int wait_ms = 0; wait_ms >= 0;) {
+        int count = epoll_wait(gate->events, events, EVENTS, wait_ms);
+        bool closed = false;
+        for (int i = 0; i < count; i++) {
+            gl_connection *c = events[i].data.ptr;
+            knocking |= events[i].data.ptr == gate;
+            if (!c || events[i].data.ptr == gate)
+                continue;
+            pthread_mutex_lock(&gate->lock);
+            move(c, piece);
+            closed |= c->outer < 0 && c->inner < 0;
+            pthread_mutex_unlock(&gate->lock);
+        }
+        pthread_mutex_lock(&gate->lock);
+        bool is_due = gl_seconds() >= next_sweep;
+        bool accepted = (knocking || is_due) && accept_one(gate);
+        bool is_over_limit = gate->count > gate->most;
+        knocking = accepted || is_over_limit;
+        if (closed || is_due || is_over_limit || gate->stop_until > 0) {
+            sweep(gate);
+            next_sweep = is_due ? gl_seconds() + TICK_MS / 1e3 : next_sweep;
+        }
+        bool may_accept = knocking && gate->count <= gate->most;
+        wait_ms = gate->stop_until == 0 ? (may_accept ? 0 : TICK_MS)
+                  : gate->count > 0     ? STOPPING_TICK_MS
+                                        : -1;
+        pthread_mutex_unlock(&gate->lock);
+    }
+    free(piece);
+    return NULL;
+}
+
+/* ---- The calls of other threads. */
+
+static void free_gate(gl_gate *gate) {
+    close_watched(gate, &gate->listener);
+    close_watched(gate, &gate->doorbell);
+    if (gate->events >= 0)
+        close(gate->events);
+    SSL_CTX_free(gate->tls);
+    pthread_mutex_destroy(&gate->lock);
+    free(gate);
+}
+
+gl_status gl_gate_start(int listener, SSL_CTX *tls, grpc_server *core, uint32_t most_connections,
+                        const char *limit, gl_gate **out, gl_error *err) {
+    gl_gate *gate = gl_alloc(1, sizeof *gate);
+    *gate = (gl_gate){.lock = PTHREAD_MUTEX_INITIALIZER,
+                      .listener = listener,
+                      .events = epoll_create1(EPOLL_CLOEXEC),
+                      .doorbell = eventfd(0, EFD_CLOEXEC),
+                      .tls = tls,
+                      .core = core,
+                      .most = most_connections,
+                      .limit = limit};
+    TAILQ_INIT(&gate->connections);
+    *out = NULL;
+    if (!watch(gate, EPOLL_CTL_ADD, listener, gate) ||
+        !watch(gate, EPOLL_CTL_ADD, gate->doorbell, NULL) ||
+        pthread_create(&gate->thread, NULL, run, gate) != 0) {
+        free_gate(gate);
+        return gl_fail(err, GL_RESOURCE_EXHAUSTED,
+                       "the system has no thread or file descriptor left for the server");
+    }
+    *out = gate;
+    return GL_OK;
+}
+
+void gl_gate_change_tls(gl_gate *gate, SSL_CTX *tls) {
+    pthread_mutex_lock(&gate->lock);
+    SSL_CTX_free(gate->tls);
+    gate->tls = tls;
+    for (gl_connection *c = TAILQ_FIRST(&gate->connections); c; c = TAILQ_NEXT(c, link))
+        c->certificate_is_checked = false;
+    pthread_mutex_unlock(&gate->lock);
+}
+
+bool gl_gate_is_ahead(const gl_gate *gate) {
+    return gate->new_streams >= GL_MOST_NEW_STREAMS / 2;
+}
+
+void gl_gate_note_caught_up(gl_gate *gate) {
+    pthread_mutex_lock(&gate->lock);
+    if (atomic_exchange(&gate->new_streams, 0) >= GL_MOST_NEW_STREAMS)
+        for (gl_connection *c = TAILQ_FIRST(&gate->connections); c; c = TAILQ_NEXT(c, link))
+            if (c->waits && c->outer >= 0)
+                watch(gate, EPOLL_CTL_MOD, c->outer, c);
+    pthread_mutex_unlock(&gate->lock);
+}
+
+static void want_goaway(gl_connection *c, uint32_t last_id) {
+    if (c->outer < 0 || last_id >= c->goaway_wanted)
+        return;
+    c->goaway_wanted = last_id;
+    gl_frames_from_server(c, NULL, 0);
+    watch(c->gate, EPOLL_CTL_MOD, c->outer, c);
+}
+
+static void send_all_away(gl_gate *gate) {
+    for (gl_connection *c = TAILQ_FIRST(&gate->connections); c; c = TAILQ_NEXT(c, link))
+        want_goaway(c, GL_LAST_STREAM_ID);
+}
+
+void gl_gate_send_away(gl_gate *gate) {
+    pthread_mutex_lock(&gate->lock);
+    send_all_away(gate);
+    pthread_mutex_unlock(&gate->lock);
+}
+
+void gl_gate_turn_away(gl_gate_stream *stream) {
+    gl_gate *gate = stream->gate;
+    pthread_mutex_lock(&gate->lock);
+    if (gate->listener >= 0) {
+        /* Closing the port would reset those that wait there, and fail their calls. */
+        while (gate->count < gate->most && accept_one(gate))
+            continue;
+        close_watched(gate, &gate->listener);
+        send_all_away(gate);
+        gl_log("new requests still arrive; closed the port, so that they go elsewhere");
+    }
+    if (stream->connection)
+        want_goaway(stream->connection, stream->id > 2 ? stream->id - 2 : 0);
+    pthread_mutex_unlock(&gate->lock);
+}
+
+void gl_gate_close(gl_gate *gate) {
+    pthread_mutex_lock(&gate->lock);
+    close_watched(gate, &gate->listener);
+    gate->core = NULL;
+    pthread_mutex_unlock(&gate->lock);
+}
+
+void gl_gate_stop(gl_gate *gate) {
+    if (!gate)
+        return;
+    gl_gate_close(gate);
+    pthread_mutex_lock(&gate->lock);
+    gate->stop_until = gl_seconds() + STOP_SECONDS;
+    pthread_mutex_unlock(&gate->lock);
+    eventfd_write(gate->doorbell, 1);
+    pthread_join(gate->thread, NULL);
+    free_gate(gate);
+}

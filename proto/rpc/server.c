@@ -1,0 +1,420 @@
+/* One thread waits on the completion queue. It starts a thread for each new call, and wakes a
+ * handler when the batch that it waits for is done. */
+#include <assert.h>
+#include <errno.h>
+#include <inttypes.h>
+#include <malloc.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/host/free_memory.h"
+#include "base/log.h"
+#include "base/memory.h"
+#include "proto/rpc/address.h"
+#include "proto/rpc/server_internal.h"
+
+enum { STOP_GRACE_SECONDS = 1 };
+/* What gRPC may take for its connections and calls, beside their messages. */
+enum { CONNECTION_BYTES = 1 << 30 };
+
+/* However little memory there is, so many of each get in, and so many calls count for nothing. */
+enum { LEAST_CALLS = 64, LEAST_CONNECTIONS = 256, FREE_CALLS = 16 };
+/* The threads of calls that have made way, and have yet to end. */
+enum { MOST_LEAVING = 256 };
+/* The workers, the model's files and the metrics port get a quarter of all, or at least these. */
+enum { LEAST_KEPT_FILES = 128, LEAST_CLIENT_FILES = 32 };
+
+static gl_call_pool *pool_of(const gl_rpc_call *call) {
+    return call->is_health ? &call->server->health_calls : &call->server->calls;
+}
+
+static void give_up_place(gl_rpc_call *call) {
+    if (!call->is_staying)
+        return;
+    call->is_staying = false;
+    LIST_REMOVE(call, link);
+    pool_of(call)->count--;
+}
+
+static bool count_calls(gl_call_pool *pool, uint32_t count) {
+    return gl_share_resize(&pool->memory, (uint64_t)count * GL_RPC_CALL_BYTES, 0);
+}
+
+/* Cancels the call that has been idle for longest, and returns whether there was one. */
+static bool evict_idle_call(gl_call_pool *pool) {
+    gl_rpc_call *victim = NULL;
+    double earliest = 0;
+    for (gl_rpc_call *call = LIST_FIRST(&pool->staying); call; call = LIST_NEXT(call, link)) {
+        double since = gl_gate_idle_since(call->stream);
+        if (since > 0 && (!victim || since < earliest)) {
+            victim = call;
+            earliest = since;
+        }
+    }
+    if (!victim)
+        return false;
+    give_up_place(victim);
+    grpc_call_cancel_with_status(victim->core, GRPC_STATUS_RESOURCE_EXHAUSTED,
+                                 GL_BUSY ": it has too many open calls, and this one was idle",
+                                 NULL);
+    return true;
+}
+
+void gl_rpc_server_trim(gl_rpc_server *server) {
+    gl_quota *memory = &server->memory;
+    uint64_t given = memory->given;
+    if (given >= GL_MIN(GL_MAX(memory->most / 16, 1 << 20), 64 << 20) &&
+        atomic_compare_exchange_strong(&memory->given, &given, 0))
+        malloc_trim(0);
+}
+
+static void *serve_call(void *owner) {
+    gl_rpc_call *call = owner;
+    gl_rpc_server *server = call->server;
+    gl_call_pool *pool = pool_of(call);
+    gl_rpc_call_serve(call);
+    pthread_mutex_lock(&server->lock);
+    give_up_place(call);
+    count_calls(pool, pool->count);
+    pthread_mutex_unlock(&server->lock);
+    gl_rpc_call_free(call);
+    gl_rpc_server_trim(server);
+
+    pthread_mutex_lock(&server->lock);
+    pool->threads--;
+    pthread_cond_broadcast(&server->changed);
+    pthread_mutex_unlock(&server->lock);
+    return NULL;
+}
+
+/* Call it with the lock. */
+static bool start_call(gl_rpc_call *call) {
+    gl_call_pool *pool = pool_of(call);
+    pthread_t thread;
+    bool started = pool->threads < pool->count + MOST_LEAVING &&
+                   ((pool->count < pool->most && count_calls(pool, pool->count + 1)) ||
+                    evict_idle_call(pool)) &&
+                   pthread_create(&thread, NULL, serve_call, call) == 0;
+    if (started) {
+        pthread_detach(thread);
+        call->is_staying = true;
+        LIST_INSERT_HEAD(&pool->staying, call, link);
+        pool->count++;
+        pool->threads++;
+    }
+    count_calls(pool, pool->count);
+    return started;
+}
+
+static void on_arrived(void *owner, bool ok);
+
+static void await_call(gl_rpc_server *server) {
+    gl_rpc_call *call = gl_rpc_call_create(server);
+    call->arrived = (gl_completion){on_arrived, call};
+    grpc_call_error error =
+        grpc_server_request_call(server->core, &call->core, &call->details, &call->headers,
+                                 server->queue, server->queue, &call->arrived);
+    assert(error == GRPC_CALL_OK);
+}
+
+static bool is_health(grpc_slice path) {
+    static const char prefix[] = "/" GL_HEALTH_SERVICE "/";
+    return grpc_slice_buf_start_eq(path, prefix, strlen(prefix));
+}
+
+static void on_arrived(void *owner, bool ok) {
+    gl_rpc_call *call = owner;
+    gl_rpc_server *server = call->server;
+    call->is_health = ok && is_health(call->details.method);
+    call->stream = ok ? gl_gate_claim(server->gate, &call->headers) : NULL;
+    pthread_mutex_lock(&server->lock);
+    if (!server->stopping)
+        await_call(server);
+    bool started = call->stream && !server->stopping && start_call(call);
+    if (ok && !call->stream) {
+        grpc_call_cancel(call->core, NULL);
+    } else if (ok && server->stopping) {
+        grpc_call_cancel_with_status(call->core, GRPC_STATUS_UNAVAILABLE, "the server is stopping",
+                                     NULL);
+    } else if (ok && !started) {
+        grpc_call_cancel_with_status(call->core, GRPC_STATUS_RESOURCE_EXHAUSTED,
+                                     GL_BUSY ": it has too many open calls", NULL);
+    }
+    pthread_mutex_unlock(&server->lock);
+    if (!started)
+        gl_rpc_call_free(call);
+}
+
+static void on_shut_down(void *owner, bool ok) {
+    (void)ok;
+    gl_rpc_server *server = owner;
+    pthread_mutex_lock(&server->lock);
+    server->stopped = true;
+    pthread_cond_broadcast(&server->changed);
+    pthread_mutex_unlock(&server->lock);
+}
+
+static void *poll_queue(void *context) {
+    gl_rpc_server *server = context;
+    pthread_mutex_lock(&server->lock); /* which its starter holds until the gate is there */
+    if (!server->stopping)
+        await_call(server);
+    pthread_mutex_unlock(&server->lock);
+    for (;;) {
+        /* Calls that gRPC refuses by itself bring no event, so even an idle queue is looked at. */
+        bool is_behind = server->gate && gl_gate_is_ahead(server->gate);
+        gpr_timespec until = is_behind ? gpr_now(GPR_CLOCK_MONOTONIC) : gl_rpc_deadline(1);
+        grpc_event event = grpc_completion_queue_next(server->queue, until, NULL);
+        if (event.type == GRPC_QUEUE_SHUTDOWN)
+            return NULL;
+        if (event.type == GRPC_QUEUE_TIMEOUT) {
+            if (server->gate)
+                gl_gate_note_caught_up(server->gate);
+            continue;
+        }
+        gl_completion *tag = event.tag;
+        tag->done(tag->owner, event.success);
+    }
+}
+
+static grpc_server *create_core(uint64_t max_message, uint64_t memory) {
+    /* Past this gRPC cancels calls of its choice. It is a last resort, which our own limits keep
+     * it far from. */
+    grpc_resource_quota *buffers = grpc_resource_quota_create("gramline");
+    grpc_resource_quota_resize(buffers, memory + 2 * max_message + CONNECTION_BYTES);
+    grpc_arg args[] = {
+        GL_RPC_KEEPALIVE_ARGS,
+        {GRPC_ARG_POINTER,
+         GRPC_ARG_RESOURCE_QUOTA,
+         {.pointer = {buffers, grpc_resource_quota_arg_vtable()}}},
+        /* Clients may ping as often as they like, however long a call is silent. */
+        GL_RPC_ARG(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1),
+        GL_RPC_ARG(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 0),
+        GL_RPC_ARG(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0),
+        GL_RPC_ARG(GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, (int)max_message),
+        /* Probing would let each call send megabytes before its handler has found room for them. */
+        GL_RPC_ARG(GRPC_ARG_HTTP2_BDP_PROBE, 0),
+        GL_RPC_ARG(GRPC_ARG_ENABLE_PER_MESSAGE_DECOMPRESSION, 0),
+    };
+    grpc_server *core = grpc_server_create(&(grpc_channel_args){GL_COUNT(args), args}, NULL);
+    grpc_resource_quota_unref(buffers);
+    return core;
+}
+
+static void free_server(gl_rpc_server *server) {
+    pthread_cond_destroy(&server->changed);
+    pthread_mutex_destroy(&server->lock);
+    gl_credentials_free(&server->credentials);
+    free(server->address);
+    free(server);
+}
+
+static gl_status check_access(const gl_rpc_listener *listener, const gl_address *address,
+                              gl_error *err) {
+    const gl_credential_files *files = &listener->files;
+    if (files->authority && !files->certificate)
+        return gl_fail(err, GL_INVALID_ARGUMENT, "--tls-client-ca needs --tls-cert and --tls-key");
+    if (address->loopback)
+        return GL_OK;
+    if (!files->token && !files->authority && !listener->insecure)
+        return gl_fail(err, GL_INVALID_ARGUMENT,
+                       "%s is not a loopback address, so anyone who can reach it could use the "
+                       "server; give --token-file or --tls-client-ca, or --insecure to allow that",
+                       listener->address);
+    if (files->token && !files->certificate)
+        gl_log("without --tls-cert, tokens and prompts cross the network unencrypted");
+    return GL_OK;
+}
+
+/* How many calls or connections fit in `memory`. */
+static uint32_t fitting(uint64_t memory, uint32_t least, uint32_t most) {
+    return (uint32_t)GL_MAX(least, GL_MIN(memory / GL_RPC_CALL_BYTES, most));
+}
+
+/* Every call may have a connection of its own, and the usual soft limit is 1,024 files. */
+static gl_status count_connections(uint32_t kept_files, uint64_t memory, uint32_t *most,
+                                   const char **limit, gl_error *err) {
+    enum { MOST = GL_RPC_MAX_CALLS + GL_RPC_MAX_HEALTH_CALLS };
+    const rlim_t wanted = (rlim_t)MOST * GL_GATE_FILES_PER_CONNECTION / 3 * 4 + kept_files;
+    struct rlimit files = {0};
+    if (getrlimit(RLIMIT_NOFILE, &files) == 0 && files.rlim_cur < wanted) {
+        files.rlim_cur = GL_MIN(wanted, files.rlim_max);
+        setrlimit(RLIMIT_NOFILE, &files);
+    }
+    uint64_t all = GL_MIN(files.rlim_cur, wanted);
+    uint64_t kept = GL_MAX((all - GL_MIN(kept_files, all)) / 4, LEAST_KEPT_FILES) + kept_files;
+    if (all < kept + LEAST_CLIENT_FILES)
+        return gl_fail(err, GL_RESOURCE_EXHAUSTED,
+                       "the limit on open files (ulimit -n) is %" PRIu64
+                       ", and the server needs at least %" PRIu64,
+                       all, kept + LEAST_CLIENT_FILES);
+    uint32_t by_files = (uint32_t)(all - kept) / GL_GATE_FILES_PER_CONNECTION;
+    uint32_t by_memory = fitting(memory / 4, LEAST_CONNECTIONS, MOST);
+    *most = GL_MIN(by_files, by_memory);
+    *limit = *most == MOST          ? "the most that a server takes"
+             : by_files < by_memory ? "all that the limit on open files, ulimit -n, allows"
+                                    : "all that --queue-memory allows";
+    return GL_OK;
+}
+
+/* By default malloc keeps up to 64 MiB that is free in each of eight arenas a core. */
+static void keep_little_free_memory(void) {
+    mallopt(M_ARENA_MAX, 8);
+    mallopt(M_MMAP_THRESHOLD, 1 << 20);
+    mallopt(M_TRIM_THRESHOLD, 1 << 20);
+}
+
+/* Takes over `listener` and `tls`. Stop the server after a failure too. */
+static gl_status start_serving(gl_rpc_server *server, int listener, SSL_CTX *tls,
+                               uint32_t most_connections, const char *limit, gl_error *err) {
+    gl_rpc_init();
+    keep_little_free_memory();
+    server->core = create_core(server->max_message, server->memory.most);
+    server->queue = grpc_completion_queue_create_for_next(NULL);
+    grpc_server_register_completion_queue(server->core, server->queue, NULL);
+    pthread_mutex_lock(&server->lock);
+    if (pthread_create(&server->poller, NULL, poll_queue, server) != 0) {
+        gl_log("the system has no thread left for the server");
+        abort();
+    }
+    grpc_server_start(server->core);
+    gl_status status =
+        gl_gate_start(listener, tls, server->core, most_connections, limit, &server->gate, err);
+    server->stopping = status != GL_OK;
+    pthread_mutex_unlock(&server->lock);
+    return status;
+}
+
+gl_status gl_rpc_server_start(const gl_rpc_listener *listener, gl_rpc_handler *handle,
+                              void *context, gl_rpc_server **out, gl_error *err) {
+    *out = NULL;
+    gl_address address;
+    GL_TRY(gl_address_resolve(listener->address ? listener->address : GL_DEFAULT_ADDRESS, &address,
+                              err));
+    GL_TRY(check_access(listener, &address, err));
+    uint64_t max_message = listener->max_message ? listener->max_message : GL_RPC_MAX_REQUEST_BYTES;
+    uint64_t memory = listener->memory ? listener->memory : gl_host_free_bytes() / 4;
+    if (max_message > (uint64_t)INT32_MAX + 1)
+        return gl_fail(err, GL_INVALID_ARGUMENT, "--max-message is at most 2G, as in gRPC");
+    uint32_t most_connections = 0;
+    const char *limit = NULL;
+    GL_TRY(count_connections(listener->kept_files, memory, &most_connections, &limit, err));
+
+    gl_rpc_server *server = gl_alloc(1, sizeof *server);
+    /* Anyone may call health, so it takes nothing from the memory of those with credentials. */
+    *server = (gl_rpc_server){
+        .handle = handle,
+        .context = context,
+        .files = listener->files,
+        .max_message = GL_MIN(max_message, INT32_MAX),
+        .memory.most = memory,
+        .calls = {.most = fitting(memory / 2, LEAST_CALLS, GL_RPC_MAX_CALLS),
+                  .memory = {&server->memory, (uint64_t)FREE_CALLS * GL_RPC_CALL_BYTES}},
+        .health_calls.most = fitting(memory / 8, LEAST_CALLS, GL_RPC_MAX_HEALTH_CALLS),
+        .shut_down = {on_shut_down, server},
+        .lock = PTHREAD_MUTEX_INITIALIZER,
+        .changed = PTHREAD_COND_INITIALIZER};
+    SSL_CTX *tls = NULL;
+    int socket = -1;
+    gl_status status = gl_credentials_load(&server->files, &server->credentials, err);
+    if (status == GL_OK)
+        status = gl_credentials_for_server(&server->files, &server->credentials, &tls, err);
+    if (status == GL_OK && getentropy(server->secret, sizeof server->secret) != 0)
+        status = gl_fail(err, GL_INTERNAL, "cannot choose a secret: %s", strerror(errno));
+    if (status == GL_OK)
+        status = gl_address_listen(&address, &socket, err);
+    if (status != GL_OK) {
+        SSL_CTX_free(tls);
+        free_server(server);
+        return status;
+    }
+    server->address = gl_format("%s:%d", address.host, address.port);
+    status = start_serving(server, socket, tls, most_connections, limit, err);
+    if (status == GL_OK)
+        *out = server;
+    else
+        gl_rpc_server_stop(server);
+    return status;
+}
+
+gl_status gl_rpc_server_reload(gl_rpc_server *server, gl_error *err) {
+    gl_credentials other;
+    SSL_CTX *tls = NULL;
+    gl_status status = gl_credentials_reload(&server->files, &server->credentials, &other, err);
+    if (status == GL_OK)
+        status = gl_credentials_for_server(&server->files, &other, &tls, err);
+    if (status == GL_OK) {
+        pthread_mutex_lock(&server->lock);
+        gl_credentials old = server->credentials;
+        server->credentials = other;
+        other = old;
+        gl_gate_change_tls(server->gate, tls);
+        server->reloads++;
+        pthread_mutex_unlock(&server->lock);
+    }
+    gl_credentials_free(&other);
+    return status;
+}
+
+static bool has_unacknowledged_call(gl_rpc_server *server) {
+    pthread_mutex_lock(&server->lock);
+    gl_rpc_call *call = LIST_FIRST(&server->calls.staying);
+    while (call && call->acknowledged)
+        call = LIST_NEXT(call, link);
+    pthread_mutex_unlock(&server->lock);
+    return call != NULL;
+}
+
+void gl_rpc_server_send_away(gl_rpc_server *server) {
+    gl_gate_send_away(server->gate);
+    for (double until = gl_seconds() + 1; has_unacknowledged_call(server) && gl_seconds() < until;)
+        gl_sleep(0.005);
+}
+
+gl_quota *gl_rpc_server_memory(gl_rpc_server *server) {
+    return &server->memory;
+}
+
+const char *gl_rpc_server_address(const gl_rpc_server *server) {
+    return server->address;
+}
+
+/* Waits until `deadline`, or for ever if that is NULL. */
+static void await_calls_ended(gl_rpc_server *server, const struct timespec *deadline) {
+    pthread_mutex_lock(&server->lock);
+    while (!server->stopped || server->calls.threads + server->health_calls.threads > 0) {
+        if (!deadline)
+            pthread_cond_wait(&server->changed, &server->lock);
+        else if (pthread_cond_timedwait(&server->changed, &server->lock, deadline) != 0)
+            break;
+    }
+    pthread_mutex_unlock(&server->lock);
+}
+
+void gl_rpc_server_stop(gl_rpc_server *server) {
+    if (!server)
+        return;
+    pthread_mutex_lock(&server->lock);
+    server->stopping = true;
+    pthread_mutex_unlock(&server->lock);
+    if (server->gate)
+        gl_gate_close(server->gate);
+    grpc_server_shutdown_and_notify(server->core, server->queue, &server->shut_down);
+
+    struct timespec deadline;
+    clock_gettime(CLOCK_REALTIME, &deadline);
+    deadline.tv_sec += STOP_GRACE_SECONDS;
+    await_calls_ended(server, &deadline);
+    grpc_server_cancel_all_calls(server->core);
+    await_calls_ended(server, NULL);
+
+    grpc_completion_queue_shutdown(server->queue);
+    pthread_join(server->poller, NULL);
+    grpc_server_destroy(server->core);
+    grpc_completion_queue_destroy(server->queue);
+    gl_gate_stop(server->gate);
+    free_server(server);
+}

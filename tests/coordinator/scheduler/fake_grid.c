@@ -1,0 +1,254 @@
+#include "tests/coordinator/scheduler/fake_grid.h"
+
+#include <stdlib.h>
+
+#include "base/memory.h"
+#include "base/random.h"
+#include "kernels/ops.h"
+#include "parallel/control/step_pack.h"
+#include "tests/support/testing.h"
+
+enum { MOST_STAGES = 8, MOST_LANES = 4, MOST_ROWS = 1024, MOST_TOPS = 4 };
+
+typedef struct {
+    int32_t *slots; /* each has its token and its adapter */
+    uint64_t *states;
+    uint64_t done; /* steps */
+} fake_worker;
+
+struct fake_grid {
+    gl_scheduler_config config;
+    fake_worker workers[MOST_STAGES][MOST_LANES];
+    uint64_t posted;
+    gl_packed_step packed;
+    Gramline__Control__ToWorker *steps[MOST_STAGES][MOST_LANES];
+    uint64_t digests[MOST_STAGES][MOST_LANES][MOST_ROWS]; /* what each step's first stage found */
+};
+
+static uint64_t extend(uint64_t digest, int32_t token) {
+    return gl_random(digest, (uint64_t)token);
+}
+
+static int32_t stored(int32_t token, uint32_t adapter) {
+    return token + (int32_t)adapter * FAKE_VOCAB;
+}
+
+uint64_t fake_digest(uint32_t adapter, const int32_t *tokens, size_t count) {
+    uint64_t digest = 0;
+    for (size_t i = 0; i < count; i++)
+        digest = extend(digest, stored(tokens[i], adapter));
+    return digest;
+}
+
+float fake_logprob(uint64_t digest, int32_t token) {
+    return -(float)(extend(digest, token) >> 44);
+}
+
+int32_t fake_alternative(uint64_t digest, uint32_t place) {
+    return (int32_t)(gl_random(digest + 1, place) % FAKE_VOCAB);
+}
+
+int32_t fake_pick(uint64_t digest, uint32_t random, const int generated[FAKE_VOCAB]) {
+    for (int token = 0; token < FAKE_VOCAB; token++)
+        digest = extend(digest, generated[token]);
+    return (int32_t)(gl_random(digest, random) % FAKE_VOCAB);
+}
+
+fake_grid *fake_grid_create(const gl_scheduler_config *config) {
+    assert_true(gl_scheduler_depth(config) <= MOST_STAGES && config->lanes <= MOST_LANES &&
+                config->max_batch_tokens <= MOST_ROWS);
+    fake_grid *grid = gl_alloc(1, sizeof *grid);
+    grid->config = *config;
+    for (uint32_t stage = 0; stage < config->stages; stage++)
+        for (uint32_t lane = 0; lane < config->lanes; lane++)
+            grid->workers[stage][lane] = (fake_worker){
+                .slots = gl_alloc((size_t)config->pages * GL_PAGE_TOKENS, sizeof(int32_t)),
+                .states = gl_alloc(config->state_slots, sizeof(uint64_t))};
+    return grid;
+}
+
+void fake_grid_destroy(fake_grid *grid) {
+    for (uint32_t stage = 0; stage < MOST_STAGES; stage++) {
+        for (uint32_t lane = 0; lane < MOST_LANES; lane++) {
+            gramline__control__to_worker__free_unpacked(grid->steps[stage][lane], NULL);
+            free(grid->workers[stage][lane].slots);
+            free(grid->workers[stage][lane].states);
+        }
+    }
+    gl_packed_step_free(&grid->packed);
+    free(grid);
+}
+
+static void claim(bool *written, uint32_t slots, uint32_t slot) {
+    assert_true(slot < slots);
+    assert_false(written[slot]);
+    written[slot] = true;
+}
+
+/* A device runs a step's spans in any order, so no two of them may write one slot. */
+static void check_states(uint32_t slots, const Gramline__Control__Lane *lane) {
+    bool *written = gl_alloc(slots, sizeof *written);
+    for (size_t i = 0; i < lane->n_state_copies; i++) {
+        const Gramline__Control__StateCopy *copy = lane->state_copies[i];
+        assert_true(copy->from < slots && copy->to < slots && copy->from != copy->to);
+    }
+    for (size_t i = 0; i < lane->n_spans; i++) {
+        const gl_span_message *span = lane->spans[i];
+        if (slots > 0)
+            claim(written, slots, span->state_slot);
+        for (size_t j = 0, done = 0; j < span->n_snapshots; done = span->snapshots[j++]->tokens) {
+            assert_in_range(span->snapshots[j]->tokens, done + 1, span->n_tokens);
+            claim(written, slots, span->snapshots[j]->slot);
+        }
+    }
+    free(written);
+}
+
+static size_t check_lane(const gl_scheduler_config *config, const Gramline__Control__Lane *lane) {
+    check_states(config->state_slots, lane);
+    size_t rows = 0, seen = 0;
+    for (size_t i = 0; i < lane->n_spans; i++) {
+        const gl_span_message *span = lane->spans[i], *last = lane->spans[i - (i > 0)];
+        assert_true(span->adapter >= last->adapter || (span->n_tokens > 1 && last->n_tokens == 1));
+        seen += span->sampling ? span->sampling->n_seen_tokens : 0;
+        assert_true(span->n_tokens > 1 || (span->n_tokens == 1 && rows == i));
+        assert_true(span->n_targets + (span->sampling != NULL) <= span->n_tokens);
+        assert_int_equal(span->n_history, GL_MIN(config->history, span->first_position));
+        assert_int_equal(span->n_pages,
+                         GL_CEIL_DIV(span->first_position + span->n_tokens, GL_PAGE_TOKENS));
+        for (size_t page = 0; page < span->n_pages; page++)
+            assert_in_range(span->pages[page], 0, config->pages - 1);
+        rows += span->n_tokens;
+    }
+    assert_true(rows <= config->max_batch_tokens && lane->n_spans <= config->max_sequences);
+    assert_true(!config->max_seen_tokens || seen <= config->max_seen_tokens);
+    return rows;
+}
+
+static Gramline__Control__ToWorker *unpack_for(gl_packed_step *packed, uint32_t lane) {
+    struct iovec parts[GL_STEP_PARTS];
+    gl_text_buffer joined = {0};
+    gl_packed_step_parts(packed, lane, parts);
+    for (int i = 0; i < GL_STEP_PARTS; i++)
+        gl_text_append(&joined, (gl_text){parts[i].iov_base, parts[i].iov_len});
+    Gramline__Control__ToWorker *message =
+        gramline__control__to_worker__unpack(NULL, joined.size, (uint8_t *)joined.bytes);
+    assert_non_null(message);
+    free(joined.bytes);
+    return message;
+}
+
+void fake_grid_post(fake_grid *grid, const gl_step_message *step) {
+    const gl_scheduler_config *config = &grid->config;
+    assert_int_equal(step->id, grid->posted);
+    assert_int_equal(step->n_lanes, config->lanes);
+    size_t rows = 0;
+    for (uint32_t lane = 0; lane < config->lanes; lane++) {
+        assert_true(grid->posted - grid->workers[config->stages - 1][lane].done <
+                    gl_scheduler_depth(config));
+        rows += check_lane(config, step->lanes[lane]);
+    }
+    assert_true(rows > 0);
+    assert_true(config->read_ahead || step->n_ahead == 0);
+    for (size_t i = 0; i < step->n_ahead; i++)
+        assert_in_range(step->ahead[i]->n_tokens, 1, config->max_batch_tokens);
+
+    gl_step_pack(&grid->packed, step);
+    Gramline__Control__ToWorker **copies = grid->steps[grid->posted++ % MOST_STAGES];
+    for (uint32_t lane = 0; lane < config->lanes; lane++) {
+        gramline__control__to_worker__free_unpacked(copies[lane], NULL);
+        copies[lane] = unpack_for(&grid->packed, lane);
+    }
+}
+
+static int32_t *slot(const fake_worker *worker, const gl_span_message *span, size_t position) {
+    return &worker->slots[(size_t)span->pages[position / GL_PAGE_TOKENS] * GL_PAGE_TOKENS +
+                          position % GL_PAGE_TOKENS];
+}
+
+static void attend(const fake_worker *worker, const gl_span_message *span, uint64_t *digests) {
+    for (size_t i = 0; i < span->n_history; i++)
+        assert_int_equal(stored(span->history[i], span->adapter),
+                         *slot(worker, span, span->first_position - span->n_history + i));
+    uint64_t digest = 0;
+    for (size_t position = 0; position < span->first_position + span->n_tokens; position++) {
+        digest = extend(digest, *slot(worker, span, position));
+        if (position >= span->first_position)
+            digests[position - span->first_position] = digest;
+    }
+}
+
+static void recur(const fake_worker *worker, const gl_span_message *span, const uint64_t *digests) {
+    uint64_t state = span->first_position ? worker->states[span->state_slot] : 0;
+    for (size_t row = 0; row < span->n_tokens; row++) {
+        state = extend(state, stored(span->tokens[row], span->adapter));
+        assert_int_equal(state, digests[row]);
+    }
+    worker->states[span->state_slot] = state;
+    for (size_t i = 0; i < span->n_snapshots; i++)
+        worker->states[span->snapshots[i]->slot] = digests[span->snapshots[i]->tokens - 1];
+}
+
+static void add_answer(gl_step_result *result, uint64_t digest, int32_t token, uint32_t tops) {
+    assert_true(tops <= MOST_TOPS);
+    result->tokens[result->n_tokens++] = token;
+    result->logprobs[result->n_logprobs++] = fake_logprob(digest, token);
+    for (uint32_t place = 0; place < tops; place++) {
+        int32_t other = fake_alternative(digest, place);
+        result->top_tokens[result->n_top_tokens++] = other;
+        result->top_logprobs[result->n_top_logprobs++] = fake_logprob(digest, other);
+    }
+}
+
+static void answer_span(const gl_span_message *span, const uint64_t *digests,
+                        gl_step_result *result) {
+    for (size_t i = 0; i < span->n_targets; i++)
+        add_answer(result, digests[i], span->targets[i], span->target_top_logprobs);
+    const gl_sampling_message *sampling = span->sampling;
+    if (!sampling)
+        return;
+    int generated[FAKE_VOCAB];
+    memset(generated, -1, sizeof generated);
+    for (size_t i = 0; i < sampling->n_seen_tokens; i++) {
+        assert_int_equal(generated[sampling->seen_tokens[i]], -1);
+        generated[sampling->seen_tokens[i]] = (int)sampling->seen_generated[i];
+    }
+    uint64_t digest = digests[span->n_tokens - 1];
+    add_answer(result, digest, fake_pick(digest, sampling->random, generated),
+               sampling->top_logprobs);
+}
+
+void fake_grid_advance(fake_grid *grid, uint32_t stage, uint32_t lane, gl_scheduler *scheduler) {
+    fake_worker *worker = &grid->workers[stage][lane];
+    if (worker->done == (stage ? grid->workers[stage - 1][lane].done : grid->posted))
+        return;
+    int32_t tokens[MOST_ROWS], top_tokens[MOST_ROWS * MOST_TOPS];
+    float logprobs[MOST_ROWS], top_logprobs[MOST_ROWS * MOST_TOPS];
+    gl_step_result result = {.id = worker->done++,
+                             .tokens = tokens,
+                             .logprobs = logprobs,
+                             .top_tokens = top_tokens,
+                             .top_logprobs = top_logprobs};
+    const Gramline__Control__Lane *work =
+        grid->steps[result.id % MOST_STAGES][lane]->step->lanes[lane];
+    for (size_t i = 0; i < work->n_state_copies; i++)
+        worker->states[work->state_copies[i]->to] = worker->states[work->state_copies[i]->from];
+    for (size_t i = 0; i < work->n_spans; i++)
+        for (size_t row = 0; row < work->spans[i]->n_tokens; row++)
+            *slot(worker, work->spans[i], work->spans[i]->first_position + row) =
+                stored(work->spans[i]->tokens[row], work->spans[i]->adapter);
+
+    uint64_t *first_found = grid->digests[result.id % MOST_STAGES][lane];
+    for (size_t i = 0; i < work->n_spans; first_found += work->spans[i++]->n_tokens) {
+        uint64_t found[MOST_ROWS];
+        attend(worker, work->spans[i], stage == 0 ? first_found : found);
+        if (stage > 0)
+            assert_memory_equal(found, first_found, work->spans[i]->n_tokens * sizeof *found);
+        if (grid->config.state_slots)
+            recur(worker, work->spans[i], first_found);
+        answer_span(work->spans[i], first_found, &result);
+    }
+    gl_error err;
+    if (stage + 1 == grid->config.stages)
+        assert_int_equal(gl_scheduler_complete(scheduler, lane, &result, &err), GL_OK);
+}

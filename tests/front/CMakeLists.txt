@@ -1,5 +1,0 @@
-gramline_unit_test(test_request_check.c gl_coordinator)
-gramline_unit_test(test_rpc.c gl_coordinator)
-gramline_unit_test(test_batch_lines.c gl_launch)
-gramline_unit_test(test_batch_output.c gl_launch)
-gramline_unit_test(test_bench_figures.c gl_launch)

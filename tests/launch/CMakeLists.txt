@@ -1,0 +1,5 @@
+gramline_unit_test(test_hosts.c gl_launch)
+gramline_unit_test(test_batch_lines.c gl_launch)
+gramline_unit_test(test_batch_output.c gl_launch)
+gramline_unit_test(test_bench_figures.c gl_launch)
+gramline_unit_test(test_transcripts.c gl_launch)

@@ -1,0 +1,1 @@
+gramline_unit_test(test_rpc.c gl_coordinator)

@@ -1,6 +1,0 @@
-gramline_unit_test(test_table_io.c gl_model_test_support)
-gramline_unit_test(test_table_disk.c gl_model_test_support)
-
-add_executable(table_bench table_bench.c)
-target_link_libraries(table_bench PRIVATE gl_launch)
-set_target_properties(table_bench PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)

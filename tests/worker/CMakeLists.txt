@@ -1,0 +1,2 @@
+gramline_unit_test(test_table_io.c gl_model_test_support)
+gramline_unit_test(test_table_disk.c gl_model_test_support)

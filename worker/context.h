@@ -1,0 +1,37 @@
+/* context.h: what Setup tells a worker, and what all its parts share. It never changes afterwards.
+ */
+#ifndef GL_CELL_H
+#define GL_CELL_H
+#include "model/family.h"
+#include "parallel/control/control.h"
+#include "parallel/transport/mpi_job.h"
+#include "worker/step_timer.h"
+
+typedef Gramline__Control__Setup gl_setup_message;
+typedef Gramline__Control__Start gl_start_message;
+typedef Gramline__Control__Step gl_step_message;
+typedef Gramline__Control__Lane gl_lane_message;
+typedef Gramline__Control__Span gl_span_message;
+
+/* Longer than any step, and than the difference between two workers' loading times. */
+#define GL_PEER_TIMEOUT_SECONDS 900.0
+
+typedef struct {
+    gl_job *job;
+    gl_device *device;
+    gl_step_timer *timer;
+    const gl_model *model;
+    const gl_setup_message *setup;
+    uint32_t rank, threads;
+    gl_stage_plan plan;
+    gl_table_range tables; /* that its layers read */
+} gl_cell;
+
+/* Fills `plan` and `tables` from the rest, and fails if Setup is inconsistent. */
+gl_status gl_cell_plan(gl_cell *cell, gl_error *err);
+/* The seen tokens and the biases that one step may have. */
+uint64_t gl_cell_most_seen_tokens(const gl_cell *cell);
+/* Fails unless every lane fits the buffers, and every token is in the vocabulary. */
+gl_status gl_cell_check_step(const gl_cell *cell, const gl_step_message *step, gl_error *err);
+
+#endif

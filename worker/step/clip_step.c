@@ -1,0 +1,110 @@
+#include "worker/step/clip_step.h"
+
+#include <stdlib.h>
+
+#include "base/memory.h"
+
+void gl_clip_step_init(gl_clip_step *self, const gl_cell *cell, void *weights, gl_relay *relay) {
+    *self = (gl_clip_step){.cell = cell,
+                           .weights = weights,
+                           .relay = relay,
+                           .pass = {.device = cell->device,
+                                    .links = relay->links,
+                                    .graphs = cell->setup->graphs && cell->device->begin_graph}};
+}
+
+gl_status gl_clip_step_allocate(gl_clip_step *self, const gl_start_message *sizes, gl_error *err) {
+    const gl_cell *cell = self->cell;
+    gl_loader loader = gl_model_loader(cell->model, cell->device->dtype);
+    loader.device = cell->device;
+    self->long_frames = sizes->kv_pages * GL_PAGE_TOKENS;
+    cell->model->family->speech->load_long_room(self->weights, self->long_frames, &loader);
+    if (gl_loader_ok(&loader))
+        return GL_OK;
+    *err = loader.error;
+    return gl_fail_within(err, "the room for a whole clip (--kv-tokens)");
+}
+
+void gl_clip_step_free(gl_clip_step *self) {
+    free(self->result.emissions.data);
+}
+
+static bool part_is_sound(const gl_cell *cell, gl_clip_part part) {
+    uint32_t frames = gl_frames_of(part.mel_frames);
+    return frames > 0 && frames <= cell->setup->max_context && part.mask.kind <= GL_MASK_CHUNKED &&
+           (part.mask.left | part.mask.right) <= INT32_MAX &&
+           (part.piece_frames == 0 ||
+            (gl_allows_pieces(part.mask) && part.piece_frames <= cell->plan.rows));
+}
+
+static bool has_features(const gl_cell *cell, const Gramline__Control__ClipStep *step, size_t index,
+                         gl_clip_part part) {
+    const gl_speech_info *speech = &cell->model->info.speech;
+    gl_frame_range mel = gl_mel_frames_for(part, gl_frames_after(speech, part, 0));
+    return index < step->n_features &&
+           step->features[index].len == sizeof(float) * mel.count * speech->mel_bins;
+}
+
+/* Fills the pass's parts and features. Fails unless they fit the buffers. */
+static gl_status read_clips(gl_clip_step *self, const Gramline__Control__ClipStep *clips,
+                            gl_error *err) {
+    const gl_cell *cell = self->cell;
+    if (!clips || clips->n_parts == 0 || clips->n_parts > GL_MAX_CLIPS)
+        return gl_fail(err, GL_INTERNAL, "a step has no clips, or too many");
+    gl_speech_pass *pass = &self->pass;
+    pass->count = (uint32_t)clips->n_parts;
+    uint32_t whole_frames = 0;
+    for (uint32_t i = 0; i < pass->count; i++) {
+        const Gramline__Control__ClipPart *sent = clips->parts[i];
+        gl_clip_part part = pass->parts[i] =
+            (gl_clip_part){sent->mel_frames,
+                           {(gl_mask_kind)sent->mask, sent->left, sent->right},
+                           sent->piece_start,
+                           sent->piece_frames};
+        if (!part_is_sound(cell, part) || (part.piece_frames > 0 && pass->count > 1) ||
+            (cell->plan.embedding && !has_features(cell, clips, i, part)))
+            return gl_fail(err, GL_INTERNAL, "clip %u of a step is invalid", i);
+        pass->features[i] = cell->plan.embedding ? (const float *)clips->features[i].data : NULL;
+        whole_frames += part.piece_frames ? 0 : gl_frames_of(part.mel_frames);
+    }
+    if (whole_frames > GL_MAX(cell->plan.rows, pass->count == 1 ? self->long_frames : 0))
+        return gl_fail(err, GL_INTERNAL, "a step is too large");
+    return GL_OK;
+}
+
+static void collect_heard(gl_clip_step *self, uint64_t id) {
+    Gramline__Control__StepResult *result = &self->result;
+    free(result->emissions.data);
+    gramline__control__step_result__init(result);
+    size_t total = 0;
+    for (uint32_t i = 0; i < self->pass.count; i++)
+        total += self->counts[i] = self->heard[i].count;
+    gl_emission *all = gl_alloc(total, sizeof *all), *next = all;
+    for (uint32_t i = 0; i < self->pass.count; next += self->counts[i++])
+        if (self->counts[i] > 0)
+            memcpy(next, self->heard[i].emissions, self->counts[i] * sizeof *next);
+    result->id = id;
+    result->n_emission_counts = self->pass.count;
+    result->emission_counts = self->counts;
+    result->emissions = (ProtobufCBinaryData){total * sizeof *all, (uint8_t *)all};
+}
+
+gl_status gl_clip_step_run(gl_clip_step *self, const gl_step_message *step,
+                           Gramline__Control__StepResult **result, gl_error *err) {
+    const gl_stage_plan *plan = &self->cell->plan;
+    const gl_speech_family *family = self->cell->model->family->speech;
+    const gl_speech_pass *pass = &self->pass;
+    GL_TRY(read_clips(self, step->clips, err));
+    gl_speech_rows in = family->rows(self->weights, pass, plan->first_layer);
+    gl_relay_receive(self->relay, in.x, in.count);
+    GL_TRY(family->encode(self->weights, pass, err));
+    if (!plan->head) {
+        gl_speech_rows out = family->rows(self->weights, pass, plan->end_layer);
+        gl_relay_send(self->relay, out.x, out.count);
+        return pass->links->finish(pass->links, GL_STREAM_MAIN, err);
+    }
+    GL_TRY(family->decode(self->weights, pass, self->heard, err));
+    collect_heard(self, step->id);
+    *result = &self->result;
+    return GL_OK;
+}

@@ -1,0 +1,24 @@
+/* clip_step.h: a speech model's step on one stage: its clips, and what was heard in them. */
+#ifndef GL_WORKER_CLIP_STEP_H
+#define GL_WORKER_CLIP_STEP_H
+#include "worker/step/stage_io.h"
+
+typedef struct {
+    const gl_cell *cell;
+    void *weights; /* the family's stage, which has the buffers too */
+    gl_relay *relay;
+    uint32_t long_frames; /* the most in a whole clip that is alone in its step */
+    gl_speech_pass pass;
+    gl_heard heard[GL_MAX_CLIPS];
+    uint32_t counts[GL_MAX_CLIPS];
+    Gramline__Control__StepResult result;
+} gl_clip_step;
+
+void gl_clip_step_init(gl_clip_step *self, const gl_cell *cell, void *weights, gl_relay *relay);
+gl_status gl_clip_step_allocate(gl_clip_step *self, const gl_start_message *sizes, gl_error *err);
+/* As gl_stage_run. */
+gl_status gl_clip_step_run(gl_clip_step *self, const gl_step_message *step,
+                           Gramline__Control__StepResult **result, gl_error *err);
+void gl_clip_step_free(gl_clip_step *self);
+
+#endif

@@ -1,0 +1,72 @@
+#include "worker/step/sampler.h"
+
+#include <stdlib.h>
+
+#include "base/memory.h"
+
+gl_status gl_sampler_init(gl_sampler *sampler, const gl_cell *cell, gl_error *err) {
+    size_t rows = cell->plan.rows;
+    *sampler = (gl_sampler){.cell = cell, .result = GRAMLINE__CONTROL__STEP_RESULT__INIT};
+    sampler->result.tokens = gl_alloc(rows, sizeof(int32_t));
+    sampler->result.logprobs = gl_alloc(rows, sizeof(float));
+    sampler->result.top_tokens = gl_alloc(rows * GL_MAX_TOP_LOGPROBS, sizeof(int32_t));
+    sampler->result.top_logprobs = gl_alloc(rows * GL_MAX_TOP_LOGPROBS, sizeof(float));
+    gl_device *device = cell->device;
+    GL_TRY(device->allocate(device, rows * sizeof(gl_sample), (void **)&sampler->on_device, err));
+    return device->allocate_pinned(device, rows * sizeof(gl_sample), (void **)&sampler->pinned,
+                                   err);
+}
+
+void gl_sampler_free(gl_sampler *sampler) {
+    free(sampler->result.tokens);
+    free(sampler->result.logprobs);
+    free(sampler->result.top_tokens);
+    free(sampler->result.top_logprobs);
+}
+
+void gl_sampler_queue(gl_sampler *sampler, const void *stage, const gl_step_input *input) {
+    gl_device *device = sampler->cell->device;
+    const gl_model *model = sampler->cell->model;
+    uint32_t samples = input->shape.samples;
+    const int32_t *picks = input->shape.decode ? NULL : input->device.picks;
+    for (uint32_t first = 0; first < samples; first += GL_MAX_LOGIT_ROWS) {
+        uint32_t count = GL_MIN(samples - first, GL_MAX_LOGIT_ROWS);
+        float *logits = model->family->logits(stage, device, picks, first, count);
+        device->sample(device, GL_STREAM_MAIN,
+                       &(gl_sample_op){.samples = sampler->on_device + first,
+                                       .logits = logits,
+                                       .sampling = input->device.sampling + first,
+                                       .seen = input->device.lists,
+                                       .rows = count,
+                                       .vocab = model->info.vocab,
+                                       .biases = input->device.lists});
+    }
+    if (samples > 0)
+        device->download(device, GL_STREAM_MAIN, sampler->pinned, sampler->on_device,
+                         samples * sizeof(gl_sample));
+}
+
+static void report(Gramline__Control__StepResult *result, const gl_sample *sample, uint32_t top) {
+    result->tokens[result->n_tokens++] = sample->token;
+    result->logprobs[result->n_logprobs++] = sample->logprob;
+    for (uint32_t i = 0; i < top; i++) {
+        result->top_tokens[result->n_top_tokens++] = sample->top_tokens[i];
+        result->top_logprobs[result->n_top_logprobs++] = sample->top_logprobs[i];
+    }
+}
+
+void gl_sampler_collect(gl_sampler *sampler, const gl_step_message *step, bool decode) {
+    Gramline__Control__StepResult *result = &sampler->result;
+    result->id = step->id;
+    result->n_tokens = result->n_logprobs = result->n_top_tokens = result->n_top_logprobs = 0;
+    const gl_lane_message *lane = step->lanes[sampler->cell->plan.lane];
+    const gl_sample *next = sampler->pinned;
+    for (size_t i = 0; i < lane->n_spans; i++) {
+        const gl_span_message *span = lane->spans[i];
+        for (size_t j = 0; j < span->n_targets; j++)
+            report(result, next++, span->target_top_logprobs);
+        if (span->sampling)
+            report(result, next, span->sampling->top_logprobs);
+        next += span->sampling || decode;
+    }
+}

@@ -1,0 +1,41 @@
+/* step_input.h: all that the device needs to know of a step, laid out for one upload. */
+#ifndef GL_STEP_INPUT_H
+#define GL_STEP_INPUT_H
+#include "worker/context.h"
+
+typedef struct {
+    /* Every span of every lane is one token with no target. All rows are then sampled, and the
+     * step's work and addresses depend on `lane_rows` alone. */
+    bool decode;
+    bool padded;  /* a decode step in which every lane has the rows of one bucket */
+    bool adapted; /* some row of this lane has an adapter */
+    uint32_t lane_rows[GL_MAX_LANES];
+    uint32_t rows, samples; /* of this lane, padding included */
+} gl_step_shape;
+
+typedef struct {
+    int32_t *tokens, *positions, *page_starts, *state_slots, *adapters, *table_index;
+    int32_t *picks; /* the row of each sample */
+    gl_sampling *sampling;
+    void *lists; /* each span's pages and seen tokens, which are counted from here */
+} gl_step_arrays;
+
+typedef struct {
+    const gl_cell *cell;
+    char *pinned, *uploaded;
+
+    /* Of the latest step. */
+    gl_step_shape shape;
+    gl_step_arrays host, device;
+    gl_span *spans;
+    size_t bytes;
+} gl_step_input;
+
+/* Free it even after a failure. */
+gl_status gl_step_input_init(gl_step_input *input, const gl_cell *cell, gl_error *err);
+void gl_step_input_free(gl_step_input *input);
+/* Fills the host's arrays from a checked step, all but `table_index`. */
+gl_status gl_step_input_fill(gl_step_input *input, const gl_step_message *step, uint32_t kv_pages,
+                             gl_error *err);
+
+#endif

@@ -1,0 +1,33 @@
+/* token_step.h: a text model's step on one stage: its inputs, caches, forward pass and picks. */
+#ifndef GL_TOKEN_STEP_H
+#define GL_TOKEN_STEP_H
+#include "worker/step/sampler.h"
+#include "worker/step/stage_io.h"
+#include "worker/step/state_pool.h"
+#include "worker/tables/reader.h"
+
+typedef struct {
+    const gl_cell *cell;
+    const void *weights; /* the family's stage */
+    const gl_table_shard *shard;
+    gl_relay *relay;
+    gl_table_reader table_reader; /* if the stage's layers read tables */
+    gl_step_input input;
+    gl_sampler sampler;
+    float *x;
+    void *cache;
+    uint32_t cache_pages;
+    gl_state_pool states;
+    gl_graph *(*graphs)[2]; /* of a padded decode step, by its rows and whether it is adapted */
+} gl_token_step;
+
+/* Free it even after a failure. */
+gl_status gl_token_step_init(gl_token_step *self, const gl_cell *cell, const void *weights,
+                             const gl_table_shard *shard, gl_relay *relay, gl_error *err);
+gl_status gl_token_step_allocate(gl_token_step *self, const gl_start_message *sizes, gl_error *err);
+/* As gl_stage_run. */
+gl_status gl_token_step_run(gl_token_step *self, const gl_step_message *step,
+                            Gramline__Control__StepResult **result, gl_error *err);
+void gl_token_step_free(gl_token_step *self);
+
+#endif

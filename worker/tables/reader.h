@@ -1,0 +1,29 @@
+/* reader.h: brings a step's table rows to the device of a worker whose layers read them. */
+#ifndef GL_TABLE_READER_H
+#define GL_TABLE_READER_H
+#include "parallel/transport/mpi_exchange.h"
+#include "worker/tables/lookup.h"
+#include "worker/tables/shard.h"
+
+typedef struct {
+    const gl_cell *cell;
+    const gl_table_shard *shard;
+    gl_lookup lookup;
+    gl_exchange *receives;
+    char *landed; /* pinned */
+} gl_table_reader;
+
+/* Free it even after a failure. */
+gl_status gl_table_reader_init(gl_table_reader *reader, const gl_cell *cell,
+                               const gl_table_shard *shard, gl_error *err);
+void gl_table_reader_free(gl_table_reader *reader);
+
+/* Writes the index of gl_step_tables: where in the shard's device rows each row will be. `tokens`
+ * counts padding too. */
+void gl_table_reader_locate(gl_table_reader *reader, const gl_lane_message *lane, uint32_t tokens,
+                            int32_t *index);
+/* Waits for those rows, and queues their upload on MAIN. */
+gl_status gl_table_reader_fetch(gl_table_reader *reader, const gl_step_message *step,
+                                gl_error *err);
+
+#endif

@@ -1,0 +1,260 @@
+#include "worker/tables/server.h"
+
+#include <math.h>
+#include <pthread.h>
+#include <stdlib.h>
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "base/memory.h"
+#include "parallel/transport/mpi_progress.h"
+#include "worker/tables/lookup.h"
+
+/* One step's rows, on their way. A courier moves them, because this thread may block on the GPU
+ * for the next step while a peer that the GPU waits for still needs them. */
+typedef struct {
+    char *rows;
+    size_t capacity;
+    gl_exchange *send;
+    gl_courier *courier;
+} parcel;
+
+struct gl_table_server {
+    const gl_cell *cell;
+    const gl_table_shard *shard;
+    gl_inbox *inbox;
+    gl_control *control;
+    pthread_t thread;
+    bool running;
+    gl_lookup lookup;
+    /* The rows of the step being served; those for worker w end at ends[w]. */
+    uint64_t *wanted;
+    size_t wanted_capacity, *ends;
+    /* As many as were ever on their way at once, which the steps in flight bound. */
+    parcel *parcels;
+    size_t parcel_count;
+    /* For rows on the device, which are fetched `gather_rows` at a time. */
+    uint32_t gather_rows;
+    int32_t *pinned_index, *device_index;
+    void *gathered, *pinned_rows;
+};
+
+static gl_status gather_rows(gl_table_server *server, const uint64_t *rows, uint32_t count,
+                             char *out, gl_error *err) {
+    gl_device *device = server->cell->device;
+    const gl_table_shard *shard = server->shard;
+    for (uint32_t i = 0; i < count; i++)
+        server->pinned_index[i] = (int32_t)(rows[i] - shard->first_row);
+    device->upload(device, GL_STREAM_TABLE, server->device_index, server->pinned_index,
+                   count * sizeof(int32_t));
+    device->gather(device, GL_STREAM_TABLE,
+                   &(gl_gather_op){.out = server->gathered,
+                                   .table = shard->device_rows,
+                                   .index = server->device_index,
+                                   .out_dtype = shard->dtype,
+                                   .table_dtype = shard->dtype,
+                                   .rows = count,
+                                   .width = server->cell->model->info.table_width,
+                                   .scale = 1});
+    size_t bytes = count * shard->row_bytes;
+    device->download(device, GL_STREAM_TABLE, server->pinned_rows, server->gathered, bytes);
+    GL_TRY(device->finish(device, GL_STREAM_TABLE, err));
+    memcpy(out, server->pinned_rows, bytes);
+    return GL_OK;
+}
+
+static gl_status read_rows(gl_table_server *server, const uint64_t *rows, size_t count, char *out,
+                           gl_error *err) {
+    const gl_table_shard *shard = server->shard;
+    if (!shard->resident)
+        return gl_table_shard_read(shard, rows, count, out, err);
+    for (size_t done = 0; done < count; done += server->gather_rows)
+        GL_TRY(gather_rows(server, rows + done, GL_MIN(count - done, server->gather_rows),
+                           out + done * shard->row_bytes, err));
+    return GL_OK;
+}
+
+static gl_status is_delivered(parcel *item, bool *delivered, gl_error *err) {
+    GL_TRY(gl_courier_recall(item->courier, err));
+    GL_TRY(gl_exchange_test(item->send, delivered, err));
+    return *delivered ? GL_OK : gl_courier_carry(item->courier, err);
+}
+
+static gl_status take_parcel(gl_table_server *server, size_t bytes, parcel **out, gl_error *err) {
+    size_t i = 0;
+    for (bool delivered = false; i < server->parcel_count; i++) {
+        GL_TRY(is_delivered(&server->parcels[i], &delivered, err));
+        if (delivered)
+            break;
+    }
+    if (i == server->parcel_count) {
+        server->parcels = gl_resize(server->parcels, ++server->parcel_count, sizeof(parcel));
+        gl_exchange *send = gl_exchange_create(server->cell->job, GL_TRAFFIC_TABLE_ROWS);
+        server->parcels[i] = (parcel){.send = send, .courier = gl_courier_create(send)};
+    }
+    parcel *taken = *out = &server->parcels[i];
+    if (bytes > taken->capacity)
+        taken->rows = gl_resize(taken->rows, taken->capacity = bytes, 1);
+    return GL_OK;
+}
+
+static gl_table_range tables_of(const gl_cell *cell, uint32_t rank) {
+    const Gramline__Control__Share *share = cell->setup->shares[rank];
+    return gl_tables_of_layers(&cell->model->info, share->first_layer, share->end_layer);
+}
+
+/* Returns how many of this worker's rows `reader` needs, which start the lookup's distinct ones. */
+static size_t find_rows(gl_table_server *server, const gl_step_message *step, uint32_t reader) {
+    const gl_cell *cell = server->cell;
+    gl_table_range tables = tables_of(cell, reader);
+    if (tables.count == 0)
+        return 0;
+    gl_lookup_find(&server->lookup, step->lanes[reader % cell->plan.lanes], tables, true);
+    return server->lookup.starts[cell->rank + 1];
+}
+
+static size_t list_wanted_rows(gl_table_server *server, const gl_step_message *step) {
+    size_t total = 0;
+    for (uint32_t reader = 0; reader < server->cell->setup->n_shares; reader++) {
+        size_t count = reader == server->cell->rank ? 0 : find_rows(server, step, reader);
+        if (total + count > server->wanted_capacity) {
+            server->wanted_capacity = 2 * (total + count);
+            server->wanted = gl_resize(server->wanted, server->wanted_capacity, sizeof(uint64_t));
+        }
+        if (count > 0)
+            memcpy(server->wanted + total, server->lookup.distinct, count * sizeof(uint64_t));
+        server->ends[reader] = total += count;
+    }
+    return total;
+}
+
+/* All readers' rows are read at once, so that the disk or the device is waited for once. */
+static gl_status send_rows(gl_table_server *server, size_t count, gl_error *err) {
+    size_t row_bytes = server->shard->row_bytes, first = 0;
+    parcel *next = NULL;
+    GL_TRY(take_parcel(server, count * row_bytes, &next, err));
+    GL_TRY(read_rows(server, server->wanted, count, next->rows, err));
+    for (uint32_t reader = 0; first < count; first = server->ends[reader++])
+        GL_TRY(gl_exchange_add(next->send,
+                               (gl_transfer){reader, true, next->rows + first * row_bytes,
+                                             (server->ends[reader] - first) * row_bytes},
+                               err));
+    return gl_courier_carry(next->courier, err);
+}
+
+static gl_status serve_step(gl_table_server *server, const gl_step_message *step, gl_error *err) {
+    GL_TRY(gl_cell_check_step(server->cell, step, err));
+    size_t count = list_wanted_rows(server, step);
+    if (count > 0)
+        GL_TRY(send_rows(server, count, err));
+    if (server->shard->gathered)
+        sem_post(server->shard->gathered);
+    gl_table_disk *disk = server->shard->disk;
+    if (disk) { /* this worker's own stage may come to the step much later */
+        gl_table_disk_expect(disk, server->lookup.distinct,
+                             find_rows(server, step, server->cell->rank));
+        gl_lookup_read_ahead(&server->lookup, step, disk);
+    }
+    return GL_OK;
+}
+
+static gl_status await_delivery(gl_table_server *server, gl_error *err) {
+    double start = gl_seconds();
+    for (size_t i = 0; i < server->parcel_count;) {
+        bool delivered = false;
+        GL_TRY(is_delivered(&server->parcels[i], &delivered, err));
+        double waited = gl_seconds() - start;
+        if (delivered)
+            i++;
+        else if (gl_inbox_is_shut(server->inbox))
+            return gl_fail(err, GL_CANCELLED, "the worker is ending");
+        else if (waited > GL_PEER_TIMEOUT_SECONDS)
+            return gl_fail(err, GL_DEADLINE_EXCEEDED, "the last were not taken in %g s",
+                           GL_PEER_TIMEOUT_SECONDS);
+        else
+            gl_sleep(gl_poll_pause(waited));
+    }
+    return GL_OK;
+}
+
+static gl_status serve(gl_table_server *server, gl_error *err) {
+    const gl_to_worker *message = NULL;
+    do {
+        GL_TRY(gl_inbox_next(server->inbox, GL_READER_TABLE, INFINITY, &message, err));
+        if (message->kind_case == GRAMLINE__CONTROL__TO_WORKER__KIND_STEP)
+            GL_TRY(serve_step(server, message->step, err));
+    } while (message->kind_case != GRAMLINE__CONTROL__TO_WORKER__KIND_STOP);
+    return await_delivery(server, err);
+}
+
+static void *run_server(void *opaque) {
+    gl_table_server *server = opaque;
+    gl_error err;
+    if (serve(server, &err) != GL_OK && err.status != GL_CANCELLED) {
+        gl_fail_within(&err, "serving table rows");
+        gl_control_send_failure(server->control, &err);
+    }
+    return NULL;
+}
+
+static gl_status allocate_buffers(gl_table_server *server, gl_error *err) {
+    const gl_cell *cell = server->cell;
+    gl_device *device = cell->device;
+    server->gather_rows = GL_MIN(cell->plan.rows * cell->model->info.tables, GL_TABLE_GATHER_ROWS);
+    size_t index_bytes = server->gather_rows * sizeof(int32_t);
+    size_t bytes = server->gather_rows * server->shard->row_bytes;
+    GL_TRY(device->allocate_pinned(device, index_bytes, (void **)&server->pinned_index, err));
+    GL_TRY(device->allocate(device, index_bytes, (void **)&server->device_index, err));
+    GL_TRY(device->allocate_pinned(device, bytes, &server->pinned_rows, err));
+    return device->allocate(device, bytes, &server->gathered, err);
+}
+
+static bool has_work(const gl_cell *cell, const gl_table_shard *shard) {
+    return shard->first_row < shard->end_row &&
+           (shard->others_read || (shard->disk && cell->setup->n_shares > 1));
+}
+
+gl_status gl_table_server_start(const gl_cell *cell, const gl_table_shard *shard, gl_inbox *inbox,
+                                gl_control *control, gl_table_server **out, gl_error *err) {
+    *out = NULL;
+    if (!has_work(cell, shard))
+        return GL_OK;
+    gl_table_server *server = *out = gl_alloc(1, sizeof *server);
+    *server = (gl_table_server){.cell = cell,
+                                .shard = shard,
+                                .inbox = inbox,
+                                .control = control,
+                                .lookup = gl_lookup_create(cell),
+                                .ends = gl_alloc(cell->setup->n_shares, sizeof(size_t))};
+    if (shard->resident)
+        GL_TRY(allocate_buffers(server, err));
+    gl_inbox_add_table_reader(inbox);
+    int code = pthread_create(&server->thread, NULL, run_server, server);
+    server->running = code == 0;
+    if (code != 0)
+        return gl_fail(err, GL_RESOURCE_EXHAUSTED, "cannot start a thread: %s", strerror(code));
+    return GL_OK;
+}
+
+void gl_table_server_join(gl_table_server *server) {
+    if (!server)
+        return;
+    /* Its own waits end before this one, so only a call that is stuck in a library outlasts it. */
+    struct timespec until;
+    clock_gettime(CLOCK_REALTIME, &until);
+    until.tv_sec += (time_t)(2 * GL_PEER_TIMEOUT_SECONDS);
+    if (server->running && pthread_timedjoin_np(server->thread, NULL, &until) != 0) {
+        gl_log("the table server is stuck");
+        gl_job_abort(server->cell->job, EXIT_FAILURE);
+    }
+    for (size_t i = 0; i < server->parcel_count; i++) {
+        gl_courier_destroy(server->parcels[i].courier);
+        gl_exchange_destroy(server->parcels[i].send);
+        free(server->parcels[i].rows);
+    }
+    free(server->parcels);
+    free(server->wanted);
+    free(server->ends);
+    gl_lookup_free(&server->lookup);
+    free(server);
+}
