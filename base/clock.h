@@ -1,6 +1,6 @@
 /* clock.h: monotonic time. */
-#ifndef GL_CLOCK_H
-#define GL_CLOCK_H
+#ifndef GL_BASE_CLOCK_H
+#define GL_BASE_CLOCK_H
 #include <time.h>
 
 static inline double gl_seconds(void) {

@@ -1,6 +1,6 @@
 /* decimal.h: floats as text. */
-#ifndef GL_DECIMAL_H
-#define GL_DECIMAL_H
+#ifndef GL_BASE_DECIMAL_H
+#define GL_BASE_DECIMAL_H
 #include <float.h>
 #include <stdio.h>
 #include <stdlib.h>

@@ -1,7 +1,7 @@
 /* digest.h: a quick 64-bit hash that tells whether two things have the same content. It is the same
  * on every host and in every release, because result files keep it. It does not resist forgery. */
-#ifndef GL_DIGEST_H
-#define GL_DIGEST_H
+#ifndef GL_BASE_DIGEST_H
+#define GL_BASE_DIGEST_H
 #include <jansson.h>
 #include <stddef.h>
 #include <stdint.h>

@@ -1,6 +1,6 @@
 /* dtype.h: the number formats that devices compute with. Kernels include this too. */
-#ifndef GL_DTYPE_H
-#define GL_DTYPE_H
+#ifndef GL_BASE_DTYPE_H
+#define GL_BASE_DTYPE_H
 #include <stddef.h>
 #include <stdint.h>
 #include <string.h>

@@ -1,6 +1,6 @@
 /* json.h: JSON files, and the typed fields of their objects. */
-#ifndef GL_JSON_H
-#define GL_JSON_H
+#ifndef GL_BASE_JSON_H
+#define GL_BASE_JSON_H
 #include <jansson.h>
 #include <stdbool.h>
 #include <stdint.h>

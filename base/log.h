@@ -1,6 +1,6 @@
 /* log.h: lines on standard error. */
-#ifndef GL_LOG_H
-#define GL_LOG_H
+#ifndef GL_BASE_LOG_H
+#define GL_BASE_LOG_H
 
 typedef enum { GL_LOG_TEXT, GL_LOG_JSON } gl_log_format;
 

@@ -1,7 +1,7 @@
 /* memory.h: allocation for bookkeeping, and size arithmetic.
  * These end the process when memory runs out. Weights and caches use calls that report it. */
-#ifndef GL_MEMORY_H
-#define GL_MEMORY_H
+#ifndef GL_BASE_MEMORY_H
+#define GL_BASE_MEMORY_H
 #include <stddef.h>
 
 #define GL_COUNT(array) (sizeof(array) / sizeof *(array))

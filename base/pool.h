@@ -1,6 +1,6 @@
 /* pool.h: threads that share out the tasks of one loop. */
-#ifndef GL_POOL_H
-#define GL_POOL_H
+#ifndef GL_BASE_POOL_H
+#define GL_BASE_POOL_H
 #include <stddef.h>
 #include <stdint.h>
 

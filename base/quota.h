@@ -1,7 +1,7 @@
 /* quota.h: an amount that threads share, such as bytes of memory or places in a queue.
  * Every call accepts NULL, which has no limit. */
-#ifndef GL_QUOTA_H
-#define GL_QUOTA_H
+#ifndef GL_BASE_QUOTA_H
+#define GL_BASE_QUOTA_H
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdint.h>

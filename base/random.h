@@ -1,6 +1,6 @@
 /* random.h: counter-based random numbers, the same on every host and device. */
-#ifndef GL_RANDOM_H
-#define GL_RANDOM_H
+#ifndef GL_BASE_RANDOM_H
+#define GL_BASE_RANDOM_H
 #include "base/dtype.h"
 
 /* SplitMix64's finaliser. */
@@ -24,7 +24,7 @@ GL_INLINE gl_bf16 gl_random_weight(uint64_t key, uint64_t index, float bound) {
 
 /* Byte `index` of a random 8-bit tensor. Eight neighbours share one draw. It is never -128, and as
  * FP8 it is finite, and one of the four octaves below 32. */
-GL_INLINE uint8_t gl_random_narrow(uint64_t key, uint64_t index, gl_dtype dtype) {
+GL_INLINE uint8_t gl_random_quantized(uint64_t key, uint64_t index, gl_dtype dtype) {
     uint8_t bits = (uint8_t)(gl_random(key, index / 8) >> (index % 8 * 8));
     return dtype == GL_FP8 ? (bits & 0x9FU) | 0x40U : bits | 1U;
 }

@@ -1,6 +1,6 @@
 /* status.h: the one error model. A call returns a status and, on failure, fills a message. */
-#ifndef GL_STATUS_H
-#define GL_STATUS_H
+#ifndef GL_BASE_STATUS_H
+#define GL_BASE_STATUS_H
 
 /* The values are gRPC's, so a status crosses the wire unchanged. */
 typedef enum {

@@ -1,6 +1,6 @@
 /* text.h: the runs of bytes and of ids that the tokenizer and the text stream pass around. */
-#ifndef GL_TEXT_H
-#define GL_TEXT_H
+#ifndef GL_BASE_TEXT_H
+#define GL_BASE_TEXT_H
 #include <stddef.h>
 #include <stdint.h>
 #include <string.h>

@@ -1,6 +1,6 @@
 /* vector_clones.h: compiles a plain loop once for each width of x86 vectors. */
-#ifndef GL_VECTOR_CLONES_H
-#define GL_VECTOR_CLONES_H
+#ifndef GL_BASE_VECTOR_CLONES_H
+#define GL_BASE_VECTOR_CLONES_H
 
 /* ThreadSanitizer cannot run the code that picks a clone, and clang 14 hides the clones of a
  * function from other files. */

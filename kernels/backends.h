@@ -1,6 +1,6 @@
 /* backends.h: how each back end is opened. Everything else goes through device.h. */
-#ifndef GL_BACKENDS_H
-#define GL_BACKENDS_H
+#ifndef GL_KERNELS_BACKENDS_H
+#define GL_KERNELS_BACKENDS_H
 #include "kernels/device.h"
 
 typedef gl_status gl_open_device_fn(const gl_device_options *, gl_device **, gl_error *);

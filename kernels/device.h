@@ -5,8 +5,8 @@
  * kept, later work is dropped, and `poll` and `finish` report it.
  * Threads: one thread drives a device. A second may use GL_STREAM_TABLE alone, for upload,
  * download, gather, poll and finish. */
-#ifndef GL_DEVICE_H
-#define GL_DEVICE_H
+#ifndef GL_KERNELS_DEVICE_H
+#define GL_KERNELS_DEVICE_H
 #include "base/status.h"
 #include "kernels/ops_gqa.h"
 #include "kernels/ops_recurrent.h"
@@ -98,7 +98,7 @@ struct gl_device {
     void (*randomize)(gl_device *, void *to, gl_dtype, size_t count, uint64_t key, uint64_t first,
                       float bound);
     /* Element (r, c) is gl_random_weight(key, r * cols + c, bound). In an 8-bit matrix it is
-     * gl_random_narrow(key, r * cols + c, dtype), and all scales are gl_random_scale. */
+     * gl_random_quantized(key, r * cols + c, dtype), and all scales are gl_random_scale. */
     void (*randomize_matrix)(gl_device *, const gl_matrix *, uint32_t group, uint64_t key,
                              float bound);
 
@@ -145,7 +145,7 @@ struct gl_device {
     void (*glu_convolve)(gl_device *, gl_stream, const gl_glu_convolve_op *);
     void (*sinusoids)(gl_device *, gl_stream, const gl_sinusoids_op *);
     void (*relative_attend)(gl_device *, gl_stream, const gl_relative_attend_op *);
-    void (*halve)(gl_device *, gl_stream, const gl_halve_op *);
+    void (*subsample_conv)(gl_device *, gl_stream, const gl_subsample_conv_op *);
     void (*flatten)(gl_device *, gl_stream, const gl_flatten_op *);
     void (*pick)(gl_device *, gl_stream, const gl_pick_op *);
     void (*lstm)(gl_device *, gl_stream, const gl_lstm_op *);

@@ -1,6 +1,6 @@
 /* key_mask.h: which frames of its own clip a frame of speech attends to. */
-#ifndef GL_KEY_MASK_H
-#define GL_KEY_MASK_H
+#ifndef GL_KERNELS_KEY_MASK_H
+#define GL_KERNELS_KEY_MASK_H
 #include "base/dtype.h"
 
 typedef enum {

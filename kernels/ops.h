@@ -6,8 +6,8 @@
  * size is valid, and zero rows do nothing. On a deterministic device a row's result has the same
  * bits whatever the other rows are. No operation writes weights or a gl_batch's arrays, so a GPU
  * may read those while the operation before still runs. */
-#ifndef GL_OPS_H
-#define GL_OPS_H
+#ifndef GL_KERNELS_OPS_H
+#define GL_KERNELS_OPS_H
 #include <stdbool.h>
 
 #include "base/dtype.h"

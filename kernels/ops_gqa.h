@@ -1,7 +1,7 @@
 /* ops_gqa.h: grouped-query attention, over all keys or over the blocks that an indexer chooses.
  * The rules at the top of ops.h hold. norm(x, w) is w * x / sqrt(mean(x^2) + eps). */
-#ifndef GL_OPS_GQA_H
-#define GL_OPS_GQA_H
+#ifndef GL_KERNELS_OPS_GQA_H
+#define GL_KERNELS_OPS_GQA_H
 #include "kernels/ops.h"
 
 /* Query head h reads key-value head h / (heads / kv_heads). */

@@ -1,7 +1,7 @@
 /* ops_recurrent.h: operations that carry a state from each token of a sequence to the next.
  * The rules at the top of ops.h hold. */
-#ifndef GL_OPS_RECURRENT_H
-#define GL_OPS_RECURRENT_H
+#ifndef GL_KERNELS_OPS_RECURRENT_H
+#define GL_KERNELS_OPS_RECURRENT_H
 #include "kernels/ops.h"
 
 /* One operation's f32 state, in the back end's own order. Row r's is state_slots[r] * slot_stride

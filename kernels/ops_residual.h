@@ -1,8 +1,8 @@
 /* ops_residual.h: operations on a residual x that is several copies wide, f32 [rows, copies,
  * width]. The rules at the top of ops.h hold. norm(x, w) treats each copy c alone, and is w[c] *
  * x[c] / sqrt(mean(x[c]^2) + eps). */
-#ifndef GL_OPS_RESIDUAL_H
-#define GL_OPS_RESIDUAL_H
+#ifndef GL_KERNELS_OPS_RESIDUAL_H
+#define GL_KERNELS_OPS_RESIDUAL_H
 #include "kernels/ops.h"
 
 typedef struct {

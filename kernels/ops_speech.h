@@ -1,8 +1,8 @@
 /* ops_speech.h: the operations of a conformer encoder, and of greedy CTC and TDT decoding.
  * The rules at the top of ops.h hold, and all of these run on MAIN only. On every device a clip's
  * results have the same bits whatever other clips there are. */
-#ifndef GL_OPS_SPEECH_H
-#define GL_OPS_SPEECH_H
+#ifndef GL_KERNELS_OPS_SPEECH_H
+#define GL_KERNELS_OPS_SPEECH_H
 #include "kernels/key_mask.h"
 #include "kernels/ops.h"
 
@@ -91,7 +91,7 @@ typedef struct {
 } gl_relative_attend_op;
 
 /* The length that a convolution of stride 2 leaves. */
-GL_INLINE uint32_t gl_halved(uint32_t length) {
+GL_INLINE uint32_t gl_subsampled_once(uint32_t length) {
     return length - length / 2;
 }
 
@@ -120,10 +120,10 @@ typedef struct {
     gl_filters spread, filters; /* spread.weights may be NULL */
     uint32_t bins, channels, strip_count;
     gl_strip strips[GL_MOST_STRIPS];
-} gl_halve_op;
+} gl_subsample_conv_op;
 
-GL_INLINE uint32_t gl_halve_out_bins(const gl_halve_op *op) {
-    return gl_halved(op->spread.weights ? gl_halved(op->bins) : op->bins);
+GL_INLINE uint32_t gl_subsample_out_bins(const gl_subsample_conv_op *op) {
+    return gl_subsampled_once(op->spread.weights ? gl_subsampled_once(op->bins) : op->bins);
 }
 
 /* out[r][c][b] = in[r][b][c], in act. */

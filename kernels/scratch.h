@@ -1,6 +1,6 @@
 /* scratch.h: the memory that a back end takes for itself, estimated without opening it. */
-#ifndef GL_SCRATCH_H
-#define GL_SCRATCH_H
+#ifndef GL_KERNELS_SCRATCH_H
+#define GL_KERNELS_SCRATCH_H
 #include "kernels/device.h"
 
 /* What `open` and `reserve` allocate on a device of this kind, CPU or CUDA. */

@@ -4,15 +4,16 @@
 
 /* A tile's strips, before and after the first pointwise convolution. */
 typedef struct {
-    gl_halve_op early, late;
+    gl_subsample_conv_op early, late;
     uint32_t middle_times, frames;
 } tile;
 
 /* Each of two buffers holds the image between the halvings: n frames need 2n + 1 of its times. */
 static size_t buffer_bytes(const gl_subsampler *self, gl_dtype act) {
     size_t times = 2 * (size_t)self->tile_frames + GL_MOST_STRIPS;
-    return GL_ROUND_UP(
-        times * gl_halved(gl_halved(self->bins)) * self->channels * gl_dtype_size(act), 256);
+    return GL_ROUND_UP(times * gl_subsampled_once(gl_subsampled_once(self->bins)) * self->channels *
+                           gl_dtype_size(act),
+                       256);
 }
 
 size_t gl_subsample_scratch_bytes(const gl_subsampler *self, gl_dtype act) {
@@ -20,7 +21,8 @@ size_t gl_subsample_scratch_bytes(const gl_subsampler *self, gl_dtype act) {
 }
 
 static void add_frames(tile *to, const gl_excerpt *from, uint32_t first, uint32_t count) {
-    uint32_t times = gl_halved(gl_halved(from->length)), start = first ? 2 * first - 1 : 0;
+    uint32_t times = gl_subsampled_once(gl_subsampled_once(from->length)),
+             start = first ? 2 * first - 1 : 0;
     uint32_t needed = GL_MIN(2 * (first + count), times) - start;
     to->early.strips[to->early.strip_count++] =
         (gl_strip){from->feature_row, from->length, start, needed, to->middle_times};
@@ -30,9 +32,9 @@ static void add_frames(tile *to, const gl_excerpt *from, uint32_t first, uint32_
     to->frames += count;
 }
 
-static void convolve(gl_device *device, const gl_halve_op *halving, const gl_separable *layer,
-                     void *out, uint32_t points) {
-    device->halve(device, GL_STREAM_MAIN, halving);
+static void convolve(gl_device *device, const gl_subsample_conv_op *halving,
+                     const gl_separable *layer, void *out, uint32_t points) {
+    device->subsample_conv(device, GL_STREAM_MAIN, halving);
     device->matmul(device, GL_STREAM_MAIN,
                    &(gl_matmul_op){.out = out,
                                    .in = halving->out,
@@ -74,7 +76,7 @@ void gl_subsample(gl_device *device, const gl_subsampler *self, float *out, cons
                  .late = {.out = self->scratch,
                           .in = (char *)self->scratch + buffer_bytes(self, device->dtype),
                           .filters = self->separable[1].depthwise,
-                          .bins = gl_halved(gl_halved(self->bins)),
+                          .bins = gl_subsampled_once(gl_subsampled_once(self->bins)),
                           .channels = self->channels}};
     for (const gl_excerpt *from = excerpts; from < excerpts + count; from++)
         for (uint32_t done = 0; done < from->frames;) {

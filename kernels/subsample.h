@@ -1,7 +1,7 @@
 /* subsample.h: turns log-mel features into encoder frames, eight to one, on any device.
  * It works in tiles of time, so its memory does not depend on how long the clips are. */
-#ifndef GL_SUBSAMPLE_H
-#define GL_SUBSAMPLE_H
+#ifndef GL_KERNELS_SUBSAMPLE_H
+#define GL_KERNELS_SUBSAMPLE_H
 #include "kernels/device.h"
 
 /* A depthwise convolution, then a pointwise one and a ReLU. */
@@ -23,7 +23,7 @@ typedef struct {
 } gl_subsampler;
 
 static inline uint32_t gl_subsampled(uint32_t length) {
-    return gl_halved(gl_halved(gl_halved(length)));
+    return gl_subsampled_once(gl_subsampled_once(gl_subsampled_once(length)));
 }
 
 /* Large enough to keep the device busy, and on a CPU small enough for its caches. */

@@ -40,7 +40,7 @@ static gl_status read_file(const char *folder, const char *name, bool nested_onl
 }
 
 /* As in transformers, the processor's settings hide the older file altogether. */
-gl_status gl_read_front_end(const char *folder, gl_speech_info *speech, gl_error *err) {
+gl_status gl_read_audio_config(const char *folder, gl_speech_info *speech, gl_error *err) {
     gl_status status = read_file(folder, "processor_config.json", true, speech, err);
     if (status == GL_NOT_FOUND)
         status = read_file(folder, "preprocessor_config.json", false, speech, err);

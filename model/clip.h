@@ -3,8 +3,8 @@
  * With a local mask a layer can finish a frame once it has seen a few later ones. So a long
  * recording passes through the pipeline in pieces, each layer lagging behind the one before, and
  * a stage keeps only the frames that its layers still need. */
-#ifndef GL_CLIP_H
-#define GL_CLIP_H
+#ifndef GL_MODEL_CLIP_H
+#define GL_MODEL_CLIP_H
 #include "kernels/key_mask.h"
 #include "model/speech.h"
 

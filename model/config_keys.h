@@ -1,6 +1,6 @@
 /* config_keys.h: what every family does to read its config.json. Errors name the key. */
-#ifndef GL_CONFIG_KEYS_H
-#define GL_CONFIG_KEYS_H
+#ifndef GL_MODEL_CONFIG_KEYS_H
+#define GL_MODEL_CONFIG_KEYS_H
 #include "base/json.h"
 
 enum {

@@ -1,6 +1,6 @@
 /* family.h: what a family of models provides, and what a worker asks of it. */
-#ifndef GL_FAMILY_H
-#define GL_FAMILY_H
+#ifndef GL_MODEL_FAMILY_H
+#define GL_MODEL_FAMILY_H
 #include "base/json.h"
 #include "model/cost/costs.h"
 #include "model/speech_family.h"
@@ -42,8 +42,8 @@ typedef struct {
     uint32_t piece_count;
     /* Of each row: 0 for none, else 1 + the adapter's place. NULL if all would be 0; a graph that
      * was recorded so is replayed only for such steps. */
-    const int32_t *adapters;
-    const int32_t *host_adapters; /* the same; read it only if the model is split_by_adapter */
+    const int32_t *loras;
+    const int32_t *host_loras; /* the same; read it only if the model is split_by_lora */
 
     const int32_t *tokens; /* -1 in a padding row */
     gl_step_tables tables;
@@ -90,10 +90,10 @@ struct gl_model {
     json_t *json; /* config.json */
     void *config;
     gl_checkpoint *checkpoint; /* NULL with random weights */
-    gl_adapters *adapters;     /* NULL if there are none */
+    gl_lora_set *loras;        /* NULL if there are none */
     gl_lora_work lora;         /* the sizes alone */
     gl_source source;
-    bool wide_weights; /* some matrix is stored in a type that BF16 would round */
+    bool needs_f32_weights; /* some matrix is stored in a type that BF16 would round */
     gl_table_format tables;
 };
 
@@ -102,7 +102,7 @@ static inline gl_loader gl_model_loader(const gl_model *model, gl_dtype act) {
     return (gl_loader){.source = model->source,
                        .lora = model->lora,
                        .act = act,
-                       .weight_dtype = model->wide_weights ? act : GL_BF16};
+                       .weight_dtype = model->needs_f32_weights ? act : GL_BF16};
 }
 
 /* Visits each tensor that a checkpoint of the model must have, once, until `visit` fails. */

@@ -131,12 +131,12 @@ gl_status gl_fingerprint_take(const gl_model *model, const gl_fingerprint *known
         gl_digest_bytes(file->digest, &info->speech.preemphasis, sizeof info->speech.preemphasis);
     if (model->checkpoint)
         GL_TRY(add_shards(model->checkpoint, GL_PART_WEIGHTS, known, out, err));
-    for (uint32_t i = 0; i < gl_adapter_count(model->adapters); i++) {
+    for (uint32_t i = 0; i < gl_lora_count(model->loras); i++) {
         const json_t *config;
-        const gl_checkpoint *weights = gl_adapter_files(model->adapters, i, &config);
-        add_config(config, info->options.adapters[i].folder, "adapter_config.json",
-                   GL_PART_ADAPTERS + i, out);
-        GL_TRY(add_shards(weights, GL_PART_ADAPTERS + i, known, out, err));
+        const gl_checkpoint *weights = gl_lora_files(model->loras, i, &config);
+        add_config(config, info->options.loras[i].folder, "adapter_config.json", GL_PART_LORAS + i,
+                   out);
+        GL_TRY(add_shards(weights, GL_PART_LORAS + i, known, out, err));
     }
     return gl_fingerprint_check_files(out, err);
 }

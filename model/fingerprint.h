@@ -1,12 +1,12 @@
 /* fingerprint.h: a hash of each file of a model, which tells whether two processes have opened the
  * same one. Result files keep these hashes, so the method must stay as it is. */
-#ifndef GL_FINGERPRINT_H
-#define GL_FINGERPRINT_H
+#ifndef GL_MODEL_FINGERPRINT_H
+#define GL_MODEL_FINGERPRINT_H
 #include "base/host/file_stamp.h"
 #include "model/model.h"
 
-/* What a file belongs to. Adapter i is GL_PART_ADAPTERS + i. */
-enum { GL_PART_CONFIG, GL_PART_WEIGHTS, GL_PART_ADAPTERS };
+/* What a file belongs to. Adapter i is GL_PART_LORAS + i. */
+enum { GL_PART_CONFIG, GL_PART_WEIGHTS, GL_PART_LORAS };
 
 typedef struct {
     char *path;

@@ -25,10 +25,10 @@ typedef struct {
     gl_lora *loras;
 } adapter;
 
-struct gl_adapters {
+struct gl_lora_set {
     uint32_t count;
-    char *names[GL_MAX_ADAPTERS];
-    adapter items[GL_MAX_ADAPTERS];
+    char *names[GL_MAX_LORAS];
+    adapter items[GL_MAX_LORAS];
 };
 
 /* A tensor's module. A multimodal checkpoint and its text model name theirs differently, and an
@@ -44,20 +44,20 @@ static gl_tensor_name module_key(const char *name) {
     return key;
 }
 
-uint32_t gl_adapter_count(const gl_adapters *adapters) {
-    return adapters ? adapters->count : 0;
+uint32_t gl_lora_count(const gl_lora_set *loras) {
+    return loras ? loras->count : 0;
 }
 
-const gl_checkpoint *gl_adapter_files(const gl_adapters *adapters, uint32_t index,
-                                      const json_t **config) {
-    *config = adapters->items[index].config;
-    return adapters->items[index].weights;
+const gl_checkpoint *gl_lora_files(const gl_lora_set *loras, uint32_t index,
+                                   const json_t **config) {
+    *config = loras->items[index].config;
+    return loras->items[index].weights;
 }
 
-const gl_lora *gl_find_lora(const gl_adapters *adapters, uint32_t index, const gl_tensor *matrix) {
-    if (!adapters)
+const gl_lora *gl_find_lora(const gl_lora_set *loras, uint32_t index, const gl_tensor *matrix) {
+    if (!loras)
         return NULL;
-    const adapter *item = &adapters->items[index];
+    const adapter *item = &loras->items[index];
     const json_t *place = json_object_get(item->places, module_key(matrix->name).text);
     return place ? &item->loras[json_integer_value(place)] : NULL;
 }
@@ -165,7 +165,7 @@ static gl_status add_lora(gl_model *model, adapter *item, const json_t *modules,
     if (adapting_of(target) == GL_NOT_ADAPTED)
         return refuse_target("the target", module.text, err);
     bool targeted = false;
-    GL_TRY(gl_adapter_targets(item->config, module.text, &targeted, err));
+    GL_TRY(gl_lora_targets(item->config, module.text, &targeted, err));
     if (!targeted)
         return GL_OK;
     const json_t *place = json_object_get(item->places, key.text);
@@ -183,7 +183,7 @@ static gl_status add_lora(gl_model *model, adapter *item, const json_t *modules,
     GL_TRY(find_half(item, stem.text, UP_SUFFIX, (uint64_t)module_field(target, 0), lora->rank,
                      &lora->up, err));
     json_object_set_new(item->places, key.text, json_integer((json_int_t)count));
-    model->info.split_by_adapter |= adapting_of(target) == GL_ADAPTED_MERGED;
+    model->info.split_by_lora |= adapting_of(target) == GL_ADAPTED_MERGED;
     return GL_OK;
 }
 
@@ -218,7 +218,7 @@ static gl_status read_files(adapter *item, const char *folder, gl_error *err) {
     GL_TRY(gl_locate_model(folder, &item->folder, err));
     char *config = gl_format("%s/" CONFIG_FILE, item->folder);
     gl_status status = gl_json_load(config, &item->config, err);
-    if (status == GL_OK && gl_check_adapter_config(item->config, err) != GL_OK)
+    if (status == GL_OK && gl_check_lora_config(item->config, err) != GL_OK)
         status = gl_fail_within(err, "%s", config);
     free(config);
     GL_TRY(status);
@@ -240,15 +240,15 @@ static gl_status open_adapter(gl_model *model, adapter *item, const char *folder
     return GL_OK;
 }
 
-static gl_status check_name(const gl_adapters *adapters, const char *name, gl_error *err) {
+static gl_status check_name(const gl_lora_set *loras, const char *name, gl_error *err) {
     json_t *text = json_string(name);
     bool is_text = text != NULL;
     json_decref(text);
     if (!is_text || !*name || strlen(name) > MAX_NAME_BYTES)
         return gl_fail(err, GL_INVALID_ARGUMENT, "an adapter's name must be 1 to %d bytes of UTF-8",
                        MAX_NAME_BYTES);
-    for (uint32_t i = 0; i < adapters->count; i++)
-        if (strcmp(adapters->names[i], name) == 0)
+    for (uint32_t i = 0; i < loras->count; i++)
+        if (strcmp(loras->names[i], name) == 0)
             return gl_fail(err, GL_INVALID_ARGUMENT, "two adapters are named %s", name);
     return GL_OK;
 }
@@ -256,23 +256,23 @@ static gl_status check_name(const gl_adapters *adapters, const char *name, gl_er
 static gl_status open_each(gl_model *model, json_t *modules, gl_error *err) {
     gl_model_options *options = &model->info.options;
     GL_TRY(gl_model_list_tensors(model, note_module, modules, err));
-    gl_adapters *adapters = model->adapters = gl_alloc(1, sizeof *adapters);
-    for (uint32_t i = 0; i < options->adapter_count; i++) {
-        gl_adapter_place *place = &options->adapters[i];
-        GL_TRY(check_name(adapters, place->name, err));
-        adapters->names[adapters->count++] = gl_format("%s", place->name);
-        if (open_adapter(model, &adapters->items[i], place->folder, modules, err) != GL_OK)
+    gl_lora_set *loras = model->loras = gl_alloc(1, sizeof *loras);
+    for (uint32_t i = 0; i < options->lora_count; i++) {
+        gl_lora_place *place = &options->loras[i];
+        GL_TRY(check_name(loras, place->name, err));
+        loras->names[loras->count++] = gl_format("%s", place->name);
+        if (open_adapter(model, &loras->items[i], place->folder, modules, err) != GL_OK)
             return gl_fail_within(err, "adapter %s", place->name);
-        *place = (gl_adapter_place){adapters->names[i], adapters->items[i].folder};
+        *place = (gl_lora_place){loras->names[i], loras->items[i].folder};
     }
-    model->source.adapters = adapters;
-    model->info.adapters = adapters->count;
-    model->info.adapter_names = (const char *const *)adapters->names;
+    model->source.loras = loras;
+    model->info.loras = loras->count;
+    model->info.lora_names = (const char *const *)loras->names;
     return GL_OK;
 }
 
-gl_status gl_open_adapters(gl_model *model, gl_error *err) {
-    if (model->info.options.adapter_count == 0)
+gl_status gl_lora_set_open(gl_model *model, gl_error *err) {
+    if (model->info.options.lora_count == 0)
         return GL_OK;
     json_t *modules = json_object();
     gl_status status = open_each(model, modules, err);
@@ -289,17 +289,17 @@ static bool has_file(const char *folder, const char *name) {
 
 static bool is_given_as_adapter(const gl_model_info *info) {
     bool given = false;
-    for (uint32_t i = 0; i < info->options.adapter_count && !given; i++) {
+    for (uint32_t i = 0; i < info->options.lora_count && !given; i++) {
         char *folder = NULL;
         gl_error ignored; /* opening the adapter reports it */
-        given = gl_locate_model(info->options.adapters[i].folder, &folder, &ignored) == GL_OK &&
+        given = gl_locate_model(info->options.loras[i].folder, &folder, &ignored) == GL_OK &&
                 strcmp(folder, info->folder) == 0;
         free(folder);
     }
     return given;
 }
 
-gl_status gl_refuse_adapter_as_model(const gl_model_info *info, gl_error *err) {
+gl_status gl_refuse_lora_as_model(const gl_model_info *info, gl_error *err) {
     const char *folder = info->folder;
     if (!has_file(folder, CONFIG_FILE))
         return GL_OK;
@@ -325,17 +325,17 @@ gl_status gl_refuse_adapter_as_model(const gl_model_info *info, gl_error *err) {
     return err->status;
 }
 
-void gl_close_adapters(gl_adapters *adapters) {
-    for (uint32_t i = 0; i < gl_adapter_count(adapters); i++) {
-        adapter *item = &adapters->items[i];
-        free(adapters->names[i]);
+void gl_lora_set_close(gl_lora_set *loras) {
+    for (uint32_t i = 0; i < gl_lora_count(loras); i++) {
+        adapter *item = &loras->items[i];
+        free(loras->names[i]);
         free(item->folder);
         json_decref(item->config);
         gl_checkpoint_close(item->weights);
         json_decref(item->places);
         free(item->loras);
     }
-    free(adapters);
+    free(loras);
 }
 
 static gl_status read_scaled(const gl_stored_tensor *tensor, float scale, float *out,

@@ -25,7 +25,7 @@ static bool rewrites_base(const char *initialization) {
     return false;
 }
 
-gl_status gl_check_adapter_config(const json_t *config, gl_error *err) {
+gl_status gl_check_lora_config(const json_t *config, gl_error *err) {
     static const char *const variants[] = {"use_dora",
                                            "lora_bias",
                                            "modules_to_save",
@@ -162,8 +162,7 @@ static bool is_in_chosen_layer(const json_t *config, const char *module) {
     return chosen;
 }
 
-gl_status gl_adapter_targets(const json_t *config, const char *module, bool *targeted,
-                             gl_error *err) {
+gl_status gl_lora_targets(const json_t *config, const char *module, bool *targeted, gl_error *err) {
     const json_t *targets = gl_json_field(config, "target_modules");
     const char *text = json_string_value(targets);
     bool excluded = false;

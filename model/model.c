@@ -126,7 +126,7 @@ static gl_status apply_file(gl_model *model, char *path,
 static gl_status apply_settings(gl_model *model, gl_error *err) {
     const char *folder = model->info.folder;
     if (gl_hears_speech(&model->info))
-        return gl_read_front_end(folder, &model->info.speech, err);
+        return gl_read_audio_config(folder, &model->info.speech, err);
     gl_status status =
         apply_file(model, gl_format("%s/generation_config.json", folder), add_eos_ids, err);
     return status == GL_NOT_FOUND ? GL_OK : status;
@@ -216,18 +216,18 @@ static gl_status open_model(gl_model *model, const char *name, bool random_weigh
         return apply_file(model, gl_format("%s", path), apply_config, err);
     }
     model->info.folder = gl_format("%s", path);
-    GL_TRY(gl_refuse_adapter_as_model(&model->info, err));
+    GL_TRY(gl_refuse_lora_as_model(&model->info, err));
     GL_TRY(apply_file(model, gl_format("%s/config.json", path), apply_config, err));
     GL_TRY(apply_settings(model, err));
     return random_weights ? GL_OK : open_checkpoint(model, err);
 }
 
 static gl_status add_adapters(gl_model *model, gl_error *err) {
-    if (gl_hears_speech(&model->info) && model->info.options.adapter_count > 0)
+    if (gl_hears_speech(&model->info) && model->info.options.lora_count > 0)
         return gl_fail(err, GL_UNIMPLEMENTED, "--lora does not apply to a speech model");
-    GL_TRY(gl_open_adapters(model, err));
+    GL_TRY(gl_lora_set_open(model, err));
     gl_loader loader = gl_model_loader(model, GL_F32);
-    if (model->adapters)
+    if (model->loras)
         GL_TRY(load_whole(model, &loader, err));
     model->lora = (gl_lora_work){.rank = loader.lora.rank, .width = loader.lora.width};
     return GL_OK;
@@ -255,7 +255,7 @@ gl_status gl_model_open(const char *name, const gl_model_options *options, gl_mo
 void gl_model_close(gl_model *model) {
     if (!model)
         return;
-    gl_close_adapters(model->adapters);
+    gl_lora_set_close(model->loras);
     gl_checkpoint_close(model->checkpoint);
     json_decref(model->json);
     free(model->config);

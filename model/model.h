@@ -1,26 +1,26 @@
 /* model.h: a model of any family, as the coordinator and the planner see it. */
-#ifndef GL_MODEL_H
-#define GL_MODEL_H
+#ifndef GL_MODEL_MODEL_H
+#define GL_MODEL_MODEL_H
 #include <stdbool.h>
 
 #include "base/dtype.h"
 #include "base/status.h"
 #include "model/speech.h"
 
-enum { GL_MAX_EOS_IDS = 16, GL_MAX_TABLES = 64, GL_MAX_HISTORY = 15, GL_MAX_ADAPTERS = 64 };
+enum { GL_MAX_EOS_IDS = 16, GL_MAX_TABLES = 64, GL_MAX_HISTORY = 15, GL_MAX_LORAS = 64 };
 
 typedef enum { GL_QUANTIZE_NONE, GL_QUANTIZE_INT8, GL_QUANTIZE_FP8 } gl_quantize;
 
 /* A PEFT LoRA. */
 typedef struct {
     const char *name, *folder;
-} gl_adapter_place;
+} gl_lora_place;
 
 typedef struct {
     bool random_weights;
     gl_quantize quantize;
-    uint32_t adapter_count;
-    gl_adapter_place adapters[GL_MAX_ADAPTERS];
+    uint32_t lora_count;
+    gl_lora_place loras[GL_MAX_LORAS];
 } gl_model_options;
 
 typedef struct {
@@ -42,9 +42,9 @@ typedef struct {
     uint32_t table_layers[GL_MAX_TABLES]; /* which reads each, ascending; the embedding is 0 */
     uint64_t table_rows;
     uint32_t history; /* earlier ids that choose a token's rows */
-    uint32_t adapters;
-    const char *const *adapter_names;
-    bool split_by_adapter; /* what a pass queues depends on which rows have which adapter */
+    uint32_t loras;
+    const char *const *lora_names;
+    bool split_by_lora; /* what a pass queues depends on which rows have which adapter */
     gl_speech_info speech;
 } gl_model_info;
 

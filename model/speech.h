@@ -1,7 +1,7 @@
 /* speech.h: what a speech model expects of its input. Audio becomes mel frames, one a hop, and
  * GL_SUBSAMPLING of those make a frame, which is a row of the encoder. */
-#ifndef GL_SPEECH_H
-#define GL_SPEECH_H
+#ifndef GL_MODEL_SPEECH_H
+#define GL_MODEL_SPEECH_H
 #include <stdbool.h>
 #include <stdint.h>
 

@@ -1,6 +1,6 @@
 /* speech_family.h: what a family of speech models has in place of `forward` and `logits`. */
-#ifndef GL_SPEECH_FAMILY_H
-#define GL_SPEECH_FAMILY_H
+#ifndef GL_MODEL_SPEECH_FAMILY_H
+#define GL_MODEL_SPEECH_FAMILY_H
 #include "model/clip.h"
 #include "model/weights/loader.h"
 #include "parallel/transport/links.h"

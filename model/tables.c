@@ -44,13 +44,13 @@ void gl_gather_table_rows(const gl_step_tables *tables, gl_device *device, uint3
                                    .scale = model->tables.scales[own.first]});
 }
 
-bool gl_tables_are_narrowed(const gl_model *model) {
+bool gl_tables_are_quantized(const gl_model *model) {
     return model->checkpoint && model->tables.held_in_fp8 && !model->tables.stored_in_fp8;
 }
 
 void gl_convert_table_elements(const gl_model *model, gl_stored_type type, const void *raw,
                                size_t count, gl_dtype dtype, void *out) {
-    if (!gl_tables_are_narrowed(model)) {
+    if (!gl_tables_are_quantized(model)) {
         gl_convert_stored(type, raw, count, dtype, out);
         return;
     }
@@ -59,13 +59,13 @@ void gl_convert_table_elements(const gl_model *model, gl_stored_type type, const
         size_t chunk = GL_MIN(count - done, CHUNK_ELEMENTS);
         gl_convert_stored(type, (const char *)raw + done * gl_stored_size(type), chunk, GL_F32,
                           wide);
-        gl_narrow_to_fp8(wide, chunk, model->tables.scales[0], (uint8_t *)out + done);
+        gl_quantize_to_fp8(wide, chunk, model->tables.scales[0], (uint8_t *)out + done);
     }
 }
 
 gl_status gl_read_table_elements(const gl_model *model, const gl_tensor *part, uint64_t first,
                                  size_t count, gl_dtype dtype, void *out, gl_error *err) {
-    if (!gl_tables_are_narrowed(model))
+    if (!gl_tables_are_quantized(model))
         return gl_read_tensor(model->checkpoint, part, first, count, dtype, out, err);
     const gl_stored_tensor *stored = gl_checkpoint_find(model->checkpoint, part->name);
     size_t size = gl_stored_size(stored->type);
@@ -165,7 +165,7 @@ gl_status gl_open_tables(gl_model *model, gl_error *err) {
     if (!model->checkpoint)
         format->stored_in_fp8 = release_has_fp8_tables(model);
     format->held_in_fp8 = format->stored_in_fp8 || model->source.quantize == GL_QUANTIZE_FP8;
-    if (!gl_tables_are_narrowed(model))
+    if (!gl_tables_are_quantized(model))
         return format->held_in_fp8 ? read_scales(model, err) : GL_OK;
     float *sample = gl_alloc(SAMPLED_ELEMENTS, sizeof *sample);
     gl_status status = sample_scale(model, sample, err);

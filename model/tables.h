@@ -2,8 +2,8 @@
  *
  * A token reads one row of each table. The rows of all tables are numbered through the stored
  * tensors ("parts"), whose bounds need not be those of the tables. */
-#ifndef GL_TABLES_H
-#define GL_TABLES_H
+#ifndef GL_MODEL_TABLES_H
+#define GL_MODEL_TABLES_H
 #include "model/model.h"
 #include "model/weights/loader.h"
 
@@ -46,7 +46,7 @@ typedef struct {
 /* How workers hold rows when devices compute in `act`. */
 gl_dtype gl_model_table_dtype(const gl_model *model, gl_dtype act);
 /* Whether a checkpoint's wide rows become FP8 as they are read. */
-bool gl_tables_are_narrowed(const gl_model *model);
+bool gl_tables_are_quantized(const gl_model *model);
 /* Elements as stored, at any alignment, to the `dtype` in which workers hold them. */
 void gl_convert_table_elements(const gl_model *model, gl_stored_type type, const void *raw,
                                size_t count, gl_dtype dtype, void *out);

@@ -77,7 +77,7 @@ static gl_status check_tensor(void *context, const gl_tensor *tensor, gl_error *
     check->expected[stored - model->checkpoint->tensors] = true;
     if ((stored->type == GL_STORED_F16 || stored->type == GL_STORED_F32) && !tensor->vector &&
         !tensor->filter && !tensor->f32 && !tensor->scales)
-        model->wide_weights |= !is_table(model, tensor->name);
+        model->needs_f32_weights |= !is_table(model, tensor->name);
     return GL_OK;
 }
 

@@ -1,6 +1,6 @@
 /* inference.h: short names for the methods and messages of inference.proto. */
-#ifndef GL_INFERENCE_H
-#define GL_INFERENCE_H
+#ifndef GL_PROTO_INFERENCE_H
+#define GL_PROTO_INFERENCE_H
 #include "proto/inference.pb-c.h"
 #include "proto/rpc/rpc.h"
 

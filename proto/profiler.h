@@ -1,6 +1,6 @@
 /* profiler.h: short names for the methods and messages of profiler.proto. */
-#ifndef GL_PROFILER_H
-#define GL_PROFILER_H
+#ifndef GL_PROTO_PROFILER_H
+#define GL_PROTO_PROFILER_H
 #include "proto/profiler.pb-c.h"
 
 #define GL_PROFILER_SERVICE "gramline.v1.Profiler"

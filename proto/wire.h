@@ -1,8 +1,8 @@
 /* wire.h: writes protobuf's wire format directly, for the two messages that are made for each
  * token. protobuf-c interprets a message's descriptor twice over, which takes ten times as long.
  * Each call writes at `at`, where the caller has made room, and returns the new end. */
-#ifndef GL_WIRE_H
-#define GL_WIRE_H
+#ifndef GL_PROTO_WIRE_H
+#define GL_PROTO_WIRE_H
 #include <assert.h>
 #include <stdint.h>
 #include <string.h>

@@ -22,27 +22,27 @@ static bool shares_are_sound(const gl_setup_message *setup, const gl_model_info 
     return next_row == info->table_rows && end_layer == info->layers;
 }
 
-gl_status gl_cell_plan(gl_cell *cell, gl_error *err) {
-    const gl_setup_message *setup = cell->setup;
-    if (setup->lanes > GL_MAX_LANES || setup->n_shares != gl_job_place(cell->job).workers ||
+gl_status gl_context_plan(gl_worker_context *ctx, gl_error *err) {
+    const gl_setup_message *setup = ctx->setup;
+    if (setup->lanes > GL_MAX_LANES || setup->n_shares != gl_job_place(ctx->job).workers ||
         setup->n_shares != (size_t)setup->stages * setup->lanes || setup->max_batch_tokens == 0 ||
-        !shares_are_sound(setup, &cell->model->info))
+        !shares_are_sound(setup, &ctx->model->info))
         return gl_fail(err, GL_FAILED_PRECONDITION,
                        "the layout does not match this job, or this host's copy of %s",
                        setup->model);
-    const Gramline__Control__Share *share = setup->shares[cell->rank];
-    cell->tables = gl_tables_of_layers(&cell->model->info, share->first_layer, share->end_layer);
-    uint32_t stage = cell->rank / setup->lanes;
-    cell->plan = (gl_stage_plan){.embedding = stage == 0,
-                                 .head = stage == setup->stages - 1,
-                                 .first_layer = share->first_layer,
-                                 .end_layer = share->end_layer,
-                                 .first_expert = share->first_expert,
-                                 .end_expert = share->end_expert,
-                                 .first_rank = stage * setup->lanes,
-                                 .lane = cell->rank % setup->lanes,
-                                 .lanes = setup->lanes,
-                                 .rows = setup->max_batch_tokens};
+    const Gramline__Control__Share *share = setup->shares[ctx->rank];
+    ctx->tables = gl_tables_of_layers(&ctx->model->info, share->first_layer, share->end_layer);
+    uint32_t stage = ctx->rank / setup->lanes;
+    ctx->plan = (gl_stage_plan){.embedding = stage == 0,
+                                .head = stage == setup->stages - 1,
+                                .first_layer = share->first_layer,
+                                .end_layer = share->end_layer,
+                                .first_expert = share->first_expert,
+                                .end_expert = share->end_expert,
+                                .first_rank = stage * setup->lanes,
+                                .lane = ctx->rank % setup->lanes,
+                                .lanes = setup->lanes,
+                                .rows = setup->max_batch_tokens};
     return GL_OK;
 }
 
@@ -53,21 +53,22 @@ static bool in_vocabulary(const int32_t *ids, size_t count, uint32_t vocab) {
     return inside;
 }
 
-static bool sampling_is_sound(const gl_cell *cell, const Gramline__Control__Sampling *sampling) {
-    uint32_t vocab = cell->model->info.vocab;
+static bool sampling_is_sound(const gl_worker_context *ctx,
+                              const Gramline__Control__Sampling *sampling) {
+    uint32_t vocab = ctx->model->info.vocab;
     return sampling->top_logprobs <= GL_MIN(vocab, GL_MAX_TOP_LOGPROBS) &&
            sampling->n_seen_tokens == sampling->n_seen_generated &&
-           sampling->n_seen_tokens <= GL_MIN(vocab, cell->setup->max_context) &&
+           sampling->n_seen_tokens <= GL_MIN(vocab, ctx->setup->max_context) &&
            in_vocabulary(sampling->seen_tokens, sampling->n_seen_tokens, vocab) &&
            sampling->n_biased_tokens == sampling->n_biases &&
            in_vocabulary(sampling->biased_tokens, sampling->n_biases, vocab);
 }
 
-static bool span_is_sound(const gl_cell *cell, const gl_span_message *span, bool own) {
-    const gl_model_info *info = &cell->model->info;
+static bool span_is_sound(const gl_worker_context *ctx, const gl_span_message *span, bool own) {
+    const gl_model_info *info = &ctx->model->info;
     size_t end = span->first_position + span->n_tokens;
-    return span->n_tokens > 0 && end <= cell->setup->max_context &&
-           span->adapter <= cell->setup->n_adapters &&
+    return span->n_tokens > 0 && end <= ctx->setup->max_context &&
+           span->adapter <= ctx->setup->n_adapters &&
            (!own || span->n_pages >= GL_CEIL_DIV(end, GL_PAGE_TOKENS)) &&
            span->n_history >= GL_MIN(span->first_position, info->history) &&
            span->n_targets + (span->sampling != NULL) <= span->n_tokens &&
@@ -75,39 +76,39 @@ static bool span_is_sound(const gl_cell *cell, const gl_span_message *span, bool
            in_vocabulary(span->tokens, span->n_tokens, info->vocab) &&
            in_vocabulary(span->history, span->n_history, info->vocab) &&
            in_vocabulary(span->targets, span->n_targets, info->vocab) &&
-           (!span->sampling || sampling_is_sound(cell, span->sampling));
+           (!span->sampling || sampling_is_sound(ctx, span->sampling));
 }
 
 /* A lone sequence is scheduled even if its biases take it beyond what a step's sequences share. */
-uint64_t gl_cell_most_seen_tokens(const gl_cell *cell) {
-    const gl_model_info *info = &cell->model->info;
-    uint32_t context = cell->setup->max_context;
-    uint64_t shared = gl_most_seen_tokens(info, cell->setup->max_sequences, context);
+uint64_t gl_context_most_seen_tokens(const gl_worker_context *ctx) {
+    const gl_model_info *info = &ctx->model->info;
+    uint32_t context = ctx->setup->max_context;
+    uint64_t shared = gl_most_seen_tokens(info, ctx->setup->max_sequences, context);
     uint64_t lone = gl_most_seen_tokens(info, 1, context) + GL_MIN(info->vocab, GL_MAX_BIASES);
     return GL_MAX(shared, lone);
 }
 
-gl_status gl_cell_check_step(const gl_cell *cell, const gl_step_message *step, gl_error *err) {
-    if (step->n_lanes != cell->plan.lanes)
+gl_status gl_context_check_step(const gl_worker_context *ctx, const gl_step_message *step,
+                                gl_error *err) {
+    if (step->n_lanes != ctx->plan.lanes)
         return gl_fail(err, GL_INTERNAL, "a step has %zu lanes, not %u", step->n_lanes,
-                       cell->plan.lanes);
+                       ctx->plan.lanes);
     for (size_t i = 0; i < step->n_lanes; i++) {
         const gl_lane_message *lane = step->lanes[i];
         size_t rows = 0, seen = 0;
         for (size_t j = 0; j < lane->n_spans; j++) {
             const gl_span_message *span = lane->spans[j];
-            if (!span_is_sound(cell, span, i == cell->plan.lane))
+            if (!span_is_sound(ctx, span, i == ctx->plan.lane))
                 return gl_fail(err, GL_INTERNAL, "span %zu of a step's lane %zu is invalid", j, i);
             rows += span->n_tokens;
             seen += span->sampling ? span->sampling->n_seen_tokens + span->sampling->n_biases : 0;
         }
-        if (rows > cell->plan.rows || lane->n_spans > cell->setup->max_sequences ||
-            seen > gl_cell_most_seen_tokens(cell))
+        if (rows > ctx->plan.rows || lane->n_spans > ctx->setup->max_sequences ||
+            seen > gl_context_most_seen_tokens(ctx))
             return gl_fail(err, GL_INTERNAL, "lane %zu of a step is too large", i);
     }
     for (size_t i = 0; i < step->n_ahead; i++)
-        if (!span_is_sound(cell, step->ahead[i], false) ||
-            step->ahead[i]->n_tokens > cell->plan.rows)
+        if (!span_is_sound(ctx, step->ahead[i], false) || step->ahead[i]->n_tokens > ctx->plan.rows)
             return gl_fail(err, GL_INTERNAL, "span %zu that a step reads ahead is invalid", i);
     return GL_OK;
 }

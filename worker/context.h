@@ -1,7 +1,7 @@
 /* context.h: what Setup tells a worker, and what all its parts share. It never changes afterwards.
  */
-#ifndef GL_CELL_H
-#define GL_CELL_H
+#ifndef GL_WORKER_CONTEXT_H
+#define GL_WORKER_CONTEXT_H
 #include "model/family.h"
 #include "parallel/control/control.h"
 #include "parallel/transport/mpi_job.h"
@@ -25,13 +25,14 @@ typedef struct {
     uint32_t rank, threads;
     gl_stage_plan plan;
     gl_table_range tables; /* that its layers read */
-} gl_cell;
+} gl_worker_context;
 
 /* Fills `plan` and `tables` from the rest, and fails if Setup is inconsistent. */
-gl_status gl_cell_plan(gl_cell *cell, gl_error *err);
+gl_status gl_context_plan(gl_worker_context *ctx, gl_error *err);
 /* The seen tokens and the biases that one step may have. */
-uint64_t gl_cell_most_seen_tokens(const gl_cell *cell);
+uint64_t gl_context_most_seen_tokens(const gl_worker_context *ctx);
 /* Fails unless every lane fits the buffers, and every token is in the vocabulary. */
-gl_status gl_cell_check_step(const gl_cell *cell, const gl_step_message *step, gl_error *err);
+gl_status gl_context_check_step(const gl_worker_context *ctx, const gl_step_message *step,
+                                gl_error *err);
 
 #endif

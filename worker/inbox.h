@@ -2,8 +2,8 @@
  *
  * A single worker reads its link directly. A worker of a job also serves table rows, so a
  * thread reads for it, and steps reach the table server while earlier ones still compute. */
-#ifndef GL_INBOX_H
-#define GL_INBOX_H
+#ifndef GL_WORKER_INBOX_H
+#define GL_WORKER_INBOX_H
 #include "parallel/control/control.h"
 
 typedef enum { GL_READER_STAGE, GL_READER_TABLE, GL_READER_COUNT } gl_reader;

@@ -6,7 +6,7 @@ static void add(gl_usage *usage, gl_usage_kind kind, double amount) {
     usage->totals[kind] = old + amount;
 }
 
-void gl_note_step(gl_usage *usage, const gl_step_time *step, const gl_cell *cell,
+void gl_note_step(gl_usage *usage, const gl_step_time *step, const gl_worker_context *ctx,
                   const gl_table_shard *shard) {
     add(usage, GL_USED_STEPS, 1);
     add(usage, GL_USED_COMPUTE, step->compute);
@@ -14,7 +14,7 @@ void gl_note_step(gl_usage *usage, const gl_step_time *step, const gl_cell *cell
     add(usage, GL_USED_TABLE, step->table);
     add(usage, GL_USED_EXCHANGE, step->exchange);
     add(usage, GL_USED_SEND, step->send);
-    add(usage, GL_USED_TABLE_ROWS, (double)step->tokens * cell->tables.count);
+    add(usage, GL_USED_TABLE_ROWS, (double)step->tokens * ctx->tables.count);
     if (!shard || !shard->disk)
         return;
     gl_table_disk_counts disk = gl_table_disk_count(shard->disk);

@@ -8,13 +8,14 @@
 #include "parallel/transport/mpi_exchange.h"
 
 /* Fills the entries of the workers before this one. */
-static gl_status exchange_uuids(const gl_cell *cell, gl_gpu_identity *gpus, gl_error *err) {
-    gl_exchange *exchange = gl_exchange_create(cell->job, GL_TRAFFIC_START_UP);
+static gl_status exchange_uuids(const gl_worker_context *ctx, gl_gpu_identity *gpus,
+                                gl_error *err) {
+    gl_exchange *exchange = gl_exchange_create(ctx->job, GL_TRAFFIC_START_UP);
     gl_status status = GL_OK;
-    for (uint32_t peer = 0; peer < gl_job_place(cell->job).workers && status == GL_OK; peer++) {
-        bool send = peer > cell->rank;
-        gl_gpu_identity *gpu = send ? &cell->device->gpu : &gpus[peer];
-        if (peer != cell->rank)
+    for (uint32_t peer = 0; peer < gl_job_place(ctx->job).workers && status == GL_OK; peer++) {
+        bool send = peer > ctx->rank;
+        gl_gpu_identity *gpu = send ? &ctx->device->gpu : &gpus[peer];
+        if (peer != ctx->rank)
             status = gl_exchange_add(exchange,
                                      (gl_transfer){peer, send, gpu->uuid, sizeof gpu->uuid}, err);
     }
@@ -24,20 +25,19 @@ static gl_status exchange_uuids(const gl_cell *cell, gl_gpu_identity *gpus, gl_e
     return status;
 }
 
-gl_status gl_check_own_gpu(const gl_cell *cell, gl_error *err) {
-    if (cell->device->kind != GL_DEVICE_CUDA)
+gl_status gl_check_own_gpu(const gl_worker_context *ctx, gl_error *err) {
+    if (ctx->device->kind != GL_DEVICE_CUDA)
         return GL_OK;
-    const gl_gpu_identity *own = &cell->device->gpu;
-    gl_gpu_identity *earlier = gl_alloc(cell->rank + 1, sizeof *earlier);
-    gl_status status = exchange_uuids(cell, earlier, err);
-    for (uint32_t peer = 0; peer < cell->rank && status == GL_OK && !own->shared; peer++)
+    const gl_gpu_identity *own = &ctx->device->gpu;
+    gl_gpu_identity *earlier = gl_alloc(ctx->rank + 1, sizeof *earlier);
+    gl_status status = exchange_uuids(ctx, earlier, err);
+    for (uint32_t peer = 0; peer < ctx->rank && status == GL_OK && !own->shared; peer++)
         if (memcmp(earlier[peer].uuid, own->uuid, sizeof own->uuid) == 0)
-            status =
-                gl_fail(err, GL_FAILED_PRECONDITION,
-                        "it has the same GPU as worker %u: %u workers on this host need a GPU "
-                        "each, but it shows %u to this one; give each task its own, or use "
-                        "--workers %u",
-                        peer, gl_job_place(cell->job).host_workers, own->visible, own->visible);
+            status = gl_fail(err, GL_FAILED_PRECONDITION,
+                             "it has the same GPU as worker %u: %u workers on this host need a GPU "
+                             "each, but it shows %u to this one; give each task its own, or use "
+                             "--workers %u",
+                             peer, gl_job_place(ctx->job).host_workers, own->visible, own->visible);
     free(earlier);
     return status;
 }

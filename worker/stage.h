@@ -1,12 +1,12 @@
 /* stage.h: a worker's weights and links, on which it runs steps of tokens or of clips. */
-#ifndef GL_STAGE_H
-#define GL_STAGE_H
+#ifndef GL_WORKER_STAGE_H
+#define GL_WORKER_STAGE_H
 #include "worker/tables/shard.h"
 
 typedef struct gl_stage gl_stage;
 
 /* All workers call it together. Destroy *out even after a failure. */
-gl_status gl_stage_load(const gl_cell *cell, gl_stage **out, gl_error *err);
+gl_status gl_stage_load(const gl_worker_context *ctx, gl_stage **out, gl_error *err);
 /* Of the weights on the device. */
 uint64_t gl_stage_weight_bytes(const gl_stage *stage);
 const gl_table_shard *gl_stage_shard(const gl_stage *stage);

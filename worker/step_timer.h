@@ -1,8 +1,8 @@
 /* step_timer.h: where the time of a worker's latest steps went.
  * Waits are timed on the device's streams and read once the step has ended, so that timing makes
  * the host wait for nothing. Threads: the stage's. */
-#ifndef GL_STEP_TIMER_H
-#define GL_STEP_TIMER_H
+#ifndef GL_WORKER_STEP_TIMER_H
+#define GL_WORKER_STEP_TIMER_H
 #include "parallel/transport/links.h"
 #include "proto/control.pb-c.h"
 #include "proto/profiler.h"

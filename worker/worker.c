@@ -21,7 +21,7 @@ typedef struct {
     gl_device_options device_options;
     gl_model *model;
     gl_fingerprint files;
-    gl_cell cell;
+    gl_worker_context ctx;
     gl_stage *stage;
     gl_table_server *table_server;
     bool started;
@@ -34,22 +34,22 @@ typedef struct {
                        .field = (body)})
 
 static gl_status open_device(worker *self, gl_device_options options, gl_error *err) {
-    gl_cell *cell = &self->cell;
-    gl_worker_place place = gl_job_place(cell->job);
+    gl_worker_context *ctx = &self->ctx;
+    gl_worker_place place = gl_job_place(ctx->job);
     options.host_rank = place.host_rank;
     options.host_workers = place.host_workers;
     uint32_t cores = gl_host_cores() / place.core_sharers;
     if (options.threads == 0)
         options.threads = GL_MAX(cores, 1);
-    cell->rank = place.rank;
-    cell->threads = options.threads;
+    ctx->rank = place.rank;
+    ctx->threads = options.threads;
     self->device_options = options;
-    GL_TRY(gl_device_open(&options, &cell->device, err));
+    GL_TRY(gl_device_open(&options, &ctx->device, err));
 
     Gramline__Control__Hello hello = GRAMLINE__CONTROL__HELLO__INIT;
-    hello.device_kind = cell->device->kind;
-    hello.device_name = cell->device->name;
-    hello.device_free_bytes = cell->device->free_bytes(cell->device);
+    hello.device_kind = ctx->device->kind;
+    hello.device_name = ctx->device->name;
+    hello.device_free_bytes = ctx->device->free_bytes(ctx->device);
     hello.host_free_bytes = gl_host_free_bytes();
     gl_build_id module = gl_find_build_id("libgramline-cuda");
     hello.cuda_build = module.text;
@@ -70,10 +70,9 @@ static gl_setup_message *copy_setup(const gl_setup_message *setup) {
 static gl_status open_model(const gl_setup_message *setup, gl_model **out, gl_error *err) {
     gl_model_options options = {.random_weights = setup->random_weights,
                                 .quantize = (gl_quantize)setup->quantize,
-                                .adapter_count = GL_MIN(setup->n_adapters, GL_MAX_ADAPTERS)};
-    for (uint32_t i = 0; i < options.adapter_count; i++)
-        options.adapters[i] =
-            (gl_adapter_place){setup->adapters[i]->name, setup->adapters[i]->folder};
+                                .lora_count = GL_MIN(setup->n_adapters, GL_MAX_LORAS)};
+    for (uint32_t i = 0; i < options.lora_count; i++)
+        options.loras[i] = (gl_lora_place){setup->adapters[i]->name, setup->adapters[i]->folder};
     return gl_model_open(setup->model, &options, out, err);
 }
 
@@ -93,7 +92,7 @@ static gl_status compare_files(worker *self, const gl_setup_message *setup, gl_e
 
 /* Each instruction set rounds in its own way, so all workers take the one that all of them have. */
 static gl_status adopt_cpu_path(worker *self, const char *path, gl_error *err) {
-    gl_device **device = &self->cell.device;
+    gl_device **device = &self->ctx.device;
     if ((*device)->kind != GL_DEVICE_CPU || !*path || strcmp(path, (*device)->name) == 0)
         return GL_OK;
     gl_device_options options = self->device_options;
@@ -107,7 +106,7 @@ static gl_status report_loaded(worker *self, gl_error *err) {
     Gramline__Control__ModelFile *files = gl_alloc(self->files.count, sizeof *files);
     Gramline__Control__Loaded loaded = GRAMLINE__CONTROL__LOADED__INIT;
     loaded.weight_bytes = gl_stage_weight_bytes(self->stage);
-    loaded.spare_bytes = self->cell.device->free_bytes(self->cell.device);
+    loaded.spare_bytes = self->ctx.device->free_bytes(self->ctx.device);
     loaded.sampled_files = gl_alloc(self->files.count, sizeof *loaded.sampled_files);
     for (size_t i = 0; i < self->files.count; i++) {
         gramline__control__model_file__init(&files[i]);
@@ -123,16 +122,16 @@ static gl_status report_loaded(worker *self, gl_error *err) {
 }
 
 static gl_status load(worker *self, const gl_setup_message *setup, gl_error *err) {
-    gl_cell *cell = &self->cell;
+    gl_worker_context *ctx = &self->ctx;
     GL_TRY(adopt_cpu_path(self, setup->cpu_path, err));
     GL_TRY(open_model(setup, &self->model, err));
     GL_TRY(compare_files(self, setup, err));
-    cell->model = self->model;
-    cell->setup = self->setup = copy_setup(setup);
-    GL_TRY(gl_cell_plan(cell, err));
-    cell->timer = gl_step_timer_create(cell->device, cell->plan.lanes);
-    GL_TRY(gl_stage_load(cell, &self->stage, err));
-    GL_TRY(gl_table_server_start(cell, gl_stage_shard(self->stage), self->inbox, self->control,
+    ctx->model = self->model;
+    ctx->setup = self->setup = copy_setup(setup);
+    GL_TRY(gl_context_plan(ctx, err));
+    ctx->timer = gl_step_timer_create(ctx->device, ctx->plan.lanes);
+    GL_TRY(gl_stage_load(ctx, &self->stage, err));
+    GL_TRY(gl_table_server_start(ctx, gl_stage_shard(self->stage), self->inbox, self->control,
                                  &self->table_server, err));
     /* A file that was written to meanwhile may have given weights of two models. */
     GL_TRY(gl_fingerprint_check_files(&self->files, err));
@@ -148,19 +147,18 @@ static gl_status start(worker *self, const gl_start_message *sizes, gl_error *er
 
 static gl_status run_step(worker *self, const gl_step_message *step, gl_error *err) {
     Gramline__Control__StepResult *result = NULL;
-    gl_step_timer_begin(self->cell.timer);
+    gl_step_timer_begin(self->ctx.timer);
     GL_TRY(gl_stage_run(self->stage, step, &result, err));
     double ended = gl_seconds();
     if (result)
         GL_TRY(gl_control_send(self->control, ANSWER(RESULT, result, result), err));
-    const gl_step_time *time =
-        gl_step_timer_end(self->cell.timer, step, self->cell.plan.lane, ended);
-    gl_note_step(self->usage, time, &self->cell, gl_stage_shard(self->stage));
+    const gl_step_time *time = gl_step_timer_end(self->ctx.timer, step, self->ctx.plan.lane, ended);
+    gl_note_step(self->usage, time, &self->ctx, gl_stage_shard(self->stage));
     return GL_OK;
 }
 
 static gl_status report_times(worker *self, const gl_step_times_request *request, gl_error *err) {
-    gl_worker_times times = gl_step_timer_report(self->cell.timer, request);
+    gl_worker_times times = gl_step_timer_report(self->ctx.timer, request);
     gl_status status = gl_control_send(self->control, ANSWER(TIMES, times, &times), err);
     free(times.steps);
     return status;
@@ -169,7 +167,7 @@ static gl_status report_times(worker *self, const gl_step_times_request *request
 /* Having no memory to measure with is no reason to stop serving. */
 static gl_status measure(worker *self, gl_error *err) {
     gl_device_peaks measured = {0};
-    gl_status status = self->cell.device->measure(self->cell.device, &measured, err);
+    gl_status status = self->ctx.device->measure(self->ctx.device, &measured, err);
     if (status != GL_OK && status != GL_RESOURCE_EXHAUSTED)
         return status;
     Gramline__Control__Peaks peaks = GRAMLINE__CONTROL__PEAKS__INIT;
@@ -207,7 +205,7 @@ static gl_status serve(worker *self, const gl_worker_options *options, gl_error 
 
 gl_status gl_worker_run(const gl_worker_options *options, gl_error *err) {
     worker self = {
-        .control = options->control, .usage = options->usage, .cell = {.job = options->job}};
+        .control = options->control, .usage = options->usage, .ctx = {.job = options->job}};
     gl_status status = serve(&self, options, err);
     if (status != GL_OK) {
         gl_control_send_failure(self.control, err);
@@ -216,9 +214,9 @@ gl_status gl_worker_run(const gl_worker_options *options, gl_error *err) {
     gl_table_server_join(self.table_server);
     gl_inbox_close(self.inbox);
     gl_stage_destroy(self.stage);
-    gl_step_timer_destroy(self.cell.timer);
-    if (self.cell.device)
-        self.cell.device->close(self.cell.device);
+    gl_step_timer_destroy(self.ctx.timer);
+    if (self.ctx.device)
+        self.ctx.device->close(self.ctx.device);
     gl_fingerprint_clear(&self.files);
     gl_model_close(self.model);
     gl_control_free(self.setup);

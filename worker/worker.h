@@ -1,7 +1,7 @@
-/* worker.h: one cell of the grid. It holds a share of the model and runs the coordinator's steps,
+/* worker.h: one ctx of the grid. It holds a share of the model and runs the coordinator's steps,
  * as proto/control.proto describes. */
-#ifndef GL_WORKER_H
-#define GL_WORKER_H
+#ifndef GL_WORKER_WORKER_H
+#define GL_WORKER_WORKER_H
 #include "kernels/device.h"
 #include "parallel/control/control.h"
 #include "parallel/control/usage.h"

@@ -1,6 +1,6 @@
 /* build.h: which build of Gramline this process runs. */
-#ifndef GL_BUILD_H
-#define GL_BUILD_H
+#ifndef GL_BASE_HOST_BUILD_H
+#define GL_BASE_HOST_BUILD_H
 
 typedef struct {
     char text[96]; /* the version, and the linker's hash of the file if it left one */

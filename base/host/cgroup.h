@@ -1,6 +1,6 @@
 /* cgroup.h: the limits that control groups put on this process. */
-#ifndef GL_CGROUP_H
-#define GL_CGROUP_H
+#ifndef GL_BASE_HOST_CGROUP_H
+#define GL_BASE_HOST_CGROUP_H
 #include <stdint.h>
 
 typedef struct {

@@ -1,6 +1,6 @@
 /* cores.h: how many cores this process can keep busy. */
-#ifndef GL_HOST_CORES_H
-#define GL_HOST_CORES_H
+#ifndef GL_BASE_HOST_CORES_H
+#define GL_BASE_HOST_CORES_H
 #include <stdint.h>
 
 /* Those that it may run on, or fewer under a container's CPU quota. At least 1. */

@@ -1,6 +1,6 @@
 /* file_stamp.h: notices that an open file has been written to, without reading it. */
-#ifndef GL_FILE_STAMP_H
-#define GL_FILE_STAMP_H
+#ifndef GL_BASE_HOST_FILE_STAMP_H
+#define GL_BASE_HOST_FILE_STAMP_H
 #include <stdint.h>
 
 #include "base/status.h"

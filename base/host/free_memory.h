@@ -1,6 +1,6 @@
 /* free_memory.h: how much memory this process could still use. */
-#ifndef GL_HOST_MEMORY_H
-#define GL_HOST_MEMORY_H
+#ifndef GL_BASE_HOST_FREE_MEMORY_H
+#define GL_BASE_HOST_FREE_MEMORY_H
 #include <stdint.h>
 
 /* The least of MemAvailable and the room under each limit of this process's control groups

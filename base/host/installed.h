@@ -1,6 +1,6 @@
 /* installed.h: finds Gramline's other files from where the program is, under any prefix. */
-#ifndef GL_INSTALLED_H
-#define GL_INSTALLED_H
+#ifndef GL_BASE_HOST_INSTALLED_H
+#define GL_BASE_HOST_INSTALLED_H
 
 /* Where an installation has them, from the program's folder. launch/package/ puts them there. */
 #define GL_INSTALLED_MODULES "../lib/gramline/"

@@ -1,6 +1,6 @@
 /* watchdog.h: a deadline for a library call that takes none and cannot be interrupted. */
-#ifndef GL_WATCHDOG_H
-#define GL_WATCHDOG_H
+#ifndef GL_BASE_HOST_WATCHDOG_H
+#define GL_BASE_HOST_WATCHDOG_H
 #include <stdint.h>
 
 typedef struct gl_watchdog gl_watchdog;

@@ -23,14 +23,14 @@ static const double ROOM_SECONDS = 1, ROOM_POLL_SECONDS = 0.005;
 typedef enum { UNSENT, QUEUED, STARTED, WITHDRAWN, ENDED } standing;
 
 typedef struct {
-    gl_generation *generation;
+    gl_call *generation;
     _Atomic uint64_t number; /* the engine's; 0 until it has given one */
     standing standing;       /* under the lock */
     uint64_t bytes;          /* its part of the batch's memory; under the lock */
     gl_clip clip;
 } ticket;
 
-struct gl_generation {
+struct gl_call {
     gl_engine *engine;
     const gl_request_rules *rules;
     const gl_api_batch *batch;
@@ -53,27 +53,27 @@ struct gl_generation {
 };
 
 static void wake_reader(void *context) {
-    gl_generation *g = context;
+    gl_call *g = context;
     pthread_mutex_lock(&g->lock);
     g->waking_is_due = false;
     pthread_cond_signal(&g->changed);
     pthread_mutex_unlock(&g->lock);
 }
 
-gl_generation *gl_generation_create(gl_engine *engine, const gl_request_rules *rules,
-                                    const gl_api_batch *batch, double deadline) {
-    gl_generation *g = gl_alloc(1, sizeof *g);
-    *g = (gl_generation){.engine = engine,
-                         .rules = rules,
-                         .batch = batch,
-                         .deadline = deadline,
-                         .tickets = gl_alloc(batch->n_requests, sizeof *g->tickets),
-                         .clips = {engine, deadline, &g->interrupted},
-                         .outbox = gl_outbox_create(rules->memory),
-                         .memory = {rules->memory, ALLOWANCE_BYTES, 0},
-                         .waking = {wake_reader, g},
-                         .lock = PTHREAD_MUTEX_INITIALIZER,
-                         .changed = PTHREAD_COND_INITIALIZER};
+gl_call *gl_call_create(gl_engine *engine, const gl_request_rules *rules, const gl_api_batch *batch,
+                        double deadline) {
+    gl_call *g = gl_alloc(1, sizeof *g);
+    *g = (gl_call){.engine = engine,
+                   .rules = rules,
+                   .batch = batch,
+                   .deadline = deadline,
+                   .tickets = gl_alloc(batch->n_requests, sizeof *g->tickets),
+                   .clips = {engine, deadline, &g->interrupted},
+                   .outbox = gl_outbox_create(rules->memory),
+                   .memory = {rules->memory, ALLOWANCE_BYTES, 0},
+                   .waking = {wake_reader, g},
+                   .lock = PTHREAD_MUTEX_INITIALIZER,
+                   .changed = PTHREAD_COND_INITIALIZER};
     if (!gl_share_resize(&g->memory, batch->n_requests * sizeof *g->tickets, 0)) {
         gl_fail(&g->fault, GL_RESOURCE_EXHAUSTED,
                 GL_BUSY ": it has no room in --queue-memory for %zu requests", batch->n_requests);
@@ -83,7 +83,7 @@ gl_generation *gl_generation_create(gl_engine *engine, const gl_request_rules *r
 }
 
 /* Takes back the requests that have got no further than `furthest`. */
-static void withdraw(gl_generation *g, standing furthest) {
+static void withdraw(gl_call *g, standing furthest) {
     for (ticket *t = g->tickets; t < g->tickets + g->reached; t++)
         if (t->standing != UNSENT && t->standing <= furthest && t->number != 0) {
             t->standing = WITHDRAWN;
@@ -91,7 +91,7 @@ static void withdraw(gl_generation *g, standing furthest) {
         }
 }
 
-static void abandon(gl_generation *g) {
+static void abandon(gl_call *g) {
     g->interrupted = true;
     withdraw(g, STARTED);
     gl_outbox_clear(&g->outbox);
@@ -99,7 +99,7 @@ static void abandon(gl_generation *g) {
 
 /* The engine never waits for a reader. One that falls behind keeps just the requests that have
  * started, and loses those too only if the server has no memory for their results. */
-static void post(gl_generation *g, ticket *t, const gl_update *update) {
+static void post(gl_call *g, ticket *t, const gl_update *update) {
     bool was_full = gl_outbox_is_full(&g->outbox);
     t->standing = update->finish == GL_UNFINISHED ? STARTED : ENDED;
     if (update->finish == GL_FINISH_ERROR)
@@ -117,14 +117,14 @@ static void post(gl_generation *g, ticket *t, const gl_update *update) {
     }
 }
 
-static void recount(gl_generation *g, ticket *t, uint64_t bytes) {
+static void recount(gl_call *g, ticket *t, uint64_t bytes) {
     gl_share_force(&g->memory, g->memory.amount - t->bytes + bytes);
     t->bytes = bytes;
 }
 
 static void on_update(void *context, const gl_update *update) {
     ticket *t = context;
-    gl_generation *g = t->generation;
+    gl_call *g = t->generation;
     pthread_mutex_lock(&g->lock);
     if (update->finish != GL_UNFINISHED) {
         gl_quota_give(g->rules->queue, 1);
@@ -152,13 +152,13 @@ static void on_engine_update(void *context, const gl_update *update) {
     gl_clip_pass_update(&((ticket *)context)->clip, update, on_update, context);
 }
 
-static bool is_bulk(const gl_generation *g) {
+static bool is_bulk(const gl_call *g) {
     return g->batch->n_requests + g->batch->requests_ahead > GL_SMALL_CALL_REQUESTS;
 }
 
 /* A full queue refuses a new call. A call that is in can always keep one request there, and large
  * ones leave half of the queue for others. */
-static bool take_place(gl_generation *g) {
+static bool take_place(gl_call *g) {
     gl_quota *queue = g->rules->queue;
     if (g->open > 0)
         return gl_quota_take(queue, 1, queue && is_bulk(g) ? queue->most / 2 : 0);
@@ -175,7 +175,7 @@ static bool take_place(gl_generation *g) {
 
 /* Takes what checking and running the next request could need. A batch's further requests leave as
  * much as it has, so large batches stop first. They enter as its earlier ones end. */
-static bool take_memory(gl_generation *g) {
+static bool take_memory(gl_call *g) {
     const gl_quota *memory = g->rules->memory;
     ticket *t = &g->tickets[g->next];
     if (!memory)
@@ -200,7 +200,7 @@ static bool take_memory(gl_generation *g) {
     return false;
 }
 
-static bool take_room(gl_generation *g) {
+static bool take_room(gl_call *g) {
     if (!take_memory(g))
         return false;
     if (take_place(g))
@@ -210,14 +210,13 @@ static bool take_room(gl_generation *g) {
 }
 
 /* The next request to submit, or NULL if there is none for now. */
-static ticket *take_ticket(gl_generation *g, gl_request_share *share) {
+static ticket *take_ticket(gl_call *g, gl_request_share *share) {
     ticket *t = NULL;
     pthread_mutex_lock(&g->lock);
     while (g->next < g->reached && g->tickets[g->next].standing != UNSENT)
         g->next++;
-    if (g->next < GL_MIN(g->batch->n_requests, g->delivered + GL_GENERATION_WINDOW) &&
-        !g->interrupted && !gl_outbox_is_full(&g->outbox) && gl_clip_flow_wants_more(&g->clips) &&
-        take_room(g)) {
+    if (g->next < GL_MIN(g->batch->n_requests, g->delivered + GL_CALL_WINDOW) && !g->interrupted &&
+        !gl_outbox_is_full(&g->outbox) && gl_clip_flow_wants_more(&g->clips) && take_room(g)) {
         uint64_t elsewhere = g->delivered == 0 ? g->batch->requests_ahead : 0;
         *share = (gl_request_share){.ahead = elsewhere + g->open++, .bulk = is_bulk(g)};
         t = &g->tickets[g->next++];
@@ -241,7 +240,7 @@ static void choose_cache_scope(const gl_request_rules *rules, ProtobufCBinaryDat
 }
 
 /* No work starts on a request that the engine would refuse. */
-static gl_status prepare(gl_generation *g, ticket *t, gl_request *request, gl_error *err) {
+static gl_status prepare(gl_call *g, ticket *t, gl_request *request, gl_error *err) {
     const gl_api_request *asked = g->batch->requests[t - g->tickets];
     GL_TRY(gl_engine_health(g->engine, err));
     if (g->deadline > 0 && gl_seconds() > g->deadline)
@@ -256,7 +255,7 @@ static gl_status prepare(gl_generation *g, ticket *t, gl_request *request, gl_er
     return gl_clip_decode(&g->clips, asked, &t->clip, request, err);
 }
 
-void gl_generation_admit(gl_generation *g) {
+void gl_call_admit(gl_call *g) {
     gl_request_share share;
     for (ticket *t; (t = take_ticket(g, &share));) {
         gl_request request;
@@ -270,7 +269,7 @@ void gl_generation_admit(gl_generation *g) {
     }
 }
 
-gl_text_buffer gl_generation_read_packed(gl_generation *g) {
+gl_text_buffer gl_call_read_packed(gl_call *g) {
     gl_text_buffer packed = {0};
     pthread_mutex_lock(&g->lock);
     gl_outbox_sent(&g->outbox);
@@ -278,7 +277,7 @@ gl_text_buffer gl_generation_read_packed(gl_generation *g) {
     while (!packed.bytes && !g->interrupted && g->delivered < g->batch->n_requests) {
         if (g->short_since > 0)
             gl_sleep(ROOM_POLL_SECONDS);
-        gl_generation_admit(g);
+        gl_call_admit(g);
         pthread_mutex_lock(&g->lock);
         while (!g->outbox.first && g->open > 0 && !g->interrupted)
             pthread_cond_wait(&g->changed, &g->lock);
@@ -289,8 +288,8 @@ gl_text_buffer gl_generation_read_packed(gl_generation *g) {
     return packed;
 }
 
-gl_api_response *gl_generation_read(gl_generation *g) {
-    gl_text_buffer packed = gl_generation_read_packed(g);
+gl_api_response *gl_call_read(gl_call *g) {
+    gl_text_buffer packed = gl_call_read_packed(g);
     if (!packed.bytes)
         return NULL;
     gl_api_response *response =
@@ -300,14 +299,14 @@ gl_api_response *gl_generation_read(gl_generation *g) {
     return response;
 }
 
-void gl_generation_interrupt(gl_generation *g) {
+void gl_call_interrupt(gl_call *g) {
     pthread_mutex_lock(&g->lock);
     g->interrupted = true;
     pthread_cond_signal(&g->changed);
     pthread_mutex_unlock(&g->lock);
 }
 
-gl_status gl_generation_finish(gl_generation *g, gl_error *err) {
+gl_status gl_call_finish(gl_call *g, gl_error *err) {
     pthread_mutex_lock(&g->lock);
     abandon(g);
     while (g->open > 0 || g->waking_is_due)

@@ -1,28 +1,28 @@
 /* call.h: one batch on its way through the engine. The gRPC service and `run` both use it. */
-#ifndef GL_GENERATION_H
-#define GL_GENERATION_H
+#ifndef GL_COORDINATOR_API_CALL_H
+#define GL_COORDINATOR_API_CALL_H
 #include "coordinator/api/request/check.h"
 
 /* The most requests of one batch that are in the engine, or have results waiting to be read. */
-enum { GL_GENERATION_WINDOW = 4096 };
+enum { GL_CALL_WINDOW = 4096 };
 
 /* Threads: one at a time, but any may interrupt. */
-typedef struct gl_generation gl_generation;
+typedef struct gl_call gl_call;
 
 /* The arguments must outlive it. `deadline` is in gl_seconds, or 0 for none. */
-gl_generation *gl_generation_create(gl_engine *engine, const gl_request_rules *rules,
-                                    const gl_api_batch *batch, double deadline);
+gl_call *gl_call_create(gl_engine *engine, const gl_request_rules *rules, const gl_api_batch *batch,
+                        double deadline);
 /* Checks and submits as many more requests as the window, the queue and the reader allow. Reading
  * does this too. */
-void gl_generation_admit(gl_generation *generation);
+void gl_call_admit(gl_call *generation);
 /* Waits for updates, and returns them for gl_message_free. Returns NULL once every request has
  * ended, or after an interrupt. A response stays under the 4 MiB that clients accept by default. */
-gl_api_response *gl_generation_read(gl_generation *generation);
+gl_api_response *gl_call_read(gl_call *generation);
 /* The same, as it goes on the wire. The caller frees the bytes, which are NULL at the end. */
-gl_text_buffer gl_generation_read_packed(gl_generation *generation);
-void gl_generation_interrupt(gl_generation *generation);
+gl_text_buffer gl_call_read_packed(gl_call *generation);
+void gl_call_interrupt(gl_call *generation);
 /* Cancels the requests that are left, and frees it. Fails if the batch was cut short: by this
  * call, by the deadline, by the end of the engine, or because the server is busy. */
-gl_status gl_generation_finish(gl_generation *generation, gl_error *err);
+gl_status gl_call_finish(gl_call *generation, gl_error *err);
 
 #endif

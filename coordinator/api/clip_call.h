@@ -1,7 +1,7 @@
 /* clip_call.h: takes a batch's recordings to the engine as features, and brings back text and
  * words. */
-#ifndef GL_CLIPS_H
-#define GL_CLIPS_H
+#ifndef GL_COORDINATOR_API_CLIP_CALL_H
+#define GL_COORDINATOR_API_CLIP_CALL_H
 #include <stdatomic.h>
 
 #include "coordinator/audio/audio.h"

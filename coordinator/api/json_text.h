@@ -1,7 +1,7 @@
 /* json_text.h: writes JSON piece by piece. Jansson prints floats as doubles, at twice the length,
  * and lets through characters that terminals obey. */
-#ifndef GL_BATCH_JSON_TEXT_H
-#define GL_BATCH_JSON_TEXT_H
+#ifndef GL_COORDINATOR_API_JSON_TEXT_H
+#define GL_COORDINATOR_API_JSON_TEXT_H
 #include <protobuf-c/protobuf-c.h>
 
 #include "base/text.h"

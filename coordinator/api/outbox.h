@@ -1,6 +1,6 @@
 /* outbox.h: a batch's updates, packed as responses, until its client reads them. */
-#ifndef GL_OUTBOX_H
-#define GL_OUTBOX_H
+#ifndef GL_COORDINATOR_API_OUTBOX_H
+#define GL_COORDINATOR_API_OUTBOX_H
 #include "base/quota.h"
 #include "coordinator/scheduler/update.h"
 #include "proto/inference.h"

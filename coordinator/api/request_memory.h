@@ -1,6 +1,6 @@
 /* request_memory.h: what a request counts against a server's memory, beside its message. */
-#ifndef GL_REQUEST_MEMORY_H
-#define GL_REQUEST_MEMORY_H
+#ifndef GL_COORDINATOR_API_REQUEST_MEMORY_H
+#define GL_COORDINATOR_API_REQUEST_MEMORY_H
 #include "coordinator/api/request/check.h"
 
 /* Before it is checked: the most that tokenising it and running it are likely to take. */

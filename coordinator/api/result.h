@@ -1,6 +1,6 @@
 /* result.h: joins one request's updates into one. */
-#ifndef GL_BATCH_RESULT_H
-#define GL_BATCH_RESULT_H
+#ifndef GL_COORDINATOR_API_RESULT_H
+#define GL_COORDINATOR_API_RESULT_H
 #include <stdbool.h>
 
 #include "base/status.h"

@@ -1,6 +1,6 @@
 /* update_pack.h: writes the engine's updates in the API's wire format. */
-#ifndef GL_UPDATE_PACK_H
-#define GL_UPDATE_PACK_H
+#ifndef GL_COORDINATOR_API_UPDATE_PACK_H
+#define GL_COORDINATOR_API_UPDATE_PACK_H
 #include "coordinator/scheduler/update.h"
 #include "proto/inference.h"
 

@@ -1,6 +1,6 @@
 /* words.h: the text and the timed words of a transcript's tokens. */
-#ifndef GL_WORDS_H
-#define GL_WORDS_H
+#ifndef GL_COORDINATOR_API_WORDS_H
+#define GL_COORDINATOR_API_WORDS_H
 #include "coordinator/scheduler/update.h"
 #include "model/speech.h"
 

@@ -1,8 +1,8 @@
 /* audio.h: the bytes of an audio or video file, as mono samples at the rate that speech models
  * take. FFmpeg reads them in a pool of other processes, since only a process can be held to a limit
  * of memory, be stopped at any moment, and crash alone. Threads: any. */
-#ifndef GL_AUDIO_H
-#define GL_AUDIO_H
+#ifndef GL_COORDINATOR_AUDIO_AUDIO_H
+#define GL_COORDINATOR_AUDIO_AUDIO_H
 #include "base/status.h"
 #include "base/text.h"
 

@@ -1,8 +1,8 @@
 /* decoder_protocol.h: what the coordinator and a gramline-decode process say over their socket.
  * The coordinator starts a recording by sending its limit in seconds, as a double. After that the
  * decoder speaks first. It fetches only the bytes that it needs, so it never holds a whole file. */
-#ifndef GL_DECODER_LINK_H
-#define GL_DECODER_LINK_H
+#ifndef GL_COORDINATOR_AUDIO_DECODER_PROTOCOL_H
+#define GL_COORDINATOR_AUDIO_DECODER_PROTOCOL_H
 #include "coordinator/audio/audio.h"
 
 enum { GL_DECODER_MEMORY = 256 << 20, GL_DECODER_SAMPLES = 16384 };

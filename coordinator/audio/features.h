@@ -1,6 +1,6 @@
 /* features.h: an audio file as the normalised log-mel features that a speech model reads. */
-#ifndef GL_FEATURES_H
-#define GL_FEATURES_H
+#ifndef GL_COORDINATOR_AUDIO_FEATURES_H
+#define GL_COORDINATOR_AUDIO_FEATURES_H
 #include "coordinator/audio/audio.h"
 
 typedef struct {

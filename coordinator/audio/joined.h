@@ -1,7 +1,7 @@
 /* joined.h: takes apart files that were joined end to end, as by cat. FFmpeg would read the first
  * of most kinds, and pass over the others in silence. */
-#ifndef GL_JOINED_H
-#define GL_JOINED_H
+#ifndef GL_COORDINATOR_AUDIO_JOINED_H
+#define GL_COORDINATOR_AUDIO_JOINED_H
 #include <stdbool.h>
 
 #include "base/status.h"

@@ -14,7 +14,7 @@ static struct {
     const gl_claim *overdrawn;
 } all = {.lock = PTHREAD_MUTEX_INITIALIZER, .released = PTHREAD_COND_INITIALIZER};
 
-void gl_allowance_set_limit(size_t bytes) {
+void gl_memory_budget_set_limit(size_t bytes) {
     pthread_mutex_lock(&all.lock);
     all.limit = bytes;
     pthread_mutex_unlock(&all.lock);

@@ -1,8 +1,8 @@
 /* memory_budget.h: bounds the memory that features take in this process, whatever the number of
  * calls. A few bytes of FLAC can hold hours of silence, so the size of a message bounds nothing.
  * Features take at most the limit and one recording. Threads: any, one at a time for each claim. */
-#ifndef GL_ALLOWANCE_H
-#define GL_ALLOWANCE_H
+#ifndef GL_COORDINATOR_AUDIO_MEMORY_BUDGET_H
+#define GL_COORDINATOR_AUDIO_MEMORY_BUDGET_H
 #include <pthread.h>
 #include <stdbool.h>
 #include <stddef.h>
@@ -14,7 +14,7 @@ typedef struct {
 } gl_claim;
 
 /* By default it is a quarter of the memory that is free at the first claim. */
-void gl_allowance_set_limit(size_t bytes);
+void gl_memory_budget_set_limit(size_t bytes);
 /* Raises a claim to `bytes`. Returns false, after a short wait, if it may not grow further yet. */
 bool gl_claim_grow(gl_claim *claim, size_t bytes);
 /* It has its final size, and will be released without anyone else having to grow. */

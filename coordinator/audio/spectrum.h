@@ -1,6 +1,6 @@
 /* spectrum.h: log-mel energies of eight frames at a time, one in each vector lane. */
-#ifndef GL_SPECTRUM_H
-#define GL_SPECTRUM_H
+#ifndef GL_COORDINATOR_AUDIO_SPECTRUM_H
+#define GL_COORDINATOR_AUDIO_SPECTRUM_H
 #include <stdint.h>
 
 enum { GL_HOP = 160, GL_WINDOW = 400, GL_SPECTRUM_FRAMES = 8 };

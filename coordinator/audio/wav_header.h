@@ -1,6 +1,6 @@
 /* wav_header.h: what makes a WAV file of bare samples. */
-#ifndef GL_WAV_HEADER_H
-#define GL_WAV_HEADER_H
+#ifndef GL_COORDINATOR_AUDIO_WAV_HEADER_H
+#define GL_COORDINATOR_AUDIO_WAV_HEADER_H
 #include <assert.h>
 #include <stdint.h>
 

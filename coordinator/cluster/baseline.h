@@ -1,8 +1,8 @@
 /* baseline.h: what every worker must have in common with the first ones, so that neither its place
  * nor a restart changes a bit: the model's files, and the kind of processor.
  * Threads: whichever starts the workers. Any may read the name and the identity. */
-#ifndef GL_BASELINE_H
-#define GL_BASELINE_H
+#ifndef GL_COORDINATOR_CLUSTER_BASELINE_H
+#define GL_COORDINATOR_CLUSTER_BASELINE_H
 #include "coordinator/cluster/identity.h"
 #include "proto/control.pb-c.h"
 

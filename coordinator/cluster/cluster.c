@@ -29,7 +29,7 @@ gl_cluster *gl_cluster_create(uint32_t worker_count, gl_watch watch) {
     cluster->progress = gl_alloc(worker_count, sizeof *cluster->progress);
     cluster->watch = watch;
     cluster->holders = 1;
-    cluster->patience = (gl_patience){GL_DEFAULT_HEARTBEAT_SECONDS, GL_DEFAULT_STEP_SECONDS};
+    cluster->timeouts = (gl_timeouts){GL_DEFAULT_HEARTBEAT_SECONDS, GL_DEFAULT_STEP_SECONDS};
     return cluster;
 }
 
@@ -111,7 +111,7 @@ static gl_status blame_hangup(gl_cluster *cluster, uint32_t rank, gl_error *err)
 /* Returns whether a check is due. However late that is, it moves the clock by two at most. */
 static bool tick(gl_cluster *cluster) {
     double now = gl_seconds();
-    double period = (double)cluster->patience.heartbeat_seconds / CHECKS_PER_TIMEOUT;
+    double period = (double)cluster->timeouts.heartbeat_seconds / CHECKS_PER_TIMEOUT;
     if (now < cluster->next_check)
         return false;
     cluster->clock += period + fmin(now - cluster->next_check, period);
@@ -119,18 +119,18 @@ static bool tick(gl_cluster *cluster) {
     return true;
 }
 
-gl_status gl_cluster_check_hearts(gl_cluster *cluster, gl_error *err) {
+gl_status gl_cluster_check_heartbeats(gl_cluster *cluster, gl_error *err) {
     if (!tick(cluster))
         return GL_OK;
     for (uint32_t rank = 0; rank < cluster->worker_count; rank++) {
         if (gl_control_has_stirred(cluster->links[rank]))
             cluster->heard[rank] = cluster->clock;
-        if (cluster->clock - cluster->heard[rank] < cluster->patience.heartbeat_seconds)
+        if (cluster->clock - cluster->heard[rank] < cluster->timeouts.heartbeat_seconds)
             continue;
         cluster->lost = true;
         gl_fail(err, GL_UNAVAILABLE,
                 "it is frozen or cut off: no heartbeat for %u s (--heartbeat-timeout)",
-                cluster->patience.heartbeat_seconds);
+                cluster->timeouts.heartbeat_seconds);
         return gl_cluster_blame(cluster, rank, err);
     }
     return GL_OK;
@@ -143,7 +143,7 @@ static gl_status check_joining(gl_cluster *cluster, uint32_t joined, double last
         return blame_hangup(cluster, rank, err);
     GL_TRY(cluster->watch.check(cluster->watch.context, err));
     tick(cluster);
-    double limit = (double)cluster->patience.heartbeat_seconds *
+    double limit = (double)cluster->timeouts.heartbeat_seconds *
                    (joined ? NEXT_JOIN_TIMEOUTS : GL_START_TIMEOUTS);
     if (cluster->clock - last_join < limit)
         return GL_OK;
@@ -272,10 +272,10 @@ gl_status gl_cluster_collect(gl_cluster *cluster, uint32_t rank, int expected_ki
  * a file server. Loading may rightly take hours, so only time without progress counts. */
 static gl_status check_progress(gl_cluster *cluster, int kind, gl_from_worker *const *replies,
                                 gl_error *err) {
-    double limit = (double)cluster->patience.heartbeat_seconds * GL_START_TIMEOUTS;
+    double limit = (double)cluster->timeouts.heartbeat_seconds * GL_START_TIMEOUTS;
     bool starting = kind == GL_FROM_WORKER(HELLO);
     if (!starting)
-        limit = fmax(limit, cluster->patience.step_seconds);
+        limit = fmax(limit, cluster->timeouts.step_seconds);
     if (cluster->clock - cluster->progressed < limit)
         return GL_OK;
     uint32_t rank = 0;
@@ -306,7 +306,7 @@ static gl_status await_replies(gl_cluster *cluster, int kind, gl_from_worker **r
         }
         if (missing == 0)
             return GL_OK;
-        GL_TRY(gl_cluster_check_hearts(cluster, err));
+        GL_TRY(gl_cluster_check_heartbeats(cluster, err));
         GL_TRY(check_progress(cluster, kind, replies, err));
         GL_TRY(cluster->watch.check(cluster->watch.context, err));
         poll(fds, cluster->worker_count, WATCH_MS);

@@ -1,8 +1,8 @@
 /* cluster.h: the coordinator's links to its workers.
  * Threads: one at a time, which is the engine's while it runs. Once it is deployed, any holder may
  * read its workers, usage, sizing and layout. */
-#ifndef GL_CLUSTER_H
-#define GL_CLUSTER_H
+#ifndef GL_COORDINATOR_CLUSTER_CLUSTER_H
+#define GL_COORDINATOR_CLUSTER_CLUSTER_H
 #include "coordinator/cluster/baseline.h"
 #include "coordinator/cluster/sizing.h"
 #include "coordinator/engine/engine.h"
@@ -27,7 +27,7 @@ typedef struct {
 /* How long workers are waited for. */
 typedef struct {
     uint32_t heartbeat_seconds, step_seconds;
-} gl_patience;
+} gl_timeouts;
 
 enum { GL_DEFAULT_STEP_SECONDS = 600 };
 
@@ -48,12 +48,12 @@ typedef struct gl_cluster {
     double *heard; /* on that clock, by rank */
     uint64_t *progress; /* as of each one's latest heartbeat */
     double progressed;  /* on that clock: when any of those last grew */
-    double next_check;  /* in gl_seconds, for gl_cluster_check_hearts */
+    double next_check;  /* in gl_seconds, for gl_cluster_check_heartbeats */
 
     gl_baseline *baseline; /* its owner's, which sets it before the workers load */
 
     /* Its owner may set these before the workers join. */
-    gl_patience patience;
+    gl_timeouts timeouts;
     bool replaceable;  /* see engine.h */
     uint64_t restarts; /* that came before it */
 
@@ -75,7 +75,7 @@ gl_status gl_cluster_gather(gl_cluster *cluster, gl_rendezvous *place, gl_error 
 /* Marks the cluster failed, and puts the worker's rank and host before the message. */
 gl_status gl_cluster_blame(gl_cluster *cluster, uint32_t rank, gl_error *err);
 /* Fails if a worker has been silent for too long. Call it by `next_check`, or more often. */
-gl_status gl_cluster_check_hearts(gl_cluster *cluster, gl_error *err);
+gl_status gl_cluster_check_heartbeats(gl_cluster *cluster, gl_error *err);
 /* Sends a message to every worker, without waiting. */
 gl_status gl_cluster_post(gl_cluster *cluster, const gl_to_worker *message, gl_error *err);
 gl_status gl_cluster_post_step(gl_cluster *cluster, const Gramline__Control__Step *step,

@@ -1,6 +1,6 @@
 /* deploy.h: plans a model over the workers that have joined, and has them load it. */
-#ifndef GL_DEPLOY_H
-#define GL_DEPLOY_H
+#ifndef GL_COORDINATOR_CLUSTER_DEPLOY_H
+#define GL_COORDINATOR_CLUSTER_DEPLOY_H
 #include "coordinator/cluster/cluster.h"
 
 /* The model must outlive the cluster. */

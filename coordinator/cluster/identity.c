@@ -33,9 +33,9 @@ gl_identity gl_identity_of(const gl_model_info *model, const gl_fingerprint *fil
     static const char *const quantizations[] = {
         [GL_QUANTIZE_NONE] = "none", [GL_QUANTIZE_INT8] = "int8", [GL_QUANTIZE_FP8] = "fp8"};
     json_t *parts = json_object(), *adapters = json_object();
-    for (uint32_t i = 0; i < model->adapters; i++)
-        json_object_set_new(adapters, model->adapter_names[i],
-                            as_hex(gl_fingerprint_of_part(files, GL_PART_ADAPTERS + i)));
+    for (uint32_t i = 0; i < model->loras; i++)
+        json_object_set_new(adapters, model->lora_names[i],
+                            as_hex(gl_fingerprint_of_part(files, GL_PART_LORAS + i)));
     json_object_set_new(parts, "weights", as_hex(gl_fingerprint_of_part(files, GL_PART_WEIGHTS)));
     json_object_set_new(parts, "config", as_hex(gl_fingerprint_of_part(files, GL_PART_CONFIG)));
     json_object_set_new(parts, "tokenizer", as_hex(gl_tokenizer_digest(tokenizer)));

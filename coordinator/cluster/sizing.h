@@ -1,7 +1,7 @@
 /* sizing.h: a model and the user's options as numbers: the limits of a step, the size of the KV
  * cache, and the question for the planner. */
-#ifndef GL_SIZING_H
-#define GL_SIZING_H
+#ifndef GL_COORDINATOR_CLUSTER_SIZING_H
+#define GL_COORDINATOR_CLUSTER_SIZING_H
 #include "model/cost/costs.h"
 #include "parallel/planner/layout.h"
 

@@ -76,7 +76,7 @@ gl_engine_status gl_engine_get_status(gl_engine *engine) {
     return status;
 }
 
-void gl_engine_read_meter(gl_engine *engine, gl_readings *readings) {
+void gl_engine_read_metrics(gl_engine *engine, gl_metric_values *readings) {
     pthread_mutex_lock(&engine->scheduling);
     *readings = engine->meter.readings;
     pthread_mutex_unlock(&engine->scheduling);
@@ -139,7 +139,7 @@ uint64_t gl_engine_submit(gl_engine *engine, gl_request *request, double deadlin
             gl_make_room(inbox->submissions, inbox->submission_count, sizeof *inbox->submissions);
         inbox->submissions[inbox->submission_count++] =
             (gl_submission){number, *request, deadline, on_update, context};
-        gl_meter_watch(&engine->meter, &inbox->submissions[inbox->submission_count - 1]);
+        gl_request_metrics_watch(&engine->meter, &inbox->submissions[inbox->submission_count - 1]);
         *request = (gl_request){0};
         eventfd_write(engine->doorbell, 1);
     }
@@ -163,13 +163,13 @@ void gl_engine_cancel(gl_engine *engine, uint64_t number) {
     pthread_mutex_unlock(&engine->lock);
 }
 
-gl_status gl_engine_run_errand(gl_engine *engine, gl_errand_fn *run_it, void *context,
-                               gl_error *err) {
-    gl_errand mine = {.run = run_it, .context = context, .err = err};
+gl_status gl_engine_run_operation(gl_engine *engine, gl_control_operation_fn *run_it, void *context,
+                                  gl_error *err) {
+    gl_control_operation mine = {.run = run_it, .context = context, .err = err};
     pthread_mutex_lock(&engine->lock);
     while (!mine.done && !engine->finished && !engine->broken) {
-        if (!engine->errand) {
-            engine->errand = &mine;
+        if (!engine->operation) {
+            engine->operation = &mine;
             eventfd_write(engine->doorbell, 1);
         }
         pthread_cond_wait(&engine->changed, &engine->lock);

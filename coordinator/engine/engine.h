@@ -1,7 +1,7 @@
 /* engine.h: runs checked requests on the workers. The gRPC service and `run` are its callers.
  * Threads: the engine has one of its own, and any thread may call in. */
-#ifndef GL_ENGINE_H
-#define GL_ENGINE_H
+#ifndef GL_COORDINATOR_ENGINE_ENGINE_H
+#define GL_COORDINATOR_ENGINE_ENGINE_H
 #include "coordinator/cluster/identity.h"
 #include "coordinator/scheduler/request.h"
 #include "coordinator/scheduler/update.h"
@@ -10,7 +10,7 @@
 
 typedef struct gl_engine gl_engine;
 struct gl_cluster;
-struct gl_readings;
+struct gl_metric_values;
 
 typedef struct {
     uint32_t rank, stage, lane;
@@ -49,7 +49,7 @@ const gl_engine_info *gl_engine_describe(const gl_engine *engine);
 /* The latest cluster, to read its workers, sizing and layout. Follow with gl_cluster_release. */
 struct gl_cluster *gl_engine_hold_cluster(gl_engine *engine);
 gl_engine_status gl_engine_get_status(gl_engine *engine);
-void gl_engine_read_meter(gl_engine *engine, struct gl_readings *readings);
+void gl_engine_read_metrics(gl_engine *engine, struct gl_metric_values *readings);
 /* For the meter. Only a caller knows which errors reach a client, and many never reach the engine.
  */
 void gl_engine_count_failures(gl_engine *engine, gl_status status, uint64_t requests);
@@ -80,12 +80,12 @@ bool gl_engine_follow_up(gl_engine *engine, gl_follow_up *follow_up);
 /* Returns at once. Unless it has ended already, the request soon ends with GL_CANCELLED. */
 void gl_engine_cancel(gl_engine *engine, uint64_t number);
 
-typedef gl_status gl_errand_fn(struct gl_cluster *cluster, void *context, gl_error *err);
-/* Lets the steps in flight end, runs the errand on the engine's thread, and returns once that is
- * done. Requests go on afterwards. An errand that fails counts as a failure of the workers.
+typedef gl_status gl_control_operation_fn(struct gl_cluster *cluster, void *context, gl_error *err);
+/* Lets the steps in flight end, runs the operation on the engine's thread, and returns once that is
+ * done. Requests go on afterwards. An operation that fails counts as a failure of the workers.
  * While there are none, this is GL_UNAVAILABLE. */
-gl_status gl_engine_run_errand(gl_engine *engine, gl_errand_fn *run_it, void *context,
-                               gl_error *err);
+gl_status gl_engine_run_operation(gl_engine *engine, gl_control_operation_fn *run_it, void *context,
+                                  gl_error *err);
 
 /* ---- The failure of a cluster ends the engine, unless the cluster is `replaceable`. Then its
  * owner must await failures, and answer each with gl_engine_resume or gl_engine_give_up. */

@@ -99,53 +99,54 @@ static gl_status hear_workers(gl_engine *engine, gl_error *err) {
     for (uint32_t rank = 0; rank < cluster->worker_count; rank++)
         if (engine->fds[1 + rank].revents)
             GL_TRY(hear_worker(engine, rank, err));
-    GL_TRY(gl_cluster_check_hearts(cluster, err));
+    GL_TRY(gl_cluster_check_heartbeats(cluster, err));
     if (awaited == 0 || gl_scheduler_steps_in_flight(engine->scheduler) < awaited)
         engine->stepped = cluster->clock;
-    if (cluster->clock - engine->stepped <= cluster->patience.step_seconds)
+    if (cluster->clock - engine->stepped <= cluster->timeouts.step_seconds)
         return GL_OK;
     return gl_fail(err, GL_DEADLINE_EXCEEDED,
                    "a step is stuck: none has ended for %u s (--step-timeout)",
-                   cluster->patience.step_seconds);
+                   cluster->timeouts.step_seconds);
 }
 
-static gl_errand *waiting_errand(gl_engine *engine) {
+static gl_control_operation *waiting_operation(gl_engine *engine) {
     pthread_mutex_lock(&engine->lock);
-    gl_errand *waiting = engine->errand;
+    gl_control_operation *waiting = engine->operation;
     pthread_mutex_unlock(&engine->lock);
     return waiting;
 }
 
 /* Call it with `lock`. `failure` is NULL if all went well. */
-static void settle_errand(gl_engine *engine, const gl_error *failure) {
-    gl_errand *errand = engine->errand;
-    if (!errand)
+static void settle_operation(gl_engine *engine, const gl_error *failure) {
+    gl_control_operation *operation = engine->operation;
+    if (!operation)
         return;
-    errand->status = failure ? gl_fail(errand->err, GL_UNAVAILABLE, "%s", failure->message) : GL_OK;
-    errand->done = true;
-    engine->errand = NULL;
+    operation->status =
+        failure ? gl_fail(operation->err, GL_UNAVAILABLE, "%s", failure->message) : GL_OK;
+    operation->done = true;
+    engine->operation = NULL;
     pthread_cond_broadcast(&engine->changed);
 }
 
-static gl_status run_errand(gl_engine *engine, gl_errand *due, gl_error *err) {
+static gl_status run_operation(gl_engine *engine, gl_control_operation *due, gl_error *err) {
     stop_scheduling(engine);
     gl_status status = due->run(engine->cluster, due->context, err);
     pthread_mutex_lock(&engine->scheduling);
     GL_TRY(status);
     engine->stepped = engine->cluster->clock;
     pthread_mutex_lock(&engine->lock);
-    settle_errand(engine, NULL);
+    settle_operation(engine, NULL);
     pthread_mutex_unlock(&engine->lock);
     return GL_OK;
 }
 
 static gl_status advance(gl_engine *engine, gl_error *err) {
     GL_TRY(hear_workers(engine, err));
-    gl_errand *waiting = waiting_errand(engine);
+    gl_control_operation *waiting = waiting_operation(engine);
     if (waiting && gl_scheduler_steps_in_flight(engine->scheduler) > 0)
         return GL_OK;
     if (waiting)
-        GL_TRY(run_errand(engine, waiting, err));
+        GL_TRY(run_operation(engine, waiting, err));
     for (gl_step_message *step; (step = gl_scheduler_plan(engine->scheduler));)
         GL_TRY(gl_cluster_post_step(engine->cluster, step, err));
     return GL_OK;
@@ -163,7 +164,7 @@ static void lose_workers(gl_engine *engine, const gl_error *cause) {
     pthread_mutex_lock(&engine->lock);
     engine->broken = engine->unheard = true;
     engine->failure = (gl_engine_failure){*cause, request_blamed, tokens};
-    settle_errand(engine, cause);
+    settle_operation(engine, cause);
     gl_engine_announce(engine);
     pthread_mutex_unlock(&engine->lock);
 }
@@ -213,7 +214,7 @@ void *gl_engine_run(void *context) {
     stop_scheduling(engine);
 
     pthread_mutex_lock(&engine->lock);
-    settle_errand(engine, &engine->end);
+    settle_operation(engine, &engine->end);
     engine->finished = true;
     pthread_cond_broadcast(&engine->changed);
     pthread_mutex_unlock(&engine->lock);

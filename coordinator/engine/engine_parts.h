@@ -1,7 +1,7 @@
 /* engine_parts.h: what the engine's files share. engine.c has the calls of other threads, and
  * engine_loop.c the engine's own thread. */
-#ifndef GL_ENGINE_PARTS_H
-#define GL_ENGINE_PARTS_H
+#ifndef GL_COORDINATOR_ENGINE_ENGINE_PARTS_H
+#define GL_COORDINATOR_ENGINE_ENGINE_PARTS_H
 #include <pthread.h>
 
 #include "coordinator/cluster/cluster.h"
@@ -17,12 +17,12 @@ typedef struct {
 } gl_engine_mail;
 
 typedef struct {
-    gl_errand_fn *run;
+    gl_control_operation_fn *run;
     void *context;
     gl_error *err;
     gl_status status;
     bool done;
-} gl_errand;
+} gl_control_operation;
 
 struct gl_engine {
     gl_engine_info info;
@@ -41,15 +41,15 @@ struct gl_engine {
     /* Held while updates are delivered, so that a status never lags behind them. */
     pthread_mutex_t scheduling;
     gl_scheduler *scheduler;
-    gl_meter meter;
+    gl_request_metrics meter;
 
     pthread_mutex_t lock;   /* for the rest; it may be taken after `scheduling` */
-    pthread_cond_t changed; /* the phase, `finished`, `unheard` or an errand */
+    pthread_cond_t changed; /* the phase, `finished`, `unheard` or an operation */
     gl_cluster *cluster;    /* only the engine's thread changes it or `broken`, under both locks */
     bool broken;            /* the cluster has failed, and its links are no longer the engine's */
     gl_engine_failure failure;
-    bool unheard;      /* gl_engine_await_failure has yet to tell of it */
-    gl_errand *errand; /* waits for the pipeline to empty */
+    bool unheard;                    /* gl_engine_await_failure has yet to tell of it */
+    gl_control_operation *operation; /* waits for the pipeline to empty */
     gl_engine_mail inbox;
     uint64_t last_number;
     double drain_until; /* INFINITY unless it drains */

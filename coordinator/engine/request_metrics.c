@@ -13,7 +13,7 @@ static const double TOKENS[GL_MOST_BUCKETS] = {
     1, 2, 5, 10, 20, 50, 100, 200, 500, 1e3, 2e3, 5e3, 1e4, 2e4, 5e4, 1e5, 2e5, 5e5, 1e6, INFINITY};
 
 typedef struct {
-    gl_meter *meter;
+    gl_request_metrics *meter;
     gl_update_fn *on_update;
     void *context;
     double arrived, first_token, last_token;
@@ -24,7 +24,7 @@ const double *gl_bucket_bounds(gl_measure measure) {
     return measure < GL_PROMPT_LENGTH ? SECONDS : TOKENS;
 }
 
-static void observe(gl_meter *meter, gl_measure measure, double value) {
+static void observe(gl_request_metrics *meter, gl_measure measure, double value) {
     const double *bounds = gl_bucket_bounds(measure);
     gl_histogram *histogram = &meter->readings.histograms[measure];
     size_t bucket = 0;
@@ -34,13 +34,13 @@ static void observe(gl_meter *meter, gl_measure measure, double value) {
     histogram->sum += value;
 }
 
-static void count_prompt(gl_meter *meter, const gl_update *update) {
+static void count_prompt(gl_request_metrics *meter, const gl_update *update) {
     meter->readings.prompt_tokens += update->prompt_tokens;
     meter->readings.cached_tokens += update->cached_tokens;
 }
 
 static void note_token(watched_request *request, const gl_update *update) {
-    gl_meter *meter = request->meter;
+    gl_request_metrics *meter = request->meter;
     if (request->generated++ == 0) {
         count_prompt(meter, update);
         observe(meter, GL_TO_FIRST_TOKEN, meter->now - request->arrived);
@@ -53,7 +53,7 @@ static void note_token(watched_request *request, const gl_update *update) {
 }
 
 static void note_success(watched_request *request, const gl_update *update) {
-    gl_meter *meter = request->meter;
+    gl_request_metrics *meter = request->meter;
     if (request->generated == 0) { /* it scored a prompt, or heard a clip */
         count_prompt(meter, update);
         meter->readings.generated_tokens += update->completion_tokens;
@@ -85,7 +85,7 @@ static void pass_on(void *context, const gl_update *update) {
         free(request);
 }
 
-void gl_meter_watch(gl_meter *meter, gl_submission *submission) {
+void gl_request_metrics_watch(gl_request_metrics *meter, gl_submission *submission) {
     watched_request *request = gl_alloc(1, sizeof *request);
     *request = (watched_request){meter, submission->on_update, submission->context,
                                  .arrived = gl_seconds()};

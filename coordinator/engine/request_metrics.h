@@ -1,7 +1,7 @@
 /* request_metrics.h: counts and times requests, from the updates that they get.
  * Threads: as the scheduler's. */
-#ifndef GL_METER_H
-#define GL_METER_H
+#ifndef GL_COORDINATOR_ENGINE_REQUEST_METRICS_H
+#define GL_COORDINATOR_ENGINE_REQUEST_METRICS_H
 #include "coordinator/scheduler/sequence.h"
 
 typedef enum {
@@ -30,23 +30,23 @@ typedef struct {
     double sum;
 } gl_histogram;
 
-typedef struct gl_readings {
+typedef struct gl_metric_values {
     gl_histogram histograms[GL_MEASURE_COUNT];
     uint64_t prompt_tokens, cached_tokens; /* of the prompts that have been computed */
     uint64_t generated_tokens;
     uint64_t successes[GL_FINISH_ERROR]; /* by gl_finish */
     uint64_t failures[GL_STATUS_CODES];  /* see gl_engine_count_failures */
-} gl_readings;
+} gl_metric_values;
 
 /* It starts zeroed. */
 typedef struct {
     /* The engine sets this once a turn, which spares each token a reading of the clock. */
     double now;
-    gl_readings readings;
-} gl_meter;
+    gl_metric_values readings;
+} gl_request_metrics;
 
 /* Has the updates of a request that arrives now pass through the meter, up to the one that ends it.
  * Any thread may call it. */
-void gl_meter_watch(gl_meter *meter, gl_submission *submission);
+void gl_request_metrics_watch(gl_request_metrics *meter, gl_submission *submission);
 
 #endif

@@ -15,7 +15,7 @@ gl_sequence *gl_clip_create(const gl_submission *submitted) {
     request->max_tokens = 0;
     if (!request->clip.has_mask)
         request->clip.mask = gl_default_mask(clip->length);
-    clip->text = gl_text_stream_create(NULL, NULL, 0);
+    clip->text = gl_detokenizer_create(NULL, NULL, 0);
     return clip;
 }
 
@@ -36,7 +36,7 @@ gl_status gl_clip_check_room(const gl_sequence *clip, const gl_scheduler_config 
 }
 
 gl_clip_part gl_clip_next_part(gl_sequence *clip, const gl_scheduler_config *config,
-                               gl_question *question) {
+                               gl_span_request *question) {
     const gl_clip_request *request = &clip->submitted.request.clip;
     const gl_model_info *model = config->speech_model;
     gl_clip_part part = {request->mel_frames, request->mask, .piece_start = clip->scheduled};
@@ -45,10 +45,10 @@ gl_clip_part gl_clip_next_part(gl_sequence *clip, const gl_scheduler_config *con
     clip->scheduled += part.piece_frames ? part.piece_frames : clip->length;
     clip->spans_in_flight++;
     gl_frame_range last = gl_frames_after(&model->speech, part, model->layers);
-    *question = (gl_question){.sequence = clip,
-                              .first = part.piece_start,
-                              .end = clip->scheduled,
-                              .completes = last.first + last.count == clip->length};
+    *question = (gl_span_request){.sequence = clip,
+                                  .first = part.piece_start,
+                                  .end = clip->scheduled,
+                                  .completes = last.first + last.count == clip->length};
     return part;
 }
 
@@ -64,8 +64,8 @@ static void append(gl_sequence *clip, const gl_speech_info *speech, gl_emission 
     clip->heard[clip->heard_count++] = next;
 }
 
-void gl_clip_answer(const gl_question *question, const gl_speech_info *speech,
-                    const gl_emission *heard, size_t count) {
+void gl_clip_take_results(const gl_span_request *question, const gl_speech_info *speech,
+                          const gl_emission *heard, size_t count) {
     gl_sequence *clip = question->sequence;
     if (question->first == 0) { /* it may have begun before, on workers that then failed */
         free(clip->heard);

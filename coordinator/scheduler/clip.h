@@ -1,7 +1,7 @@
 /* clip.h: a recording inside the scheduler. It is a sequence whose prompt is its frames, so it
  * waits, is cancelled and outlives its workers as any other does. */
-#ifndef GL_COORDINATOR_CLIP_H
-#define GL_COORDINATOR_CLIP_H
+#ifndef GL_COORDINATOR_SCHEDULER_CLIP_H
+#define GL_COORDINATOR_SCHEDULER_CLIP_H
 #include "coordinator/scheduler/scheduler.h"
 #include "model/clip.h"
 
@@ -15,10 +15,10 @@ gl_status gl_clip_check_room(const gl_sequence *clip, const gl_scheduler_config 
 
 /* Schedules the clip, or its next piece. */
 gl_clip_part gl_clip_next_part(gl_sequence *clip, const gl_scheduler_config *config,
-                               gl_question *question);
+                               gl_span_request *question);
 /* Takes what was heard in one part, which may end the clip. */
-void gl_clip_answer(const gl_question *question, const gl_speech_info *speech,
-                    const gl_emission *heard, size_t count);
+void gl_clip_take_results(const gl_span_request *question, const gl_speech_info *speech,
+                          const gl_emission *heard, size_t count);
 /* Ends it with all that was heard. */
 void gl_clip_finish(gl_sequence *clip);
 

@@ -39,7 +39,7 @@ static void add_part(gl_scheduler *scheduler, gl_lane_state *state, gl_sequence 
     gl_clip_step *out = &scheduler->clip_step;
     gl_lane_step *step = next_step(state);
     uint32_t index = step->count++;
-    gl_question *question = &step->questions[index];
+    gl_span_request *question = &step->questions[index];
     gl_clip_part part = gl_clip_next_part(clip, &scheduler->config, question);
     if (clip->admitted == 0)
         clip->admitted = scheduler->now;
@@ -148,36 +148,36 @@ gl_step_message *gl_plan_clips(gl_scheduler *scheduler) {
     return NULL;
 }
 
-static bool answers_step(const gl_step_result *result, const gl_lane_steps *steps) {
+static bool answers_step(const gl_step_result *result, const gl_in_flight *steps) {
     uint64_t emissions = 0;
     for (size_t i = 0; i < result->n_emission_counts; i++)
         emissions += result->emission_counts[i];
     return steps->answered < steps->planned && result->id == steps->answered &&
-           result->n_emission_counts == gl_lane_steps_oldest(steps)->count &&
+           result->n_emission_counts == gl_in_flight_oldest(steps)->count &&
            result->emissions.len == emissions * sizeof(gl_emission);
 }
 
 gl_status gl_complete_clips(gl_scheduler *scheduler, uint32_t lane, const gl_step_result *result,
                             gl_error *err) {
-    gl_lane_steps *steps = &scheduler->lanes[lane].steps;
+    gl_in_flight *steps = &scheduler->lanes[lane].steps;
     if (!answers_step(result, steps))
         return gl_fail(err, GL_INTERNAL, "its result is not what the step asked for");
-    const gl_lane_step *step = gl_lane_steps_oldest(steps);
+    const gl_lane_step *step = gl_in_flight_oldest(steps);
     const gl_emission *emissions = (const gl_emission *)result->emissions.data;
     for (size_t i = 0, first = 0; i < step->count; first += result->emission_counts[i++]) {
-        const gl_question *asked = &step->questions[i];
+        const gl_span_request *asked = &step->questions[i];
         gl_sequence *clip = asked->sequence;
         if (clip->ended)
             continue;
         if (asked->end >= clip->struck_end)
             clip->strikes = 0;
-        gl_clip_answer(asked, &scheduler->config.speech_model->speech,
-                       emissions ? emissions + first : NULL, result->emission_counts[i]);
+        gl_clip_take_results(asked, &scheduler->config.speech_model->speech,
+                             emissions ? emissions + first : NULL, result->emission_counts[i]);
         if (clip->ended) {
             scheduler->status.completion_tokens += clip->heard_count;
             gl_scheduler_dequeue(scheduler, clip);
         }
     }
-    gl_lane_steps_drop_oldest(steps);
+    gl_in_flight_drop_oldest(steps);
     return GL_OK;
 }

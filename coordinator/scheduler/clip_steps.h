@@ -1,7 +1,7 @@
 /* clip_steps.h: the scheduler's steps for a speech model. Lanes share nothing, so each step is one
  * lane's: whole clips, or one piece of a long one. */
-#ifndef GL_CLIP_STEPS_H
-#define GL_CLIP_STEPS_H
+#ifndef GL_COORDINATOR_SCHEDULER_CLIP_STEPS_H
+#define GL_COORDINATOR_SCHEDULER_CLIP_STEPS_H
 #include "coordinator/scheduler/clip.h"
 
 /* The step being planned, and what it points at. */

@@ -4,21 +4,21 @@
 
 #include "base/memory.h"
 
-void gl_lane_steps_init(gl_lane_steps *steps, uint32_t depth, uint32_t max_sequences) {
-    *steps = (gl_lane_steps){.ring = gl_alloc(depth, sizeof *steps->ring),
-                             .depth = depth,
-                             .message = GRAMLINE__CONTROL__LANE__INIT,
-                             .spans = gl_alloc(max_sequences, sizeof *steps->spans),
-                             .samplings = gl_alloc(max_sequences, sizeof *steps->samplings),
-                             .sequences = gl_alloc(max_sequences, sizeof(gl_sequence *))};
+void gl_in_flight_init(gl_in_flight *steps, uint32_t depth, uint32_t max_sequences) {
+    *steps = (gl_in_flight){.ring = gl_alloc(depth, sizeof *steps->ring),
+                            .depth = depth,
+                            .message = GRAMLINE__CONTROL__LANE__INIT,
+                            .spans = gl_alloc(max_sequences, sizeof *steps->spans),
+                            .samplings = gl_alloc(max_sequences, sizeof *steps->samplings),
+                            .sequences = gl_alloc(max_sequences, sizeof(gl_sequence *))};
     steps->message.spans = gl_alloc(max_sequences, sizeof(gl_span_message *));
     for (uint32_t i = 0; i < depth; i++)
-        steps->ring[i].questions = gl_alloc(max_sequences, sizeof(gl_question));
+        steps->ring[i].questions = gl_alloc(max_sequences, sizeof(gl_span_request));
 }
 
-void gl_lane_steps_free(gl_lane_steps *steps) {
+void gl_in_flight_free(gl_in_flight *steps) {
     for (uint32_t i = 0; i < steps->depth; i++)
-        gl_lane_steps_drop_oldest(steps);
+        gl_in_flight_drop_oldest(steps);
     for (uint32_t i = 0; i < steps->depth; i++)
         free(steps->ring[i].questions);
     free(steps->ring);
@@ -28,13 +28,13 @@ void gl_lane_steps_free(gl_lane_steps *steps) {
     free(steps->sequences);
 }
 
-void gl_lane_steps_begin(gl_lane_steps *steps) {
+void gl_in_flight_begin(gl_in_flight *steps) {
     steps->message.n_spans = steps->seen_tokens = steps->rows = 0;
     steps->decode_cost = steps->prompt_cost = 0;
 }
 
-gl_span_message *gl_lane_steps_add(gl_lane_steps *steps, gl_sequence *sequence, uint32_t most,
-                                   uint32_t history) {
+gl_span_message *gl_in_flight_add(gl_in_flight *steps, gl_sequence *sequence, uint32_t most,
+                                  uint32_t history) {
     size_t index = steps->message.n_spans++;
     gl_span_message *span = steps->message.spans[index] = &steps->spans[index];
     gl_sequence_next_span(sequence, most, history, span, &steps->samplings[index]);
@@ -63,7 +63,7 @@ static void order_spans(Gramline__Control__Lane *message) {
         }
 }
 
-void gl_lane_steps_end(gl_lane_steps *steps, uint64_t id) {
+void gl_in_flight_end(gl_in_flight *steps, uint64_t id) {
     gl_lane_step *step = &steps->ring[id % steps->depth];
     *step = (gl_lane_step){.questions = step->questions,
                            .count = (uint32_t)steps->message.n_spans,
@@ -72,15 +72,15 @@ void gl_lane_steps_end(gl_lane_steps *steps, uint64_t id) {
     order_spans(&steps->message);
     for (uint32_t i = 0; i < step->count; i++) {
         const gl_span_message *span = steps->message.spans[i];
-        gl_question *question = &step->questions[i];
-        *question = gl_question_of(steps->sequences[span - steps->spans], span);
+        gl_span_request *question = &step->questions[i];
+        *question = gl_span_request_of(steps->sequences[span - steps->spans], span);
         step->entries += question->targets + question->picks;
         step->tops += question->tops;
     }
 }
 
-void gl_lane_steps_drop_oldest(gl_lane_steps *steps) {
-    gl_lane_step *step = gl_lane_steps_oldest(steps);
+void gl_in_flight_drop_oldest(gl_in_flight *steps) {
+    gl_lane_step *step = gl_in_flight_oldest(steps);
     for (uint32_t i = 0; i < step->count; i++) {
         gl_sequence *sequence = step->questions[i].sequence;
         if (--sequence->spans_in_flight == 0 && sequence->ended)

@@ -2,8 +2,8 @@
  * waiting.c keeps them in order, admission.c chooses those that run, step_plan.c makes steps of
  * them, and scheduler_restart.c carries them over to new workers. For speech, clip_steps.c does
  * the work of admission.c and step_plan.c. */
-#ifndef GL_SCHEDULER_PARTS_H
-#define GL_SCHEDULER_PARTS_H
+#ifndef GL_COORDINATOR_SCHEDULER_INTERNAL_H
+#define GL_COORDINATOR_SCHEDULER_INTERNAL_H
 #include "coordinator/scheduler/clip_steps.h"
 #include "coordinator/scheduler/in_flight.h"
 #include "coordinator/scheduler/lane.h"
@@ -11,7 +11,7 @@
 
 typedef struct {
     gl_lane lane;
-    gl_lane_steps steps;
+    gl_in_flight steps;
     bool short_of_pages; /* a running sequence may lack the page for its newest token */
     /* Of the prompts that are admitted and in no step yet, as of this plan's admissions. */
     uint64_t backlog_tokens;

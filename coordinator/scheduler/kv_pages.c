@@ -18,7 +18,7 @@ typedef struct page_entry {
 
 LIST_HEAD(bucket, page_entry);
 
-struct gl_pages {
+struct gl_kv_pages {
     page_entry *entries;
     struct bucket *buckets; /* the published pages; as many buckets as pages */
     uint32_t count;
@@ -27,8 +27,8 @@ struct gl_pages {
     gl_prefix last_name;
 };
 
-gl_pages *gl_pages_create(uint32_t count) {
-    gl_pages *pool = gl_alloc(1, sizeof *pool);
+gl_kv_pages *gl_kv_pages_create(uint32_t count) {
+    gl_kv_pages *pool = gl_alloc(1, sizeof *pool);
     pool->entries = gl_alloc(count, sizeof *pool->entries);
     pool->buckets = gl_alloc(count, sizeof *pool->buckets);
     pool->count = pool->counts.free = count;
@@ -38,21 +38,21 @@ gl_pages *gl_pages_create(uint32_t count) {
     return pool;
 }
 
-void gl_pages_destroy(gl_pages *pool) {
+void gl_kv_pages_destroy(gl_kv_pages *pool) {
     free(pool->entries);
     free(pool->buckets);
     free(pool);
 }
 
-gl_page_counts gl_pages_count(const gl_pages *pool) {
+gl_page_counts gl_kv_pages_count(const gl_kv_pages *pool) {
     return pool->counts;
 }
 
-bool gl_pages_is_used(const gl_pages *pool, int32_t page) {
+bool gl_kv_pages_is_used(const gl_kv_pages *pool, int32_t page) {
     return pool->entries[page].holders > 0;
 }
 
-void gl_pages_share(gl_pages *pool, int32_t page) {
+void gl_kv_pages_share(gl_kv_pages *pool, int32_t page) {
     page_entry *entry = &pool->entries[page];
     if (entry->holders++ > 0)
         return;
@@ -64,15 +64,15 @@ void gl_pages_share(gl_pages *pool, int32_t page) {
         pool->counts.cached--;
 }
 
-static void hold_to_write(gl_pages *pool, int32_t page) {
+static void hold_to_write(gl_kv_pages *pool, int32_t page) {
     page_entry *entry = &pool->entries[page];
-    gl_pages_share(pool, page);
+    gl_kv_pages_share(pool, page);
     if (entry->name != GL_NO_PREFIX)
         LIST_REMOVE(entry, alike);
     entry->name = GL_NO_PREFIX;
 }
 
-int32_t gl_pages_take(gl_pages *pool) {
+int32_t gl_kv_pages_take(gl_kv_pages *pool) {
     page_entry *entry = TAILQ_FIRST(&pool->idle);
     if (!entry)
         return GL_NO_PAGE;
@@ -81,7 +81,7 @@ int32_t gl_pages_take(gl_pages *pool) {
     return page;
 }
 
-void gl_pages_release(gl_pages *pool, int32_t page) {
+void gl_kv_pages_release(gl_kv_pages *pool, int32_t page) {
     page_entry *entry = &pool->entries[page];
     assert(entry->holders > 0);
     if (--entry->holders > 0)
@@ -96,24 +96,24 @@ void gl_pages_release(gl_pages *pool, int32_t page) {
     }
 }
 
-void gl_pages_touch(gl_pages *pool, int32_t page) {
-    gl_pages_share(pool, page);
-    gl_pages_release(pool, page);
+void gl_kv_pages_touch(gl_kv_pages *pool, int32_t page) {
+    gl_kv_pages_share(pool, page);
+    gl_kv_pages_release(pool, page);
 }
 
-void gl_pages_forget(gl_pages *pool, int32_t page) {
+void gl_kv_pages_forget(gl_kv_pages *pool, int32_t page) {
     hold_to_write(pool, page);
-    gl_pages_release(pool, page);
+    gl_kv_pages_release(pool, page);
 }
 
-static struct bucket *bucket_of(const gl_pages *pool, gl_prefix before, const int32_t *tokens) {
+static struct bucket *bucket_of(const gl_kv_pages *pool, gl_prefix before, const int32_t *tokens) {
     uint64_t hash = gl_mix(before);
     for (int i = 0; i < GL_PAGE_TOKENS; i++)
         hash = gl_mix(hash + (uint32_t)tokens[i] + 1);
     return &pool->buckets[hash % pool->count];
 }
 
-int32_t gl_pages_find(const gl_pages *pool, gl_prefix *prefix, const int32_t *tokens) {
+int32_t gl_kv_pages_find(const gl_kv_pages *pool, gl_prefix *prefix, const int32_t *tokens) {
     const page_entry *entry;
     LIST_FOREACH(entry, bucket_of(pool, *prefix, tokens), alike)
     if (entry->before == *prefix && memcmp(entry->tokens, tokens, sizeof entry->tokens) == 0) {
@@ -123,12 +123,13 @@ int32_t gl_pages_find(const gl_pages *pool, gl_prefix *prefix, const int32_t *to
     return GL_NO_PAGE;
 }
 
-void gl_pages_publish(gl_pages *pool, int32_t page, gl_prefix *prefix, const int32_t *tokens) {
+void gl_kv_pages_publish(gl_kv_pages *pool, int32_t page, gl_prefix *prefix,
+                         const int32_t *tokens) {
     page_entry *entry = &pool->entries[page];
     assert(entry->holders == 1 && entry->name == GL_NO_PREFIX);
-    int32_t twin = gl_pages_find(pool, prefix, tokens);
+    int32_t twin = gl_kv_pages_find(pool, prefix, tokens);
     if (twin != GL_NO_PAGE) {
-        gl_pages_touch(pool, twin); /* the pages that follow are found only through it */
+        gl_kv_pages_touch(pool, twin); /* the pages that follow are found only through it */
         return;
     }
     struct bucket *bucket = bucket_of(pool, *prefix, tokens);

@@ -15,16 +15,16 @@ enum {
 };
 
 void gl_lane_init(gl_lane *lane, uint32_t pages, uint32_t state_slots) {
-    *lane = (gl_lane){.pages = gl_pages_create(pages),
-                      .states = state_slots ? gl_states_create(state_slots) : NULL};
+    *lane = (gl_lane){.pages = gl_kv_pages_create(pages),
+                      .states = state_slots ? gl_state_slots_create(state_slots) : NULL};
     TAILQ_INIT(&lane->running);
     TAILQ_INIT(&lane->prompting);
     TAILQ_INIT(&lane->ready);
 }
 
 void gl_lane_free(gl_lane *lane) {
-    gl_pages_destroy(lane->pages);
-    gl_states_destroy(lane->states);
+    gl_kv_pages_destroy(lane->pages);
+    gl_state_slots_destroy(lane->states);
 }
 
 static uint32_t pages_needed(const gl_sequence *sequence) {
@@ -56,12 +56,12 @@ static prefix_match match_prefix(const gl_lane *lane, const gl_sequence *sequenc
     prefix_match match = {.found = first, .usable = first, .snapshot = GL_NO_SLOT};
     gl_prefix prefix = first ? sequence->prefix : empty_prefix(sequence);
     while (match.found < gl_sequence_reusable(sequence) / GL_PAGE_TOKENS) {
-        int32_t page = gl_pages_find(lane->pages, &prefix, page_tokens(sequence, match.found));
+        int32_t page = gl_kv_pages_find(lane->pages, &prefix, page_tokens(sequence, match.found));
         if (page == GL_NO_PAGE)
             break;
         match.found++;
-        in_use += gl_pages_is_used(lane->pages, page);
-        int32_t snapshot = lane->states ? gl_states_find(lane->states, prefix) : GL_NO_SLOT;
+        in_use += gl_kv_pages_is_used(lane->pages, page);
+        int32_t snapshot = lane->states ? gl_state_slots_find(lane->states, prefix) : GL_NO_SLOT;
         if (!lane->states || snapshot != GL_NO_SLOT)
             match = (prefix_match){match.found, match.found, in_use, snapshot};
     }
@@ -72,10 +72,11 @@ static void adopt_pages(gl_sequence *sequence, prefix_match match) {
     gl_lane *lane = sequence->lane;
     sequence->fork = match.found * GL_PAGE_TOKENS;
     for (uint32_t index = sequence->published_pages; index < match.usable; index++) {
-        int32_t page = gl_pages_find(lane->pages, &sequence->prefix, page_tokens(sequence, index));
-        gl_pages_share(lane->pages, page);
+        int32_t page =
+            gl_kv_pages_find(lane->pages, &sequence->prefix, page_tokens(sequence, index));
+        gl_kv_pages_share(lane->pages, page);
         if (index < sequence->page_count)
-            gl_pages_release(lane->pages, sequence->pages[index]);
+            gl_kv_pages_release(lane->pages, sequence->pages[index]);
         else
             sequence->page_count++;
         sequence->pages[index] = page;
@@ -90,13 +91,13 @@ static void adopt_pages(gl_sequence *sequence, prefix_match match) {
 
 bool gl_lane_has_room(const gl_lane *lane, const gl_sequence *sequence, uint32_t *reused) {
     if (lane->states) {
-        gl_page_counts slots = gl_states_count(lane->states);
+        gl_page_counts slots = gl_state_slots_count(lane->states);
         if (slots.free + slots.cached == 0)
             return false;
     }
     prefix_match match = match_prefix(lane, sequence);
     *reused = match.usable * GL_PAGE_TOKENS;
-    gl_page_counts counts = gl_pages_count(lane->pages);
+    gl_page_counts counts = gl_kv_pages_count(lane->pages);
     uint32_t needed = pages_needed(sequence) - match.in_use, idle = counts.free + counts.cached;
     return needed + (counts.used ? (counts.used + idle) / HEADROOM_RATIO : 0) <= idle;
 }
@@ -115,7 +116,7 @@ void gl_lane_admit(gl_lane *lane, gl_sequence *sequence) {
         return;
     prefix_match match = match_prefix(lane, sequence);
     if (lane->states)
-        sequence->state_slot = (uint32_t)gl_states_take(lane->states, match.snapshot);
+        sequence->state_slot = (uint32_t)gl_state_slots_take(lane->states, match.snapshot);
     adopt_pages(sequence, match);
     bool grown = gl_lane_grow(sequence);
     assert(grown);
@@ -128,9 +129,9 @@ void gl_lane_evict(gl_sequence *sequence) {
     sequence->decoding = false;
     /* Last first, so that the cache loses a prefix from its end. */
     while (sequence->page_count > 0)
-        gl_pages_release(lane->pages, sequence->pages[--sequence->page_count]);
+        gl_kv_pages_release(lane->pages, sequence->pages[--sequence->page_count]);
     if (lane->states)
-        gl_states_release(lane->states, (int32_t)sequence->state_slot);
+        gl_state_slots_release(lane->states, (int32_t)sequence->state_slot);
     free(sequence->pages);
     sequence->pages = NULL;
     sequence->scheduled = sequence->published_pages = sequence->announced = 0;
@@ -159,7 +160,7 @@ void gl_lane_wake(gl_sequence *sequence) {
 
 bool gl_lane_grow(gl_sequence *sequence) {
     while (sequence->page_count < pages_needed(sequence)) {
-        int32_t page = gl_pages_take(sequence->lane->pages);
+        int32_t page = gl_kv_pages_take(sequence->lane->pages);
         if (page == GL_NO_PAGE)
             return false;
         sequence->pages[sequence->page_count++] = page;
@@ -171,9 +172,9 @@ bool gl_lane_reuse(gl_sequence *sequence) {
     gl_lane *lane = sequence->lane;
     prefix_match match = match_prefix(lane, sequence);
     if (match.snapshot != GL_NO_SLOT) {
-        if (gl_states_is_pending(lane->states, match.snapshot))
+        if (gl_state_slots_is_pending(lane->states, match.snapshot))
             return false;
-        gl_states_restore(lane->states, match.snapshot, (int32_t)sequence->state_slot);
+        gl_state_slots_restore(lane->states, match.snapshot, (int32_t)sequence->state_slot);
     }
     adopt_pages(sequence, match);
     return true;
@@ -185,18 +186,18 @@ static void snapshot_prompt(gl_sequence *sequence, gl_span_message *span, uint32
     bool likely = position + GL_PAGE_TOKENS >= sequence->submitted.request.prompt_length ||
                   position == sequence->fork || position % SNAPSHOT_INTERVAL == 0;
     if (likely || (position & (position - 1)) == 0)
-        gl_states_keep(sequence->lane->states, sequence->prefix, likely, span,
-                       position - span->first_position);
+        gl_state_slots_keep(sequence->lane->states, sequence->prefix, likely, span,
+                            position - span->first_position);
 }
 
 /* One snapshot follows the output, for the next turn of a chat or the return from a preemption.
  * Once it has been evicted it evicts no other, or running sequences would flush the pool. */
 static void snapshot_output(gl_sequence *sequence, gl_span_message *span, uint32_t position) {
-    gl_states *states = sequence->lane->states;
+    gl_state_slots *states = sequence->lane->states;
     bool first = sequence->output_snapshot == GL_NO_PREFIX;
     if (!first)
-        gl_states_forget(states, sequence->output_snapshot);
-    if (gl_states_keep(states, sequence->prefix, first, span, position - span->first_position))
+        gl_state_slots_forget(states, sequence->output_snapshot);
+    if (gl_state_slots_keep(states, sequence->prefix, first, span, position - span->first_position))
         sequence->output_snapshot = sequence->prefix;
 }
 
@@ -204,8 +205,8 @@ void gl_lane_publish(gl_sequence *sequence, gl_span_message *span) {
     gl_lane *lane = sequence->lane;
     while (sequence->published_pages < sequence->scheduled / GL_PAGE_TOKENS) {
         uint32_t index = sequence->published_pages++, end = (index + 1) * GL_PAGE_TOKENS;
-        gl_pages_publish(lane->pages, sequence->pages[index], &sequence->prefix,
-                         page_tokens(sequence, index));
+        gl_kv_pages_publish(lane->pages, sequence->pages[index], &sequence->prefix,
+                            page_tokens(sequence, index));
         if (!lane->states)
             continue;
         if (end < sequence->submitted.request.prompt_length)

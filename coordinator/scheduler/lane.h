@@ -5,16 +5,16 @@
  * both are in flight: pages change hands between plans, and wait for no result. A layer
  * stores the keys of all its rows before any attends, so a span may even read a page that another
  * writes in the same step. */
-#ifndef GL_LANE_H
-#define GL_LANE_H
+#ifndef GL_COORDINATOR_SCHEDULER_LANE_H
+#define GL_COORDINATOR_SCHEDULER_LANE_H
 #include "coordinator/scheduler/sequence.h"
 #include "coordinator/scheduler/state_slots.h"
 
 TAILQ_HEAD(gl_sequence_queue, gl_sequence);
 
 typedef struct gl_lane {
-    gl_pages *pages;
-    gl_states *states; /* NULL unless the model has recurrent state */
+    gl_kv_pages *pages;
+    gl_state_slots *states; /* NULL unless the model has recurrent state */
     struct gl_sequence_queue running;
     /* Those of them that can be in a step, in turn: for a chunk, and for one token. */
     struct gl_sequence_queue prompting, ready;

@@ -1,8 +1,8 @@
 /* pacing.h: how much a step should take on. A pipeline goes at the pace of its slowest step, and a
  * step at that of its slowest lane, so steps and lanes are made even in cost.
  * The unit of cost is one token's matrix products. */
-#ifndef GL_PACING_H
-#define GL_PACING_H
+#ifndef GL_COORDINATOR_SCHEDULER_PACING_H
+#define GL_COORDINATOR_SCHEDULER_PACING_H
 #include "model/cost/costs.h"
 
 /* With all zeros, every token costs 1. */

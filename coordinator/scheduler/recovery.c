@@ -19,7 +19,7 @@ static void add_strike(gl_sequence *sequence, uint32_t first, uint32_t end) {
 /* Call it before the step is dropped. A sequence's last span in flight brings its strike. */
 static void strike(const gl_lane_step *step) {
     for (uint32_t i = 0; i < step->count; i++) {
-        const gl_question *asked = &step->questions[i];
+        const gl_span_request *asked = &step->questions[i];
         gl_sequence *sequence = asked->sequence;
         sequence->lost_tokens += asked->end - asked->first;
         if (asked->targets) /* their scores are lost, and must be asked for again */
@@ -43,8 +43,8 @@ bool gl_scheduler_abandon_steps(gl_scheduler *scheduler, const gl_error *cause) 
         while (!TAILQ_EMPTY(&state->lane.running))
             gl_scheduler_requeue(scheduler, TAILQ_LAST(&state->lane.running, gl_sequence_queue));
         while (state->steps.answered < state->steps.planned) {
-            strike(gl_lane_steps_oldest(&state->steps));
-            gl_lane_steps_drop_oldest(&state->steps);
+            strike(gl_in_flight_oldest(&state->steps));
+            gl_in_flight_drop_oldest(&state->steps);
         }
     }
     scheduler->has_suspects = true;

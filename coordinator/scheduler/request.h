@@ -1,6 +1,6 @@
 /* request.h: a request that has passed every check, with all defaults applied. */
-#ifndef GL_REQUEST_H
-#define GL_REQUEST_H
+#ifndef GL_COORDINATOR_SCHEDULER_REQUEST_H
+#define GL_COORDINATOR_SCHEDULER_REQUEST_H
 #include <stdbool.h>
 #include <stdint.h>
 

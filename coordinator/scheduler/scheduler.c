@@ -13,14 +13,14 @@ void gl_scheduler_open_lanes(gl_scheduler *scheduler) {
     for (uint32_t i = 0; i < config->lanes; i++) {
         gl_lane_state *state = &scheduler->lanes[i];
         gl_lane_init(&state->lane, config->pages, config->state_slots);
-        gl_lane_steps_init(&state->steps, gl_scheduler_depth(config), config->max_sequences);
+        gl_in_flight_init(&state->steps, gl_scheduler_depth(config), config->max_sequences);
         scheduler->step.lanes[i] = &state->steps.message;
     }
 }
 
 void gl_scheduler_close_lanes(gl_scheduler *scheduler) {
     for (uint32_t i = 0; i < scheduler->config.lanes; i++) {
-        gl_lane_steps_free(&scheduler->lanes[i].steps);
+        gl_in_flight_free(&scheduler->lanes[i].steps);
         gl_lane_free(&scheduler->lanes[i].lane);
     }
     free(scheduler->lanes);
@@ -50,14 +50,14 @@ gl_engine_status gl_scheduler_status(const gl_scheduler *scheduler) {
     gl_engine_status status = scheduler->status;
     for (uint32_t i = 0; i < scheduler->config.lanes; i++) {
         const gl_lane *lane = &scheduler->lanes[i].lane;
-        gl_page_counts counts = gl_pages_count(lane->pages);
+        gl_page_counts counts = gl_kv_pages_count(lane->pages);
         status.running += lane->running_count;
         status.cached_tokens += lane->cached_tokens;
         status.total_pages += scheduler->config.pages;
         status.used_pages += counts.used;
         status.cached_pages += counts.cached;
         status.free_pages += counts.free;
-        counts = lane->states ? gl_states_count(lane->states) : (gl_page_counts){0};
+        counts = lane->states ? gl_state_slots_count(lane->states) : (gl_page_counts){0};
         status.total_states += scheduler->config.state_slots;
         status.used_states += counts.used;
         status.cached_states += counts.cached;
@@ -69,7 +69,7 @@ gl_engine_status gl_scheduler_status(const gl_scheduler *scheduler) {
 uint32_t gl_scheduler_steps_in_flight(const gl_scheduler *scheduler) {
     uint32_t steps = 0;
     for (uint32_t i = 0; i < scheduler->config.lanes; i++) {
-        const gl_lane_steps *lane = &scheduler->lanes[i].steps;
+        const gl_in_flight *lane = &scheduler->lanes[i].steps;
         uint32_t open = (uint32_t)(lane->planned - lane->answered);
         steps = scheduler->config.speech_model ? steps + open : GL_MAX(steps, open);
     }
@@ -174,13 +174,13 @@ double gl_scheduler_expire(gl_scheduler *scheduler, double now) {
 
 /* ---- Results. */
 
-static void take_answer(gl_scheduler *scheduler, gl_lane_state *state, const gl_question *asked,
-                        gl_answers answers) {
+static void take_answer(gl_scheduler *scheduler, gl_lane_state *state, const gl_span_request *asked,
+                        gl_span_results answers) {
     gl_sequence *sequence = asked->sequence;
     uint32_t length = sequence->length;
     if (asked->end >= sequence->struck_end)
         sequence->strikes = 0;
-    gl_sequence_answer(asked, answers);
+    gl_sequence_take_results(asked, answers);
     scheduler->status.completion_tokens += sequence->length - length;
     if (sequence->ended) {
         gl_scheduler_dequeue(scheduler, sequence);
@@ -195,7 +195,7 @@ gl_status gl_scheduler_complete(gl_scheduler *scheduler, uint32_t lane,
     if (scheduler->config.speech_model)
         return gl_complete_clips(scheduler, lane, result, err);
     gl_lane_state *state = &scheduler->lanes[lane];
-    const gl_lane_step *step = gl_lane_steps_oldest(&state->steps);
+    const gl_lane_step *step = gl_in_flight_oldest(&state->steps);
     if (state->steps.answered == scheduler->planned || result->id != state->steps.answered ||
         result->n_tokens != step->entries || result->n_logprobs != step->entries ||
         result->n_top_tokens != step->tops || result->n_top_logprobs != step->tops)
@@ -204,15 +204,15 @@ gl_status gl_scheduler_complete(gl_scheduler *scheduler, uint32_t lane,
     for (size_t i = 0; scheduler->config.tokenizer && i < result->n_tokens; i++)
         __builtin_prefetch(
             gl_tokenizer_token(scheduler->config.tokenizer, result->tokens[i]).bytes);
-    gl_answers answers = {.result = result};
+    gl_span_results answers = {.result = result};
     for (uint32_t i = 0; i < step->count; i++) {
-        const gl_question *asked = &step->questions[i];
-        gl_questions_prefetch(asked, step->count - i);
+        const gl_span_request *asked = &step->questions[i];
+        gl_span_requests_prefetch(asked, step->count - i);
         if (!asked->sequence->ended)
             take_answer(scheduler, state, asked, answers);
         answers.entry += asked->targets + asked->picks;
         answers.top += asked->tops;
     }
-    gl_lane_steps_drop_oldest(&state->steps);
+    gl_in_flight_drop_oldest(&state->steps);
     return GL_OK;
 }

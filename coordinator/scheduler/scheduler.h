@@ -1,7 +1,7 @@
 /* scheduler.h: decides what each step computes. Requests and results go in; steps and updates come
  * out. It has no I/O, thread or clock of its own, and an update's callback must not call it. */
-#ifndef GL_SCHEDULER_H
-#define GL_SCHEDULER_H
+#ifndef GL_COORDINATOR_SCHEDULER_SCHEDULER_H
+#define GL_COORDINATOR_SCHEDULER_SCHEDULER_H
 #include "coordinator/scheduler/pacing.h"
 #include "coordinator/scheduler/sequence.h"
 

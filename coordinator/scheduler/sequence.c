@@ -70,8 +70,8 @@ gl_sequence *gl_sequence_create(const gl_submission *submitted, const gl_tokeniz
     request->prompt = gl_resize(request->prompt, longest, sizeof *request->prompt);
     sequence->tokens = request->prompt;
     sequence->length = request->prompt_length;
-    sequence->text = gl_text_stream_create(tokenizer, request->stop, request->stop_count);
-    gl_text_stream_configure(sequence->text, request->keeps_special_tokens, request->min_tokens);
+    sequence->text = gl_detokenizer_create(tokenizer, request->stop, request->stop_count);
+    gl_detokenizer_configure(sequence->text, request->keeps_special_tokens, request->min_tokens);
     if (request->logit_rule_count > 0) {
         sequence->biased_tokens = gl_alloc(request->logit_rule_count, sizeof(int32_t));
         sequence->biases = gl_alloc(request->logit_rule_count, sizeof(float));
@@ -91,7 +91,7 @@ gl_sequence *gl_sequence_create(const gl_submission *submitted, const gl_tokeniz
 
 void gl_sequence_destroy(gl_sequence *sequence) {
     gl_request_clear(&sequence->submitted.request);
-    gl_text_stream_destroy(sequence->text);
+    gl_detokenizer_destroy(sequence->text);
     free(sequence->seen);
     free(sequence->seen_generated);
     free(sequence->biased_tokens);
@@ -173,16 +173,16 @@ void gl_sequence_next_span(gl_sequence *sequence, uint32_t most, uint32_t histor
     sequence->reached = GL_MAX(sequence->reached, end);
 }
 
-gl_question gl_question_of(gl_sequence *sequence, const gl_span_message *span) {
+gl_span_request gl_span_request_of(gl_sequence *sequence, const gl_span_message *span) {
     uint32_t targets = (uint32_t)span->n_targets;
-    return (gl_question){.sequence = sequence,
-                         .first = span->first_position,
-                         .end = span->first_position + (uint32_t)span->n_tokens,
-                         .targets = targets,
-                         .tops = targets * span->target_top_logprobs +
-                                 (span->sampling ? span->sampling->top_logprobs : 0),
-                         .picks = span->sampling != NULL,
-                         .completes = span->sampling || gl_sequence_unscheduled(sequence) == 0};
+    return (gl_span_request){.sequence = sequence,
+                             .first = span->first_position,
+                             .end = span->first_position + (uint32_t)span->n_tokens,
+                             .targets = targets,
+                             .tops = targets * span->target_top_logprobs +
+                                     (span->sampling ? span->sampling->top_logprobs : 0),
+                             .picks = span->sampling != NULL,
+                             .completes = span->sampling || gl_sequence_unscheduled(sequence) == 0};
 }
 
 static void report(const gl_sequence *sequence, gl_update update) {
@@ -197,12 +197,12 @@ static void report(const gl_sequence *sequence, gl_update update) {
 
 void gl_sequence_end(gl_sequence *sequence, gl_finish finish, const gl_error *error) {
     sequence->ended = true;
-    report(sequence, (gl_update){.text = gl_text_stream_finish(sequence->text),
+    report(sequence, (gl_update){.text = gl_detokenizer_finish(sequence->text),
                                  .finish = finish,
                                  .error = error});
 }
 
-static gl_scored_token read_answer(gl_answers *answers, int32_t logprobs) {
+static gl_scored_token read_answer(gl_span_results *answers, int32_t logprobs) {
     const gl_step_result *result = answers->result;
     gl_scored_token scored = {.token = result->tokens[answers->entry],
                               .logprob = result->logprobs[answers->entry],
@@ -216,7 +216,7 @@ static gl_scored_token read_answer(gl_answers *answers, int32_t logprobs) {
     return scored;
 }
 
-static void report_prompt(const gl_sequence *sequence, uint32_t count, gl_answers *answers) {
+static void report_prompt(const gl_sequence *sequence, uint32_t count, gl_span_results *answers) {
     gl_scored_token *scored = gl_alloc(count, sizeof *scored);
     for (uint32_t i = 0; i < count; i++)
         scored[i] = read_answer(answers, sequence->submitted.request.prompt_logprobs);
@@ -231,7 +231,7 @@ static bool is_stop_token(const gl_request *request, int32_t token) {
     return false;
 }
 
-static void append_pick(gl_sequence *sequence, gl_answers *answers) {
+static void append_pick(gl_sequence *sequence, gl_span_results *answers) {
     const gl_request *request = &sequence->submitted.request;
     gl_scored_token pick = read_answer(answers, request->logprobs);
     sequence->tokens[sequence->length++] = pick.token;
@@ -243,9 +243,9 @@ static void append_pick(gl_sequence *sequence, gl_answers *answers) {
     gl_update update = {.generated = &pick};
     bool stop_token = is_stop_token(request, pick.token);
     if (!stop_token)
-        update.text = gl_text_stream_push(sequence->text, pick.token);
+        update.text = gl_detokenizer_push(sequence->text, pick.token);
     report(sequence, update);
-    if (stop_token || gl_text_stream_stopped(sequence->text))
+    if (stop_token || gl_detokenizer_stopped(sequence->text))
         gl_sequence_end(sequence, GL_FINISH_STOP, NULL);
     else if (sequence->length == request->prompt_length + request->max_tokens)
         gl_sequence_end(sequence, GL_FINISH_LENGTH, NULL);
@@ -257,7 +257,7 @@ static void prefetch_bytes(const void *from, size_t size) {
         __builtin_prefetch((const char *)from + at);
 }
 
-void gl_questions_prefetch(const gl_question *questions, size_t left) {
+void gl_span_requests_prefetch(const gl_span_request *questions, size_t left) {
     enum { NEAR = 4, FAR = 8, MOST_PAGES = 128 };
     if (left > FAR)
         prefetch_bytes(questions[FAR].sequence, sizeof(gl_sequence));
@@ -270,7 +270,7 @@ void gl_questions_prefetch(const gl_question *questions, size_t left) {
     }
 }
 
-void gl_sequence_answer(const gl_question *question, gl_answers answers) {
+void gl_sequence_take_results(const gl_span_request *question, gl_span_results answers) {
     gl_sequence *sequence = question->sequence;
     for (uint32_t i = 0; i < question->targets + question->picks; i++)
         if (isnan(answers.result->logprobs[answers.entry + i])) {

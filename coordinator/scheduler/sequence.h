@@ -1,7 +1,7 @@
 /* sequence.h: one request inside the scheduler: its tokens, what a step must ask for it, and the
  * updates that the answers become. */
-#ifndef GL_SEQUENCE_H
-#define GL_SEQUENCE_H
+#ifndef GL_COORDINATOR_SCHEDULER_SEQUENCE_H
+#define GL_COORDINATOR_SCHEDULER_SEQUENCE_H
 #include <sys/queue.h>
 
 #include "coordinator/scheduler/kv_pages.h"
@@ -31,7 +31,7 @@ typedef struct gl_sequence {
     uint32_t scheduled; /* positions whose KV is written, or will be by a step already planned */
     uint32_t reached;   /* the most that `scheduled` has been: a preemption resets only that */
     uint32_t cached_tokens;
-    gl_text_stream *text;
+    gl_detokenizer *text;
     double admitted; /* see gl_update */
     bool ended;
 
@@ -95,21 +95,21 @@ typedef struct {
     uint32_t tops; /* the alternatives of all its answers */
     bool picks;
     bool completes; /* it reaches the goal */
-} gl_question;
+} gl_span_request;
 
 /* The part of a lane's result that is yet to be read. */
 typedef struct {
     const gl_step_result *result;
     size_t entry, top;
-} gl_answers;
+} gl_span_results;
 
 /* For the sequence's newest span. */
-gl_question gl_question_of(gl_sequence *sequence, const gl_span_message *span);
+gl_span_request gl_span_request_of(gl_sequence *sequence, const gl_span_message *span);
 /* A step leaves the coordinator's caches cold. Call this for each of a step's questions in turn,
  * and it fetches what the answers to the later ones will touch. */
-void gl_questions_prefetch(const gl_question *questions, size_t left);
+void gl_span_requests_prefetch(const gl_span_request *questions, size_t left);
 /* Reports the answers to one span, which may end the sequence. */
-void gl_sequence_answer(const gl_question *question, gl_answers answers);
+void gl_sequence_take_results(const gl_span_request *question, gl_span_results answers);
 /* `error` goes with GL_FINISH_ERROR. */
 void gl_sequence_end(gl_sequence *sequence, gl_finish finish, const gl_error *error);
 extern const gl_error gl_nan_error;

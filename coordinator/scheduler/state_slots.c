@@ -12,8 +12,8 @@ typedef Gramline__Control__Snapshot snapshot_message;
 /* Slots are kept as pages are: a snapshot is the page of these tokens that follows its prefix. */
 static const int32_t NO_TOKENS[GL_PAGE_TOKENS];
 
-struct gl_states {
-    gl_pages *slots;
+struct gl_state_slots {
+    gl_kv_pages *slots;
 
     /* Of the step being planned. It holds the slot of each snapshot, so those are few. */
     snapshot_message *snapshots, **snapshot_list;
@@ -21,9 +21,9 @@ struct gl_states {
     size_t snapshot_count, copy_count, copy_capacity;
 };
 
-gl_states *gl_states_create(uint32_t slots) {
-    gl_states *pool = gl_alloc(1, sizeof *pool);
-    pool->slots = gl_pages_create(slots);
+gl_state_slots *gl_state_slots_create(uint32_t slots) {
+    gl_state_slots *pool = gl_alloc(1, sizeof *pool);
+    pool->slots = gl_kv_pages_create(slots);
     pool->snapshots = gl_alloc(slots, sizeof *pool->snapshots);
     pool->snapshot_list = gl_alloc(slots, sizeof(snapshot_message *));
     for (uint32_t i = 0; i < slots; i++)
@@ -31,10 +31,10 @@ gl_states *gl_states_create(uint32_t slots) {
     return pool;
 }
 
-void gl_states_destroy(gl_states *pool) {
+void gl_state_slots_destroy(gl_state_slots *pool) {
     if (!pool)
         return;
-    gl_pages_destroy(pool->slots);
+    gl_kv_pages_destroy(pool->slots);
     free(pool->snapshots);
     free(pool->snapshot_list);
     free(pool->copies);
@@ -42,21 +42,21 @@ void gl_states_destroy(gl_states *pool) {
     free(pool);
 }
 
-gl_page_counts gl_states_count(const gl_states *pool) {
-    return gl_pages_count(pool->slots);
+gl_page_counts gl_state_slots_count(const gl_state_slots *pool) {
+    return gl_kv_pages_count(pool->slots);
 }
 
-int32_t gl_states_find(const gl_states *pool, gl_prefix prefix) {
-    return gl_pages_find(pool->slots, &prefix, NO_TOKENS);
+int32_t gl_state_slots_find(const gl_state_slots *pool, gl_prefix prefix) {
+    return gl_kv_pages_find(pool->slots, &prefix, NO_TOKENS);
 }
 
-bool gl_states_is_pending(const gl_states *pool, int32_t snapshot) {
-    return gl_pages_is_used(pool->slots, snapshot);
+bool gl_state_slots_is_pending(const gl_state_slots *pool, int32_t snapshot) {
+    return gl_kv_pages_is_used(pool->slots, snapshot);
 }
 
-void gl_states_restore(gl_states *pool, int32_t snapshot, int32_t slot) {
-    assert(!gl_states_is_pending(pool, snapshot));
-    gl_pages_touch(pool->slots, snapshot);
+void gl_state_slots_restore(gl_state_slots *pool, int32_t snapshot, int32_t slot) {
+    assert(!gl_state_slots_is_pending(pool, snapshot));
+    gl_kv_pages_touch(pool->slots, snapshot);
     if (pool->copy_count == pool->copy_capacity) {
         pool->copy_capacity = 2 * pool->copy_capacity + 1;
         pool->copies = gl_resize(pool->copies, pool->copy_capacity, sizeof *pool->copies);
@@ -68,28 +68,28 @@ void gl_states_restore(gl_states *pool, int32_t snapshot, int32_t slot) {
     copy->to = (uint32_t)slot;
 }
 
-int32_t gl_states_take(gl_states *pool, int32_t snapshot) {
+int32_t gl_state_slots_take(gl_state_slots *pool, int32_t snapshot) {
     if (snapshot != GL_NO_SLOT)
-        gl_pages_touch(pool->slots, snapshot);
-    int32_t slot = gl_pages_take(pool->slots);
+        gl_kv_pages_touch(pool->slots, snapshot);
+    int32_t slot = gl_kv_pages_take(pool->slots);
     assert(slot != GL_NO_SLOT);
     if (snapshot != GL_NO_SLOT && snapshot != slot)
-        gl_states_restore(pool, snapshot, slot);
+        gl_state_slots_restore(pool, snapshot, slot);
     return slot;
 }
 
-void gl_states_release(gl_states *pool, int32_t slot) {
-    gl_pages_release(pool->slots, slot);
+void gl_state_slots_release(gl_state_slots *pool, int32_t slot) {
+    gl_kv_pages_release(pool->slots, slot);
 }
 
-bool gl_states_keep(gl_states *pool, gl_prefix prefix, bool evict, Gramline__Control__Span *span,
-                    uint32_t tokens) {
-    gl_page_counts counts = gl_states_count(pool);
+bool gl_state_slots_keep(gl_state_slots *pool, gl_prefix prefix, bool evict,
+                         Gramline__Control__Span *span, uint32_t tokens) {
+    gl_page_counts counts = gl_state_slots_count(pool);
     if (counts.free + (evict ? counts.cached : 0) == 0 ||
-        gl_states_find(pool, prefix) != GL_NO_SLOT)
+        gl_state_slots_find(pool, prefix) != GL_NO_SLOT)
         return false;
-    int32_t slot = gl_pages_take(pool->slots);
-    gl_pages_publish(pool->slots, slot, &prefix, NO_TOKENS);
+    int32_t slot = gl_kv_pages_take(pool->slots);
+    gl_kv_pages_publish(pool->slots, slot, &prefix, NO_TOKENS);
     if (span->n_snapshots++ == 0)
         span->snapshots = pool->snapshot_list + pool->snapshot_count;
     snapshot_message *snapshot = &pool->snapshots[pool->snapshot_count++];
@@ -98,15 +98,15 @@ bool gl_states_keep(gl_states *pool, gl_prefix prefix, bool evict, Gramline__Con
     return true;
 }
 
-void gl_states_forget(gl_states *pool, gl_prefix prefix) {
-    int32_t snapshot = gl_states_find(pool, prefix);
-    if (snapshot != GL_NO_SLOT && !gl_states_is_pending(pool, snapshot))
-        gl_pages_forget(pool->slots, snapshot);
+void gl_state_slots_forget(gl_state_slots *pool, gl_prefix prefix) {
+    int32_t snapshot = gl_state_slots_find(pool, prefix);
+    if (snapshot != GL_NO_SLOT && !gl_state_slots_is_pending(pool, snapshot))
+        gl_kv_pages_forget(pool->slots, snapshot);
 }
 
-void gl_states_end_step(gl_states *pool, Gramline__Control__Lane *message) {
+void gl_state_slots_end_step(gl_state_slots *pool, Gramline__Control__Lane *message) {
     for (size_t i = 0; i < pool->snapshot_count; i++)
-        gl_pages_release(pool->slots, (int32_t)pool->snapshots[i].slot);
+        gl_kv_pages_release(pool->slots, (int32_t)pool->snapshots[i].slot);
     for (size_t i = 0; i < pool->copy_count; i++)
         pool->copy_list[i] = &pool->copies[i];
     message->state_copies = pool->copy_list;

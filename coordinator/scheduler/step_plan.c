@@ -7,7 +7,7 @@ enum { STEPS_READ_AHEAD = 2 };
 /* However much a lane's decoding costs, its prompts get this part of a step. */
 enum { LEAST_PROMPT_RATIO = 8 };
 
-static bool has_room_for(const gl_scheduler_config *config, const gl_lane_steps *steps,
+static bool has_room_for(const gl_scheduler_config *config, const gl_in_flight *steps,
                          const gl_sequence *sequence) {
     return steps->message.n_spans < config->max_sequences &&
            steps->rows < config->max_batch_tokens &&
@@ -18,7 +18,7 @@ static bool has_room_for(const gl_scheduler_config *config, const gl_lane_steps 
 
 static const gl_span_message *add_span(const gl_scheduler_config *config, gl_lane_state *state,
                                        gl_sequence *sequence, uint32_t most) {
-    gl_span_message *span = gl_lane_steps_add(&state->steps, sequence, most, config->history);
+    gl_span_message *span = gl_in_flight_add(&state->steps, sequence, most, config->history);
     if (config->prefix_cache)
         gl_lane_publish(sequence, span);
     if (gl_sequence_unscheduled(sequence) == 0)
@@ -40,7 +40,7 @@ static void plan_decoding(const gl_scheduler_config *config, gl_lane_state *stat
 
 /* In order of admission. A chunk does not wait for the one before to come back. */
 static void plan_prompts(const gl_scheduler_config *config, gl_lane_state *state, double level) {
-    gl_lane_steps *steps = &state->steps;
+    gl_in_flight *steps = &state->steps;
     for (gl_sequence *next = TAILQ_FIRST(&state->lane.prompting); next;) {
         gl_sequence *sequence = next;
         next = TAILQ_NEXT(sequence, turn);
@@ -144,7 +144,7 @@ gl_step_message *gl_scheduler_plan(gl_scheduler *scheduler) {
         return NULL;
 
     for (gl_lane_state *state = lanes; state < end; state++) {
-        gl_lane_steps_begin(&state->steps);
+        gl_in_flight_begin(&state->steps);
         if (state->lane.ready_count > 0)
             plan_decoding(config, state, config->stages - in_flight);
         demand.decode_cost += state->steps.decode_cost;
@@ -160,9 +160,9 @@ gl_step_message *gl_scheduler_plan(gl_scheduler *scheduler) {
 
     scheduler->step.id = scheduler->planned++;
     for (gl_lane_state *state = lanes; state < end; state++) {
-        gl_lane_steps_end(&state->steps, scheduler->step.id);
+        gl_in_flight_end(&state->steps, scheduler->step.id);
         if (state->lane.states)
-            gl_states_end_step(state->lane.states, &state->steps.message);
+            gl_state_slots_end_step(state->lane.states, &state->steps.message);
     }
     if (config->read_ahead)
         plan_reading_ahead(scheduler);

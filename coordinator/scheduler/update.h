@@ -1,6 +1,6 @@
 /* update.h: what the engine reports about a request, and about itself. */
-#ifndef GL_UPDATE_H
-#define GL_UPDATE_H
+#ifndef GL_COORDINATOR_SCHEDULER_UPDATE_H
+#define GL_COORDINATOR_SCHEDULER_UPDATE_H
 #include "coordinator/text/tokenizer/tokenizer.h"
 #include "kernels/key_mask.h"
 

@@ -22,8 +22,8 @@ typedef struct client {
     int socket; /* -1 once it is displaced */
 } client;
 
-struct gl_monitor {
-    gl_monitor_options options;
+struct gl_http {
+    gl_http_options options;
     struct MHD_Daemon *daemon;
     gl_server *server;
     gl_engine *_Atomic engine;
@@ -42,7 +42,7 @@ static reply say(unsigned code, const char *text) {
     return (reply){code, PLAIN_TEXT, gl_format("%s\n", text)};
 }
 
-static reply reply_to(gl_monitor *monitor, const char *method, const char *path) {
+static reply reply_to(gl_http *monitor, const char *method, const char *path) {
     gl_error cause;
     bool ready = gl_server_health(monitor->server, &cause) == GL_OK;
     if (strcmp(method, MHD_HTTP_METHOD_GET) != 0 && strcmp(method, MHD_HTTP_METHOD_HEAD) != 0)
@@ -57,7 +57,7 @@ static reply reply_to(gl_monitor *monitor, const char *method, const char *path)
     return say(MHD_HTTP_NOT_FOUND, "there are /metrics, /health and /live; requests go over gRPC");
 }
 
-static void unlist(gl_monitor *monitor, client *c) {
+static void unlist(gl_http *monitor, client *c) {
     TAILQ_REMOVE(&monitor->clients, c, link);
     monitor->client_count--;
     c->socket = -1;
@@ -65,7 +65,7 @@ static void unlist(gl_monitor *monitor, client *c) {
 
 static void on_connection(void *context, struct MHD_Connection *connection, void **own,
                           enum MHD_ConnectionNotificationCode event) {
-    gl_monitor *monitor = context;
+    gl_http *monitor = context;
     client *c = *own;
     if (event == MHD_CONNECTION_NOTIFY_CLOSED) {
         if (c->socket >= 0)
@@ -84,7 +84,7 @@ static void on_connection(void *context, struct MHD_Connection *connection, void
     monitor->client_count++;
 }
 
-static void note_request(gl_monitor *monitor, struct MHD_Connection *connection) {
+static void note_request(gl_http *monitor, struct MHD_Connection *connection) {
     client *c =
         MHD_get_connection_info(connection, MHD_CONNECTION_INFO_SOCKET_CONTEXT)->socket_context;
     if (c->socket < 0)
@@ -112,7 +112,7 @@ static enum MHD_Result answer(void *monitor, struct MHD_Connection *connection, 
     return queued;
 }
 
-static gl_status listen_on(gl_monitor *monitor, gl_error *err) {
+static gl_status listen_on(gl_http *monitor, gl_error *err) {
     gl_address address;
     GL_TRY(gl_address_resolve(monitor->options.address, &address, err));
     int listener;
@@ -129,8 +129,7 @@ static gl_status listen_on(gl_monitor *monitor, gl_error *err) {
     return GL_OK;
 }
 
-gl_status gl_monitor_start(gl_monitor_options options, gl_server *server, gl_monitor **out,
-                           gl_error *err) {
+gl_status gl_http_start(gl_http_options options, gl_server *server, gl_http **out, gl_error *err) {
     *out = NULL;
     if (!options.address)
         return GL_OK;
@@ -144,12 +143,12 @@ gl_status gl_monitor_start(gl_monitor_options options, gl_server *server, gl_mon
     return gl_fail_within(err, "--metrics");
 }
 
-void gl_monitor_watch(gl_monitor *monitor, gl_engine *engine) {
+void gl_http_watch(gl_http *monitor, gl_engine *engine) {
     if (monitor)
         monitor->engine = engine;
 }
 
-void gl_monitor_stop(gl_monitor *monitor) {
+void gl_http_stop(gl_http *monitor) {
     if (!monitor)
         return;
     MHD_stop_daemon(monitor->daemon);

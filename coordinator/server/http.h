@@ -1,21 +1,20 @@
 /* http.h: a server's health and metrics over HTTP, on a thread of its own. */
-#ifndef GL_MONITOR_H
-#define GL_MONITOR_H
+#ifndef GL_COORDINATOR_SERVER_HTTP_H
+#define GL_COORDINATOR_SERVER_HTTP_H
 #include "coordinator/server/server.h"
 
-typedef struct gl_monitor gl_monitor;
+typedef struct gl_http gl_http;
 
 typedef struct {
     const char *address; /* HOST:PORT, where port 0 picks one; NULL for no monitor */
     const char *model_name;
-} gl_monitor_options;
+} gl_http_options;
 
 /* Listens at once, and logs where. The options' strings and the server must outlive it.
  * *out is NULL on failure, and if there is no address. */
-gl_status gl_monitor_start(gl_monitor_options options, gl_server *server, gl_monitor **out,
-                           gl_error *err);
+gl_status gl_http_start(gl_http_options options, gl_server *server, gl_http **out, gl_error *err);
 /* These two accept a NULL monitor. The engine must outlive it. */
-void gl_monitor_watch(gl_monitor *monitor, gl_engine *engine);
-void gl_monitor_stop(gl_monitor *monitor);
+void gl_http_watch(gl_http *monitor, gl_engine *engine);
+void gl_http_stop(gl_http *monitor);
 
 #endif

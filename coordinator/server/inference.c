@@ -11,7 +11,7 @@
 #include "kernels/ops.h"
 
 static void interrupt(void *generation) {
-    gl_generation_interrupt(generation);
+    gl_call_interrupt(generation);
 }
 
 static gl_status check_fingerprint(const gl_api_batch *batch, const char *own, gl_error *err) {
@@ -38,20 +38,20 @@ static gl_status generate(gl_rpc_call *call, const gl_inference *service, gl_err
         gl_message_free(batch);
         return err->status;
     }
-    gl_generation *generation =
-        gl_generation_create(service->engine, &service->rules, batch, gl_rpc_call_deadline(call));
+    gl_call *generation =
+        gl_call_create(service->engine, &service->rules, batch, gl_rpc_call_deadline(call));
     gl_rpc_on_cancel(call, interrupt, generation);
     /* A client that waits for the headers before its next call keeps its requests in order. */
-    gl_generation_admit(generation);
+    gl_call_admit(generation);
     gl_rpc_acknowledge(call);
-    for (gl_text_buffer response; (response = gl_generation_read_packed(generation)).bytes;) {
+    for (gl_text_buffer response; (response = gl_call_read_packed(generation)).bytes;) {
         append_fingerprint(&response, identity);
         if (gl_rpc_write_packed(call, response.bytes, response.size, err) != GL_OK)
-            gl_generation_interrupt(generation);
+            gl_call_interrupt(generation);
         free(response.bytes);
     }
     gl_rpc_on_cancel(call, NULL, NULL);
-    gl_status status = gl_generation_finish(generation, err);
+    gl_status status = gl_call_finish(generation, err);
     gl_message_free(batch);
     return status;
 }
@@ -161,8 +161,8 @@ static gl_status get_model_info(gl_rpc_call *call, const gl_inference *service, 
     int32_t ends[GL_MAX_END_IDS];
     reply.n_eos_token_ids = gl_end_of_text_ids(engine, ends);
     reply.eos_token_ids = ends;
-    reply.n_adapters = engine->model->adapters;
-    reply.adapters = (char **)engine->model->adapter_names;
+    reply.n_adapters = engine->model->loras;
+    reply.adapters = (char **)engine->model->lora_names;
     reply.defaults = (gl_api_request *)&service->rules.defaults;
     reply.n_tokens = with_tokens && engine->tokenizer ? engine->model->vocab : 0;
     reply.tokens = gl_alloc(reply.n_tokens, sizeof *reply.tokens);

@@ -66,23 +66,23 @@ typedef struct {
     gl_rpc_call *call;
     gl_cluster *cluster; /* held if it has replied */
     gl_from_worker **replies;
-} times_errand;
+} times_operation;
 
 static gl_status ask_times(gl_cluster *cluster, void *context, gl_error *err) {
-    times_errand *errand = context;
-    if (gl_rpc_is_over(errand->call)) /* it ended while it waited for its turn */
+    times_operation *operation = context;
+    if (gl_rpc_is_over(operation->call)) /* it ended while it waited for its turn */
         return GL_OK;
     double asked = gl_seconds();
-    GL_TRY(gl_cluster_ask(cluster, GL_TO_WORKER(TIMES, times, &errand->request),
-                          GL_FROM_WORKER(TIMES), &errand->replies, err));
+    GL_TRY(gl_cluster_ask(cluster, GL_TO_WORKER(TIMES, times, &operation->request),
+                          GL_FROM_WORKER(TIMES), &operation->replies, err));
     double answered = gl_seconds();
-    errand->cluster = gl_cluster_hold(cluster);
+    operation->cluster = gl_cluster_hold(cluster);
     for (uint32_t rank = 0; rank < cluster->worker_count; rank++) {
-        gl_worker_times *times = errand->replies[rank]->times;
+        gl_worker_times *times = operation->replies[rank]->times;
         double offset = gl_clock_offset(times->clock, asked, answered);
         for (size_t i = 0; i < times->n_steps; i++)
             times->steps[i]->began += offset;
-        times->clock = errand->called;
+        times->clock = operation->called;
     }
     return GL_OK;
 }
@@ -92,26 +92,26 @@ static gl_status get_step_times(gl_rpc_call *call, const gl_inference *service, 
     GL_TRY(gl_rpc_read_one(call, &gramline__v1__get_step_times_request__descriptor, &request, err));
     /* Only the known fields go on: a message too long for the control link would end the workers.
      */
-    times_errand errand = {GRAMLINE__V1__GET_STEP_TIMES_REQUEST__INIT, .called = gl_seconds(),
-                           .call = call};
-    errand.request.first_step = ((gl_step_times_request *)request)->first_step;
-    errand.request.most_steps = ((gl_step_times_request *)request)->most_steps;
+    times_operation operation = {GRAMLINE__V1__GET_STEP_TIMES_REQUEST__INIT, .called = gl_seconds(),
+                                 .call = call};
+    operation.request.first_step = ((gl_step_times_request *)request)->first_step;
+    operation.request.most_steps = ((gl_step_times_request *)request)->most_steps;
     gl_message_free(request);
-    GL_TRY(gl_engine_run_errand(service->engine, ask_times, &errand, err));
-    gl_cluster *cluster = errand.cluster;
+    GL_TRY(gl_engine_run_operation(service->engine, ask_times, &operation, err));
+    gl_cluster *cluster = operation.cluster;
     if (!cluster)
         return gl_fail(err, GL_CANCELLED, "the call was cancelled");
     gl_share memory = {.quota = service->rules.memory};
     size_t steps = 0;
     for (uint32_t rank = 0; rank < cluster->worker_count; rank++)
-        steps += errand.replies[rank]->times->n_steps;
+        steps += operation.replies[rank]->times->n_steps;
     gl_status status = GL_OK;
-    if (!gl_share_resize(&memory, steps * sizeof **errand.replies[0]->times->steps, 0))
+    if (!gl_share_resize(&memory, steps * sizeof **operation.replies[0]->times->steps, 0))
         status = gl_fail(err, GL_RESOURCE_EXHAUSTED,
                          GL_BUSY ": it has no room in --queue-memory for %zu steps", steps);
     for (uint32_t rank = 0; rank < cluster->worker_count && status == GL_OK; rank++)
-        status = gl_rpc_write(call, &errand.replies[rank]->times->base, err);
-    gl_cluster_free_replies(cluster, errand.replies);
+        status = gl_rpc_write(call, &operation.replies[rank]->times->base, err);
+    gl_cluster_free_replies(cluster, operation.replies);
     gl_share_resize(&memory, 0, 0);
     gl_cluster_release(cluster);
     return status;
@@ -120,11 +120,12 @@ static gl_status get_step_times(gl_rpc_call *call, const gl_inference *service, 
 typedef struct {
     gl_rpc_call *call;
     gl_cluster_peaks peaks;
-} peaks_errand;
+} peaks_operation;
 
 static gl_status measure(gl_cluster *cluster, void *context, gl_error *err) {
-    peaks_errand *errand = context;
-    return gl_rpc_is_over(errand->call) ? GL_OK : gl_cluster_measure(cluster, &errand->peaks, err);
+    peaks_operation *operation = context;
+    return gl_rpc_is_over(operation->call) ? GL_OK
+                                           : gl_cluster_measure(cluster, &operation->peaks, err);
 }
 
 static gl_status measure_peaks(gl_rpc_call *call, const gl_inference *service, gl_error *err) {
@@ -133,9 +134,9 @@ static gl_status measure_peaks(gl_rpc_call *call, const gl_inference *service, g
     if (now.waiting + now.running > 0)
         return gl_fail(err, GL_FAILED_PRECONDITION,
                        "other requests are open, and would be held up");
-    peaks_errand errand = {.call = call};
-    GL_TRY(gl_engine_run_errand(service->engine, measure, &errand, err));
-    gl_cluster_peaks measured = errand.peaks;
+    peaks_operation operation = {.call = call};
+    GL_TRY(gl_engine_run_operation(service->engine, measure, &operation, err));
+    gl_cluster_peaks measured = operation.peaks;
     if (!(measured.bytes_per_second > 0))
         return gl_fail(err, GL_RESOURCE_EXHAUSTED, "a worker has no memory left to measure with");
     gl_peaks peaks = GRAMLINE__V1__PEAKS__INIT;

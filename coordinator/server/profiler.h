@@ -1,6 +1,6 @@
 /* profiler.h: the service gramline.v1.Profiler, which profiler.proto describes. */
-#ifndef GL_COORDINATOR_PROFILER_H
-#define GL_COORDINATOR_PROFILER_H
+#ifndef GL_COORDINATOR_SERVER_PROFILER_H
+#define GL_COORDINATOR_SERVER_PROFILER_H
 #include "coordinator/cluster/cluster.h"
 #include "coordinator/server/service.h"
 #include "proto/profiler.h"

@@ -90,7 +90,7 @@ static void write_scheduler(page *p, const gl_engine_status *now) {
     counter(p, "restarts_total", "Times that the workers were started again.", now->restarts);
 }
 
-static void write_counts(page *p, const gl_readings *readings) {
+static void write_counts(page *p, const gl_metric_values *readings) {
     counter(p, "prompt_tokens_total", "Tokens of the prompts that are done, cached or not.",
             readings->prompt_tokens);
     counter(p, "generation_tokens_total", "Tokens generated.", readings->generated_tokens);
@@ -192,8 +192,8 @@ static void write_workers(page *p, const gl_cluster *cluster) {
 static void write_engine(page *p, gl_engine *engine) {
     gl_engine_status status = gl_engine_get_status(engine);
     write_scheduler(p, &status);
-    gl_readings readings;
-    gl_engine_read_meter(engine, &readings);
+    gl_metric_values readings;
+    gl_engine_read_metrics(engine, &readings);
     write_counts(p, &readings);
     for (gl_measure measure = 0; measure < GL_MEASURE_COUNT; measure++)
         write_histogram(p, measure, &readings.histograms[measure]);

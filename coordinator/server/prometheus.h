@@ -1,6 +1,6 @@
 /* prometheus.h: an engine's figures in Prometheus's text format. */
-#ifndef GL_METRICS_PAGE_H
-#define GL_METRICS_PAGE_H
+#ifndef GL_COORDINATOR_SERVER_PROMETHEUS_H
+#define GL_COORDINATOR_SERVER_PROMETHEUS_H
 #include "coordinator/engine/engine.h"
 
 /* `engine` is NULL while the model loads. Any thread may call it. The caller frees the page. */

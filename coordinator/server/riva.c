@@ -76,7 +76,7 @@ static gl_status translate(const recognition_config *config, ProtobufCBinaryData
 }
 
 static void interrupt(void *generation) {
-    gl_generation_interrupt(generation);
+    gl_call_interrupt(generation);
 }
 
 /* Gives all the request's updates as one response, for gl_message_free. */
@@ -85,16 +85,16 @@ static gl_status transcribe(gl_rpc_call *call, const gl_inference *service, gl_a
     gl_api_batch batch = GRAMLINE__V1__GENERATE_REQUEST__INIT;
     batch.n_requests = 1;
     batch.requests = &request;
-    gl_generation *generation =
-        gl_generation_create(service->engine, &service->rules, &batch, gl_rpc_call_deadline(call));
+    gl_call *generation =
+        gl_call_create(service->engine, &service->rules, &batch, gl_rpc_call_deadline(call));
     gl_rpc_on_cancel(call, interrupt, generation);
     gl_text_buffer all = {0};
-    for (gl_text_buffer part; (part = gl_generation_read_packed(generation)).bytes;) {
+    for (gl_text_buffer part; (part = gl_call_read_packed(generation)).bytes;) {
         gl_text_append(&all, gl_text_of(&part));
         free(part.bytes);
     }
     gl_rpc_on_cancel(call, NULL, NULL);
-    gl_status status = gl_generation_finish(generation, err);
+    gl_status status = gl_call_finish(generation, err);
     if (status == GL_OK)
         *out = gramline__v1__generate_response__unpack(NULL, all.size, (const uint8_t *)all.bytes);
     free(all.bytes);

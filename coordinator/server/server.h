@@ -1,6 +1,6 @@
 /* server.h: the gRPC front of an engine: its services, and their health. */
-#ifndef GL_SERVER_H
-#define GL_SERVER_H
+#ifndef GL_COORDINATOR_SERVER_SERVER_H
+#define GL_COORDINATOR_SERVER_SERVER_H
 #include "coordinator/engine/engine.h"
 #include "proto/inference.h"
 #include "proto/rpc/server.h"

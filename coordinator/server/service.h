@@ -1,7 +1,7 @@
 /* service.h: a gRPC service. Adding one takes a .proto file in proto/, a file of handlers, and a
  * name in SERVICES in server.c. Reflection, health, authentication and limits then cover it. */
-#ifndef GL_SERVICE_H
-#define GL_SERVICE_H
+#ifndef GL_COORDINATOR_SERVER_SERVICE_H
+#define GL_COORDINATOR_SERVER_SERVICE_H
 #include "coordinator/api/request/check.h"
 #include "proto/rpc/server.h"
 

@@ -1,7 +1,7 @@
 /* chat_template.h: a checkpoint's chat template, which turns a conversation into the text of a
  * prompt. */
-#ifndef GL_CHAT_H
-#define GL_CHAT_H
+#ifndef GL_COORDINATOR_TEXT_CHAT_TEMPLATE_H
+#define GL_COORDINATOR_TEXT_CHAT_TEMPLATE_H
 #include <stdbool.h>
 
 #include "base/status.h"

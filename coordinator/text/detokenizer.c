@@ -17,7 +17,7 @@ typedef struct {
     size_t next_place;
 } stop_string;
 
-struct gl_text_stream {
+struct gl_detokenizer {
     const gl_tokenizer *tokenizer;
     stop_string *stops;
     size_t stop_count;
@@ -45,7 +45,7 @@ static void make_tables(stop_string *stop) {
 }
 
 /* Returns whether the string is now complete. */
-static bool feed(const gl_text_stream *stream, stop_string *stop, gl_text text) {
+static bool feed(const gl_detokenizer *stream, stop_string *stop, gl_text text) {
     if (!stop->fallback)
         make_tables(stop);
     for (size_t i = 0; i < text.size && stop->matched < stop->size; i++) {
@@ -60,16 +60,16 @@ static bool feed(const gl_text_stream *stream, stop_string *stop, gl_text text) 
 }
 
 /* How much of the end of the text the string has matched. */
-static size_t matched_text(const gl_text_stream *stream, const stop_string *stop) {
+static size_t matched_text(const gl_detokenizer *stream, const stop_string *stop) {
     if (stop->matched == 0)
         return 0;
     size_t start = stop->next_place + (stop->next_place < stop->matched ? stop->size : 0);
     return stream->total - stop->places[start - stop->matched];
 }
 
-gl_text_stream *gl_text_stream_create(const gl_tokenizer *tokenizer, char *const *stops,
+gl_detokenizer *gl_detokenizer_create(const gl_tokenizer *tokenizer, char *const *stops,
                                       size_t stop_count) {
-    gl_text_stream *stream = gl_alloc(1, sizeof *stream);
+    gl_detokenizer *stream = gl_alloc(1, sizeof *stream);
     stream->tokenizer = tokenizer;
     stream->stops = gl_alloc(stop_count, sizeof *stream->stops);
     for (size_t i = 0; i < stop_count; i++)
@@ -79,13 +79,13 @@ gl_text_stream *gl_text_stream_create(const gl_tokenizer *tokenizer, char *const
     return stream;
 }
 
-void gl_text_stream_configure(gl_text_stream *stream, bool keeps_special_tokens,
+void gl_detokenizer_configure(gl_detokenizer *stream, bool keeps_special_tokens,
                               uint32_t min_tokens) {
     stream->keeps_special_tokens = keeps_special_tokens;
     stream->unchecked = min_tokens;
 }
 
-void gl_text_stream_destroy(gl_text_stream *stream) {
+void gl_detokenizer_destroy(gl_detokenizer *stream) {
     if (!stream)
         return;
     for (size_t i = 0; i < stream->stop_count; i++) {
@@ -98,7 +98,7 @@ void gl_text_stream_destroy(gl_text_stream *stream) {
     free(stream);
 }
 
-static void drop_longest_match(gl_text_stream *stream) {
+static void drop_longest_match(gl_detokenizer *stream) {
     size_t longest = 0;
     for (stop_string *stop = stream->stops; stop < stream->stops + stream->stop_count; stop++)
         if (stop->matched == stop->size)
@@ -106,7 +106,7 @@ static void drop_longest_match(gl_text_stream *stream) {
     stream->held.size -= longest;
 }
 
-static void add_character(gl_text_stream *stream, gl_text character) {
+static void add_character(gl_detokenizer *stream, gl_text character) {
     stream->partial_size = 0;
     if (stream->stopped)
         return;
@@ -119,7 +119,7 @@ static void add_character(gl_text_stream *stream, gl_text character) {
 }
 
 /* Otherwise a short stop string, such as "end", would match where the reader sees nothing. */
-static void add_hidden_token(gl_text_stream *stream, gl_text token) {
+static void add_hidden_token(gl_detokenizer *stream, gl_text token) {
     if (stream->stopped)
         return;
     for (stop_string *stop = stream->stops; stop < stream->stops + stream->stop_count; stop++)
@@ -129,7 +129,7 @@ static void add_hidden_token(gl_text_stream *stream, gl_text token) {
         drop_longest_match(stream);
 }
 
-static void add_replacement(gl_text_stream *stream) {
+static void add_replacement(gl_detokenizer *stream) {
     add_character(stream, (gl_text){"\xEF\xBF\xBD", 3});
 }
 
@@ -143,14 +143,14 @@ static size_t character_size(uint8_t first) {
 }
 
 /* The second byte's range rules out overlong forms, surrogates and values past U+10FFFF. */
-static bool continues(const gl_text_stream *stream, uint8_t byte) {
+static bool continues(const gl_detokenizer *stream, uint8_t byte) {
     uint8_t first = stream->partial_size == 1 ? stream->partial[0] : 0;
     uint8_t low = first == 0xE0 ? 0xA0 : first == 0xF0 ? 0x90 : 0x80;
     uint8_t high = first == 0xED ? 0x9F : first == 0xF4 ? 0x8F : 0xBF;
     return byte >= low && byte <= high;
 }
 
-static void add_byte(gl_text_stream *stream, char byte) {
+static void add_byte(gl_detokenizer *stream, char byte) {
     if (stream->partial_size && !continues(stream, byte))
         add_replacement(stream);
     stream->partial[stream->partial_size++] = byte;
@@ -161,14 +161,14 @@ static void add_byte(gl_text_stream *stream, char byte) {
         add_character(stream, (gl_text){stream->partial, size});
 }
 
-static gl_text set_piece(gl_text_stream *stream, gl_text text) {
+static gl_text set_piece(gl_detokenizer *stream, gl_text text) {
     stream->piece.size = 0;
     gl_text_append(&stream->piece, text);
     return gl_text_of(&stream->piece);
 }
 
 /* Releases all but the last `kept` bytes. */
-static gl_text release(gl_text_stream *stream, size_t kept) {
+static gl_text release(gl_detokenizer *stream, size_t kept) {
     size_t size = stream->held.size - kept;
     if (size == 0)
         return (gl_text){"", 0};
@@ -185,7 +185,7 @@ static bool is_ascii(gl_text text) {
     return bits < 0x80;
 }
 
-gl_text gl_text_stream_push(gl_text_stream *stream, int32_t id) {
+gl_text gl_detokenizer_push(gl_detokenizer *stream, int32_t id) {
     gl_text token = stream->tokenizer ? gl_tokenizer_token(stream->tokenizer, id) : (gl_text){0};
     if (token.size == 0 && stream->tokenizer) {
         gl_text special = gl_tokenizer_special_token(stream->tokenizer, id);
@@ -205,11 +205,11 @@ gl_text gl_text_stream_push(gl_text_stream *stream, int32_t id) {
     return release(stream, kept);
 }
 
-bool gl_text_stream_stopped(const gl_text_stream *stream) {
+bool gl_detokenizer_stopped(const gl_detokenizer *stream) {
     return stream->stopped;
 }
 
-gl_text gl_text_stream_finish(gl_text_stream *stream) {
+gl_text gl_detokenizer_finish(gl_detokenizer *stream) {
     if (stream->partial_size)
         add_replacement(stream);
     return release(stream, 0);

@@ -1,6 +1,6 @@
 /* detokenizer.h: turns one request's generated tokens into text, a token at a time. */
-#ifndef GL_TEXT_STREAM_H
-#define GL_TEXT_STREAM_H
+#ifndef GL_COORDINATOR_TEXT_DETOKENIZER_H
+#define GL_COORDINATOR_TEXT_DETOKENIZER_H
 #include <stdbool.h>
 
 #include "coordinator/text/tokenizer/tokenizer.h"
@@ -10,24 +10,24 @@
  * A special token that adds no text is seen only by the stop strings that hold all of its text.
  * A piece is followed by a NUL, may contain one, and lasts until the next call on its stream.
  * Threads: one at a time for each stream. */
-typedef struct gl_text_stream gl_text_stream;
+typedef struct gl_detokenizer gl_detokenizer;
 
 /* Copies `stops`, which are UTF-8; an empty one never matches. The tokenizer must outlive the
  * stream. With a NULL tokenizer every piece is empty. */
-gl_text_stream *gl_text_stream_create(const gl_tokenizer *tokenizer, char *const *stops,
+gl_detokenizer *gl_detokenizer_create(const gl_tokenizer *tokenizer, char *const *stops,
                                       size_t stop_count);
 /* Before the first token: whether special tokens add their text, and how many tokens come before
  * the first that may complete a stop string. */
-void gl_text_stream_configure(gl_text_stream *stream, bool keeps_special_tokens,
+void gl_detokenizer_configure(gl_detokenizer *stream, bool keeps_special_tokens,
                               uint32_t min_tokens);
 /* Accepts NULL. */
-void gl_text_stream_destroy(gl_text_stream *stream);
+void gl_detokenizer_destroy(gl_detokenizer *stream);
 
 /* Adds a token, and returns the text that it releases, which may be empty. */
-gl_text gl_text_stream_push(gl_text_stream *stream, int32_t id);
+gl_text gl_detokenizer_push(gl_detokenizer *stream, int32_t id);
 /* Whether a stop string has matched. After that every piece is empty. */
-bool gl_text_stream_stopped(const gl_text_stream *stream);
+bool gl_detokenizer_stopped(const gl_detokenizer *stream);
 /* Releases what is still held. Call it when the request ends, for whatever reason. */
-gl_text gl_text_stream_finish(gl_text_stream *stream);
+gl_text gl_detokenizer_finish(gl_detokenizer *stream);
 
 #endif

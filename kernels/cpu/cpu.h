@@ -1,6 +1,6 @@
 /* cpu.h: what the CPU device shares with the kernels of each instruction set. */
-#ifndef GL_CPU_H
-#define GL_CPU_H
+#ifndef GL_KERNELS_CPU_CPU_H
+#define GL_KERNELS_CPU_CPU_H
 #include "base/memory.h"
 #include "base/pool.h"
 #include "kernels/device.h"

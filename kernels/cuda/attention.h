@@ -2,8 +2,8 @@
  *
  * Absorbed attention moves queries into the latent space and reads the cache as it is. Expanded
  * attention rebuilds each head's keys and values first, and then needs 30% of the arithmetic. */
-#ifndef GL_CUDA_ATTENTION_H
-#define GL_CUDA_ATTENTION_H
+#ifndef GL_KERNELS_CUDA_ATTENTION_H
+#define GL_KERNELS_CUDA_ATTENTION_H
 #include "kernels/cuda/context.h"
 
 #ifdef __cplusplus

@@ -1,6 +1,6 @@
 /* blas.h: cuBLAS, on the main stream. */
-#ifndef GL_CUDA_BLAS_H
-#define GL_CUDA_BLAS_H
+#ifndef GL_KERNELS_CUDA_BLAS_H
+#define GL_KERNELS_CUDA_BLAS_H
 #include "kernels/cuda/gemm.h"
 
 /* cuBLAS picks its order of summation by the row count, and cannot mix F32 with BF16 inputs. */

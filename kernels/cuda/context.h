@@ -1,7 +1,7 @@
 /* context.h: the state of one GPU, shared by the back end's host code and its kernels' launchers.
  */
-#ifndef GL_CUDA_CONTEXT_H
-#define GL_CUDA_CONTEXT_H
+#ifndef GL_KERNELS_CUDA_CONTEXT_H
+#define GL_KERNELS_CUDA_CONTEXT_H
 #include <cuda_runtime_api.h>
 #include <pthread.h>
 

@@ -1,8 +1,8 @@
 /* delta.h: the kernels behind `delta`. All run on MAIN.
  *
  * Heads of GL_DELTA_DIM keep their state as [value_dim, key_dim], and others as its transpose. */
-#ifndef GL_CUDA_DELTA_H
-#define GL_CUDA_DELTA_H
+#ifndef GL_KERNELS_CUDA_DELTA_H
+#define GL_KERNELS_CUDA_DELTA_H
 #include "kernels/cuda/context.h"
 
 #ifdef __cplusplus

@@ -142,7 +142,7 @@ gl_status gl_cuda_open(const gl_device_options *options, gl_device **out, gl_err
         .glu_convolve = gl_cuda_glu_convolve,
         .sinusoids = gl_cuda_sinusoids,
         .relative_attend = gl_cuda_relative_attend,
-        .halve = gl_cuda_halve,
+        .subsample_conv = gl_cuda_subsample_conv,
         .flatten = gl_cuda_flatten,
         .pick = gl_cuda_pick,
         .lstm = gl_cuda_lstm,

@@ -1,6 +1,6 @@
 /* gemm.h: one description of a product with weights, and the kernels that can compute it. */
-#ifndef GL_CUDA_GEMM_H
-#define GL_CUDA_GEMM_H
+#ifndef GL_KERNELS_CUDA_GEMM_H
+#define GL_KERNELS_CUDA_GEMM_H
 #include "kernels/cuda/context.h"
 
 #ifdef __cplusplus

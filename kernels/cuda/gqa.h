@@ -2,8 +2,8 @@
  *
  * A page of the cache is act [kv_heads, 2, GL_PAGE_TOKENS, head_dim]: keys, and then values. A page
  * of the indexer has f32 [head_dim] for each block: the sum so far, or the key as act. */
-#ifndef GL_CUDA_GQA_H
-#define GL_CUDA_GQA_H
+#ifndef GL_KERNELS_CUDA_GQA_H
+#define GL_KERNELS_CUDA_GQA_H
 #include "kernels/cuda/context.h"
 
 #ifdef __cplusplus

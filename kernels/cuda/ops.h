@@ -1,6 +1,6 @@
 /* ops.h: the CUDA back end's entries in gl_device, by the file that defines them. */
-#ifndef GL_CUDA_OPS_H
-#define GL_CUDA_OPS_H
+#ifndef GL_KERNELS_CUDA_OPS_H
+#define GL_KERNELS_CUDA_OPS_H
 #include "kernels/cuda/context.h"
 
 #ifdef __cplusplus
@@ -103,7 +103,7 @@ void gl_cuda_sinusoids(gl_device *, gl_stream, const gl_sinusoids_op *);
 void gl_cuda_relative_attend(gl_device *, gl_stream, const gl_relative_attend_op *);
 
 /* halve.cu */
-void gl_cuda_halve(gl_device *, gl_stream, const gl_halve_op *);
+void gl_cuda_subsample_conv(gl_device *, gl_stream, const gl_subsample_conv_op *);
 void gl_cuda_flatten(gl_device *, gl_stream, const gl_flatten_op *);
 
 /* transducer.cu */

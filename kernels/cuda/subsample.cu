@@ -6,7 +6,7 @@ namespace {
 
 constexpr unsigned most_threads = 256;
 
-struct halve_args : gl_halve_op {
+struct halve_args : gl_subsample_conv_op {
     gl_dtype act;
     uint32_t out_bins;
 };
@@ -92,8 +92,8 @@ __global__ void __launch_bounds__(most_threads) halve_features(halve_args op) {
             float sum = spread.apply([&](uint32_t a, uint32_t b) {
                 return patch[(2 * time + a) * stride + 2 * bin + b];
             });
-            bool inside =
-                2 * out_time - 1 + time < gl_halved(strip.in_times) && bin < gl_halved(op.bins);
+            bool inside = 2 * out_time - 1 + time < gl_subsampled_once(strip.in_times) &&
+                          bin < gl_subsampled_once(op.bins);
             return inside ? relu(sum) : 0.0F;
         });
     }
@@ -115,8 +115,8 @@ struct flatten_rows : gl_flatten_op {
 
 } // namespace
 
-void gl_cuda_halve(gl_device *device, gl_stream stream, const gl_halve_op *op) {
-    uint32_t longest = 0, out_bins = gl_halve_out_bins(op);
+void gl_cuda_subsample_conv(gl_device *device, gl_stream stream, const gl_subsample_conv_op *op) {
+    uint32_t longest = 0, out_bins = gl_subsample_out_bins(op);
     for (uint32_t i = 0; op->channels && i < op->strip_count; i++)
         longest = GL_MAX(longest, op->strips[i].count);
     bool spreads = op->spread.weights;

@@ -59,7 +59,7 @@ struct random_narrow_args {
 __global__ void randomize_narrow(random_narrow_args args) {
     await_inputs();
     for (size_t i = first_index(); i < args.count; i += index_step()) {
-        args.to[i] = gl_random_narrow(args.key, i, args.dtype);
+        args.to[i] = gl_random_quantized(args.key, i, args.dtype);
         if (i < args.scale_count)
             args.scales[i] = args.scale;
     }

@@ -109,7 +109,7 @@ void gl_reference_relative_attend(gl_device *device, gl_stream stream,
 
 /* One channel of one clip, at some depth of the convolutions. */
 typedef struct {
-    const gl_halve_op *op;
+    const gl_subsample_conv_op *op;
     const gl_strip *strip;
     gl_dtype act;
     size_t channel;
@@ -128,7 +128,7 @@ static double filter(const image *of, gl_filters filters, pixel_fn *pixel, int64
 }
 
 static double given_pixel(const image *of, int64_t time, int64_t bin) {
-    const gl_halve_op *op = of->op;
+    const gl_subsample_conv_op *op = of->op;
     if (time < 0 || time >= of->strip->in_times || bin < 0 || bin >= op->bins)
         return 0;
     size_t at = (of->strip->in_row + time) * op->bins + bin;
@@ -137,15 +137,16 @@ static double given_pixel(const image *of, int64_t time, int64_t bin) {
 }
 
 static double spread_pixel(const image *of, int64_t time, int64_t bin) {
-    if (time < 0 || time >= gl_halved(of->strip->in_times) || bin < 0 ||
-        bin >= gl_halved(of->op->bins))
+    if (time < 0 || time >= gl_subsampled_once(of->strip->in_times) || bin < 0 ||
+        bin >= gl_subsampled_once(of->op->bins))
         return 0;
     return gl_reference_relu(filter(of, of->op->spread, given_pixel, time, bin));
 }
 
-void gl_reference_halve(gl_device *device, gl_stream stream, const gl_halve_op *op) {
+void gl_reference_subsample_conv(gl_device *device, gl_stream stream,
+                                 const gl_subsample_conv_op *op) {
     pixel_fn *pixel = op->spread.weights ? spread_pixel : given_pixel;
-    uint32_t bins = gl_halve_out_bins(op);
+    uint32_t bins = gl_subsample_out_bins(op);
     for (const gl_strip *strip = op->strips; strip < op->strips + op->strip_count; strip++)
         for (int64_t t = 0; t < strip->count; t++)
             for (int64_t bin = 0; bin < bins; bin++)

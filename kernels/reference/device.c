@@ -101,7 +101,7 @@ static void randomize_matrix(gl_device *device, const gl_matrix *matrix, uint32_
         return;
     }
     for (size_t i = 0; i < count; i++)
-        values[i] = gl_random_narrow(key, i, matrix->dtype);
+        values[i] = gl_random_quantized(key, i, matrix->dtype);
     float *scales = gl_reference_scales(matrix, (size_t)group * matrix->rows);
     for (size_t i = 0; i < (size_t)matrix->rows * gl_scales_in_row(matrix->cols); i++)
         scales[i] = gl_random_scale(matrix->dtype, bound);
@@ -166,7 +166,7 @@ gl_status gl_reference_open(const gl_device_options *options, gl_device **out, g
         .glu_convolve = gl_reference_glu_convolve,
         .sinusoids = gl_reference_sinusoids,
         .relative_attend = gl_reference_relative_attend,
-        .halve = gl_reference_halve,
+        .subsample_conv = gl_reference_subsample_conv,
         .flatten = gl_reference_flatten,
         .pick = gl_reference_pick,
         .lstm = gl_reference_lstm,

@@ -1,7 +1,7 @@
 /* reference.h: the operations of ops.h as plain loops, against which the other back ends are
  * tested. Sums are f64 and matrices are row-major, group after group. */
-#ifndef GL_REFERENCE_H
-#define GL_REFERENCE_H
+#ifndef GL_KERNELS_REFERENCE_REFERENCE_H
+#define GL_KERNELS_REFERENCE_REFERENCE_H
 #include <math.h>
 
 #include "kernels/device.h"
@@ -31,7 +31,7 @@ void gl_reference_layer_norm(gl_device *, gl_stream, const gl_layer_norm_op *);
 void gl_reference_glu_convolve(gl_device *, gl_stream, const gl_glu_convolve_op *);
 void gl_reference_sinusoids(gl_device *, gl_stream, const gl_sinusoids_op *);
 void gl_reference_relative_attend(gl_device *, gl_stream, const gl_relative_attend_op *);
-void gl_reference_halve(gl_device *, gl_stream, const gl_halve_op *);
+void gl_reference_subsample_conv(gl_device *, gl_stream, const gl_subsample_conv_op *);
 void gl_reference_flatten(gl_device *, gl_stream, const gl_flatten_op *);
 void gl_reference_pick(gl_device *, gl_stream, const gl_pick_op *);
 void gl_reference_lstm(gl_device *, gl_stream, const gl_lstm_op *);

@@ -23,7 +23,7 @@
  * server, so even one line from a slow pipe has a weight that limits their number. */
 enum { BYTES_PER_WEIGHT = 4096, LEAST_WEIGHT = 32, FULL_WEIGHT = 1024, WEIGHT_AHEAD = 8192 };
 
-struct gl_batch {
+struct gl_batch_job {
     const char *input_path;
     gl_journal journal;
     gl_batch_target target;
@@ -40,11 +40,11 @@ struct gl_batch {
     bool all_read, abandoned;
 };
 
-gl_status gl_batch_open(gl_batch_files files, gl_batch **out, gl_error *err) {
-    gl_batch *batch = *out = gl_alloc(1, sizeof *batch);
-    *batch = (gl_batch){.input_path = files.input,
-                        .lock = PTHREAD_MUTEX_INITIALIZER,
-                        .changed = PTHREAD_COND_INITIALIZER};
+gl_status gl_batch_open(gl_batch_files files, gl_batch_job **out, gl_error *err) {
+    gl_batch_job *batch = *out = gl_alloc(1, sizeof *batch);
+    *batch = (gl_batch_job){.input_path = files.input,
+                            .lock = PTHREAD_MUTEX_INITIALIZER,
+                            .changed = PTHREAD_COND_INITIALIZER};
     if (gl_journal_open(files, &batch->journal, err) == GL_OK)
         return GL_OK;
     gl_batch_close(batch);
@@ -52,11 +52,11 @@ gl_status gl_batch_open(gl_batch_files files, gl_batch **out, gl_error *err) {
     return err->status;
 }
 
-gl_status gl_batch_check_model(gl_batch *batch, const gl_identity *identity, gl_error *err) {
+gl_status gl_batch_check_model(gl_batch_job *batch, const gl_identity *identity, gl_error *err) {
     return batch->journal.identity ? GL_OK : gl_journal_set_model(&batch->journal, identity, err);
 }
 
-void gl_batch_close(gl_batch *batch) {
+void gl_batch_close(gl_batch_job *batch) {
     if (!batch)
         return;
     gl_journal_close(&batch->journal, &batch->write_fault);
@@ -72,13 +72,13 @@ static size_t weigh(const gl_part *part) {
 }
 
 /* Adds what the line itself does not hold: a recording's bytes, and the adapter that it means. */
-static void complete_line(const gl_batch *batch, gl_batch_line *line) {
+static void complete_line(const gl_batch_job *batch, gl_batch_line *line) {
     gl_batch_choose_model(line, &batch->target);
     gl_batch_audio_load(line, batch->input_path);
 }
 
 /* Takes lines until the part is full or the input pauses. *more is whether others may follow. */
-static gl_part *read_part(gl_batch *batch, bool *more) {
+static gl_part *read_part(gl_batch_job *batch, bool *more) {
     gl_part *part = gl_alloc(1, sizeof *part);
     gl_input_event event = GL_INPUT_LINE;
     while (weigh(part) < FULL_WEIGHT) {
@@ -94,7 +94,7 @@ static gl_part *read_part(gl_batch *batch, bool *more) {
 }
 
 static void *start_parts(void *context) {
-    gl_batch *batch = context;
+    gl_batch_job *batch = context;
     for (bool more = true; more;) {
         gl_part *part = read_part(batch, &more);
         gl_part_start_call(part, &batch->target, UINT32_MAX, batch->open_requests);
@@ -115,7 +115,7 @@ static void *start_parts(void *context) {
 }
 
 /* Returns NULL after the last. */
-static gl_part *take_part(gl_batch *batch) {
+static gl_part *take_part(gl_batch_job *batch) {
     pthread_mutex_lock(&batch->lock);
     while (!batch->first && !batch->all_read)
         pthread_cond_wait(&batch->changed, &batch->lock);
@@ -129,7 +129,7 @@ static gl_part *take_part(gl_batch *batch) {
     return part;
 }
 
-static gl_status record(gl_batch *batch, gl_batch_line *line, gl_batch_result *results) {
+static gl_status record(gl_batch_job *batch, gl_batch_line *line, gl_batch_result *results) {
     gl_text_buffer text = {0};
     gl_progress_count_end(&batch->progress, gl_batch_print(line, results, &batch->target, &text));
     gl_status status =
@@ -141,7 +141,7 @@ static gl_status record(gl_batch *batch, gl_batch_line *line, gl_batch_result *r
 }
 
 /* Writes the results that the order of the input allows. Returns whether the output took them. */
-static bool write_ready(gl_batch *batch, gl_part *part) {
+static bool write_ready(gl_batch_job *batch, gl_part *part) {
     gl_batch_result *results;
     bool written = true;
     for (gl_batch_line *line; written && (line = gl_part_take(part, &results));) {
@@ -164,7 +164,7 @@ static bool write_ready(gl_batch *batch, gl_part *part) {
 
 /* A later part's call holds room on the server until its results are read, and that may be the
  * very room that this part waits for. */
-static void read_a_later_part(gl_batch *batch) {
+static void read_a_later_part(gl_batch_job *batch) {
     pthread_mutex_lock(&batch->lock);
     gl_part *later = batch->first;
     while (later && !later->stream)
@@ -178,7 +178,7 @@ static void read_a_later_part(gl_batch *batch) {
 }
 
 /* Unless the failed call can be made again, gives its requests an error. */
-static void handle_failure(gl_batch *batch, gl_part *part, gl_error *fault) {
+static void handle_failure(gl_batch_job *batch, gl_part *part, gl_error *fault) {
     uint32_t asked = (uint32_t)part->call.n_requests;
     bool goes_on = batch->target_fault.status == GL_OK;
     if (gl_rpc_was_busy(fault) && gl_retry_is_stuck(&batch->retry))
@@ -199,7 +199,7 @@ static void handle_failure(gl_batch *batch, gl_part *part, gl_error *fault) {
 }
 
 /* Only this thread sets `abandoned`, so it reads that without the lock. */
-static void write_part(gl_batch *batch, gl_part *part) {
+static void write_part(gl_batch_job *batch, gl_part *part) {
     for (;;) {
         uint32_t unanswered = part->unanswered;
         while (!batch->abandoned && write_ready(batch, part) &&
@@ -223,7 +223,7 @@ static bool log_fault(const gl_error *fault) {
 }
 
 /* Closes the output and says how the batch went. */
-static int conclude(gl_batch *batch) {
+static int conclude(gl_batch_job *batch) {
     gl_journal *journal = &batch->journal;
     gl_progress_hide(&batch->progress);
     bool cut_short = log_fault(&batch->target_fault);
@@ -241,14 +241,14 @@ static int conclude(gl_batch *batch) {
     return cut_short || batch->progress.failed ? GL_EXIT_FAILED : GL_EXIT_OK;
 }
 
-static bool start_thread(pthread_t *thread, void *(*run)(void *), gl_batch *batch) {
+static bool start_thread(pthread_t *thread, void *(*run)(void *), gl_batch_job *batch) {
     int fault = pthread_create(thread, NULL, run, batch);
     if (fault)
         gl_log("cannot start a thread: %s", strerror(fault));
     return !fault;
 }
 
-static int process(gl_batch *batch) {
+static int process(gl_batch_job *batch) {
     gl_error err;
     if (gl_batch_check_model(batch, &batch->target.identity, &err) != GL_OK)
         return gl_failed_to_start(&err);
@@ -268,13 +268,13 @@ static int process(gl_batch *batch) {
 
 /* A signal or a dead worker must end the batch even while it waits for its next line. */
 static void *end_input_with_engine(void *context) {
-    gl_batch *batch = context;
+    gl_batch_job *batch = context;
     gl_engine_wait(batch->target.engine);
     gl_journal_interrupt(&batch->journal);
     return NULL;
 }
 
-int gl_batch_run(gl_batch *batch, gl_engine *engine, const gl_api_request *defaults) {
+int gl_batch_run(gl_batch_job *batch, gl_engine *engine, const gl_api_request *defaults) {
     batch->target = gl_target_of_engine(engine, defaults);
     batch->retry = gl_retry_start(0);
     pthread_t watcher;
@@ -286,7 +286,7 @@ int gl_batch_run(gl_batch *batch, gl_engine *engine, const gl_api_request *defau
     return exit_status;
 }
 
-int gl_batch_submit(gl_batch *batch, gl_rpc_client *client, uint32_t reconnect_seconds) {
+int gl_batch_submit(gl_batch_job *batch, gl_rpc_client *client, uint32_t reconnect_seconds) {
     batch->retry = gl_retry_start(reconnect_seconds);
     gl_error err;
     if (gl_retry_connect(&batch->retry, client, &batch->target, &err) != GL_OK ||

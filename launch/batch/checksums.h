@@ -4,8 +4,8 @@
  * Format 2 is the line "gramline resume 2", a line with the parts of the model's identity, and a
  * gl_ledger_entry for each line of the output. Format 1 is the entries alone, without `recording`.
  * An entry counts only if its `result` matches, so a torn or stale one is harmless. */
-#ifndef GL_BATCH_LEDGER_H
-#define GL_BATCH_LEDGER_H
+#ifndef GL_LAUNCH_BATCH_CHECKSUMS_H
+#define GL_LAUNCH_BATCH_CHECKSUMS_H
 #include <jansson.h>
 #include <stdbool.h>
 #include <stdio.h>

@@ -1,7 +1,7 @@
 /* journal.h: a batch's two files. It gives the lines that are still to do, and records their
  * results so that a later run can go on from them. */
-#ifndef GL_BATCH_JOURNAL_H
-#define GL_BATCH_JOURNAL_H
+#ifndef GL_LAUNCH_BATCH_JOURNAL_H
+#define GL_LAUNCH_BATCH_JOURNAL_H
 #include <stdatomic.h>
 
 #include "launch/batch/batch.h"

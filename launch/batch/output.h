@@ -1,6 +1,6 @@
 /* output.h: where results go, with care for what is there already. */
-#ifndef GL_BATCH_OUTPUT_H
-#define GL_BATCH_OUTPUT_H
+#ifndef GL_LAUNCH_BATCH_OUTPUT_H
+#define GL_LAUNCH_BATCH_OUTPUT_H
 #include <stdbool.h>
 #include <sys/types.h>
 

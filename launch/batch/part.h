@@ -1,7 +1,7 @@
 /* part.h: a run of a batch's lines, on its way through the target. It takes one call if all goes
  * well. Any later call asks again, from their start, for the requests that have no result. */
-#ifndef GL_BATCH_PART_H
-#define GL_BATCH_PART_H
+#ifndef GL_LAUNCH_BATCH_PART_H
+#define GL_LAUNCH_BATCH_PART_H
 #include "coordinator/api/result.h"
 #include "launch/batch/line.h"
 #include "launch/batch/target.h"

@@ -1,6 +1,6 @@
 /* printer.h: a line of the output, in the format of its request. */
-#ifndef GL_BATCH_PRINTER_H
-#define GL_BATCH_PRINTER_H
+#ifndef GL_LAUNCH_BATCH_PRINTER_H
+#define GL_LAUNCH_BATCH_PRINTER_H
 #include "coordinator/api/result.h"
 #include "launch/batch/line.h"
 #include "launch/batch/target.h"

@@ -1,7 +1,7 @@
 /* resume.h: reads an earlier run's output beside its input, to find what is kept and what is run
  * again. Its memory does not grow with the batch. */
-#ifndef GL_BATCH_RESUME_H
-#define GL_BATCH_RESUME_H
+#ifndef GL_LAUNCH_BATCH_RESUME_H
+#define GL_LAUNCH_BATCH_RESUME_H
 #include <sys/types.h>
 
 #include "coordinator/cluster/identity.h"

@@ -1,6 +1,6 @@
 /* retry.h: whether, and when, to call again a server that is busy or lost. */
-#ifndef GL_BATCH_RETRY_H
-#define GL_BATCH_RETRY_H
+#ifndef GL_LAUNCH_BATCH_RETRY_H
+#define GL_LAUNCH_BATCH_RETRY_H
 #include "launch/batch/target.h"
 #include "launch/cli/progress.h"
 

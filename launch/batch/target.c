@@ -8,17 +8,17 @@
 #include "coordinator/api/call.h"
 
 static void *start_here(const gl_batch_target *target, const gl_api_batch *requests) {
-    gl_generation *generation = gl_generation_create(target->engine, &target->rules, requests, 0);
-    gl_generation_admit(generation);
+    gl_call *generation = gl_call_create(target->engine, &target->rules, requests, 0);
+    gl_call_admit(generation);
     return generation;
 }
 
 static gl_api_response *read_here(void *stream) {
-    return gl_generation_read(stream);
+    return gl_call_read(stream);
 }
 
 static gl_status finish_here(void *stream, gl_error *err) {
-    return gl_generation_finish(stream, err);
+    return gl_call_finish(stream, err);
 }
 
 gl_batch_target gl_target_of_engine(gl_engine *engine, const gl_api_request *defaults) {

@@ -1,6 +1,6 @@
 /* target.h: what runs a batch's requests: an engine in this process, or a server. */
-#ifndef GL_BATCH_TARGET_H
-#define GL_BATCH_TARGET_H
+#ifndef GL_LAUNCH_BATCH_TARGET_H
+#define GL_LAUNCH_BATCH_TARGET_H
 #include "coordinator/api/request/check.h"
 #include "proto/rpc/client.h"
 

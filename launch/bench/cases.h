@@ -1,6 +1,6 @@
 /* cases.h: the loads and layouts that the user's flags ask for. */
-#ifndef GL_BENCH_CASES_H
-#define GL_BENCH_CASES_H
+#ifndef GL_LAUNCH_BENCH_CASES_H
+#define GL_LAUNCH_BENCH_CASES_H
 #include "launch/bench/measure/target.h"
 #include "launch/cli/options.h"
 

@@ -1,6 +1,6 @@
 /* series.h: runs every case on one layout. */
-#ifndef GL_BENCH_SERIES_H
-#define GL_BENCH_SERIES_H
+#ifndef GL_LAUNCH_BENCH_SERIES_H
+#define GL_LAUNCH_BENCH_SERIES_H
 #include "launch/bench/measure/target.h"
 #include "launch/bench/report/report.h"
 

@@ -1,6 +1,6 @@
 /* session.h: finds or starts what a benchmark runs on, and runs its cases there. */
-#ifndef GL_BENCH_SESSION_H
-#define GL_BENCH_SESSION_H
+#ifndef GL_LAUNCH_BENCH_SESSION_H
+#define GL_LAUNCH_BENCH_SESSION_H
 #include "launch/bench/cases.h"
 #include "launch/bench/report/report.h"
 #include "launch/job/described_machine.h"

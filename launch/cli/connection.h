@@ -1,6 +1,6 @@
 /* connection.h: the flags by which a command reaches a server, and by which a server listens. */
-#ifndef GL_CONNECTION_H
-#define GL_CONNECTION_H
+#ifndef GL_LAUNCH_CLI_CONNECTION_H
+#define GL_LAUNCH_CLI_CONNECTION_H
 #include "coordinator/server/server.h"
 #include "launch/cli/options.h"
 #include "proto/rpc/client.h"

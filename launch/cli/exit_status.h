@@ -1,6 +1,6 @@
 /* exit_status.h: the subcommands, one to a file. argv[0] is the subcommand's name. */
-#ifndef GL_COMMANDS_H
-#define GL_COMMANDS_H
+#ifndef GL_LAUNCH_CLI_EXIT_STATUS_H
+#define GL_LAUNCH_CLI_EXIT_STATUS_H
 
 enum {
     GL_EXIT_OK = 0,

@@ -1,6 +1,6 @@
 /* help.h: what a command's table says, as --help, as the manual page and as shell completion. */
-#ifndef GL_HELP_H
-#define GL_HELP_H
+#ifndef GL_LAUNCH_CLI_HELP_H
+#define GL_LAUNCH_CLI_HELP_H
 #include <stdio.h>
 
 #include "launch/cli/options.h"

@@ -4,7 +4,7 @@
 
 #include "base/memory.h"
 
-_Static_assert(GL_COUNT(((gl_text_list *)0)->items) <= GL_MAX_ADAPTERS, "--lora may repeat");
+_Static_assert(GL_COUNT(((gl_text_list *)0)->items) <= GL_MAX_LORAS, "--lora may repeat");
 
 gl_status gl_open_flagged_model(const char *name, const gl_model_flags *flags, gl_model **out,
                                 gl_error *err) {
@@ -17,12 +17,12 @@ gl_status gl_open_flagged_model(const char *name, const gl_model_flags *flags, g
         if (!sign || sign == text || sign[1] == '\0')
             status = gl_fail(err, GL_INVALID_ARGUMENT, "--lora takes NAME=DIR, not '%s'", text);
         else
-            options.adapters[options.adapter_count++] =
-                (gl_adapter_place){gl_format("%.*s", (int)(sign - text), text), sign + 1};
+            options.loras[options.lora_count++] =
+                (gl_lora_place){gl_format("%.*s", (int)(sign - text), text), sign + 1};
     }
     if (status == GL_OK)
         status = gl_model_open(name, &options, out, err);
-    for (uint32_t i = 0; i < options.adapter_count; i++)
-        free((char *)options.adapters[i].name);
+    for (uint32_t i = 0; i < options.lora_count; i++)
+        free((char *)options.loras[i].name);
     return status;
 }

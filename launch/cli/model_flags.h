@@ -1,6 +1,6 @@
 /* model_flags.h: the flags that say which weights a model is to have. */
-#ifndef GL_MODEL_FLAGS_H
-#define GL_MODEL_FLAGS_H
+#ifndef GL_LAUNCH_CLI_MODEL_FLAGS_H
+#define GL_LAUNCH_CLI_MODEL_FLAGS_H
 #include "launch/cli/options.h"
 #include "model/model.h"
 

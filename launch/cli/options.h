@@ -1,6 +1,6 @@
 /* options.h: a command's arguments, parsed and explained from one table. */
-#ifndef GL_OPTIONS_H
-#define GL_OPTIONS_H
+#ifndef GL_LAUNCH_CLI_OPTIONS_H
+#define GL_LAUNCH_CLI_OPTIONS_H
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>

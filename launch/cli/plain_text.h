@@ -1,6 +1,6 @@
 /* plain_text.h: foreign text, made safe to show. */
-#ifndef GL_PLAIN_TEXT_H
-#define GL_PLAIN_TEXT_H
+#ifndef GL_LAUNCH_CLI_PLAIN_TEXT_H
+#define GL_LAUNCH_CLI_PLAIN_TEXT_H
 #include "base/text.h"
 
 /* Appends text with a space for each line break, and for all else that a terminal obeys.

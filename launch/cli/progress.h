@@ -1,6 +1,6 @@
 /* progress.h: a batch's counts, as a live line on a terminal and as a closing summary. */
-#ifndef GL_PROGRESS_H
-#define GL_PROGRESS_H
+#ifndef GL_LAUNCH_CLI_PROGRESS_H
+#define GL_LAUNCH_CLI_PROGRESS_H
 #include <stdbool.h>
 #include <stdint.h>
 

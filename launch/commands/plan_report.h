@@ -1,6 +1,6 @@
 /* plan_report.h: a layout, as `plan` prints it. */
-#ifndef GL_PLAN_REPORT_H
-#define GL_PLAN_REPORT_H
+#ifndef GL_LAUNCH_COMMANDS_PLAN_REPORT_H
+#define GL_LAUNCH_COMMANDS_PLAN_REPORT_H
 #include "coordinator/cluster/sizing.h"
 #include "launch/job/described_machine.h"
 

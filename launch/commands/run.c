@@ -6,7 +6,7 @@
 
 static int run(gl_launch *launch, void *context) {
     const gl_batch_files *files = context;
-    gl_batch *batch = NULL;
+    gl_batch_job *batch = NULL;
     gl_error err;
     bool started = gl_batch_open(*files, &batch, &err) == GL_OK &&
                    gl_launch_open(launch, &err) == GL_OK &&

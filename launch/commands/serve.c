@@ -8,15 +8,15 @@
 
 typedef struct {
     gl_server_options server;
-    gl_monitor_options monitor;
+    gl_http_options monitor;
 } serve_flags;
 
-static gl_status serve_until_stopped(gl_launch *launch, gl_server *server, gl_monitor *monitor,
+static gl_status serve_until_stopped(gl_launch *launch, gl_server *server, gl_http *monitor,
                                      gl_error *err) {
     gl_signals_direct_server(server);
     GL_TRY(gl_launch_start(launch, err));
     gl_engine *engine = gl_launch_engine(launch);
-    gl_monitor_watch(monitor, engine);
+    gl_http_watch(monitor, engine);
     gl_server_serve(server, engine, gl_launch_defaults(launch));
     gl_log("listening on %s", gl_server_address(server));
     gl_engine_wait(engine);
@@ -26,15 +26,15 @@ static gl_status serve_until_stopped(gl_launch *launch, gl_server *server, gl_mo
 static int serve(gl_launch *launch, void *context) {
     const serve_flags *flags = context;
     gl_server *server = NULL;
-    gl_monitor *monitor = NULL;
+    gl_http *monitor = NULL;
     gl_error err;
     int status = GL_EXIT_OK;
     if (gl_server_start(&flags->server, &server, &err) != GL_OK ||
-        gl_monitor_start(flags->monitor, server, &monitor, &err) != GL_OK ||
+        gl_http_start(flags->monitor, server, &monitor, &err) != GL_OK ||
         serve_until_stopped(launch, server, monitor, &err) != GL_OK)
         status = gl_failed_to_start(&err);
     gl_signals_direct_server(NULL);
-    gl_monitor_stop(monitor);
+    gl_http_stop(monitor);
     gl_server_stop(server);
     return status;
 }

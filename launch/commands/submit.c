@@ -17,7 +17,7 @@
 #include "launch/job/job.h"
 
 static int submit_batch(gl_rpc_client *client, gl_batch_files files, uint32_t reconnect_seconds) {
-    gl_batch *batch;
+    gl_batch_job *batch;
     gl_error err;
     if (gl_batch_open(files, &batch, &err) != GL_OK)
         return gl_failed_to_start(&err);

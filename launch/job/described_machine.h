@@ -1,6 +1,6 @@
 /* described_machine.h: machines that the user describes, for planning without them. */
-#ifndef GL_PLAN_MACHINE_H
-#define GL_PLAN_MACHINE_H
+#ifndef GL_LAUNCH_JOB_DESCRIBED_MACHINE_H
+#define GL_LAUNCH_JOB_DESCRIBED_MACHINE_H
 #include "parallel/planner/hardware.h"
 #include "parallel/planner/layout.h"
 

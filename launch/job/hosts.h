@@ -1,6 +1,6 @@
 /* hosts.h: an Open MPI hostfile, and the part of it that is still there. */
-#ifndef GL_HOSTS_H
-#define GL_HOSTS_H
+#ifndef GL_LAUNCH_JOB_HOSTS_H
+#define GL_LAUNCH_JOB_HOSTS_H
 #include <stdbool.h>
 #include <stdint.h>
 

@@ -24,7 +24,7 @@ struct gl_launch {
     gl_tokenizer *tokenizer;
     gl_api_request defaults;
     gl_baseline baseline;
-    gl_crew *crew;
+    gl_supervisor *supervisor;
     gl_cluster *cluster;
     gl_engine *engine;
 };
@@ -135,7 +135,7 @@ gl_status gl_launch_start(gl_launch *launch, gl_error *err) {
     const gl_cluster_flags *flags = &launch->flags;
     if (!launch->model)
         GL_TRY(gl_launch_open(launch, err));
-    launch->crew = gl_crew_create(&(gl_crew_orders){
+    launch->supervisor = gl_supervisor_create(&(gl_supervisor_options){
         .model = launch->model,
         .baseline = &launch->baseline,
         .options = gl_deploy_options_of(flags),
@@ -146,7 +146,7 @@ gl_status gl_launch_start(gl_launch *launch, gl_error *err) {
         .max_restarts = launch->max_restarts,
         .step_seconds = flags->step_seconds ? flags->step_seconds : GL_DEFAULT_STEP_SECONDS,
     });
-    return gl_crew_start(launch->crew, &launch->cluster, err);
+    return gl_supervisor_start(launch->supervisor, &launch->cluster, err);
 }
 
 gl_cluster *gl_launch_cluster(const gl_launch *launch) {
@@ -160,7 +160,7 @@ const gl_api_request *gl_launch_defaults(const gl_launch *launch) {
 gl_engine *gl_launch_engine(gl_launch *launch) {
     launch->engine =
         gl_engine_start(launch->cluster, launch->tokenizer, !launch->flags.no_prefix_cache);
-    gl_crew_supervise(launch->crew, launch->engine);
+    gl_supervisor_watch(launch->supervisor, launch->engine);
     gl_signals_direct(launch->engine, launch->grace_seconds);
     return launch->engine;
 }
@@ -171,8 +171,8 @@ static int end_launch(gl_launch *launch, int status) {
     if (launch->engine)
         gl_engine_stop(launch->engine);
     fflush(stdout);
-    if (launch->crew)
-        status = gl_crew_end(launch->crew, status);
+    if (launch->supervisor)
+        status = gl_supervisor_end(launch->supervisor, status);
     else if (launch->job)
         gl_job_abort(launch->job, status);
     gl_engine_destroy(launch->engine);

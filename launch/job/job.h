@@ -1,6 +1,6 @@
 /* job.h: the life of a cluster, as serve, run and bench share it. */
-#ifndef GL_STARTUP_H
-#define GL_STARTUP_H
+#ifndef GL_LAUNCH_JOB_JOB_H
+#define GL_LAUNCH_JOB_JOB_H
 #include "coordinator/cluster/deploy.h"
 #include "launch/cli/model_flags.h"
 #include "launch/job/worker_process.h"

@@ -1,7 +1,7 @@
 /* session_folder.h: the TMPDIR of one mpirun. mpirun cannot clean up after itself when it is
  * killed, so it gets a folder that its coordinator removes whole. */
-#ifndef GL_SESSION_FOLDER_H
-#define GL_SESSION_FOLDER_H
+#ifndef GL_LAUNCH_JOB_SESSION_FOLDER_H
+#define GL_LAUNCH_JOB_SESSION_FOLDER_H
 #include "base/status.h"
 
 /* Zeroed, it is none. */

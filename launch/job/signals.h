@@ -1,7 +1,7 @@
 /* signals.h: turns signals into an orderly end. SIGINT stops the engine, and SIGTERM and SIGUSR1
  * drain it. SIGHUP has a server reload its credentials, and drains any other command. */
-#ifndef GL_SIGNALS_H
-#define GL_SIGNALS_H
+#ifndef GL_LAUNCH_JOB_SIGNALS_H
+#define GL_LAUNCH_JOB_SIGNALS_H
 #include "coordinator/server/server.h"
 
 /* If the process is still there some seconds after the engine should have ended, it just exits. */

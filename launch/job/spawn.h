@@ -1,7 +1,7 @@
 /* spawn.h: the coordinator's child process: mpirun, or a single worker. Any thread may start one,
  * and it ends with this process. */
-#ifndef GL_SPAWN_H
-#define GL_SPAWN_H
+#ifndef GL_LAUNCH_JOB_SPAWN_H
+#define GL_LAUNCH_JOB_SPAWN_H
 #include <sys/types.h>
 
 #include "launch/job/hosts.h"

@@ -24,8 +24,8 @@ static const double FIRST_PAUSE_SECONDS = 0.5, LONGEST_PAUSE_SECONDS = 16;
 /* What a host gets for logging in and starting a program, beyond the heartbeat timeout. */
 static const double LOGIN_SECONDS = 4;
 
-struct gl_crew {
-    gl_crew_orders orders;
+struct gl_supervisor {
+    gl_supervisor_options orders;
     gl_hosts hosts;
     gl_engine *engine; /* NULL during the first start */
     pthread_t thread;
@@ -38,66 +38,67 @@ struct gl_crew {
     double ready_since;
     uint64_t restarts;
     uint32_t recent_restarts;
-    uint64_t tokens_at_pardon;
+    uint64_t tokens_at_refund;
 };
 
-gl_crew *gl_crew_create(const gl_crew_orders *orders) {
-    gl_crew *crew = gl_alloc(1, sizeof *crew);
-    crew->orders = *orders;
+gl_supervisor *gl_supervisor_create(const gl_supervisor_options *orders) {
+    gl_supervisor *supervisor = gl_alloc(1, sizeof *supervisor);
+    supervisor->orders = *orders;
     if (orders->job)
-        crew->orders.max_restarts = 0;
-    return crew;
+        supervisor->orders.max_restarts = 0;
+    return supervisor;
 }
 
 /* A drain lets a restart go on, for the sake of the open requests. */
-static gl_status check_wanted(const gl_crew *crew, gl_error *err) {
-    if (crew->engine ? gl_engine_get_phase(crew->engine) == GL_ENGINE_ENDED : gl_signals_caught())
+static gl_status check_wanted(const gl_supervisor *supervisor, gl_error *err) {
+    if (supervisor->engine ? gl_engine_get_phase(supervisor->engine) == GL_ENGINE_ENDED
+                           : gl_signals_caught())
         return gl_fail(err, GL_CANCELLED, "interrupted");
     return GL_OK;
 }
 
 /* No heartbeat tells of a frozen mpirun, which workers need until MPI has started, nor of a lone
  * worker that froze before it joined. */
-static gl_status check_child_is_awake(gl_crew *crew, gl_error *err) {
-    gl_cluster *cluster = crew->cluster;
-    if (crew->planned || !gl_child_is_frozen(&crew->child))
-        crew->seen_awake = cluster->clock;
-    if (cluster->clock - crew->seen_awake < cluster->patience.heartbeat_seconds)
+static gl_status check_child_is_awake(gl_supervisor *supervisor, gl_error *err) {
+    gl_cluster *cluster = supervisor->cluster;
+    if (supervisor->planned || !gl_child_is_frozen(&supervisor->child))
+        supervisor->seen_awake = cluster->clock;
+    if (cluster->clock - supervisor->seen_awake < cluster->timeouts.heartbeat_seconds)
         return GL_OK;
     cluster->lost = true;
     return gl_fail(err, GL_UNAVAILABLE, "%s has been frozen for %u s (--heartbeat-timeout)",
-                   crew->child.is_mpirun ? "mpirun" : "the worker",
-                   cluster->patience.heartbeat_seconds);
+                   supervisor->child.is_mpirun ? "mpirun" : "the worker",
+                   cluster->timeouts.heartbeat_seconds);
 }
 
 static gl_status check_start(void *context, gl_error *err) {
-    gl_crew *crew = context;
-    GL_TRY(check_wanted(crew, err));
-    GL_TRY(check_child_is_awake(crew, err));
+    gl_supervisor *supervisor = context;
+    GL_TRY(check_wanted(supervisor, err));
+    GL_TRY(check_child_is_awake(supervisor, err));
     /* Once they have all joined, a closed link says better which worker ended. */
     bool joined = true;
-    for (uint32_t rank = 0; rank < crew->cluster->worker_count; rank++)
-        joined &= crew->cluster->links[rank] != NULL;
-    return joined ? GL_OK : gl_child_wait(&crew->child, 0, err);
+    for (uint32_t rank = 0; rank < supervisor->cluster->worker_count; rank++)
+        joined &= supervisor->cluster->links[rank] != NULL;
+    return joined ? GL_OK : gl_child_wait(&supervisor->child, 0, err);
 }
 
 /* ---- One start. */
 
 /* Asks all at once, even those that were gone before. */
-static gl_status find_hosts(gl_crew *crew, gl_error *err) {
-    gl_hosts *hosts = &crew->hosts;
+static gl_status find_hosts(gl_supervisor *supervisor, gl_error *err) {
+    gl_hosts *hosts = &supervisor->hosts;
     gl_child *probes = gl_alloc(hosts->count, sizeof *probes);
     gl_status status = GL_OK;
     for (uint32_t i = 0; i < hosts->count && status == GL_OK; i++)
         if (!hosts->items[i].local && !hosts->items[i].excluded)
             status = gl_child_start_probe(&probes[i], hosts->items[i], err);
-    double until = gl_seconds() + gl_heartbeat_seconds(&crew->orders.device) + LOGIN_SECONDS;
+    double until = gl_seconds() + gl_heartbeat_seconds(&supervisor->orders.device) + LOGIN_SECONDS;
     for (uint32_t i = 0; i < hosts->count; i++) {
         gl_error cause = {.message = "it does not answer"};
         do
             gl_child_wait(&probes[i], 0.05, &cause);
         while (probes[i].pid && gl_seconds() < until && status == GL_OK &&
-               (status = check_wanted(crew, err)) == GL_OK);
+               (status = check_wanted(supervisor, err)) == GL_OK);
         hosts->items[i].gone = probes[i].pid || cause.status != GL_OK;
         if (hosts->items[i].gone && status == GL_OK)
             gl_log("leaving out host %s: %s", hosts->items[i].name, cause.message);
@@ -107,20 +108,21 @@ static gl_status find_hosts(gl_crew *crew, gl_error *err) {
     return status;
 }
 
-static gl_status summon(gl_crew *crew, uint32_t workers, gl_error *err) {
-    const gl_crew_orders *orders = &crew->orders;
+static gl_status launch_workers(gl_supervisor *supervisor, uint32_t workers, gl_error *err) {
+    const gl_supervisor_options *orders = &supervisor->orders;
     bool other_hosts =
-        orders->job ? gl_job_spans_hosts(orders->job) : gl_hosts_reach_out(&crew->hosts);
+        orders->job ? gl_job_spans_hosts(orders->job) : gl_hosts_reach_out(&supervisor->hosts);
     gl_rendezvous *place;
     gl_ticket ticket;
     GL_TRY(gl_rendezvous_open(other_hosts, &place, &ticket, err));
-    gl_cluster *cluster = crew->cluster = gl_cluster_create(workers, (gl_watch){check_start, crew});
-    cluster->patience = (gl_patience){gl_heartbeat_seconds(&orders->device), orders->step_seconds};
+    gl_cluster *cluster = supervisor->cluster =
+        gl_cluster_create(workers, (gl_watch){check_start, supervisor});
+    cluster->timeouts = (gl_timeouts){gl_heartbeat_seconds(&orders->device), orders->step_seconds};
     cluster->replaceable = orders->max_restarts > 0;
-    cluster->restarts = crew->restarts;
+    cluster->restarts = supervisor->restarts;
     cluster->baseline = orders->baseline;
     gl_status status = orders->job ? gl_job_broadcast(orders->job, &ticket, sizeof ticket, err)
-                                   : gl_child_start(&crew->child, workers, &crew->hosts,
+                                   : gl_child_start(&supervisor->child, workers, &supervisor->hosts,
                                                     &orders->device, &ticket, err);
     if (status == GL_OK)
         status = gl_cluster_gather(cluster, place, err);
@@ -128,13 +130,13 @@ static gl_status summon(gl_crew *crew, uint32_t workers, gl_error *err) {
     return status;
 }
 
-static gl_status start_once(gl_crew *crew, gl_error *err) {
-    gl_crew_orders *orders = &crew->orders;
+static gl_status start_once(gl_supervisor *supervisor, gl_error *err) {
+    gl_supervisor_options *orders = &supervisor->orders;
     gl_deploy_options options = orders->options;
     uint32_t workers = orders->workers;
-    if (crew->restarts > 0 && crew->hosts.count > 0) {
-        GL_TRY(find_hosts(crew, err));
-        workers = gl_hosts_room(&crew->hosts, workers);
+    if (supervisor->restarts > 0 && supervisor->hosts.count > 0) {
+        GL_TRY(find_hosts(supervisor, err));
+        workers = gl_hosts_room(&supervisor->hosts, workers);
     }
     if (workers == 0)
         return gl_fail(err, GL_UNAVAILABLE, "no host is left");
@@ -143,117 +145,120 @@ static gl_status start_once(gl_crew *crew, gl_error *err) {
         options.stages = options.split_count = 0;
         GL_TRY(gl_check_options(orders->model, workers, &options, err));
     }
-    GL_TRY(summon(crew, workers, err));
-    GL_TRY(gl_deploy_plan(crew->cluster, orders->model, &options, err));
-    crew->planned = true;
+    GL_TRY(launch_workers(supervisor, workers, err));
+    GL_TRY(gl_deploy_plan(supervisor->cluster, orders->model, &options, err));
+    supervisor->planned = true;
     /* Workers that later find no GPU must not quietly take the CPU. */
-    orders->device.device = crew->cluster->sizing.gpus ? GL_DEVICE_CUDA : GL_DEVICE_CPU;
-    GL_TRY(gl_deploy_load(crew->cluster, err));
-    crew->deployed = true;
-    crew->ready_since = gl_seconds();
+    orders->device.device = supervisor->cluster->sizing.gpus ? GL_DEVICE_CUDA : GL_DEVICE_CPU;
+    GL_TRY(gl_deploy_load(supervisor->cluster, err));
+    supervisor->deployed = true;
+    supervisor->ready_since = gl_seconds();
     return GL_OK;
 }
 
 /* Returns whether the child has ended badly by itself. */
-static bool hear_last_word(gl_crew *crew, double seconds) {
+static bool hear_last_word(gl_supervisor *supervisor, double seconds) {
     gl_error err;
-    if (gl_child_wait(&crew->child, seconds, &err) == GL_OK)
+    if (gl_child_wait(&supervisor->child, seconds, &err) == GL_OK)
         return false;
     gl_log("%s", err.message);
     return true;
 }
 
 /* Their memory is free once this returns, on this host at least. */
-static void dismiss(gl_crew *crew) {
-    gl_cluster *cluster = crew->cluster;
-    gl_child_kill(&crew->child);
+static void stop_workers(gl_supervisor *supervisor) {
+    gl_cluster *cluster = supervisor->cluster;
+    gl_child_kill(&supervisor->child);
     if (cluster)
         gl_cluster_hang_up(cluster);
     gl_job_sweep(cluster ? cluster->mpi_job : 0);
     gl_cluster_release(cluster);
-    crew->cluster = NULL;
-    crew->planned = crew->deployed = false;
-    crew->seen_awake = 0;
+    supervisor->cluster = NULL;
+    supervisor->planned = supervisor->deployed = false;
+    supervisor->seen_awake = 0;
 }
 
 /* ---- Restarts. */
 
 /* Dismisses the workers, and fails with `cause` if no restart is left. */
-static gl_status count_restart(gl_crew *crew, gl_error *cause) {
-    hear_last_word(crew, LAST_WORD_SECONDS);
-    dismiss(crew);
-    uint32_t most = crew->orders.max_restarts;
-    if (crew->recent_restarts >= most)
+static gl_status count_restart(gl_supervisor *supervisor, gl_error *cause) {
+    hear_last_word(supervisor, LAST_WORD_SECONDS);
+    stop_workers(supervisor);
+    uint32_t most = supervisor->orders.max_restarts;
+    if (supervisor->recent_restarts >= most)
         return gl_fail_within(cause, "giving up after %u restart%s (--max-restarts)", most,
                               most == 1 ? "" : "s");
-    crew->restarts++;
-    gl_log("restarting the workers (%u of at most %u)", ++crew->recent_restarts, most);
+    supervisor->restarts++;
+    gl_log("restarting the workers (%u of at most %u)", ++supervisor->recent_restarts, most);
     return GL_OK;
 }
 
 /* A first start is tried again only after a death, since any other failure is likely to be a
  * mistake. A later one may be waiting for a host or a GPU, but a damaged checkpoint stays so. */
-static gl_status start_until_ready(gl_crew *crew, gl_error *err) {
-    for (double pause = FIRST_PAUSE_SECONDS; start_once(crew, err) != GL_OK;) {
-        bool died = crew->child.signal != 0 || (crew->cluster && crew->cluster->lost);
-        GL_TRY(check_wanted(crew, err));
-        if (crew->orders.max_restarts == 0 ||
-            !(died || (crew->engine && err->status != GL_DATA_LOSS)))
+static gl_status start_until_ready(gl_supervisor *supervisor, gl_error *err) {
+    for (double pause = FIRST_PAUSE_SECONDS; start_once(supervisor, err) != GL_OK;) {
+        bool died =
+            supervisor->child.signal != 0 || (supervisor->cluster && supervisor->cluster->lost);
+        GL_TRY(check_wanted(supervisor, err));
+        if (supervisor->orders.max_restarts == 0 ||
+            !(died || (supervisor->engine && err->status != GL_DATA_LOSS)))
             return err->status;
         gl_log("%s", err->message);
-        GL_TRY(count_restart(crew, err));
+        GL_TRY(count_restart(supervisor, err));
         if (died)
             continue;
         for (double until = gl_seconds() + pause; gl_seconds() < until; gl_sleep(0.02))
-            GL_TRY(check_wanted(crew, err));
+            GL_TRY(check_wanted(supervisor, err));
         pause = fmin(2 * pause, LONGEST_PAUSE_SECONDS);
     }
     return GL_OK;
 }
 
-gl_status gl_crew_start(gl_crew *crew, gl_cluster **out, gl_error *err) {
-    if (crew->orders.hostfile)
-        GL_TRY(gl_hosts_read(crew->orders.hostfile, &crew->hosts, err));
+gl_status gl_supervisor_start(gl_supervisor *supervisor, gl_cluster **out, gl_error *err) {
+    if (supervisor->orders.hostfile)
+        GL_TRY(gl_hosts_read(supervisor->orders.hostfile, &supervisor->hosts, err));
     gl_signals_catch();
-    GL_TRY(start_until_ready(crew, err));
-    *out = gl_cluster_hold(crew->cluster);
+    GL_TRY(start_until_ready(supervisor, err));
+    *out = gl_cluster_hold(supervisor->cluster);
     return GL_OK;
 }
 
 /* A bad request must not use up the restarts. But workers that die whatever they run would have
  * every request blamed in turn, so a pardon needs some tokens since the last. */
-static void pardon_restarts(gl_crew *crew, const gl_engine_failure *failure) {
-    if (gl_seconds() - crew->ready_since >= CALM_SECONDS)
-        crew->recent_restarts = 0;
-    if (failure->request_blamed && failure->completion_tokens > crew->tokens_at_pardon) {
-        crew->recent_restarts -= GL_MIN(crew->recent_restarts, (uint32_t)GL_FATAL_FAILURES);
-        crew->tokens_at_pardon = failure->completion_tokens;
+static void refund_restarts(gl_supervisor *supervisor, const gl_engine_failure *failure) {
+    if (gl_seconds() - supervisor->ready_since >= CALM_SECONDS)
+        supervisor->recent_restarts = 0;
+    if (failure->request_blamed && failure->completion_tokens > supervisor->tokens_at_refund) {
+        supervisor->recent_restarts -=
+            GL_MIN(supervisor->recent_restarts, (uint32_t)GL_FATAL_FAILURES);
+        supervisor->tokens_at_refund = failure->completion_tokens;
     }
 }
 
 static void *supervise(void *context) {
-    gl_crew *crew = context;
-    for (gl_engine_failure failure; gl_engine_await_failure(crew->engine, &failure);) {
+    gl_supervisor *supervisor = context;
+    for (gl_engine_failure failure; gl_engine_await_failure(supervisor->engine, &failure);) {
         double began = gl_seconds();
         gl_error *err = &failure.cause;
         if (failure.request_blamed)
             gl_log("a request keeps killing the workers, and has been failed");
-        pardon_restarts(crew, &failure);
-        if (count_restart(crew, err) == GL_OK && start_until_ready(crew, err) == GL_OK) {
-            gl_engine_resume(crew->engine, crew->cluster);
+        refund_restarts(supervisor, &failure);
+        if (count_restart(supervisor, err) == GL_OK &&
+            start_until_ready(supervisor, err) == GL_OK) {
+            gl_engine_resume(supervisor->engine, supervisor->cluster);
             gl_log("recovered in %.1f s", gl_seconds() - began);
-        } else if (gl_engine_get_phase(crew->engine) != GL_ENGINE_ENDED) {
+        } else if (gl_engine_get_phase(supervisor->engine) != GL_ENGINE_ENDED) {
             gl_log("%s", err->message);
-            gl_engine_give_up(crew->engine, err);
+            gl_engine_give_up(supervisor->engine, err);
         }
     }
     return NULL;
 }
 
-void gl_crew_supervise(gl_crew *crew, gl_engine *engine) {
-    crew->engine = engine;
-    crew->supervising = pthread_create(&crew->thread, NULL, supervise, crew) == 0;
-    if (crew->supervising)
+void gl_supervisor_watch(gl_supervisor *supervisor, gl_engine *engine) {
+    supervisor->engine = engine;
+    supervisor->supervising = pthread_create(&supervisor->thread, NULL, supervise, supervisor) == 0;
+    if (supervisor->supervising)
         return;
     gl_error err;
     gl_fail(&err, GL_RESOURCE_EXHAUSTED, "the system has no thread left to watch the workers");
@@ -261,25 +266,25 @@ void gl_crew_supervise(gl_crew *crew, gl_engine *engine) {
     gl_engine_give_up(engine, &err);
 }
 
-int gl_crew_end(gl_crew *crew, int status) {
-    if (crew->supervising)
-        pthread_join(crew->thread, NULL);
+int gl_supervisor_end(gl_supervisor *supervisor, int status) {
+    if (supervisor->supervising)
+        pthread_join(supervisor->thread, NULL);
     double seconds = gl_signals_caught() ? SIGNALLED_STOP_SECONDS : STOP_SECONDS;
-    bool failed = crew->engine && gl_engine_has_failed(crew->engine);
-    bool stopped = crew->deployed && gl_cluster_stop(crew->cluster, seconds);
+    bool failed = supervisor->engine && gl_engine_has_failed(supervisor->engine);
+    bool stopped = supervisor->deployed && gl_cluster_stop(supervisor->cluster, seconds);
     if (failed && status == GL_EXIT_OK)
         status = GL_EXIT_FAILED;
-    if (crew->orders.job && !stopped)
-        gl_job_abort(crew->orders.job, status);
-    gl_job_finish(crew->orders.job);
+    if (supervisor->orders.job && !stopped)
+        gl_job_abort(supervisor->orders.job, status);
+    gl_job_finish(supervisor->orders.job);
 
     /* A worker that is killed once its work is done has lost nothing. */
-    if (stopped && hear_last_word(crew, seconds) && crew->child.signal != SIGKILL)
+    if (stopped && hear_last_word(supervisor, seconds) && supervisor->child.signal != SIGKILL)
         status = status == GL_EXIT_OK ? GL_EXIT_FAILED : status;
-    if (!stopped && crew->cluster && crew->cluster->lost)
-        hear_last_word(crew, LAST_WORD_SECONDS);
-    dismiss(crew);
-    gl_hosts_free(&crew->hosts);
-    free(crew);
+    if (!stopped && supervisor->cluster && supervisor->cluster->lost)
+        hear_last_word(supervisor, LAST_WORD_SECONDS);
+    stop_workers(supervisor);
+    gl_hosts_free(&supervisor->hosts);
+    free(supervisor);
     return status;
 }

@@ -1,13 +1,13 @@
 /* supervisor.h: the coordinator's workers, from their start to their end, and their replacement
  * after a failure. Threads: it has one, which restarts them for an engine. */
-#ifndef GL_CREW_H
-#define GL_CREW_H
+#ifndef GL_LAUNCH_JOB_SUPERVISOR_H
+#define GL_LAUNCH_JOB_SUPERVISOR_H
 #include "coordinator/cluster/deploy.h"
 #include "launch/job/worker_process.h"
 
 enum { GL_DEFAULT_RESTARTS = 10 };
 
-/* What it points at must outlive the crew. */
+/* What it points at must outlive the supervisor. */
 typedef struct {
     const gl_model *model;
     gl_baseline *baseline;
@@ -17,17 +17,17 @@ typedef struct {
     const char *hostfile; /* may be NULL */
     gl_job *job;          /* if the workers are its other ranks; they are then never replaced */
     uint32_t max_restarts, step_seconds;
-} gl_crew_orders;
+} gl_supervisor_options;
 
-typedef struct gl_crew gl_crew;
+typedef struct gl_supervisor gl_supervisor;
 
-gl_crew *gl_crew_create(const gl_crew_orders *orders);
+gl_supervisor *gl_supervisor_create(const gl_supervisor_options *orders);
 /* Starts the workers and loads the model. The caller releases the cluster. */
-gl_status gl_crew_start(gl_crew *crew, gl_cluster **out, gl_error *err);
+gl_status gl_supervisor_start(gl_supervisor *supervisor, gl_cluster **out, gl_error *err);
 /* Answers the failures of an engine on that cluster, until it ends. */
-void gl_crew_supervise(gl_crew *crew, gl_engine *engine);
+void gl_supervisor_watch(gl_supervisor *supervisor, gl_engine *engine);
 /* Call it once any engine has stopped, and before that is destroyed. Ends the workers and the job,
- * frees the crew, and returns the exit status, given the command's. */
-int gl_crew_end(gl_crew *crew, int status);
+ * frees the supervisor, and returns the exit status, given the command's. */
+int gl_supervisor_end(gl_supervisor *supervisor, int status);
 
 #endif

@@ -1,6 +1,6 @@
 /* worker_process.h: a process as a worker. */
-#ifndef GL_LAUNCH_WORKER_H
-#define GL_LAUNCH_WORKER_H
+#ifndef GL_LAUNCH_JOB_WORKER_PROCESS_H
+#define GL_LAUNCH_JOB_WORKER_PROCESS_H
 #include "parallel/control/control.h"
 #include "parallel/transport/mpi_job.h"
 

@@ -1,6 +1,6 @@
 /* runner.h: takes recordings through an engine or a server, many at once, and writes in order. */
-#ifndef GL_TRANSCRIBE_RUNNER_H
-#define GL_TRANSCRIBE_RUNNER_H
+#ifndef GL_LAUNCH_TRANSCRIBE_RUNNER_H
+#define GL_LAUNCH_TRANSCRIBE_RUNNER_H
 #include "launch/batch/target.h"
 #include "launch/transcribe/writer.h"
 

@@ -1,6 +1,6 @@
 /* writer.h: the forms of a transcript, and where each recording's goes. */
-#ifndef GL_TRANSCRIBE_WRITER_H
-#define GL_TRANSCRIBE_WRITER_H
+#ifndef GL_LAUNCH_TRANSCRIBE_WRITER_H
+#define GL_LAUNCH_TRANSCRIBE_WRITER_H
 #include "coordinator/api/result.h"
 #include "launch/batch/output.h"
 #include "launch/cli/options.h"

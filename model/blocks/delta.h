@@ -1,6 +1,6 @@
 /* delta.h: gated DeltaNet, a short convolution followed by a recurrent state for each head. */
-#ifndef GL_DELTA_H
-#define GL_DELTA_H
+#ifndef GL_MODEL_BLOCKS_DELTA_H
+#define GL_MODEL_BLOCKS_DELTA_H
 #include "model/blocks/linear.h"
 
 typedef struct {

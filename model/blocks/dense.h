@@ -1,6 +1,6 @@
 /* dense.h: norms, and the gated feed-forward network. They run on the main stream. */
-#ifndef GL_DENSE_H
-#define GL_DENSE_H
+#ifndef GL_MODEL_BLOCKS_DENSE_H
+#define GL_MODEL_BLOCKS_DENSE_H
 #include "model/blocks/linear.h"
 
 /* Random weights shrink what a block adds to the residual stream by this, so that a token's own

@@ -1,6 +1,6 @@
 /* gqa.h: grouped-query attention, with optional head norms, output gate and indexer. */
-#ifndef GL_GQA_H
-#define GL_GQA_H
+#ifndef GL_MODEL_BLOCKS_GQA_H
+#define GL_MODEL_BLOCKS_GQA_H
 #include "model/blocks/dense.h"
 #include "model/blocks/rope.h"
 

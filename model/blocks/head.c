@@ -8,11 +8,11 @@ bool gl_head_stays_tied(gl_checkpoint *checkpoint, const char *embedding, bool t
     return tied && !gl_checkpoint_find(checkpoint, "lm_head.weight");
 }
 
-gl_words gl_load_words(gl_loader *loader, gl_tensor tensor) {
-    return (gl_words){gl_load_rows(loader, tensor), loader->weight_dtype, tensor.cols};
+gl_embedding gl_load_embedding(gl_loader *loader, gl_tensor tensor) {
+    return (gl_embedding){gl_load_rows(loader, tensor), loader->weight_dtype, tensor.cols};
 }
 
-void gl_run_words(const gl_words *words, const gl_pass *pass, float scale, float *out) {
+void gl_run_embedding(const gl_embedding *words, const gl_pass *pass, float scale, float *out) {
     pass->device->gather(pass->device, GL_STREAM_MAIN,
                          &(gl_gather_op){.out = out,
                                          .table = words->rows,

@@ -1,21 +1,21 @@
 /* head.h: the embedding of words, and the logits of the rows that need them. */
-#ifndef GL_HEAD_H
-#define GL_HEAD_H
+#ifndef GL_MODEL_BLOCKS_HEAD_H
+#define GL_MODEL_BLOCKS_HEAD_H
 #include "model/blocks/dense.h"
 
 typedef struct {
     const void *rows;
     gl_dtype dtype;
     uint32_t width;
-} gl_words;
+} gl_embedding;
 
 /* Follows transformers where the config ties the head to the module `embedding`: a checkpoint may
  * store either one for both, and if it stores both then each is used. */
 bool gl_head_stays_tied(gl_checkpoint *checkpoint, const char *embedding, bool tied);
 
-gl_words gl_load_words(gl_loader *loader, gl_tensor tensor);
+gl_embedding gl_load_embedding(gl_loader *loader, gl_tensor tensor);
 /* out, f32 [rows, width], = scale * the embedding of each of the pass's tokens. */
-void gl_run_words(const gl_words *words, const gl_pass *pass, float scale, float *out);
+void gl_run_embedding(const gl_embedding *words, const gl_pass *pass, float scale, float *out);
 
 typedef struct {
     gl_matrix matrix;

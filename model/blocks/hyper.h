@@ -1,7 +1,7 @@
 /* hyper.h: hyper-connections. The residual is several copies wide. A block reads a gated mean of
  * the copies, and each copy takes its own share of the block's result. */
-#ifndef GL_HYPER_H
-#define GL_HYPER_H
+#ifndef GL_MODEL_BLOCKS_HYPER_H
+#define GL_MODEL_BLOCKS_HYPER_H
 #include "model/blocks/linear.h"
 
 typedef struct {

@@ -9,11 +9,11 @@
  * are loaded. The whole is a multiple of the second, which suits the kernels. */
 enum { ADAPTER_ALIGNMENT = 8, RANK_ALIGNMENT = 32 };
 
-static uint32_t rank_of(const gl_adapters *adapters, uint32_t index, const gl_tensor *parts,
+static uint32_t rank_of(const gl_lora_set *loras, uint32_t index, const gl_tensor *parts,
                         size_t count) {
     uint32_t rank = 0;
     for (size_t i = 0; i < count; i++) {
-        const gl_lora *lora = gl_find_lora(adapters, index, &parts[i]);
+        const gl_lora *lora = gl_find_lora(loras, index, &parts[i]);
         rank += lora ? lora->rank : 0;
     }
     return GL_ROUND_UP(rank, ADAPTER_ALIGNMENT);
@@ -29,7 +29,7 @@ static void read_adapter(gl_loader *loader, const gl_linear *linear, host_loras 
                          uint32_t index, size_t first, const gl_tensor *parts, size_t count) {
     size_t rows = linear->up.rows;
     for (size_t i = 0, row = 0; i < count && gl_loader_ok(loader); row += parts[i++].rows) {
-        const gl_lora *lora = gl_find_lora(loader->source.adapters, index, &parts[i]);
+        const gl_lora *lora = gl_find_lora(loader->source.loras, index, &parts[i]);
         if (!lora)
             continue;
         float *up = gl_alloc(parts[i].rows * lora->rank, sizeof *up);
@@ -44,15 +44,15 @@ static void read_adapter(gl_loader *loader, const gl_linear *linear, host_loras 
 }
 
 static void fill_loras(gl_loader *loader, gl_linear *linear, const gl_tensor *parts, size_t count) {
-    const gl_adapters *adapters = loader->source.adapters;
+    const gl_lora_set *loras = loader->source.loras;
     size_t rank = linear->down.rows, rows = linear->up.rows, cols = parts->cols;
     host_loras host = {gl_alloc(rank * cols, sizeof(float)), gl_alloc(rank * rows, sizeof(float)),
                        gl_alloc(rank, sizeof(int32_t))};
     for (size_t k = 0; k < rank; k++)
         host.owners[k] = -1;
-    for (uint32_t i = 0, first = 0; i < gl_adapter_count(adapters); i++) {
+    for (uint32_t i = 0, first = 0; i < gl_lora_count(loras); i++) {
         read_adapter(loader, linear, host, i, first, parts, count);
-        first += rank_of(adapters, i, parts, count);
+        first += rank_of(loras, i, parts, count);
     }
     gl_write_group(loader, &linear->down, 0, host.down, cols, 1);
     gl_write_group(loader, &linear->up, 0, host.up_transposed, 1, rows);
@@ -93,8 +93,8 @@ gl_linear gl_load_linear(gl_loader *loader, const gl_tensor *parts, size_t count
         marked[i].adapting = GL_ADAPTED_BESIDE;
     }
     uint32_t rank = 0;
-    for (uint32_t i = 0; i < gl_adapter_count(loader->source.adapters); i++)
-        rank += rank_of(loader->source.adapters, i, parts, count);
+    for (uint32_t i = 0; i < gl_lora_count(loader->source.loras); i++)
+        rank += rank_of(loader->source.loras, i, parts, count);
     if (rank > GL_MAX_WIDTH && gl_loader_ok(loader))
         gl_fail(&loader->error, GL_RESOURCE_EXHAUSTED,
                 "the adapters' ranks for %s add up to over %d", parts->name, GL_MAX_WIDTH);
@@ -126,7 +126,7 @@ static void add_loras(const gl_linear *linear, const gl_pass *pass, const void *
     pass->device->activate(pass->device, GL_STREAM_MAIN,
                            &(gl_activate_op){.out = work->owned,
                                              .in = work->reduced,
-                                             .row_owners = pass->adapters,
+                                             .row_owners = pass->loras,
                                              .column_owners = linear->owners,
                                              .rows = pass->batch.rows,
                                              .width = linear->down.rows,
@@ -138,7 +138,7 @@ static void add_loras(const gl_linear *linear, const gl_pass *pass, const void *
 
 void gl_run_linear(const gl_linear *linear, const gl_pass *pass, const void *in,
                    gl_epilogue epilogue, void *out) {
-    bool adapted = linear->owners && pass->adapters;
+    bool adapted = linear->owners && pass->loras;
     bool rounds_later = epilogue == GL_STORE_ACT && (adapted || linear->gate_apart);
     void *sums = rounds_later ? linear->work.sums : out;
     multiply(&linear->matrix, linear->bias, pass, in, rounds_later ? GL_STORE_F32 : epilogue, sums);

@@ -41,8 +41,8 @@ static void load_up(gl_mla *mla, gl_loader *loader, const gl_mla_config *config,
     gl_load_split(loader, tensor, NULL, shape->heads, shape->nope_dim, key_scale, &mla->up[0].keys,
                   &mla->up[0].values);
     double flops = loader->flops; /* a row meets only one copy */
-    for (uint32_t i = 0; i < gl_adapter_count(loader->source.adapters); i++) {
-        const gl_lora *lora = gl_find_lora(loader->source.adapters, i, &tensor);
+    for (uint32_t i = 0; i < gl_lora_count(loader->source.loras); i++) {
+        const gl_lora *lora = gl_find_lora(loader->source.loras, i, &tensor);
         gl_mla_up *up = &mla->up[1 + i];
         if (lora)
             gl_load_split(loader, tensor, lora, shape->heads, shape->nope_dim, key_scale, &up->keys,
@@ -79,7 +79,7 @@ gl_mla gl_load_mla(gl_loader *loader, const char *name, const gl_mla_config *con
 }
 
 static const gl_mla_up *up_of_row(const gl_mla *mla, const gl_pass *pass, uint32_t row) {
-    const gl_mla_up *up = &mla->up[pass->host_adapters[row]];
+    const gl_mla_up *up = &mla->up[pass->host_loras[row]];
     return up->keys.groups > 0 ? up : mla->up;
 }
 
@@ -145,7 +145,7 @@ void gl_run_mla(const gl_mla *mla, const gl_mla_work *work, const gl_pass *pass,
                                .scale = work->score_scale,
                                .cache = cache,
                                .batch = pass->batch};
-    if (mla->merged && pass->adapters)
+    if (mla->merged && pass->loras)
         attend_by_adapter(mla, pass, &attend);
     else
         device->mla_attend(device, GL_STREAM_MAIN, &attend);

@@ -1,6 +1,6 @@
 /* mla.h: multi-head latent attention. */
-#ifndef GL_MLA_H
-#define GL_MLA_H
+#ifndef GL_MODEL_BLOCKS_MLA_H
+#define GL_MODEL_BLOCKS_MLA_H
 #include "model/blocks/linear.h"
 #include "model/blocks/rope.h"
 
@@ -29,7 +29,7 @@ typedef struct {
     gl_linear to_latents, to_queries, output;
     /* Attention absorbs kv_b_proj, so no LoRA can run beside it. An adapter that targets it has a
      * merged copy, at the number that a pass gives it. The others' have no groups. */
-    gl_mla_up up[1 + GL_MAX_ADAPTERS];
+    gl_mla_up up[1 + GL_MAX_LORAS];
     bool merged; /* whether any has */
     const float *q_norm, *kv_norm;
 } gl_mla;

@@ -3,8 +3,8 @@
  * Every lane gets all lanes' rows, runs the experts that it holds, and returns one partial sum a
  * row. It all happens on the experts' stream, in three calls, so that the caller can queue other
  * work while each exchange is in flight. A shared expert is such work, on the main stream. */
-#ifndef GL_MOE_H
-#define GL_MOE_H
+#ifndef GL_MODEL_BLOCKS_MOE_H
+#define GL_MODEL_BLOCKS_MOE_H
 #include "model/blocks/dense.h"
 
 typedef struct {

@@ -1,7 +1,7 @@
 /* recurrent.h: runs the operations that carry state, and takes the snapshots that fall inside a
  * span, so that the prefix cache costs a prompt no extra step. */
-#ifndef GL_RECURRENT_H
-#define GL_RECURRENT_H
+#ifndef GL_MODEL_BLOCKS_RECURRENT_H
+#define GL_MODEL_BLOCKS_RECURRENT_H
 #include "model/family.h"
 
 /* The state that starts `offset` floats into each slot of the pass. */

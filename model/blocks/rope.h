@@ -1,6 +1,6 @@
 /* rope.h: rotary position frequencies, plain or stretched for a longer context. */
-#ifndef GL_ROPE_H
-#define GL_ROPE_H
+#ifndef GL_MODEL_BLOCKS_ROPE_H
+#define GL_MODEL_BLOCKS_ROPE_H
 #include "base/json.h"
 
 enum { GL_MAX_ROPE_DIM = 1024 };

@@ -1,6 +1,6 @@
 /* costs.h: what a model holds, reads and computes, in bytes and arithmetic. No device is needed. */
-#ifndef GL_COSTS_H
-#define GL_COSTS_H
+#ifndef GL_MODEL_COST_COSTS_H
+#define GL_MODEL_COST_COSTS_H
 #include "kernels/key_mask.h"
 #include "model/model.h"
 

@@ -307,7 +307,7 @@ void gl_convert_stored(gl_stored_type type, const void *raw, size_t count, gl_dt
         return;
     }
     if (type == GL_STORED_F32) {
-        gl_narrow_to_bf16(raw, count, out);
+        gl_round_to_bf16(raw, count, out);
         return;
     }
     for (size_t i = 0; i < count; i++) {

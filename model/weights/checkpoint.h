@@ -1,6 +1,6 @@
 /* checkpoint.h: the safetensors files of a Hugging Face checkpoint. */
-#ifndef GL_CHECKPOINT_H
-#define GL_CHECKPOINT_H
+#ifndef GL_MODEL_WEIGHTS_CHECKPOINT_H
+#define GL_MODEL_WEIGHTS_CHECKPOINT_H
 #include "base/dtype.h"
 #include "base/status.h"
 #include "model/weights/files.h"

@@ -1,6 +1,6 @@
 /* files.h: which files of a folder hold the weights, as transformers chooses them. */
-#ifndef GL_WEIGHT_FILES_H
-#define GL_WEIGHT_FILES_H
+#ifndef GL_MODEL_WEIGHTS_FILES_H
+#define GL_MODEL_WEIGHTS_FILES_H
 #include "base/json.h"
 
 #define GL_CHECKPOINT_INDEX "model.safetensors.index.json"

@@ -3,8 +3,8 @@
  * A family states its tensors once, as calls to a loader. Without a device the same calls only
  * list and count, which gives the checkpoint's check, `synth` and the planner's costs.
  * The first failure is kept in `error`, and later calls do nothing. */
-#ifndef GL_LOADER_H
-#define GL_LOADER_H
+#ifndef GL_MODEL_WEIGHTS_LOADER_H
+#define GL_MODEL_WEIGHTS_LOADER_H
 #include "base/pool.h"
 #include "kernels/device.h"
 #include "model/weights/source.h"

@@ -1,6 +1,6 @@
 /* loader_internal.h: what the loader's two files share. */
-#ifndef GL_LOADER_PARTS_H
-#define GL_LOADER_PARTS_H
+#ifndef GL_MODEL_WEIGHTS_LOADER_INTERNAL_H
+#define GL_MODEL_WEIGHTS_LOADER_INTERNAL_H
 #include "model/weights/loader.h"
 
 enum {

@@ -1,6 +1,6 @@
 /* locate.h: finds a model or an adapter on this host. */
-#ifndef GL_LOCATE_H
-#define GL_LOCATE_H
+#ifndef GL_MODEL_WEIGHTS_LOCATE_H
+#define GL_MODEL_WEIGHTS_LOCATE_H
 #include "base/status.h"
 
 /* Gives the absolute path of `name`, which is a path or else "org/name" in the local Hugging Face

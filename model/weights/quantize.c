@@ -82,7 +82,7 @@ GL_WIDEST_VECTORS static void narrow_block(const float *restrict values, float f
     encode_fp8(values, factor, out);
 }
 
-void gl_narrow_to_fp8(const float *values, size_t count, float scale, uint8_t *out) {
+void gl_quantize_to_fp8(const float *values, size_t count, float scale, uint8_t *out) {
     size_t whole = count / BLOCK * BLOCK;
     for (size_t i = 0; i < whole; i += BLOCK)
         narrow_block(values + i, 1 / scale, out + i);
@@ -106,8 +106,8 @@ GL_WIDEST_VECTORS void gl_widen_bf16(const void *restrict values, size_t count,
         out[i] = gl_bf16_to_f32(narrow[i]);
 }
 
-GL_WIDEST_VECTORS void gl_narrow_to_bf16(const void *restrict values, size_t count,
-                                         gl_bf16 *restrict out) {
+GL_WIDEST_VECTORS void gl_round_to_bf16(const void *restrict values, size_t count,
+                                        gl_bf16 *restrict out) {
     const unaligned_float *wide = values;
     size_t whole = count / BLOCK * BLOCK;
     for (size_t i = 0; i < whole; i++)

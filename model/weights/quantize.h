@@ -1,6 +1,6 @@
 /* quantize.h: weights into and out of 8 bits. */
-#ifndef GL_QUANTIZE_H
-#define GL_QUANTIZE_H
+#ifndef GL_MODEL_WEIGHTS_QUANTIZE_H
+#define GL_MODEL_WEIGHTS_QUANTIZE_H
 #include <stdbool.h>
 
 #include "base/dtype.h"
@@ -12,9 +12,9 @@
 bool gl_quantize_row(const float *values, size_t count, gl_dtype dtype, uint8_t *out,
                      float *scales);
 /* values / scale to the nearest FP8, ties to even. What is too large becomes the largest. */
-void gl_narrow_to_fp8(const float *values, size_t count, float scale, uint8_t *out);
+void gl_quantize_to_fp8(const float *values, size_t count, float scale, uint8_t *out);
 /* BF16 to F32, and back. `values` may have any alignment. */
 void gl_widen_bf16(const void *values, size_t count, float *out);
-void gl_narrow_to_bf16(const void *values, size_t count, gl_bf16 *out);
+void gl_round_to_bf16(const void *values, size_t count, gl_bf16 *out);
 
 #endif

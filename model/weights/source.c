@@ -42,7 +42,7 @@ gl_status gl_source_configure(gl_source *source, const json_t *config, gl_error 
     return GL_OK;
 }
 
-static bool release_would_narrow(const gl_source *source, const gl_tensor *tensor) {
+static bool release_would_quantize(const gl_source *source, const gl_tensor *tensor) {
     if (tensor->vector || tensor->filter || tensor->f32 || tensor->wide)
         return false;
     for (const char *const *pattern = source->fp8.tensors; pattern && *pattern; pattern++)
@@ -70,13 +70,13 @@ bool gl_is_fp8(const gl_checkpoint *checkpoint, const gl_tensor *tensor) {
 bool gl_stored_in_fp8(const gl_source *source, const gl_tensor *tensor) {
     if (source->checkpoint)
         return gl_is_fp8(source->checkpoint, tensor);
-    return source->fp8_release && release_would_narrow(source, tensor) &&
+    return source->fp8_release && release_would_quantize(source, tensor) &&
            !is_ignored(source, tensor->name);
 }
 
 bool gl_held_in_fp8(const gl_source *source, const gl_tensor *tensor) {
     return gl_stored_in_fp8(source, tensor) ||
-           (source->quantize == GL_QUANTIZE_FP8 && release_would_narrow(source, tensor));
+           (source->quantize == GL_QUANTIZE_FP8 && release_would_quantize(source, tensor));
 }
 
 gl_tensor gl_scale_tensor(const gl_tensor *matrix) {

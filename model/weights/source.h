@@ -1,6 +1,6 @@
 /* source.h: where a model's weights come from, and which of them have 8 bits. */
-#ifndef GL_SOURCE_H
-#define GL_SOURCE_H
+#ifndef GL_MODEL_WEIGHTS_SOURCE_H
+#define GL_MODEL_WEIGHTS_SOURCE_H
 #include "base/json.h"
 #include "model/lora.h"
 
@@ -13,7 +13,7 @@ typedef struct {
 /* It borrows all that it points at from the model. */
 typedef struct {
     const gl_checkpoint *checkpoint; /* checked already; NULL makes random weights */
-    const gl_adapters *adapters;     /* may be NULL */
+    const gl_lora_set *loras;        /* may be NULL */
     gl_quantize quantize;
     gl_fp8_format fp8;
     bool fp8_release;      /* config.json says so */

@@ -100,7 +100,7 @@ GL_WIDEST_VECTORS static void fill_block(uint64_t key, uint64_t first, float bou
         out[i] = gl_f32_to_bf16((float)block.bits[i] * (bound / 32768.0F));
 }
 
-/* gl_random_narrow for BLOCK elements of FP8, from a multiple of 8 on. */
+/* gl_random_quantized for BLOCK elements of FP8, from a multiple of 8 on. */
 GL_WIDEST_VECTORS static void fill_fp8_block(uint64_t key, uint64_t first, uint8_t *out) {
     uint64_t draws[BLOCK / 8];
     for (uint64_t i = 0; i < BLOCK / 8; i++)
@@ -114,7 +114,7 @@ static void fill_narrow(uint64_t key, uint64_t first, size_t count, gl_dtype dty
             fill_fp8_block(key, first + i, out + i);
             i += BLOCK;
         } else {
-            out[i] = gl_random_narrow(key, first + i, dtype);
+            out[i] = gl_random_quantized(key, first + i, dtype);
             i++;
         }
     }

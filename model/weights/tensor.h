@@ -1,6 +1,6 @@
 /* tensor.h: a tensor that a model expects, and its values under --random-weights. */
-#ifndef GL_TENSOR_H
-#define GL_TENSOR_H
+#ifndef GL_MODEL_WEIGHTS_TENSOR_H
+#define GL_MODEL_WEIGHTS_TENSOR_H
 #include <stdbool.h>
 
 #include "base/dtype.h"

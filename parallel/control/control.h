@@ -1,8 +1,8 @@
 /* control.h: the link between the coordinator and one worker: the messages of control.proto over
  * TCP, each after its length.
  * Threads: any may send or wait for the close; one receives. */
-#ifndef GL_CONTROL_H
-#define GL_CONTROL_H
+#ifndef GL_PARALLEL_CONTROL_CONTROL_H
+#define GL_PARALLEL_CONTROL_CONTROL_H
 #include <poll.h>
 #include <stdbool.h>
 #include <sys/uio.h>

@@ -1,7 +1,7 @@
 /* rendezvous.h: how control links are opened. The coordinator listens and writes a ticket; a
  * worker that holds it connects with gl_control_connect. */
-#ifndef GL_RENDEZVOUS_H
-#define GL_RENDEZVOUS_H
+#ifndef GL_PARALLEL_CONTROL_RENDEZVOUS_H
+#define GL_PARALLEL_CONTROL_RENDEZVOUS_H
 #include "parallel/control/control.h"
 
 typedef struct gl_rendezvous gl_rendezvous;

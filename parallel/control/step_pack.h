@@ -1,7 +1,7 @@
 /* step_pack.h: a Step as bytes. A worker gets its own lane in full, and of the others only the
  * tokens, from which it counts rows and finds table rows. */
-#ifndef GL_STEP_PACK_H
-#define GL_STEP_PACK_H
+#ifndef GL_PARALLEL_CONTROL_STEP_PACK_H
+#define GL_PARALLEL_CONTROL_STEP_PACK_H
 #include <sys/uio.h>
 
 #include "proto/control.pb-c.h"

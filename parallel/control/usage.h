@@ -1,7 +1,7 @@
 /* usage.h: a worker's totals since it started, which each of its heartbeats carries.
  * Threads: one writes, and any may read. */
-#ifndef GL_USAGE_H
-#define GL_USAGE_H
+#ifndef GL_PARALLEL_CONTROL_USAGE_H
+#define GL_PARALLEL_CONTROL_USAGE_H
 #include <stdatomic.h>
 
 typedef enum {

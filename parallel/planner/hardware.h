@@ -1,7 +1,7 @@
 /* hardware.h: real GPUs by name, for planning and simulating without them.
  * Rates are the makers' peaks, not measurements. */
-#ifndef GL_HARDWARE_H
-#define GL_HARDWARE_H
+#ifndef GL_PARALLEL_PLANNER_HARDWARE_H
+#define GL_PARALLEL_PLANNER_HARDWARE_H
 #include <stdint.h>
 
 #include "base/status.h"

@@ -1,6 +1,6 @@
 /* internal.h: what the planner's files share. */
-#ifndef GL_LAYOUT_PARTS_H
-#define GL_LAYOUT_PARTS_H
+#ifndef GL_PARALLEL_PLANNER_INTERNAL_H
+#define GL_PARALLEL_PLANNER_INTERNAL_H
 #include "parallel/planner/layout.h"
 
 /* Where part `index` of `parts` begins. The first parts are the larger. */

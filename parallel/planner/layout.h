@@ -1,6 +1,6 @@
 /* layout.h: the planner, which decides what each worker holds. A pure function of its numbers. */
-#ifndef GL_LAYOUT_H
-#define GL_LAYOUT_H
+#ifndef GL_PARALLEL_PLANNER_LAYOUT_H
+#define GL_PARALLEL_PLANNER_LAYOUT_H
 #include <stdbool.h>
 #include <stdint.h>
 

@@ -5,8 +5,8 @@
  * wait is for an earlier step, an earlier stage, or the same exchange. On a GPU any call may wait
  * for the transfers that have been started, so start none while a peer still needs another thread
  * of this worker to use the device for that step. */
-#ifndef GL_LINKS_H
-#define GL_LINKS_H
+#ifndef GL_PARALLEL_TRANSPORT_LINKS_H
+#define GL_PARALLEL_TRANSPORT_LINKS_H
 #include "kernels/device.h"
 
 enum { GL_MAX_LANES = 256 };

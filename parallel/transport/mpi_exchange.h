@@ -1,6 +1,6 @@
 /* mpi_exchange.h: a set of transfers of host memory between workers. */
-#ifndef GL_MPI_EXCHANGE_H
-#define GL_MPI_EXCHANGE_H
+#ifndef GL_PARALLEL_TRANSPORT_MPI_EXCHANGE_H
+#define GL_PARALLEL_TRANSPORT_MPI_EXCHANGE_H
 #include "parallel/transport/links.h"
 #include "parallel/transport/mpi_job.h"
 

@@ -1,6 +1,6 @@
 /* mpi_internal.h: what the files that call MPI share. */
-#ifndef GL_MPI_INTERNAL_H
-#define GL_MPI_INTERNAL_H
+#ifndef GL_PARALLEL_TRANSPORT_MPI_INTERNAL_H
+#define GL_PARALLEL_TRANSPORT_MPI_INTERNAL_H
 #include <mpi.h>
 
 #include "parallel/transport/mpi_job.h"

@@ -1,7 +1,7 @@
 /* mpi_job.h: this process's place in an MPI job. A single local worker has no job, and uses no
  * MPI. Call these from the main thread. */
-#ifndef GL_MPI_JOB_H
-#define GL_MPI_JOB_H
+#ifndef GL_PARALLEL_TRANSPORT_MPI_JOB_H
+#define GL_PARALLEL_TRANSPORT_MPI_JOB_H
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>

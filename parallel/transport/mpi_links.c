@@ -12,8 +12,8 @@ typedef struct {
     gl_device *device;
     double timeout_seconds;
     gl_exchange *channels[GL_CHANNEL_COUNT];
-    gl_courier *courier; /* of GL_TO_STAGE, which stays open while the next step computes */
-    gl_error failure;    /* the first */
+    gl_mpi_progress *progress; /* of GL_TO_STAGE, which stays open while the next step computes */
+    gl_error failure;          /* the first */
 } mpi_links;
 
 static void start(gl_links *base, gl_channel channel, gl_stream stream,
@@ -25,14 +25,14 @@ static void start(gl_links *base, gl_channel channel, gl_stream stream,
     for (size_t i = 0; i < count && links->failure.status == GL_OK; i++)
         gl_exchange_add(links->channels[channel], transfers[i], &links->failure);
     if (channel == GL_TO_STAGE && links->failure.status == GL_OK)
-        gl_courier_carry(links->courier, &links->failure);
+        gl_mpi_progress_start(links->progress, &links->failure);
 }
 
 static void join(gl_links *base, gl_channel channel, gl_stream stream) {
     (void)stream;
     mpi_links *links = (mpi_links *)base;
     if (channel == GL_TO_STAGE && links->failure.status == GL_OK)
-        gl_courier_recall(links->courier, &links->failure);
+        gl_mpi_progress_stop(links->progress, &links->failure);
     if (links->failure.status == GL_OK)
         gl_exchange_wait(links->channels[channel], links->timeout_seconds, &links->failure);
 }
@@ -47,7 +47,7 @@ static gl_status finish(gl_links *base, gl_stream stream, gl_error *err) {
 
 static void close_links(gl_links *base) {
     mpi_links *links = (mpi_links *)base;
-    gl_courier_destroy(links->courier);
+    gl_mpi_progress_destroy(links->progress);
     for (size_t i = 0; i < GL_CHANNEL_COUNT; i++)
         gl_exchange_destroy(links->channels[i]);
     free(links);
@@ -61,7 +61,7 @@ static gl_links *open_mpi_links(gl_job *job, gl_device *device, double timeout_s
     for (size_t i = 0; i < GL_CHANNEL_COUNT; i++)
         links->channels[i] =
             gl_exchange_create(job, i == GL_AMONG_LANES ? GL_TRAFFIC_LANES : GL_TRAFFIC_STAGES);
-    links->courier = gl_courier_create(links->channels[GL_TO_STAGE]);
+    links->progress = gl_mpi_progress_create(links->channels[GL_TO_STAGE]);
     return &links->base;
 }
 

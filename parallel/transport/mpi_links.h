@@ -1,6 +1,6 @@
 /* mpi_links.h: opens the links that suit a worker's device. */
-#ifndef GL_MPI_LINKS_H
-#define GL_MPI_LINKS_H
+#ifndef GL_PARALLEL_TRANSPORT_MPI_LINKS_H
+#define GL_PARALLEL_TRANSPORT_MPI_LINKS_H
 #include "parallel/transport/links.h"
 #include "parallel/transport/mpi_job.h"
 

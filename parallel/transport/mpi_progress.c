@@ -7,7 +7,7 @@
 #include "base/clock.h"
 #include "base/memory.h"
 
-struct gl_courier {
+struct gl_mpi_progress {
     gl_exchange *exchange;
     pthread_t thread;
     bool started;
@@ -19,68 +19,70 @@ struct gl_courier {
     gl_error failure;
 };
 
-gl_courier *gl_courier_create(gl_exchange *exchange) {
-    gl_courier *courier = gl_alloc(1, sizeof *courier);
-    *courier = (gl_courier){.exchange = exchange,
-                            .lock = PTHREAD_MUTEX_INITIALIZER,
-                            .changed = PTHREAD_COND_INITIALIZER};
-    return courier;
+gl_mpi_progress *gl_mpi_progress_create(gl_exchange *exchange) {
+    gl_mpi_progress *progress = gl_alloc(1, sizeof *progress);
+    *progress = (gl_mpi_progress){.exchange = exchange,
+                                  .lock = PTHREAD_MUTEX_INITIALIZER,
+                                  .changed = PTHREAD_COND_INITIALIZER};
+    return progress;
 }
 
 static void *keep_testing(void *context) {
-    gl_courier *courier = context;
-    pthread_mutex_lock(&courier->lock);
-    while (!courier->ending) {
+    gl_mpi_progress *progress = context;
+    pthread_mutex_lock(&progress->lock);
+    while (!progress->ending) {
         bool done = false;
-        if (!courier->carrying) {
-            pthread_cond_wait(&courier->changed, &courier->lock);
-        } else if (gl_exchange_test(courier->exchange, &done, &courier->failure) != GL_OK || done) {
-            courier->carrying = false;
+        if (!progress->carrying) {
+            pthread_cond_wait(&progress->changed, &progress->lock);
+        } else if (gl_exchange_test(progress->exchange, &done, &progress->failure) != GL_OK ||
+                   done) {
+            progress->carrying = false;
         } else {
-            double pause = gl_poll_pause(gl_seconds() - courier->since);
-            pthread_mutex_unlock(&courier->lock);
+            double pause = gl_poll_pause(gl_seconds() - progress->since);
+            pthread_mutex_unlock(&progress->lock);
             gl_sleep(pause);
-            pthread_mutex_lock(&courier->lock);
+            pthread_mutex_lock(&progress->lock);
         }
     }
-    pthread_mutex_unlock(&courier->lock);
+    pthread_mutex_unlock(&progress->lock);
     return NULL;
 }
 
-gl_status gl_courier_carry(gl_courier *courier, gl_error *err) {
+gl_status gl_mpi_progress_start(gl_mpi_progress *progress, gl_error *err) {
     bool done;
-    GL_TRY(gl_exchange_test(courier->exchange, &done, err));
+    GL_TRY(gl_exchange_test(progress->exchange, &done, err));
     if (done)
         return GL_OK;
-    int code = courier->started ? 0 : pthread_create(&courier->thread, NULL, keep_testing, courier);
+    int code =
+        progress->started ? 0 : pthread_create(&progress->thread, NULL, keep_testing, progress);
     if (code != 0)
         return gl_fail(err, GL_RESOURCE_EXHAUSTED, "cannot start a thread: %s", strerror(code));
-    courier->started = true;
-    pthread_mutex_lock(&courier->lock);
-    courier->carrying = true;
-    courier->since = gl_seconds();
-    pthread_mutex_unlock(&courier->lock);
-    pthread_cond_signal(&courier->changed);
+    progress->started = true;
+    pthread_mutex_lock(&progress->lock);
+    progress->carrying = true;
+    progress->since = gl_seconds();
+    pthread_mutex_unlock(&progress->lock);
+    pthread_cond_signal(&progress->changed);
     return GL_OK;
 }
 
-gl_status gl_courier_recall(gl_courier *courier, gl_error *err) {
-    pthread_mutex_lock(&courier->lock);
-    courier->carrying = false;
-    pthread_mutex_unlock(&courier->lock);
-    if (courier->failure.status != GL_OK)
-        *err = courier->failure;
-    return courier->failure.status;
+gl_status gl_mpi_progress_stop(gl_mpi_progress *progress, gl_error *err) {
+    pthread_mutex_lock(&progress->lock);
+    progress->carrying = false;
+    pthread_mutex_unlock(&progress->lock);
+    if (progress->failure.status != GL_OK)
+        *err = progress->failure;
+    return progress->failure.status;
 }
 
-void gl_courier_destroy(gl_courier *courier) {
-    pthread_mutex_lock(&courier->lock);
-    courier->ending = true;
-    pthread_cond_signal(&courier->changed);
-    pthread_mutex_unlock(&courier->lock);
-    if (courier->started)
-        pthread_join(courier->thread, NULL);
-    pthread_cond_destroy(&courier->changed);
-    pthread_mutex_destroy(&courier->lock);
-    free(courier);
+void gl_mpi_progress_destroy(gl_mpi_progress *progress) {
+    pthread_mutex_lock(&progress->lock);
+    progress->ending = true;
+    pthread_cond_signal(&progress->changed);
+    pthread_mutex_unlock(&progress->lock);
+    if (progress->started)
+        pthread_join(progress->thread, NULL);
+    pthread_cond_destroy(&progress->changed);
+    pthread_mutex_destroy(&progress->lock);
+    free(progress);
 }

@@ -1,18 +1,18 @@
 /* mpi_progress.h: keeps an exchange moving while its owner computes or sleeps, since MPI moves data
  * only while it is called. Its thread starts when it is first needed. */
-#ifndef GL_MPI_COURIER_H
-#define GL_MPI_COURIER_H
+#ifndef GL_PARALLEL_TRANSPORT_MPI_PROGRESS_H
+#define GL_PARALLEL_TRANSPORT_MPI_PROGRESS_H
 #include "parallel/transport/mpi_exchange.h"
 
-typedef struct gl_courier gl_courier;
+typedef struct gl_mpi_progress gl_mpi_progress;
 
 /* The exchange must outlive it. */
-gl_courier *gl_courier_create(gl_exchange *exchange);
+gl_mpi_progress *gl_mpi_progress_create(gl_exchange *exchange);
 /* Takes over the exchange. Leave that alone until it is recalled. */
-gl_status gl_courier_carry(gl_courier *courier, gl_error *err);
+gl_status gl_mpi_progress_start(gl_mpi_progress *progress, gl_error *err);
 /* Gives it back at once, done or not, and reports any failure on the way. */
-gl_status gl_courier_recall(gl_courier *courier, gl_error *err);
+gl_status gl_mpi_progress_stop(gl_mpi_progress *progress, gl_error *err);
 /* Waits for no peer. */
-void gl_courier_destroy(gl_courier *courier);
+void gl_mpi_progress_destroy(gl_mpi_progress *progress);
 
 #endif

@@ -1,6 +1,6 @@
 /* address.h: HOST:PORT, as users write it. */
-#ifndef GL_ADDRESS_H
-#define GL_ADDRESS_H
+#ifndef GL_PROTO_RPC_ADDRESS_H
+#define GL_PROTO_RPC_ADDRESS_H
 #include <netinet/in.h>
 #include <stdbool.h>
 

@@ -1,6 +1,6 @@
 /* client.h: blocking gRPC calls with one request and any number of replies. */
-#ifndef GL_RPC_CLIENT_H
-#define GL_RPC_CLIENT_H
+#ifndef GL_PROTO_RPC_CLIENT_H
+#define GL_PROTO_RPC_CLIENT_H
 #include <stdbool.h>
 
 #include "base/status.h"

@@ -1,6 +1,6 @@
 /* core.h: the parts of the binding that its client and its server share. */
-#ifndef GL_RPC_CORE_H
-#define GL_RPC_CORE_H
+#ifndef GL_PROTO_RPC_CORE_H
+#define GL_PROTO_RPC_CORE_H
 #include <grpc/grpc.h>
 #include <grpc/grpc_security.h>
 #if __has_include(<grpc/credentials.h>) /* where current releases declare credentials */

@@ -1,6 +1,6 @@
 /* credentials.h: tokens, certificates and keys: read from files, and checked against calls. */
-#ifndef GL_RPC_CREDENTIALS_H
-#define GL_RPC_CREDENTIALS_H
+#ifndef GL_PROTO_RPC_CREDENTIALS_H
+#define GL_PROTO_RPC_CREDENTIALS_H
 #include <openssl/ssl.h>
 #include <stdbool.h>
 

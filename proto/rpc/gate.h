@@ -4,8 +4,8 @@
  * a whole message before anyone can see its size. So the gate owns the port. It ends TLS, passes
  * each connection's bytes to gRPC through a socket pair, and reads the frames' headers on the way.
  * Threads: the gate has one of its own, and any thread may call in. */
-#ifndef GL_RPC_GATE_H
-#define GL_RPC_GATE_H
+#ifndef GL_PROTO_RPC_GATE_H
+#define GL_PROTO_RPC_GATE_H
 #include "proto/rpc/credentials.h"
 
 /* A connection takes its socket and both ends of a pair. */

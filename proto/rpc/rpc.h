@@ -1,6 +1,6 @@
 /* rpc.h: what both ends of the binding to gRPC core agree on. */
-#ifndef GL_RPC_H
-#define GL_RPC_H
+#ifndef GL_PROTO_RPC_RPC_H
+#define GL_PROTO_RPC_RPC_H
 #include <protobuf-c/protobuf-c.h>
 
 #define GL_DEFAULT_ADDRESS "127.0.0.1:50051"

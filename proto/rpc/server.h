@@ -1,6 +1,6 @@
 /* server.h: a gRPC server whose handlers block, each call on a thread of its own. */
-#ifndef GL_RPC_SERVER_H
-#define GL_RPC_SERVER_H
+#ifndef GL_PROTO_RPC_SERVER_H
+#define GL_PROTO_RPC_SERVER_H
 #include <stdbool.h>
 
 #include "base/quota.h"

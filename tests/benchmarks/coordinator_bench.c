@@ -223,10 +223,10 @@ int main(int argc, char **argv) {
     int status;
     if (!gl_parse_options(&command, argc, argv, &status))
         return status;
-    if (sequences > GL_GENERATION_WINDOW)
+    if (sequences > GL_CALL_WINDOW)
         require(gl_fail(&err, GL_INVALID_ARGUMENT,
                         "--sequences is %u, but one call runs at most %d", sequences,
-                        GL_GENERATION_WINDOW));
+                        GL_CALL_WINDOW));
 
     gl_model *model;
     gl_rendezvous *place;

@@ -13,7 +13,7 @@ static const char CONFIG[] =
     "\"intermediate_size\": 2, \"num_hidden_layers\": 1, \"num_attention_heads\": 1, "
     "\"max_position_embeddings\": 24, \"rms_norm_eps\": 1e-5, \"eos_token_id\": 2}";
 
-static gl_batch *batch;
+static gl_batch_job *batch;
 static int exit_status;
 
 static void run_batch(gl_engine *engine, const gl_api_request *defaults) {

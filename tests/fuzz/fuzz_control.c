@@ -213,8 +213,7 @@ static void add_orders_seed(gl_text rest, bool tables_on_disk) {
 }
 
 static void record(const char *fixture, const char *adapter) {
-    gl_model_options options = {.adapter_count = adapter != NULL,
-                                .adapters = {{"adapter", adapter}}};
+    gl_model_options options = {.lora_count = adapter != NULL, .loras = {{"adapter", adapter}}};
     gl_text_append(&recorded[1], fuzz_text("W"));
     assert(run_fixture(fixture, &options, work_and_record) == FUZZ_SERVED);
     add_orders_seed(gl_text_of(&recorded[0]), false);

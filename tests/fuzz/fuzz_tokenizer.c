@@ -11,11 +11,11 @@ static const char MIXED_TEXT[] =
 static const int32_t SOME_IDS[] = {0, 1, 2, 3, 20, 130, 200, 255, 260, 1 << 22, INT32_MAX};
 
 static void stream_back(const gl_tokenizer *tokenizer, const int32_t *ids, size_t count) {
-    gl_text_stream *stream = gl_text_stream_create(tokenizer, (char *[]){"好 x", "<r>"}, 2);
+    gl_detokenizer *stream = gl_detokenizer_create(tokenizer, (char *[]){"好 x", "<r>"}, 2);
     for (size_t i = 0; i < count; i++)
-        assert(ids[i] >= 0 && fuzz_is_utf8(gl_text_stream_push(stream, ids[i])));
-    assert(fuzz_is_utf8(gl_text_stream_finish(stream)));
-    gl_text_stream_destroy(stream);
+        assert(ids[i] >= 0 && fuzz_is_utf8(gl_detokenizer_push(stream, ids[i])));
+    assert(fuzz_is_utf8(gl_detokenizer_finish(stream)));
+    gl_detokenizer_destroy(stream);
 }
 
 static void encode(const gl_tokenizer *tokenizer, gl_text text) {

@@ -1,6 +1,6 @@
 /* fuzzer.h: what every libFuzzer target defines, and what they share. */
-#ifndef GL_FUZZER_H
-#define GL_FUZZER_H
+#ifndef GL_TESTS_FUZZ_FUZZER_H
+#define GL_TESTS_FUZZ_FUZZER_H
 #include <assert.h>
 #include <stdlib.h>
 #include <string.h>

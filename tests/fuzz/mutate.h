@@ -1,7 +1,7 @@
 /* mutate.h: changes an input's values rather than its bytes. A changed byte seldom leaves JSON or a
  * message that parses, and libFuzzer cannot see into the libraries that parse them. */
-#ifndef GL_MUTATE_H
-#define GL_MUTATE_H
+#ifndef GL_TESTS_FUZZ_MUTATE_H
+#define GL_TESTS_FUZZ_MUTATE_H
 #include <protobuf-c/protobuf-c.h>
 
 #include "base/text.h"

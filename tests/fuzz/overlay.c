@@ -87,8 +87,8 @@ static void use_folder(const char *fixture, gl_model_options options) {
     bool adapter = strncmp(fixture, "lora/", 5) == 0;
     char *model = adapter ? gl_format(FIXTURES "/%.*s", (int)strcspn(fixture + 5, "/"), fixture + 5)
                           : gl_format(".");
-    options.adapters[0] = (gl_adapter_place){"adapter", "."};
-    options.adapter_count = adapter;
+    options.loras[0] = (gl_lora_place){"adapter", "."};
+    options.lora_count = adapter;
     fuzz_use_model(model, &options);
     free(model);
 }

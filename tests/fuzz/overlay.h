@@ -4,8 +4,8 @@
  *
  * The first key's folder is the fixture, which may be an adapter, such as lora/llama-tiny/narrow.
  * A safetensors file keeps the data that follows its header. */
-#ifndef GL_OVERLAY_H
-#define GL_OVERLAY_H
+#ifndef GL_TESTS_FUZZ_OVERLAY_H
+#define GL_TESTS_FUZZ_OVERLAY_H
 #include "tests/fuzz/fuzzer.h"
 
 /* Calls `visit` with each fixture's folder. */

@@ -35,11 +35,11 @@ static void send_request(gl_engine *engine, const gl_api_request *defaults,
     gl_api_batch batch = GRAMLINE__V1__GENERATE_REQUEST__INIT;
     batch.requests = &request;
     batch.n_requests = 1;
-    gl_generation *generation = gl_generation_create(engine, &rules, &batch, 0);
-    for (gl_api_response *response; (response = gl_generation_read(generation));)
+    gl_call *generation = gl_call_create(engine, &rules, &batch, 0);
+    for (gl_api_response *response; (response = gl_call_read(generation));)
         gl_message_free(response);
     gl_error err;
-    fuzz_ok(gl_generation_finish(generation, &err), &err);
+    fuzz_ok(gl_call_finish(generation, &err), &err);
     gl_message_free(request);
 }
 
@@ -114,7 +114,7 @@ fuzz_outcome fuzz_rig_run(const fuzz_rig *rig) {
     int started = pthread_create(&thread, NULL, run_worker, &worker);
     assert(started == 0);
     gl_cluster *cluster = gl_cluster_create(1, (gl_watch){carry_on, NULL});
-    cluster->patience.heartbeat_seconds = UINT16_MAX; /* this worker has no heart */
+    cluster->timeouts.heartbeat_seconds = UINT16_MAX; /* this worker has no heart */
     gl_control_trust(cluster->links[0] = gl_control_adopt(sockets[0]));
     gl_baseline baseline;
     gl_error err;

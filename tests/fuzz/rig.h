@@ -1,6 +1,6 @@
 /* rig.h: a coordinator and one worker in this process, joined by a pair of sockets. */
-#ifndef GL_RIG_H
-#define GL_RIG_H
+#ifndef GL_TESTS_FUZZ_RIG_H
+#define GL_TESTS_FUZZ_RIG_H
 #include "coordinator/api/request/check.h"
 
 typedef struct {

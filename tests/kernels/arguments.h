@@ -1,6 +1,6 @@
 /* arguments.h: what the command lines of the kernel table and the kernel benchmark share. */
-#ifndef GL_TESTS_ARGUMENTS_H
-#define GL_TESTS_ARGUMENTS_H
+#ifndef GL_TESTS_KERNELS_ARGUMENTS_H
+#define GL_TESTS_KERNELS_ARGUMENTS_H
 #include <fnmatch.h>
 #include <stdlib.h>
 

@@ -1,6 +1,6 @@
 /* cases.h: the kinds of case, and the table of them that every back end must pass. */
-#ifndef GL_TESTS_CASES_H
-#define GL_TESTS_CASES_H
+#ifndef GL_TESTS_KERNELS_CASES_H
+#define GL_TESTS_KERNELS_CASES_H
 #include "tests/kernels/trial.h"
 
 enum {

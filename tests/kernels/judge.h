@@ -1,6 +1,6 @@
 /* judge.h: the verdicts on one case in one mode. */
-#ifndef GL_TESTS_JUDGE_H
-#define GL_TESTS_JUDGE_H
+#ifndef GL_TESTS_KERNELS_JUDGE_H
+#define GL_TESTS_KERNELS_JUDGE_H
 #include "tests/kernels/cases.h"
 
 typedef struct {

@@ -1,6 +1,6 @@
 /* steps.h: the rows of a step and where they stand, for the cases that take a gl_batch. */
-#ifndef GL_TESTS_STEPS_H
-#define GL_TESTS_STEPS_H
+#ifndef GL_TESTS_KERNELS_STEPS_H
+#define GL_TESTS_KERNELS_STEPS_H
 #include "tests/kernels/cases.h"
 
 enum { EARLIER_ROWS = 200 }; /* the most that next_earlier puts in a piece */

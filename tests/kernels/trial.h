@@ -2,8 +2,8 @@
  *
  * A case makes seeded inputs, queues its operation and records what came out. The same code runs on
  * the reference and on the device under test, and the records are compared afterwards. */
-#ifndef GL_TESTS_TRIAL_H
-#define GL_TESTS_TRIAL_H
+#ifndef GL_TESTS_KERNELS_TRIAL_H
+#define GL_TESTS_KERNELS_TRIAL_H
 #include "base/memory.h"
 #include "kernels/device.h"
 

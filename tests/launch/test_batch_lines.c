@@ -87,22 +87,22 @@ static void note_record(gl_text_buffer *notes, const gl_record *record) {
 /* Each record as <NUMBER@LINE>TEXT, however the bytes arrive. */
 static void expect_records(gl_text file, const char *expected) {
     for (size_t step = 1; step <= file.size; step++) {
-        gl_decoder decoder = {0};
-        gl_splitter splitter = {0};
+        gl_utf16 decoder = {0};
+        gl_record_reader splitter = {0};
         gl_text_buffer notes = {0};
         gl_record record;
         for (size_t at = 0, size = 1; size > 0; at += size) {
             size = GL_MIN(step, file.size - at);
             gl_text text;
             assert_int_equal(
-                gl_decoder_push(&decoder, gl_text_slice(file, at, at + size), &text, &err), GL_OK);
-            while (gl_splitter_next(&splitter, &text, &record))
+                gl_utf16_push(&decoder, gl_text_slice(file, at, at + size), &text, &err), GL_OK);
+            while (gl_record_reader_next(&splitter, &text, &record))
                 note_record(&notes, &record);
         }
-        while (gl_splitter_finish(&splitter, &record))
+        while (gl_record_reader_finish(&splitter, &record))
             note_record(&notes, &record);
         assert_string_equal(notes.bytes ? notes.bytes : "", expected);
-        gl_decoder_clear(&decoder);
+        gl_utf16_clear(&decoder);
         free(splitter.text.bytes);
         free(notes.bytes);
     }

@@ -1,6 +1,6 @@
 /* scratch.h: a temporary folder for each test, and the files that model tests put in it. */
-#ifndef GL_TEST_SCRATCH_H
-#define GL_TEST_SCRATCH_H
+#ifndef GL_TESTS_MODEL_SCRATCH_H
+#define GL_TESTS_MODEL_SCRATCH_H
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stddef.h>

@@ -27,7 +27,7 @@ static void every_bf16_becomes_the_nearest_fp8(void **state) {
     for (size_t i = 0; i < ALL_BF16; i++)
         narrow[i] = (gl_bf16)i;
     gl_widen_bf16(narrow, ALL_BF16, values);
-    gl_narrow_to_fp8(values, ALL_BF16 - 1, 1, codes);
+    gl_quantize_to_fp8(values, ALL_BF16 - 1, 1, codes);
     for (size_t i = 0; i < ALL_BF16 - 1; i++)
         if (isnan(gl_bf16_to_f32(narrow[i])))
             assert_true(isnan(gl_fp8_to_f32(codes[i])));

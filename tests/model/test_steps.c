@@ -9,7 +9,7 @@ enum { LANES = 3, MOST_SPANS = 100, PAGES = 4 };
 typedef struct {
     Gramline__Control__Share shares[LANES], *share_list[LANES];
     gl_setup_message setup;
-    gl_cell cell;
+    gl_worker_context ctx;
     int32_t tokens[MOST_SPANS + 1], page;
     gl_span_message span, *span_list[MOST_SPANS];
     gl_lane_message lanes[LANES], *lane_list[LANES];
@@ -38,16 +38,16 @@ static int make_grid(void **state) {
                                   .max_sequences = MOST_SPANS,
                                   .max_context = 64,
                                   .graphs = true};
-    g->cell = (gl_cell){.model = model, .setup = &g->setup};
-    g->cell.plan = (gl_stage_plan){.embedding = true, .head = true, .lanes = LANES, .rows = 100};
+    g->ctx = (gl_worker_context){.model = model, .setup = &g->setup};
+    g->ctx.plan = (gl_stage_plan){.embedding = true, .head = true, .lanes = LANES, .rows = 100};
     gl_error err;
-    return gl_device_open(&(gl_device_options){.kind = GL_DEVICE_REFERENCE}, &g->cell.device, &err);
+    return gl_device_open(&(gl_device_options){.kind = GL_DEVICE_REFERENCE}, &g->ctx.device, &err);
 }
 
 static int free_grid(void **state) {
     grid *g = *state;
-    g->cell.device->close(g->cell.device);
-    gl_model_close((gl_model *)g->cell.model);
+    g->ctx.device->close(g->ctx.device);
+    gl_model_close((gl_model *)g->ctx.model);
     test_free(g);
     return 0;
 }
@@ -58,7 +58,7 @@ static void rows_are_distinct_and_grouped_by_owner(void **state) {
         g->tokens[i] = (int32_t)(100 + i % 5);
     g->span.n_tokens = 30;
     g->lanes[0].n_spans = 2;
-    gl_lookup lookup = gl_lookup_create(&g->cell);
+    gl_lookup lookup = gl_lookup_create(&g->ctx);
     gl_lookup_find(&lookup, &g->lanes[0], (gl_table_range){0, 6}, false);
     assert_int_equal(lookup.count, 2 * 30 * 6);
     for (size_t i = 0; i < lookup.count; i++)
@@ -81,14 +81,14 @@ static void only_decode_steps_on_devices_with_graphs_are_padded(void **state) {
     grid *g = *state;
     gl_step_input input;
     gl_error err;
-    assert_int_equal(gl_step_input_init(&input, &g->cell, &err), GL_OK);
+    assert_int_equal(gl_step_input_init(&input, &g->ctx, &err), GL_OK);
     g->lanes[0].n_spans = 1;
     g->lanes[2].n_spans = 3;
     assert_int_equal(gl_step_input_fill(&input, &g->step, PAGES, &err), GL_OK);
     assert_true(input.shape.decode);
     assert_memory_equal(input.shape.lane_rows, ((uint32_t[]){1, 0, 3}), LANES * sizeof(uint32_t));
 
-    g->cell.device->begin_graph = record_nothing;
+    g->ctx.device->begin_graph = record_nothing;
     static const uint32_t buckets[][2] = {{1, 1},   {3, 4},   {9, 16},  {17, 24}, {25, 32},
                                           {33, 48}, {49, 64}, {96, 96}, {97, 100}};
     for (size_t i = 0; i < GL_COUNT(buckets); i++) {
@@ -115,7 +115,7 @@ static void steps_that_would_overrun_are_refused(void **state) {
     grid *g = *state;
     gl_error err;
     g->lanes[0].n_spans = 51;
-    assert_int_equal(gl_cell_check_step(&g->cell, &g->step, &err), GL_OK);
+    assert_int_equal(gl_context_check_step(&g->ctx, &g->step, &err), GL_OK);
     gl_span_message sound = g->span, bad[] = {sound, sound, sound, sound, sound, sound, sound};
     bad[0].n_tokens = 0;
     bad[1].n_tokens = 2; /* 102 rows in the lane */
@@ -126,10 +126,10 @@ static void steps_that_would_overrun_are_refused(void **state) {
     bad[6].target_top_logprobs = GL_MAX_TOP_LOGPROBS + 1;
     for (size_t i = 0; i < GL_COUNT(bad); i++) {
         g->span = bad[i];
-        g->cell.plan.lane = 0;
-        assert_int_equal(gl_cell_check_step(&g->cell, &g->step, &err), GL_INTERNAL);
-        g->cell.plan.lane = 1; /* which is not sent another lane's pages */
-        assert_int_equal(gl_cell_check_step(&g->cell, &g->step, &err),
+        g->ctx.plan.lane = 0;
+        assert_int_equal(gl_context_check_step(&g->ctx, &g->step, &err), GL_INTERNAL);
+        g->ctx.plan.lane = 1; /* which is not sent another lane's pages */
+        assert_int_equal(gl_context_check_step(&g->ctx, &g->step, &err),
                          g->span.n_pages == 0 ? GL_OK : GL_INTERNAL);
     }
 }

@@ -1,6 +1,6 @@
 /* expect.h: cmocka, with the headers that it needs first, and a check on messages. */
-#ifndef GL_TESTS_FRONT_EXPECT_H
-#define GL_TESTS_FRONT_EXPECT_H
+#ifndef GL_TESTS_SUPPORT_EXPECT_H
+#define GL_TESTS_SUPPORT_EXPECT_H
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stddef.h>

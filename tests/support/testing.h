@@ -1,6 +1,6 @@
 /* testing.h: cmocka, after the headers that it needs. */
-#ifndef GL_TESTS_ENGINE_TESTING_H
-#define GL_TESTS_ENGINE_TESTING_H
+#ifndef GL_TESTS_SUPPORT_TESTING_H
+#define GL_TESTS_SUPPORT_TESTING_H
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stddef.h>

@@ -1,6 +1,6 @@
 /* refuse_call.h: makes this process meet the refusals of a container or a file system. */
-#ifndef GL_TEST_REFUSE_CALL_H
-#define GL_TEST_REFUSE_CALL_H
+#ifndef GL_TESTS_WORKER_REFUSE_CALL_H
+#define GL_TESTS_WORKER_REFUSE_CALL_H
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <stddef.h>

@@ -1,12 +1,12 @@
 /* clip_step.h: a speech model's step on one stage: its clips, and what was heard in them. */
-#ifndef GL_WORKER_CLIP_STEP_H
-#define GL_WORKER_CLIP_STEP_H
+#ifndef GL_WORKER_STEP_CLIP_STEP_H
+#define GL_WORKER_STEP_CLIP_STEP_H
 #include "worker/step/stage_io.h"
 
 typedef struct {
-    const gl_cell *cell;
+    const gl_worker_context *ctx;
     void *weights; /* the family's stage, which has the buffers too */
-    gl_relay *relay;
+    gl_stage_io *stage_io;
     uint32_t long_frames; /* the most in a whole clip that is alone in its step */
     gl_speech_pass pass;
     gl_heard heard[GL_MAX_CLIPS];
@@ -14,7 +14,8 @@ typedef struct {
     Gramline__Control__StepResult result;
 } gl_clip_step;
 
-void gl_clip_step_init(gl_clip_step *self, const gl_cell *cell, void *weights, gl_relay *relay);
+void gl_clip_step_init(gl_clip_step *self, const gl_worker_context *ctx, void *weights,
+                       gl_stage_io *stage_io);
 gl_status gl_clip_step_allocate(gl_clip_step *self, const gl_start_message *sizes, gl_error *err);
 /* As gl_stage_run. */
 gl_status gl_clip_step_run(gl_clip_step *self, const gl_step_message *step,

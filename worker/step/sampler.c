@@ -4,14 +4,14 @@
 
 #include "base/memory.h"
 
-gl_status gl_sampler_init(gl_sampler *sampler, const gl_cell *cell, gl_error *err) {
-    size_t rows = cell->plan.rows;
-    *sampler = (gl_sampler){.cell = cell, .result = GRAMLINE__CONTROL__STEP_RESULT__INIT};
+gl_status gl_sampler_init(gl_sampler *sampler, const gl_worker_context *ctx, gl_error *err) {
+    size_t rows = ctx->plan.rows;
+    *sampler = (gl_sampler){.ctx = ctx, .result = GRAMLINE__CONTROL__STEP_RESULT__INIT};
     sampler->result.tokens = gl_alloc(rows, sizeof(int32_t));
     sampler->result.logprobs = gl_alloc(rows, sizeof(float));
     sampler->result.top_tokens = gl_alloc(rows * GL_MAX_TOP_LOGPROBS, sizeof(int32_t));
     sampler->result.top_logprobs = gl_alloc(rows * GL_MAX_TOP_LOGPROBS, sizeof(float));
-    gl_device *device = cell->device;
+    gl_device *device = ctx->device;
     GL_TRY(device->allocate(device, rows * sizeof(gl_sample), (void **)&sampler->on_device, err));
     return device->allocate_pinned(device, rows * sizeof(gl_sample), (void **)&sampler->pinned,
                                    err);
@@ -25,8 +25,8 @@ void gl_sampler_free(gl_sampler *sampler) {
 }
 
 void gl_sampler_queue(gl_sampler *sampler, const void *stage, const gl_step_input *input) {
-    gl_device *device = sampler->cell->device;
-    const gl_model *model = sampler->cell->model;
+    gl_device *device = sampler->ctx->device;
+    const gl_model *model = sampler->ctx->model;
     uint32_t samples = input->shape.samples;
     const int32_t *picks = input->shape.decode ? NULL : input->device.picks;
     for (uint32_t first = 0; first < samples; first += GL_MAX_LOGIT_ROWS) {
@@ -59,7 +59,7 @@ void gl_sampler_collect(gl_sampler *sampler, const gl_step_message *step, bool d
     Gramline__Control__StepResult *result = &sampler->result;
     result->id = step->id;
     result->n_tokens = result->n_logprobs = result->n_top_tokens = result->n_top_logprobs = 0;
-    const gl_lane_message *lane = step->lanes[sampler->cell->plan.lane];
+    const gl_lane_message *lane = step->lanes[sampler->ctx->plan.lane];
     const gl_sample *next = sampler->pinned;
     for (size_t i = 0; i < lane->n_spans; i++) {
         const gl_span_message *span = lane->spans[i];

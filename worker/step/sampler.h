@@ -1,16 +1,16 @@
 /* sampler.h: on the last stage, turns a step's rows into tokens and log-probabilities. */
-#ifndef GL_SAMPLER_H
-#define GL_SAMPLER_H
+#ifndef GL_WORKER_STEP_SAMPLER_H
+#define GL_WORKER_STEP_SAMPLER_H
 #include "worker/step/step_input.h"
 
 typedef struct {
-    const gl_cell *cell;
+    const gl_worker_context *ctx;
     gl_sample *on_device, *pinned;
     Gramline__Control__StepResult result;
 } gl_sampler;
 
 /* Free it even after a failure. */
-gl_status gl_sampler_init(gl_sampler *sampler, const gl_cell *cell, gl_error *err);
+gl_status gl_sampler_init(gl_sampler *sampler, const gl_worker_context *ctx, gl_error *err);
 void gl_sampler_free(gl_sampler *sampler);
 /* After the forward pass of `stage`, queues the logits, the sampling and the download on MAIN. */
 void gl_sampler_queue(gl_sampler *sampler, const void *stage, const gl_step_input *input);

@@ -1,21 +1,21 @@
 /* stage_io.h: takes a step's rows from the stage before, and passes them to the stage after. */
-#ifndef GL_RELAY_H
-#define GL_RELAY_H
+#ifndef GL_WORKER_STEP_STAGE_IO_H
+#define GL_WORKER_STEP_STAGE_IO_H
 #include "worker/context.h"
 
 typedef struct {
-    const gl_cell *cell;
+    const gl_worker_context *ctx;
     gl_links *links;
     /* A CPU sends a copy from here, and so may run a step ahead of the next stage. A GPU sends x
      * itself, since its next transfer would queue behind the send. */
     float *outgoing;
     bool sending_x;
-} gl_relay;
+} gl_stage_io;
 
-gl_relay gl_load_relay(gl_loader *loader, const gl_cell *cell, gl_links *links);
+gl_stage_io gl_stage_io_load(gl_loader *loader, const gl_worker_context *ctx, gl_links *links);
 /* Call it before a step writes to `x`, even on the first stage, which makes its own rows. */
-void gl_relay_receive(gl_relay *relay, float *x, uint32_t rows);
+void gl_stage_io_receive(gl_stage_io *stage_io, float *x, uint32_t rows);
 /* The step may end while the rows are still on their way. */
-void gl_relay_send(gl_relay *relay, float *x, uint32_t rows);
+void gl_stage_io_send(gl_stage_io *stage_io, float *x, uint32_t rows);
 
 #endif

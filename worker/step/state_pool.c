@@ -6,17 +6,17 @@
 
 enum { SLOT_ALIGNMENT = 64 };
 
-gl_status gl_state_pool_init(gl_state_pool *pool, const gl_cell *cell, uint32_t slots,
+gl_status gl_state_pool_init(gl_state_pool *pool, const gl_worker_context *ctx, uint32_t slots,
                              uint64_t slot_bytes, gl_error *err) {
-    size_t most_pieces = (size_t)cell->plan.rows + 1; /* all but the last have a row */
+    size_t most_pieces = (size_t)ctx->plan.rows + 1; /* all but the last have a row */
     slot_bytes = GL_ROUND_UP(slot_bytes, SLOT_ALIGNMENT);
-    *pool = (gl_state_pool){.device = cell->device,
+    *pool = (gl_state_pool){.device = ctx->device,
                             .state.slot_stride = slot_bytes / sizeof(float),
                             .slots = slots,
                             .pieces = gl_alloc(most_pieces, sizeof *pool->pieces),
                             .piece_spans = gl_alloc(most_pieces, sizeof *pool->piece_spans)};
-    if (slot_bytes > 0 && cell->device->allocate(cell->device, slots * slot_bytes,
-                                                 (void **)&pool->state.values, err) != GL_OK)
+    if (slot_bytes > 0 && ctx->device->allocate(ctx->device, slots * slot_bytes,
+                                                (void **)&pool->state.values, err) != GL_OK)
         return gl_fail_within(err, "%u slots of recurrent state", slots);
     return GL_OK;
 }

@@ -1,7 +1,7 @@
 /* state_pool.h: a stage's recurrent state, one slot for each sequence or snapshot, and the copies
  * between slots that a step asks for. */
-#ifndef GL_STATE_POOL_H
-#define GL_STATE_POOL_H
+#ifndef GL_WORKER_STEP_STATE_POOL_H
+#define GL_WORKER_STEP_STATE_POOL_H
 #include "worker/context.h"
 
 typedef struct {
@@ -13,7 +13,7 @@ typedef struct {
 } gl_state_pool;
 
 /* `slot_bytes` is 0 on a stage with no recurrent layer. Free the pool even after a failure. */
-gl_status gl_state_pool_init(gl_state_pool *pool, const gl_cell *cell, uint32_t slots,
+gl_status gl_state_pool_init(gl_state_pool *pool, const gl_worker_context *ctx, uint32_t slots,
                              uint64_t slot_bytes, gl_error *err);
 void gl_state_pool_free(gl_state_pool *pool);
 

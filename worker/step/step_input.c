@@ -17,18 +17,19 @@ static uint32_t bucket_of(uint32_t rows) {
     return power >= 32 && rows <= power / 4 * 3 ? power / 4 * 3 : power;
 }
 
-static void find_shape(gl_step_shape *shape, const gl_cell *cell, const gl_step_message *step) {
+static void find_shape(gl_step_shape *shape, const gl_worker_context *ctx,
+                       const gl_step_message *step) {
     uint32_t most = 0;
     shape->decode = true;
     shape->adapted = false;
     shape->samples = 0;
-    for (uint32_t lane = 0; lane < cell->plan.lanes; lane++) {
+    for (uint32_t lane = 0; lane < ctx->plan.lanes; lane++) {
         uint32_t rows = 0;
         for (size_t i = 0; i < step->lanes[lane]->n_spans; i++) {
             const gl_span_message *span = step->lanes[lane]->spans[i];
             rows += (uint32_t)span->n_tokens;
             shape->decode &= span->n_tokens == 1 && span->n_targets == 0;
-            if (lane != cell->plan.lane)
+            if (lane != ctx->plan.lane)
                 continue;
             shape->samples += (uint32_t)span->n_targets + (span->sampling != NULL);
             shape->adapted |= span->adapter != 0;
@@ -36,11 +37,11 @@ static void find_shape(gl_step_shape *shape, const gl_cell *cell, const gl_step_
         shape->lane_rows[lane] = rows;
         most = GL_MAX(most, rows);
     }
-    shape->padded = shape->decode && cell->setup->graphs && cell->device->begin_graph;
-    for (uint32_t lane = 0; shape->padded && lane < cell->plan.lanes; lane++)
-        shape->lane_rows[lane] = GL_MIN(bucket_of(most), cell->plan.rows);
-    shape->rows = shape->lane_rows[cell->plan.lane];
-    shape->samples = !cell->plan.head ? 0 : shape->decode ? shape->rows : shape->samples;
+    shape->padded = shape->decode && ctx->setup->graphs && ctx->device->begin_graph;
+    for (uint32_t lane = 0; shape->padded && lane < ctx->plan.lanes; lane++)
+        shape->lane_rows[lane] = GL_MIN(bucket_of(most), ctx->plan.rows);
+    shape->rows = shape->lane_rows[ctx->plan.lane];
+    shape->samples = !ctx->plan.head ? 0 : shape->decode ? shape->rows : shape->samples;
 }
 
 static void *take(uintptr_t *next, size_t count, size_t size) {
@@ -49,32 +50,33 @@ static void *take(uintptr_t *next, size_t count, size_t size) {
     return array;
 }
 
-static gl_step_arrays lay_out(const gl_cell *cell, void *base, uint32_t rows, uint32_t samples) {
+static gl_step_arrays lay_out(const gl_worker_context *ctx, void *base, uint32_t rows,
+                              uint32_t samples) {
     uintptr_t next = (uintptr_t)base;
     gl_step_arrays arrays;
     arrays.tokens = take(&next, rows, sizeof(int32_t));
     arrays.positions = take(&next, rows, sizeof(int32_t));
     arrays.page_starts = take(&next, rows, sizeof(int32_t));
     arrays.state_slots = take(&next, rows, sizeof(int32_t));
-    arrays.adapters = take(&next, rows, sizeof(int32_t));
-    arrays.table_index = take(&next, (size_t)rows * cell->tables.count, sizeof(int32_t));
+    arrays.loras = take(&next, rows, sizeof(int32_t));
+    arrays.table_index = take(&next, (size_t)rows * ctx->tables.count, sizeof(int32_t));
     arrays.picks = take(&next, samples, sizeof(int32_t));
     arrays.sampling = take(&next, samples, sizeof(gl_sampling));
     arrays.lists = (void *)next;
     return arrays;
 }
 
-gl_status gl_step_input_init(gl_step_input *input, const gl_cell *cell, gl_error *err) {
-    uint32_t rows = cell->plan.rows, context = cell->setup->max_context;
-    size_t spans = GL_MIN(cell->setup->max_sequences, rows);
-    *input = (gl_step_input){.cell = cell, .spans = gl_alloc(spans, sizeof *input->spans)};
-    size_t seen = cell->plan.head ? gl_cell_most_seen_tokens(cell) : 0;
+gl_status gl_step_input_init(gl_step_input *input, const gl_worker_context *ctx, gl_error *err) {
+    uint32_t rows = ctx->plan.rows, context = ctx->setup->max_context;
+    size_t spans = GL_MIN(ctx->setup->max_sequences, rows);
+    *input = (gl_step_input){.ctx = ctx, .spans = gl_alloc(spans, sizeof *input->spans)};
+    size_t seen = ctx->plan.head ? gl_context_most_seen_tokens(ctx) : 0;
     size_t page_bytes = GL_CEIL_DIV((size_t)context, GL_PAGE_TOKENS) * sizeof(int32_t);
     /* Each span may lose the size of a seen token to alignment. */
-    size_t bytes = (uintptr_t)lay_out(cell, NULL, rows, rows).lists + spans * page_bytes +
+    size_t bytes = (uintptr_t)lay_out(ctx, NULL, rows, rows).lists + spans * page_bytes +
                    (seen + spans) * sizeof(gl_seen_token);
-    GL_TRY(cell->device->allocate_pinned(cell->device, bytes, (void **)&input->pinned, err));
-    return cell->device->allocate(cell->device, bytes, (void **)&input->uploaded, err);
+    GL_TRY(ctx->device->allocate_pinned(ctx->device, bytes, (void **)&input->pinned, err));
+    return ctx->device->allocate(ctx->device, bytes, (void **)&input->uploaded, err);
 }
 
 void gl_step_input_free(gl_step_input *input) {
@@ -145,7 +147,7 @@ static gl_status add_rows(filling *fill, const gl_span_message *span, uint32_t k
         arrays->positions[fill->rows] = (int32_t)(span->first_position + i);
         arrays->page_starts[fill->rows] = (int32_t)added->page_start;
         arrays->state_slots[fill->rows] = (int32_t)span->state_slot;
-        arrays->adapters[fill->rows] = (int32_t)span->adapter;
+        arrays->loras[fill->rows] = (int32_t)span->adapter;
     }
     return GL_OK;
 }
@@ -154,24 +156,24 @@ static void add_padding(filling *fill) {
     const gl_step_arrays *arrays = fill->arrays;
     arrays->tokens[fill->rows] = arrays->positions[fill->rows] = -1;
     arrays->page_starts[fill->rows] = arrays->state_slots[fill->rows] = 0;
-    arrays->adapters[fill->rows] = 0;
+    arrays->loras[fill->rows] = 0;
     fill->rows++;
 }
 
 gl_status gl_step_input_fill(gl_step_input *input, const gl_step_message *step, uint32_t kv_pages,
                              gl_error *err) {
-    const gl_cell *cell = input->cell;
-    const gl_lane_message *lane = step->lanes[cell->plan.lane];
+    const gl_worker_context *ctx = input->ctx;
+    const gl_lane_message *lane = step->lanes[ctx->plan.lane];
     gl_step_shape *shape = &input->shape;
-    find_shape(shape, cell, step);
-    input->host = lay_out(cell, input->pinned, shape->rows, shape->samples);
-    input->device = lay_out(cell, input->uploaded, shape->rows, shape->samples);
+    find_shape(shape, ctx, step);
+    input->host = lay_out(ctx, input->pinned, shape->rows, shape->samples);
+    input->device = lay_out(ctx, input->uploaded, shape->rows, shape->samples);
     filling fill = {.arrays = &input->host};
     for (size_t i = 0; i < lane->n_spans; i++) {
         const gl_span_message *span = lane->spans[i];
         uint32_t first = fill.rows;
         GL_TRY(add_rows(&fill, span, kv_pages, &input->spans[i], err));
-        if (!cell->plan.head)
+        if (!ctx->plan.head)
             continue;
         for (uint32_t j = 0; j < span->n_targets; j++)
             add_sample(&fill, first + j, scoring(span->targets[j], span->target_top_logprobs));

@@ -1,6 +1,6 @@
 /* step_input.h: all that the device needs to know of a step, laid out for one upload. */
-#ifndef GL_STEP_INPUT_H
-#define GL_STEP_INPUT_H
+#ifndef GL_WORKER_STEP_STEP_INPUT_H
+#define GL_WORKER_STEP_STEP_INPUT_H
 #include "worker/context.h"
 
 typedef struct {
@@ -14,14 +14,14 @@ typedef struct {
 } gl_step_shape;
 
 typedef struct {
-    int32_t *tokens, *positions, *page_starts, *state_slots, *adapters, *table_index;
+    int32_t *tokens, *positions, *page_starts, *state_slots, *loras, *table_index;
     int32_t *picks; /* the row of each sample */
     gl_sampling *sampling;
     void *lists; /* each span's pages and seen tokens, which are counted from here */
 } gl_step_arrays;
 
 typedef struct {
-    const gl_cell *cell;
+    const gl_worker_context *ctx;
     char *pinned, *uploaded;
 
     /* Of the latest step. */
@@ -32,7 +32,7 @@ typedef struct {
 } gl_step_input;
 
 /* Free it even after a failure. */
-gl_status gl_step_input_init(gl_step_input *input, const gl_cell *cell, gl_error *err);
+gl_status gl_step_input_init(gl_step_input *input, const gl_worker_context *ctx, gl_error *err);
 void gl_step_input_free(gl_step_input *input);
 /* Fills the host's arrays from a checked step, all but `table_index`. */
 gl_status gl_step_input_fill(gl_step_input *input, const gl_step_message *step, uint32_t kv_pages,

@@ -1,16 +1,16 @@
 /* token_step.h: a text model's step on one stage: its inputs, caches, forward pass and picks. */
-#ifndef GL_TOKEN_STEP_H
-#define GL_TOKEN_STEP_H
+#ifndef GL_WORKER_STEP_TOKEN_STEP_H
+#define GL_WORKER_STEP_TOKEN_STEP_H
 #include "worker/step/sampler.h"
 #include "worker/step/stage_io.h"
 #include "worker/step/state_pool.h"
 #include "worker/tables/reader.h"
 
 typedef struct {
-    const gl_cell *cell;
+    const gl_worker_context *ctx;
     const void *weights; /* the family's stage */
     const gl_table_shard *shard;
-    gl_relay *relay;
+    gl_stage_io *stage_io;
     gl_table_reader table_reader; /* if the stage's layers read tables */
     gl_step_input input;
     gl_sampler sampler;
@@ -22,8 +22,8 @@ typedef struct {
 } gl_token_step;
 
 /* Free it even after a failure. */
-gl_status gl_token_step_init(gl_token_step *self, const gl_cell *cell, const void *weights,
-                             const gl_table_shard *shard, gl_relay *relay, gl_error *err);
+gl_status gl_token_step_init(gl_token_step *self, const gl_worker_context *ctx, const void *weights,
+                             const gl_table_shard *shard, gl_stage_io *stage_io, gl_error *err);
 gl_status gl_token_step_allocate(gl_token_step *self, const gl_start_message *sizes, gl_error *err);
 /* As gl_stage_run. */
 gl_status gl_token_step_run(gl_token_step *self, const gl_step_message *step,

@@ -1,7 +1,7 @@
 /* cache.h: a bounded cache of table rows. A row that is used again outlives rows used once,
  * so a long prompt does not sweep out the common n-grams. Threads: one at a time. */
-#ifndef GL_TABLE_CACHE_H
-#define GL_TABLE_CACHE_H
+#ifndef GL_WORKER_TABLES_CACHE_H
+#define GL_WORKER_TABLES_CACHE_H
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>

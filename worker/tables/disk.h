@@ -1,8 +1,8 @@
 /* disk.h: a range of table rows, read in place from the checkpoint when they are wanted.
  * Its memory is its cache and GL_TABLE_READ_BYTES, whatever the size of the table.
  * Threads: any may call in. One of its own reads ahead, and gives way to those who wait. */
-#ifndef GL_TABLE_DISK_H
-#define GL_TABLE_DISK_H
+#ifndef GL_WORKER_TABLES_DISK_H
+#define GL_WORKER_TABLES_DISK_H
 #include "model/family.h"
 
 typedef struct gl_table_disk gl_table_disk;

@@ -1,6 +1,6 @@
 /* files.h: where in a checkpoint's files each of a range of table rows lies. */
-#ifndef GL_TABLE_FILES_H
-#define GL_TABLE_FILES_H
+#ifndef GL_WORKER_TABLES_FILES_H
+#define GL_WORKER_TABLES_FILES_H
 #include "base/host/file_stamp.h"
 #include "model/family.h"
 

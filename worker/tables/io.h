@@ -1,7 +1,7 @@
 /* io.h: many small file reads at once, through io_uring or, where that is forbidden, threads.
  * Threads: one caller at a time. */
-#ifndef GL_TABLE_IO_H
-#define GL_TABLE_IO_H
+#ifndef GL_WORKER_TABLES_IO_H
+#define GL_WORKER_TABLES_IO_H
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stddef.h>

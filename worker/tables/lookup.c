@@ -12,10 +12,10 @@ static size_t set_size(size_t count) {
     return size;
 }
 
-gl_lookup gl_lookup_create(const gl_cell *cell) {
-    size_t most = (size_t)cell->plan.rows * cell->model->info.tables;
-    size_t workers = cell->setup->n_shares;
-    return (gl_lookup){.cell = cell,
+gl_lookup gl_lookup_create(const gl_worker_context *ctx) {
+    size_t most = (size_t)ctx->plan.rows * ctx->model->info.tables;
+    size_t workers = ctx->setup->n_shares;
+    return (gl_lookup){.ctx = ctx,
                        .rows = gl_alloc(most, sizeof(uint64_t)),
                        .which = gl_alloc(most, sizeof(uint32_t)),
                        .distinct = gl_alloc(most, sizeof(uint64_t)),
@@ -84,7 +84,7 @@ static void keep_rows(gl_lookup *lookup, size_t tokens, gl_table_range tables, u
                       uint64_t end) {
     const uint64_t *hashed = lookup->rows + lookup->count + tables.first;
     size_t kept = lookup->count;
-    for (size_t token = 0; token < tokens; token++, hashed += lookup->cell->model->info.tables)
+    for (size_t token = 0; token < tokens; token++, hashed += lookup->ctx->model->info.tables)
         for (uint32_t i = 0; i < tables.count; i++) {
             uint64_t row = hashed[i];
             lookup->rows[kept] = row;
@@ -95,9 +95,9 @@ static void keep_rows(gl_lookup *lookup, size_t tokens, gl_table_range tables, u
 
 static void add_span(gl_lookup *lookup, const gl_span_message *span, gl_table_range tables,
                      bool only_own) {
-    const gl_cell *cell = lookup->cell;
-    const gl_model *model = cell->model;
-    const Gramline__Control__Share *own = cell->setup->shares[cell->rank];
+    const gl_worker_context *ctx = lookup->ctx;
+    const gl_model *model = ctx->model;
+    const Gramline__Control__Share *own = ctx->setup->shares[ctx->rank];
     model->family->hash(model->config, span->history, span->n_history, span->tokens, span->n_tokens,
                         lookup->rows + lookup->count);
     keep_rows(lookup, span->n_tokens, tables, only_own ? own->first_table_row : 0,
@@ -110,13 +110,13 @@ void gl_lookup_find(gl_lookup *lookup, const gl_lane_message *lane, gl_table_ran
     for (size_t i = 0; i < lane->n_spans; i++)
         add_span(lookup, lane->spans[i], tables, only_own);
     find_first_uses(lookup);
-    group_by_owner(lookup, lookup->cell->setup);
+    group_by_owner(lookup, lookup->ctx->setup);
 }
 
 void gl_lookup_read_ahead(gl_lookup *lookup, const gl_step_message *step, gl_table_disk *disk) {
     for (size_t i = 0; i < step->n_ahead; i++) {
         lookup->count = 0;
-        add_span(lookup, step->ahead[i], (gl_table_range){0, lookup->cell->model->info.tables},
+        add_span(lookup, step->ahead[i], (gl_table_range){0, lookup->ctx->model->info.tables},
                  true);
         gl_table_disk_expect(disk, lookup->rows, lookup->count);
     }

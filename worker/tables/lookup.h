@@ -2,13 +2,13 @@
  *
  * Every worker gets every step, so a row's owner and its reader work out the same list, and the
  * owner can send its rows unasked. */
-#ifndef GL_LOOKUP_H
-#define GL_LOOKUP_H
+#ifndef GL_WORKER_TABLES_LOOKUP_H
+#define GL_WORKER_TABLES_LOOKUP_H
 #include "worker/context.h"
 #include "worker/tables/disk.h"
 
 typedef struct {
-    const gl_cell *cell;
+    const gl_worker_context *ctx;
     size_t count;
     uint64_t *rows;  /* `count` of them, token by token */
     uint32_t *which; /* for each of `rows`, its place in `distinct` */
@@ -19,7 +19,7 @@ typedef struct {
     uint32_t *seen, *owners, *next; /* scratch */
 } gl_lookup;
 
-gl_lookup gl_lookup_create(const gl_cell *cell);
+gl_lookup gl_lookup_create(const gl_worker_context *ctx);
 void gl_lookup_free(gl_lookup *lookup);
 /* `lane` is of a step that has been checked. With `only_own`, other workers' rows are left out. */
 void gl_lookup_find(gl_lookup *lookup, const gl_lane_message *lane, gl_table_range tables,

@@ -1,13 +1,13 @@
 #include "worker/tables/reader.h"
 
-gl_status gl_table_reader_init(gl_table_reader *reader, const gl_cell *cell,
+gl_status gl_table_reader_init(gl_table_reader *reader, const gl_worker_context *ctx,
                                const gl_table_shard *shard, gl_error *err) {
-    *reader = (gl_table_reader){.cell = cell,
+    *reader = (gl_table_reader){.ctx = ctx,
                                 .shard = shard,
-                                .lookup = gl_lookup_create(cell),
-                                .receives = gl_exchange_create(cell->job, GL_TRAFFIC_TABLE_ROWS)};
-    size_t bytes = (size_t)cell->plan.rows * cell->tables.count * shard->row_bytes;
-    return cell->device->allocate_pinned(cell->device, bytes, (void **)&reader->landed, err);
+                                .lookup = gl_lookup_create(ctx),
+                                .receives = gl_exchange_create(ctx->job, GL_TRAFFIC_TABLE_ROWS)};
+    size_t bytes = (size_t)ctx->plan.rows * ctx->tables.count * shard->row_bytes;
+    return ctx->device->allocate_pinned(ctx->device, bytes, (void **)&reader->landed, err);
 }
 
 void gl_table_reader_free(gl_table_reader *reader) {
@@ -17,7 +17,7 @@ void gl_table_reader_free(gl_table_reader *reader) {
 
 /* Distinct rows land in their order, but for those that are on this device already. */
 static uint32_t landing_place(const gl_table_reader *reader, uint32_t distinct) {
-    const uint32_t *own = reader->lookup.starts + reader->cell->rank;
+    const uint32_t *own = reader->lookup.starts + reader->ctx->rank;
     return reader->shard->resident && distinct >= own[1] ? distinct - (own[1] - own[0]) : distinct;
 }
 
@@ -31,8 +31,8 @@ static int32_t device_row(const gl_table_reader *reader, size_t use) {
 
 void gl_table_reader_locate(gl_table_reader *reader, const gl_lane_message *lane, uint32_t tokens,
                             int32_t *index) {
-    const gl_model_info *info = &reader->cell->model->info;
-    gl_table_range all = reader->cell->tables;
+    const gl_model_info *info = &reader->ctx->model->info;
+    gl_table_range all = reader->ctx->tables;
     gl_lookup_find(&reader->lookup, lane, all, false);
     for (uint32_t done = 0; done < all.count;) {
         uint32_t layer = info->table_layers[all.first + done];
@@ -46,15 +46,15 @@ void gl_table_reader_locate(gl_table_reader *reader, const gl_lane_message *lane
 
 gl_status gl_table_reader_fetch(gl_table_reader *reader, const gl_step_message *step,
                                 gl_error *err) {
-    const gl_cell *cell = reader->cell;
+    const gl_worker_context *ctx = reader->ctx;
     const gl_table_shard *shard = reader->shard;
     const uint32_t *starts = reader->lookup.starts;
-    uint32_t workers = (uint32_t)cell->setup->n_shares;
+    uint32_t workers = (uint32_t)ctx->setup->n_shares;
     for (uint32_t i = 1; i <= workers; i++) {
-        uint32_t owner = (cell->rank + i) % workers; /* its own come last, while the others land */
+        uint32_t owner = (ctx->rank + i) % workers; /* its own come last, while the others land */
         char *to = reader->landed + landing_place(reader, starts[owner]) * shard->row_bytes;
         uint32_t count = starts[owner + 1] - starts[owner];
-        if (owner != cell->rank)
+        if (owner != ctx->rank)
             GL_TRY(gl_exchange_add(reader->receives,
                                    (gl_transfer){owner, false, to, count * shard->row_bytes}, err));
         else if (!shard->resident)
@@ -65,9 +65,9 @@ gl_status gl_table_reader_fetch(gl_table_reader *reader, const gl_step_message *
         return gl_fail_within(err, "table rows");
     size_t bytes = landing_place(reader, starts[workers]) * shard->row_bytes;
     if (bytes > 0)
-        cell->device->upload(cell->device, GL_STREAM_MAIN,
-                             shard->device_rows + shard->resident * shard->row_bytes,
-                             reader->landed, bytes);
+        ctx->device->upload(ctx->device, GL_STREAM_MAIN,
+                            shard->device_rows + shard->resident * shard->row_bytes, reader->landed,
+                            bytes);
     if (shard->disk && workers == 1) /* among others, its table server does this sooner */
         gl_lookup_read_ahead(&reader->lookup, step, shard->disk);
     return GL_OK;

@@ -1,12 +1,12 @@
 /* reader.h: brings a step's table rows to the device of a worker whose layers read them. */
-#ifndef GL_TABLE_READER_H
-#define GL_TABLE_READER_H
+#ifndef GL_WORKER_TABLES_READER_H
+#define GL_WORKER_TABLES_READER_H
 #include "parallel/transport/mpi_exchange.h"
 #include "worker/tables/lookup.h"
 #include "worker/tables/shard.h"
 
 typedef struct {
-    const gl_cell *cell;
+    const gl_worker_context *ctx;
     const gl_table_shard *shard;
     gl_lookup lookup;
     gl_exchange *receives;
@@ -14,7 +14,7 @@ typedef struct {
 } gl_table_reader;
 
 /* Free it even after a failure. */
-gl_status gl_table_reader_init(gl_table_reader *reader, const gl_cell *cell,
+gl_status gl_table_reader_init(gl_table_reader *reader, const gl_worker_context *ctx,
                                const gl_table_shard *shard, gl_error *err);
 void gl_table_reader_free(gl_table_reader *reader);
 

@@ -16,11 +16,11 @@ typedef struct {
     char *rows;
     size_t capacity;
     gl_exchange *send;
-    gl_courier *courier;
+    gl_mpi_progress *courier;
 } parcel;
 
 struct gl_table_server {
-    const gl_cell *cell;
+    const gl_worker_context *ctx;
     const gl_table_shard *shard;
     gl_inbox *inbox;
     gl_control *control;
@@ -41,7 +41,7 @@ struct gl_table_server {
 
 static gl_status gather_rows(gl_table_server *server, const uint64_t *rows, uint32_t count,
                              char *out, gl_error *err) {
-    gl_device *device = server->cell->device;
+    gl_device *device = server->ctx->device;
     const gl_table_shard *shard = server->shard;
     for (uint32_t i = 0; i < count; i++)
         server->pinned_index[i] = (int32_t)(rows[i] - shard->first_row);
@@ -54,7 +54,7 @@ static gl_status gather_rows(gl_table_server *server, const uint64_t *rows, uint
                                    .out_dtype = shard->dtype,
                                    .table_dtype = shard->dtype,
                                    .rows = count,
-                                   .width = server->cell->model->info.table_width,
+                                   .width = server->ctx->model->info.table_width,
                                    .scale = 1});
     size_t bytes = count * shard->row_bytes;
     device->download(device, GL_STREAM_TABLE, server->pinned_rows, server->gathered, bytes);
@@ -75,9 +75,9 @@ static gl_status read_rows(gl_table_server *server, const uint64_t *rows, size_t
 }
 
 static gl_status is_delivered(parcel *item, bool *delivered, gl_error *err) {
-    GL_TRY(gl_courier_recall(item->courier, err));
+    GL_TRY(gl_mpi_progress_stop(item->courier, err));
     GL_TRY(gl_exchange_test(item->send, delivered, err));
-    return *delivered ? GL_OK : gl_courier_carry(item->courier, err);
+    return *delivered ? GL_OK : gl_mpi_progress_start(item->courier, err);
 }
 
 static gl_status take_parcel(gl_table_server *server, size_t bytes, parcel **out, gl_error *err) {
@@ -89,8 +89,8 @@ static gl_status take_parcel(gl_table_server *server, size_t bytes, parcel **out
     }
     if (i == server->parcel_count) {
         server->parcels = gl_resize(server->parcels, ++server->parcel_count, sizeof(parcel));
-        gl_exchange *send = gl_exchange_create(server->cell->job, GL_TRAFFIC_TABLE_ROWS);
-        server->parcels[i] = (parcel){.send = send, .courier = gl_courier_create(send)};
+        gl_exchange *send = gl_exchange_create(server->ctx->job, GL_TRAFFIC_TABLE_ROWS);
+        server->parcels[i] = (parcel){.send = send, .courier = gl_mpi_progress_create(send)};
     }
     parcel *taken = *out = &server->parcels[i];
     if (bytes > taken->capacity)
@@ -98,25 +98,25 @@ static gl_status take_parcel(gl_table_server *server, size_t bytes, parcel **out
     return GL_OK;
 }
 
-static gl_table_range tables_of(const gl_cell *cell, uint32_t rank) {
-    const Gramline__Control__Share *share = cell->setup->shares[rank];
-    return gl_tables_of_layers(&cell->model->info, share->first_layer, share->end_layer);
+static gl_table_range tables_of(const gl_worker_context *ctx, uint32_t rank) {
+    const Gramline__Control__Share *share = ctx->setup->shares[rank];
+    return gl_tables_of_layers(&ctx->model->info, share->first_layer, share->end_layer);
 }
 
 /* Returns how many of this worker's rows `reader` needs, which start the lookup's distinct ones. */
 static size_t find_rows(gl_table_server *server, const gl_step_message *step, uint32_t reader) {
-    const gl_cell *cell = server->cell;
-    gl_table_range tables = tables_of(cell, reader);
+    const gl_worker_context *ctx = server->ctx;
+    gl_table_range tables = tables_of(ctx, reader);
     if (tables.count == 0)
         return 0;
-    gl_lookup_find(&server->lookup, step->lanes[reader % cell->plan.lanes], tables, true);
-    return server->lookup.starts[cell->rank + 1];
+    gl_lookup_find(&server->lookup, step->lanes[reader % ctx->plan.lanes], tables, true);
+    return server->lookup.starts[ctx->rank + 1];
 }
 
 static size_t list_wanted_rows(gl_table_server *server, const gl_step_message *step) {
     size_t total = 0;
-    for (uint32_t reader = 0; reader < server->cell->setup->n_shares; reader++) {
-        size_t count = reader == server->cell->rank ? 0 : find_rows(server, step, reader);
+    for (uint32_t reader = 0; reader < server->ctx->setup->n_shares; reader++) {
+        size_t count = reader == server->ctx->rank ? 0 : find_rows(server, step, reader);
         if (total + count > server->wanted_capacity) {
             server->wanted_capacity = 2 * (total + count);
             server->wanted = gl_resize(server->wanted, server->wanted_capacity, sizeof(uint64_t));
@@ -139,11 +139,11 @@ static gl_status send_rows(gl_table_server *server, size_t count, gl_error *err)
                                (gl_transfer){reader, true, next->rows + first * row_bytes,
                                              (server->ends[reader] - first) * row_bytes},
                                err));
-    return gl_courier_carry(next->courier, err);
+    return gl_mpi_progress_start(next->courier, err);
 }
 
 static gl_status serve_step(gl_table_server *server, const gl_step_message *step, gl_error *err) {
-    GL_TRY(gl_cell_check_step(server->cell, step, err));
+    GL_TRY(gl_context_check_step(server->ctx, step, err));
     size_t count = list_wanted_rows(server, step);
     if (count > 0)
         GL_TRY(send_rows(server, count, err));
@@ -152,7 +152,7 @@ static gl_status serve_step(gl_table_server *server, const gl_step_message *step
     gl_table_disk *disk = server->shard->disk;
     if (disk) { /* this worker's own stage may come to the step much later */
         gl_table_disk_expect(disk, server->lookup.distinct,
-                             find_rows(server, step, server->cell->rank));
+                             find_rows(server, step, server->ctx->rank));
         gl_lookup_read_ahead(&server->lookup, step, disk);
     }
     return GL_OK;
@@ -198,9 +198,9 @@ static void *run_server(void *opaque) {
 }
 
 static gl_status allocate_buffers(gl_table_server *server, gl_error *err) {
-    const gl_cell *cell = server->cell;
-    gl_device *device = cell->device;
-    server->gather_rows = GL_MIN(cell->plan.rows * cell->model->info.tables, GL_TABLE_GATHER_ROWS);
+    const gl_worker_context *ctx = server->ctx;
+    gl_device *device = ctx->device;
+    server->gather_rows = GL_MIN(ctx->plan.rows * ctx->model->info.tables, GL_TABLE_GATHER_ROWS);
     size_t index_bytes = server->gather_rows * sizeof(int32_t);
     size_t bytes = server->gather_rows * server->shard->row_bytes;
     GL_TRY(device->allocate_pinned(device, index_bytes, (void **)&server->pinned_index, err));
@@ -209,23 +209,24 @@ static gl_status allocate_buffers(gl_table_server *server, gl_error *err) {
     return device->allocate(device, bytes, &server->gathered, err);
 }
 
-static bool has_work(const gl_cell *cell, const gl_table_shard *shard) {
+static bool has_work(const gl_worker_context *ctx, const gl_table_shard *shard) {
     return shard->first_row < shard->end_row &&
-           (shard->others_read || (shard->disk && cell->setup->n_shares > 1));
+           (shard->others_read || (shard->disk && ctx->setup->n_shares > 1));
 }
 
-gl_status gl_table_server_start(const gl_cell *cell, const gl_table_shard *shard, gl_inbox *inbox,
-                                gl_control *control, gl_table_server **out, gl_error *err) {
+gl_status gl_table_server_start(const gl_worker_context *ctx, const gl_table_shard *shard,
+                                gl_inbox *inbox, gl_control *control, gl_table_server **out,
+                                gl_error *err) {
     *out = NULL;
-    if (!has_work(cell, shard))
+    if (!has_work(ctx, shard))
         return GL_OK;
     gl_table_server *server = *out = gl_alloc(1, sizeof *server);
-    *server = (gl_table_server){.cell = cell,
+    *server = (gl_table_server){.ctx = ctx,
                                 .shard = shard,
                                 .inbox = inbox,
                                 .control = control,
-                                .lookup = gl_lookup_create(cell),
-                                .ends = gl_alloc(cell->setup->n_shares, sizeof(size_t))};
+                                .lookup = gl_lookup_create(ctx),
+                                .ends = gl_alloc(ctx->setup->n_shares, sizeof(size_t))};
     if (shard->resident)
         GL_TRY(allocate_buffers(server, err));
     gl_inbox_add_table_reader(inbox);
@@ -245,10 +246,10 @@ void gl_table_server_join(gl_table_server *server) {
     until.tv_sec += (time_t)(2 * GL_PEER_TIMEOUT_SECONDS);
     if (server->running && pthread_timedjoin_np(server->thread, NULL, &until) != 0) {
         gl_log("the table server is stuck");
-        gl_job_abort(server->cell->job, EXIT_FAILURE);
+        gl_job_abort(server->ctx->job, EXIT_FAILURE);
     }
     for (size_t i = 0; i < server->parcel_count; i++) {
-        gl_courier_destroy(server->parcels[i].courier);
+        gl_mpi_progress_destroy(server->parcels[i].courier);
         gl_exchange_destroy(server->parcels[i].send);
         free(server->parcels[i].rows);
     }

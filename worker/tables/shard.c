@@ -44,7 +44,7 @@ static void fill_host(table_part *part, gl_pool *pool, size_t piece_bytes) {
 }
 
 static void fill_device(table_part *part, gl_pool *pool, gl_loader *loader) {
-    if (!gl_tables_are_narrowed(part->model)) {
+    if (!gl_tables_are_quantized(part->model)) {
         gl_load_elements(loader, &part->tensor, part->first, part->count, part->dtype, part->to);
         return;
     }
@@ -98,31 +98,31 @@ static gl_status map_host_rows(gl_table_shard *shard, size_t bytes, gl_error *er
     return GL_OK;
 }
 
-static void open_disk(gl_table_shard *shard, const gl_cell *cell, gl_error *err) {
+static void open_disk(gl_table_shard *shard, const gl_worker_context *ctx, gl_error *err) {
     gl_table_disk_options options = {shard->first_row, shard->end_row, shard->dtype,
-                                     cell->setup->table_cache_bytes};
-    if (gl_table_disk_open(cell->model, options, &shard->disk, err) != GL_OK || cell->rank > 0)
+                                     ctx->setup->table_cache_bytes};
+    if (gl_table_disk_open(ctx->model, options, &shard->disk, err) != GL_OK || ctx->rank > 0)
         return;
     gl_table_disk_counts counts = gl_table_disk_count(shard->disk);
     gl_log("reading table rows with %s, %s the page cache", counts.method,
            counts.direct ? "past" : "through");
 }
 
-void gl_table_shard_load(gl_table_shard *shard, const gl_cell *cell, gl_loader *loader) {
-    const gl_model_info *info = &cell->model->info;
-    const Gramline__Control__Share *share = cell->setup->shares[cell->rank];
+void gl_table_shard_load(gl_table_shard *shard, const gl_worker_context *ctx, gl_loader *loader) {
+    const gl_model_info *info = &ctx->model->info;
+    const Gramline__Control__Share *share = ctx->setup->shares[ctx->rank];
     uint64_t rows = share->end_table_row - share->first_table_row;
     *shard = (gl_table_shard){.first_row = share->first_table_row,
                               .end_row = share->end_table_row,
-                              .dtype = gl_model_table_dtype(cell->model, loader->act),
-                              .resident = cell->setup->tables_on_device ? rows : 0};
+                              .dtype = gl_model_table_dtype(ctx->model, loader->act),
+                              .resident = ctx->setup->tables_on_device ? rows : 0};
     shard->row_bytes = info->table_width * gl_dtype_size(shard->dtype);
-    shard->others_read = cell->plan.lanes > 1 || cell->tables.count < info->tables;
+    shard->others_read = ctx->plan.lanes > 1 || ctx->tables.count < info->tables;
     if (shard->resident && shard->others_read) {
         shard->gathered = gl_alloc(1, sizeof *shard->gathered);
         sem_init(shard->gathered, 0, 0);
     }
-    uint64_t landing = (uint64_t)cell->plan.rows * cell->tables.count;
+    uint64_t landing = (uint64_t)ctx->plan.rows * ctx->tables.count;
     if (gl_loader_ok(loader) && shard->resident + landing > INT32_MAX)
         gl_fail(&loader->error, GL_RESOURCE_EXHAUSTED,
                 "a device can index only 2^31 table rows; use --tables host, or more workers");
@@ -130,15 +130,15 @@ void gl_table_shard_load(gl_table_shard *shard, const gl_cell *cell, gl_loader *
     loader->weight_bytes += shard->resident * shard->row_bytes;
     if (rows == 0 || !gl_loader_ok(loader))
         return;
-    if (cell->setup->tables_on_disk) {
-        open_disk(shard, cell, &loader->error);
+    if (ctx->setup->tables_on_disk) {
+        open_disk(shard, ctx, &loader->error);
         return;
     }
     gl_pool *pool = NULL;
     if ((shard->resident ||
          map_host_rows(shard, rows * shard->row_bytes, &loader->error) == GL_OK) &&
-        gl_pool_create(cell->threads, &pool, &loader->error) == GL_OK)
-        fill(shard, cell->model, pool, loader);
+        gl_pool_create(ctx->threads, &pool, &loader->error) == GL_OK)
+        fill(shard, ctx->model, pool, loader);
     gl_pool_destroy(pool);
 }
 

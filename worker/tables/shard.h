@@ -1,6 +1,6 @@
 /* shard.h: the table rows that one worker owns, on its device, in host memory or on disk. */
-#ifndef GL_TABLE_SHARD_H
-#define GL_TABLE_SHARD_H
+#ifndef GL_WORKER_TABLES_SHARD_H
+#define GL_WORKER_TABLES_SHARD_H
 #include <semaphore.h>
 
 #include "worker/context.h"
@@ -24,7 +24,7 @@ typedef struct {
 } gl_table_shard;
 
 /* A failure is left in the loader. Free the shard either way. */
-void gl_table_shard_load(gl_table_shard *shard, const gl_cell *cell, gl_loader *loader);
+void gl_table_shard_load(gl_table_shard *shard, const gl_worker_context *ctx, gl_loader *loader);
 void gl_table_shard_free(gl_table_shard *shard);
 
 static inline bool gl_table_shard_owns(const gl_table_shard *shard, uint64_t row) {

@@ -10,7 +10,7 @@
 typedef struct {
     const char *typed, *path;
     const char *const *adapters;
-    size_t adapter_count;
+    size_t lora_count;
 } choices;
 
 static choices choices_of(const gl_batch_target *target) {
@@ -19,8 +19,8 @@ static choices choices_of(const gl_batch_target *target) {
         return (choices){remote->name, remote->path, (const char *const *)remote->adapters,
                          remote->n_adapters};
     const gl_engine_info *engine = target->rules.engine;
-    return (choices){engine->name, engine->model->path, engine->model->adapter_names,
-                     engine->model->adapters};
+    return (choices){engine->name, engine->model->path, engine->model->lora_names,
+                     engine->model->loras};
 }
 
 static gl_text without_last_slashes(const char *path) {
@@ -57,7 +57,7 @@ static void refuse(gl_batch_line *line, choices known) {
     gl_put(&message, ", but must be ");
     gl_put_string(&message, gl_text_of_string(*known.typed ? known.typed : known.path));
     gl_put(&message, " or an adapter that --lora loaded: ");
-    for (size_t i = 0; i < known.adapter_count; i++) {
+    for (size_t i = 0; i < known.lora_count; i++) {
         gl_put_separator(&message, i);
         gl_put_string(&message, gl_text_of_string(known.adapters[i]));
     }
@@ -68,10 +68,10 @@ static void refuse(gl_batch_line *line, choices known) {
 void gl_batch_choose_model(gl_batch_line *line, const gl_batch_target *target) {
     const char *name = line->model;
     choices known = choices_of(target);
-    if (!name || known.adapter_count == 0 || line->request_count == 0)
+    if (!name || known.lora_count == 0 || line->request_count == 0)
         return;
     bool is_adapter = false;
-    for (size_t i = 0; i < known.adapter_count; i++)
+    for (size_t i = 0; i < known.lora_count; i++)
         is_adapter |= strcmp(name, known.adapters[i]) == 0;
     if (!is_adapter && !ends_path(name, known.typed) && !ends_path(name, known.path) &&
         !is_hub_id(name, known.path))

@@ -1,6 +1,6 @@
 /* model_name.h: what the `model` of a line in OpenAI's format chooses. */
-#ifndef GL_BATCH_MODEL_NAME_H
-#define GL_BATCH_MODEL_NAME_H
+#ifndef GL_COORDINATOR_API_OPENAI_MODEL_NAME_H
+#define GL_COORDINATOR_API_OPENAI_MODEL_NAME_H
 #include "launch/batch/line.h"
 #include "launch/batch/target.h"
 

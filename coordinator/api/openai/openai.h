@@ -1,6 +1,6 @@
 /* openai.h: the lines of OpenAI's Batch API, for completions and chat completions. */
-#ifndef GL_BATCH_OPENAI_H
-#define GL_BATCH_OPENAI_H
+#ifndef GL_COORDINATOR_API_OPENAI_OPENAI_H
+#define GL_COORDINATOR_API_OPENAI_OPENAI_H
 #include <jansson.h>
 
 #include "coordinator/api/result.h"

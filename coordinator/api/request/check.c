@@ -208,18 +208,18 @@ static gl_status take_alternatives(const char *name, bool is_set, int32_t count,
 
 static gl_status take_adapter(const gl_model_info *model, ProtobufCBinaryData name, uint32_t *out,
                               gl_error *err) {
-    for (uint32_t i = 0; name.len > 0 && i < model->adapters; i++)
-        if (strlen(model->adapter_names[i]) == name.len &&
-            memcmp(model->adapter_names[i], name.data, name.len) == 0)
+    for (uint32_t i = 0; name.len > 0 && i < model->loras; i++)
+        if (strlen(model->lora_names[i]) == name.len &&
+            memcmp(model->lora_names[i], name.data, name.len) == 0)
             *out = i + 1;
     if (name.len == 0 || *out != 0)
         return GL_OK;
     json_t *asked = json_stringn((const char *)name.data, name.len), *known = json_array();
-    for (uint32_t i = 0; i < model->adapters; i++)
-        json_array_append_new(known, json_string(model->adapter_names[i]));
+    for (uint32_t i = 0; i < model->loras; i++)
+        json_array_append_new(known, json_string(model->lora_names[i]));
     char *shown = json_dumps(asked, JSON_ENCODE_ANY), *choices = json_dumps(known, 0);
     gl_fail(err, GL_INVALID_ARGUMENT, "adapter is %s, but --lora loaded %s", shown,
-            model->adapters ? choices : "none");
+            model->loras ? choices : "none");
     free(shown);
     free(choices);
     json_decref(asked);

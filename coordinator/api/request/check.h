@@ -1,6 +1,6 @@
 /* check.h: turns what a client sent into a request that the engine can trust. */
-#ifndef GL_REQUEST_CHECK_H
-#define GL_REQUEST_CHECK_H
+#ifndef GL_COORDINATOR_API_REQUEST_CHECK_H
+#define GL_COORDINATOR_API_REQUEST_CHECK_H
 #include "base/quota.h"
 #include "coordinator/api/request/generation_config.h"
 #include "coordinator/engine/engine.h"

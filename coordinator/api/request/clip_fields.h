@@ -1,6 +1,6 @@
 /* clip_fields.h: the fields of a request for a speech model, apart from what its audio holds. */
-#ifndef GL_CLIP_FIELDS_H
-#define GL_CLIP_FIELDS_H
+#ifndef GL_COORDINATOR_API_REQUEST_CLIP_FIELDS_H
+#define GL_COORDINATOR_API_REQUEST_CLIP_FIELDS_H
 #include "base/status.h"
 #include "coordinator/scheduler/request.h"
 #include "proto/inference.h"

@@ -1,6 +1,6 @@
 /* fields.h: what each field of a request may hold, whatever the model. */
-#ifndef GL_REQUEST_FIELDS_H
-#define GL_REQUEST_FIELDS_H
+#ifndef GL_COORDINATOR_API_REQUEST_FIELDS_H
+#define GL_COORDINATOR_API_REQUEST_FIELDS_H
 #include <stdbool.h>
 
 #include "base/status.h"

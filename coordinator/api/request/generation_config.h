@@ -1,6 +1,6 @@
 /* generation_config.h: the defaults that a checkpoint sets for its requests. */
-#ifndef GL_GENERATION_CONFIG_H
-#define GL_GENERATION_CONFIG_H
+#ifndef GL_COORDINATOR_API_REQUEST_GENERATION_CONFIG_H
+#define GL_COORDINATOR_API_REQUEST_GENERATION_CONFIG_H
 #include "base/status.h"
 #include "proto/inference.h"
 

@@ -1,6 +1,6 @@
 /* json.h: reads a request from JSON. It checks names and types, and no ranges. */
-#ifndef GL_REQUEST_JSON_H
-#define GL_REQUEST_JSON_H
+#ifndef GL_COORDINATOR_API_REQUEST_JSON_H
+#define GL_COORDINATOR_API_REQUEST_JSON_H
 #include <jansson.h>
 
 #include "base/status.h"

@@ -1,6 +1,6 @@
 /* logit_rules.h: gathers all that biases or forbids a request's tokens into one rule a token. */
-#ifndef GL_LOGIT_RULES_H
-#define GL_LOGIT_RULES_H
+#ifndef GL_COORDINATOR_API_REQUEST_LOGIT_RULES_H
+#define GL_COORDINATOR_API_REQUEST_LOGIT_RULES_H
 #include "base/status.h"
 #include "coordinator/scheduler/request.h"
 #include "proto/inference.h"

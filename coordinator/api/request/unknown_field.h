@@ -1,6 +1,6 @@
 /* unknown_field.h: refuses a field by name, and suggests one only if it surely means the same. */
-#ifndef GL_UNKNOWN_FIELD_H
-#define GL_UNKNOWN_FIELD_H
+#ifndef GL_COORDINATOR_API_REQUEST_UNKNOWN_FIELD_H
+#define GL_COORDINATOR_API_REQUEST_UNKNOWN_FIELD_H
 #include <protobuf-c/protobuf-c.h>
 
 #include "base/status.h"

@@ -1,6 +1,6 @@
 /* container.h: FFmpeg's demuxers on the link's current file, held to the formats named here. */
-#ifndef GL_CONTAINER_H
-#define GL_CONTAINER_H
+#ifndef GL_COORDINATOR_AUDIO_DECODER_CONTAINER_H
+#define GL_COORDINATOR_AUDIO_DECODER_CONTAINER_H
 #include <libavformat/avformat.h>
 #include <stdbool.h>
 

@@ -1,6 +1,6 @@
 /* link.h: the decoder's end of decoder_link.h. Each call ends the process if the socket closes. */
-#ifndef GL_DECODER_LINK_END_H
-#define GL_DECODER_LINK_END_H
+#ifndef GL_COORDINATOR_AUDIO_DECODER_LINK_H
+#define GL_COORDINATOR_AUDIO_DECODER_LINK_H
 #include "coordinator/audio/decoder_protocol.h"
 
 void gl_link_receive(void *out, size_t size);

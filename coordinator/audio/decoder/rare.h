@@ -1,7 +1,7 @@
 /* rare.h: the forms of WAV and AIFF that libsndfile reads and FFmpeg does not, such as big-endian
  * WAV and G.721. */
-#ifndef GL_RARE_H
-#define GL_RARE_H
+#ifndef GL_COORDINATOR_AUDIO_DECODER_RARE_H
+#define GL_COORDINATOR_AUDIO_DECODER_RARE_H
 #include "coordinator/audio/decoder/sound.h"
 
 /* As gl_track_decode. `name` is that of the format. */

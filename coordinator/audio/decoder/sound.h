@@ -1,7 +1,7 @@
 /* sound.h: takes a recording's channels at any rate, and sends the coordinator mono samples at
  * GL_SAMPLE_RATE. The result does not depend on how the samples are divided among the calls. */
-#ifndef GL_SOUND_H
-#define GL_SOUND_H
+#ifndef GL_COORDINATOR_AUDIO_DECODER_SOUND_H
+#define GL_COORDINATOR_AUDIO_DECODER_SOUND_H
 #include "coordinator/audio/audio.h"
 
 enum { GL_MOST_CHANNELS = 512 };

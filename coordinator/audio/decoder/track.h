@@ -1,6 +1,6 @@
 /* track.h: the sound track of one file. */
-#ifndef GL_TRACK_H
-#define GL_TRACK_H
+#ifndef GL_COORDINATOR_AUDIO_DECODER_TRACK_H
+#define GL_COORDINATOR_AUDIO_DECODER_TRACK_H
 #include "coordinator/audio/decoder/sound.h"
 
 /* Fetches what it needs of the link's current file, which has `size` bytes, and adds its samples to

@@ -147,7 +147,7 @@ static gl_status respond(const gl_triton_request *request, const news *n, const 
 }
 
 gl_status gl_triton_answer(const gl_inference *inference, const gl_triton_request *request,
-                           gl_generation *generation, gl_triton_send *send, void *context,
+                           gl_call *generation, gl_triton_send *send, void *context,
                            gl_error *err) {
     news n = {.gives_logprobs = request->gives[GL_LOGPROBS],
               .memory = {inference->rules.memory, ALLOWANCE_BYTES, 0},
@@ -157,7 +157,7 @@ gl_status gl_triton_answer(const gl_inference *inference, const gl_triton_reques
         gl_text_append(&n.text, (gl_text){(const char *)prompt.data, prompt.len});
     gl_status status = GL_OK;
     while (status == GL_OK && !*n.finish_reason) {
-        gl_api_response *batch = gl_generation_read(generation);
+        gl_api_response *batch = gl_call_read(generation);
         if (!batch)
             status = gl_fail(err, GL_CANCELLED, "the call was cancelled");
         n.updates = batch ? batch->n_updates : 0;

@@ -15,7 +15,7 @@ static gl_quota threads = {.most = MAX_OPEN_IN_ALL};
 typedef struct job {
     struct stream *stream;
     gl_triton_request request;
-    gl_generation *generation;
+    gl_call *generation;
     gl_share memory; /* of its message */
     uint32_t ahead;  /* the stream's open requests when it came */
     LIST_ENTRY(job) link;
@@ -62,7 +62,7 @@ static void cancel(void *context) {
     pthread_mutex_lock(&s->lock);
     s->cancelled = true;
     LIST_FOREACH(j, &s->running, link)
-    gl_generation_interrupt(j->generation);
+    gl_call_interrupt(j->generation);
     pthread_mutex_unlock(&s->lock);
 }
 
@@ -128,14 +128,14 @@ static gl_status submit(job *j, Inference__ModelInferRequest *message, gl_error 
     if (j->ahead > 0 && another > 0 && gl_quota_left(memory) < another + memory->most / 4)
         return gl_fail(err, GL_RESOURCE_EXHAUSTED, GL_BUSY ": requests fill its --queue-memory");
     j->request.batch.requests_ahead = j->ahead; /* a stream takes turns as one call */
-    j->generation = gl_generation_create(s->inference->engine, &s->inference->rules,
-                                         &j->request.batch, gl_rpc_call_deadline(s->call));
+    j->generation = gl_call_create(s->inference->engine, &s->inference->rules, &j->request.batch,
+                                   gl_rpc_call_deadline(s->call));
     pthread_mutex_lock(&s->lock);
     LIST_INSERT_HEAD(&s->running, j, link);
     if (s->cancelled)
-        gl_generation_interrupt(j->generation);
+        gl_call_interrupt(j->generation);
     pthread_mutex_unlock(&s->lock);
-    gl_generation_admit(j->generation);
+    gl_call_admit(j->generation);
     return GL_OK;
 }
 
@@ -152,7 +152,7 @@ static gl_status end_job(job *j, gl_status status, gl_error *err) {
         pthread_mutex_lock(&s->lock);
         LIST_REMOVE(j, link);
         pthread_mutex_unlock(&s->lock);
-        if (gl_generation_finish(j->generation, &cause) != GL_OK && status == GL_CANCELLED)
+        if (gl_call_finish(j->generation, &cause) != GL_OK && status == GL_CANCELLED)
             status = (*err = cause).status;
     } else {
         gl_engine_count_failures(s->inference->engine, status, 1);

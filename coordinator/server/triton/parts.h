@@ -1,7 +1,7 @@
 /* parts.h: a Triton request on its way: request.c reads it, and answer.c runs it as a batch of one.
  */
-#ifndef GL_TRITON_PARTS_H
-#define GL_TRITON_PARTS_H
+#ifndef GL_COORDINATOR_SERVER_TRITON_PARTS_H
+#define GL_COORDINATOR_SERVER_TRITON_PARTS_H
 #include "coordinator/api/call.h"
 #include "coordinator/server/service.h"
 #include "proto/triton.pb-c.h"
@@ -54,10 +54,9 @@ void gl_triton_clear(gl_triton_request *request);
 typedef gl_status gl_triton_send(void *context, Inference__ModelInferResponse *response,
                                  const char *error, gl_error *err);
 /* Sends the responses to a request as its generation makes them. If that fails, or the request
- * does, no final response has gone out. GL_CANCELLED leaves the cause to gl_generation_finish. */
+ * does, no final response has gone out. GL_CANCELLED leaves the cause to gl_call_finish. */
 gl_status gl_triton_answer(const gl_inference *inference, const gl_triton_request *request,
-                           gl_generation *generation, gl_triton_send *send, void *context,
-                           gl_error *err);
+                           gl_call *generation, gl_triton_send *send, void *context, gl_error *err);
 /* Sends a final response with no outputs. */
 void gl_triton_refuse(const gl_triton_request *request, const gl_error *cause, gl_triton_send *send,
                       void *context);

@@ -225,9 +225,9 @@ static gl_status translate(json_t *parameters, json_t *fields, gl_error *err) {
 static gl_status make_request(const gl_model_info *model, const input inputs[GL_TRITON_INPUTS],
                               gl_triton_request *out, gl_error *err) {
     json_t *parameters = NULL, *fields = json_object();
-    for (uint32_t i = 0; i < model->adapters; i++)
-        if (strcmp(model->adapter_names[i], out->message->model_name) == 0)
-            json_object_set_new(fields, "adapter", json_string(model->adapter_names[i]));
+    for (uint32_t i = 0; i < model->loras; i++)
+        if (strcmp(model->lora_names[i], out->message->model_name) == 0)
+            json_object_set_new(fields, "adapter", json_string(model->lora_names[i]));
     gl_status status =
         gather_parameters(out->message, inputs[GL_SAMPLING_PARAMETERS], &parameters, err);
     if (status == GL_OK)

@@ -1,6 +1,6 @@
 /* syntax.h: a template as tokens, and as a tree. Both live as long as the work that made them. */
-#ifndef GL_TEMPLATE_SYNTAX_H
-#define GL_TEMPLATE_SYNTAX_H
+#ifndef GL_COORDINATOR_TEXT_JINJA_SYNTAX_H
+#define GL_COORDINATOR_TEXT_JINJA_SYNTAX_H
 #include "coordinator/text/jinja/value.h"
 
 /* A word is a name, an operator, "{{", "{%", or "%}" for the end of either. */

@@ -1,7 +1,7 @@
 /* template.h: the part of Jinja that chat templates use on plain conversations, set up as
  * transformers sets it up. The result is Jinja's or an error: whatever is not known is refused. */
-#ifndef GL_TEMPLATE_H
-#define GL_TEMPLATE_H
+#ifndef GL_COORDINATOR_TEXT_JINJA_TEMPLATE_H
+#define GL_COORDINATOR_TEXT_JINJA_TEMPLATE_H
 #include <jansson.h>
 
 #include "base/status.h"

@@ -1,6 +1,6 @@
 /* value.h: a template's values, which behave as Python's do, and the work that owns them. */
-#ifndef GL_TEMPLATE_VALUE_H
-#define GL_TEMPLATE_VALUE_H
+#ifndef GL_COORDINATOR_TEXT_JINJA_VALUE_H
+#define GL_COORDINATOR_TEXT_JINJA_VALUE_H
 #include <stdbool.h>
 #include <string.h>
 

@@ -1,6 +1,6 @@
 /* files.h: the files from which transformers' AutoTokenizer puts a tokenizer together. */
-#ifndef GL_TOKENIZER_FILES_H
-#define GL_TOKENIZER_FILES_H
+#ifndef GL_COORDINATOR_TEXT_TOKENIZER_FILES_H
+#define GL_COORDINATOR_TEXT_TOKENIZER_FILES_H
 #include <jansson.h>
 
 #include "base/status.h"

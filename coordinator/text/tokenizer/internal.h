@@ -2,8 +2,8 @@
  * Each is read from its own key of tokenizer.json (NULL if absent) and may point into that JSON.
  * Each destroy accepts NULL, and must be called after a failed read too. All text is valid UTF-8.
  * Each digest function adds what the part does to a hash; see base/digest.h. */
-#ifndef GL_TOKENIZER_PARTS_H
-#define GL_TOKENIZER_PARTS_H
+#ifndef GL_COORDINATOR_TEXT_TOKENIZER_INTERNAL_H
+#define GL_COORDINATOR_TEXT_TOKENIZER_INTERNAL_H
 #include <jansson.h>
 #include <stdbool.h>
 #include <string.h>
@@ -68,13 +68,13 @@ gl_status gl_normalize(const gl_normalizer *normalizer, gl_text text, gl_text_bu
 uint64_t gl_normalizer_shrinkage(const gl_normalizer *normalizer);
 
 /* The pre-tokenizer splits text into words, which no merge crosses. */
-typedef struct gl_splitter gl_splitter;
-gl_status gl_splitter_read(const json_t *json, gl_splitter **out, gl_error *err);
-void gl_splitter_destroy(gl_splitter *splitter);
-uint64_t gl_splitter_digest(uint64_t digest, const gl_splitter *splitter);
-bool gl_splitter_drops_text(const gl_splitter *splitter);
-gl_status gl_split(const gl_splitter *splitter, gl_text text, gl_piece_sink sink, void *context,
-                   gl_error *err);
+typedef struct gl_pretokenizer gl_pretokenizer;
+gl_status gl_pretokenizer_read(const json_t *json, gl_pretokenizer **out, gl_error *err);
+void gl_pretokenizer_destroy(gl_pretokenizer *pretokenizer);
+uint64_t gl_pretokenizer_digest(uint64_t digest, const gl_pretokenizer *pretokenizer);
+bool gl_pretokenizer_drops_text(const gl_pretokenizer *pretokenizer);
+gl_status gl_pretokenize(const gl_pretokenizer *pretokenizer, gl_text text, gl_piece_sink sink,
+                         void *context, gl_error *err);
 
 typedef struct gl_bpe gl_bpe;
 gl_status gl_bpe_read(const json_t *json, gl_bpe **out, gl_error *err);

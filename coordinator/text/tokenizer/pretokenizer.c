@@ -32,7 +32,7 @@ typedef struct {
     bool invert, add_space;
 } step;
 
-struct gl_splitter {
+struct gl_pretokenizer {
     step *steps;
     size_t count;
     bool byte_level;
@@ -130,19 +130,19 @@ static gl_status read_split(step *out, const json_t *json, gl_error *err) {
     return gl_fail(err, GL_INVALID_ARGUMENT, "a Split has no pattern");
 }
 
-static gl_status read_steps(gl_splitter *splitter, const json_t *json, gl_error *err) {
+static gl_status read_steps(gl_pretokenizer *pretokenizer, const json_t *json, gl_error *err) {
     if (gl_part_is(json, "Sequence")) {
         const json_t *steps = json_object_get(json, "pretokenizers");
         for (size_t i = 0; i < json_array_size(steps); i++)
-            GL_TRY(read_steps(splitter, json_array_get(steps, i), err));
+            GL_TRY(read_steps(pretokenizer, json_array_get(steps, i), err));
         return GL_OK;
     }
-    if (splitter->byte_level)
+    if (pretokenizer->byte_level)
         return gl_fail(err, GL_UNIMPLEMENTED,
                        "the pre_tokenizer \"%s\" is not supported after ByteLevel",
                        gl_part_string(json, "type"));
-    splitter->steps = gl_resize(splitter->steps, splitter->count + 1, sizeof(step));
-    step *next = &splitter->steps[splitter->count++];
+    pretokenizer->steps = gl_resize(pretokenizer->steps, pretokenizer->count + 1, sizeof(step));
+    step *next = &pretokenizer->steps[pretokenizer->count++];
     *next = (step){.behavior = find_behavior("Isolated")};
     if (gl_part_is(json, "Split"))
         return read_split(next, json, err);
@@ -151,32 +151,33 @@ static gl_status read_steps(gl_splitter *splitter, const json_t *json, gl_error 
                              err);
     if (!gl_part_is(json, "ByteLevel"))
         return gl_part_unsupported(json, "pre_tokenizer", err);
-    splitter->byte_level = true;
+    pretokenizer->byte_level = true;
     next->add_space = gl_part_flag(json, "add_prefix_space");
     bool splits = !json_is_false(json_object_get(json, "use_regex"));
     return splits ? compile_regex(next, BYTE_LEVEL_PATTERN, err) : GL_OK;
 }
 
-gl_status gl_splitter_read(const json_t *json, gl_splitter **out, gl_error *err) {
-    gl_splitter *splitter = *out = gl_alloc(1, sizeof *splitter);
+gl_status gl_pretokenizer_read(const json_t *json, gl_pretokenizer **out, gl_error *err) {
+    gl_pretokenizer *pretokenizer = *out = gl_alloc(1, sizeof *pretokenizer);
     if (json)
-        GL_TRY(read_steps(splitter, json, err));
-    if (!splitter->byte_level)
+        GL_TRY(read_steps(pretokenizer, json, err));
+    if (!pretokenizer->byte_level)
         return gl_fail(err, GL_UNIMPLEMENTED, "the pre_tokenizer must end with ByteLevel");
     return GL_OK;
 }
 
-void gl_splitter_destroy(gl_splitter *splitter) {
-    if (!splitter)
+void gl_pretokenizer_destroy(gl_pretokenizer *pretokenizer) {
+    if (!pretokenizer)
         return;
-    for (size_t i = 0; i < splitter->count; i++)
-        pcre2_code_free(splitter->steps[i].pattern);
-    free(splitter->steps);
-    free(splitter);
+    for (size_t i = 0; i < pretokenizer->count; i++)
+        pcre2_code_free(pretokenizer->steps[i].pattern);
+    free(pretokenizer->steps);
+    free(pretokenizer);
 }
 
-uint64_t gl_splitter_digest(uint64_t digest, const gl_splitter *splitter) {
-    for (const step *at = splitter->steps; at < splitter->steps + splitter->count; at++) {
+uint64_t gl_pretokenizer_digest(uint64_t digest, const gl_pretokenizer *pretokenizer) {
+    for (const step *at = pretokenizer->steps; at < pretokenizer->steps + pretokenizer->count;
+         at++) {
         uint64_t traits[] = {at->source, at->invert, at->add_space};
         digest = gl_digest_bytes(digest, traits, sizeof traits);
         digest = gl_digest_string(digest, at->behavior->name);
@@ -184,16 +185,16 @@ uint64_t gl_splitter_digest(uint64_t digest, const gl_splitter *splitter) {
     return digest;
 }
 
-bool gl_splitter_drops_text(const gl_splitter *splitter) {
+bool gl_pretokenizer_drops_text(const gl_pretokenizer *pretokenizer) {
     bool drops = false;
-    for (size_t i = 0; i < splitter->count; i++)
-        drops |= splitter->steps[i].behavior->drops_matches;
+    for (size_t i = 0; i < pretokenizer->count; i++)
+        drops |= pretokenizer->steps[i].behavior->drops_matches;
     return drops;
 }
 
-/* One call of gl_split. */
+/* One call of gl_pretokenize. */
 typedef struct {
-    const gl_splitter *splitter;
+    const gl_pretokenizer *pretokenizer;
     pcre2_match_data *match;
     pcre2_match_context *limits;
     gl_piece_sink sink;
@@ -251,7 +252,7 @@ static gl_status split_text(const job *work, const step *current, gl_text text, 
 }
 
 static gl_status run_step(const job *work, const step *current, gl_text text, gl_error *err) {
-    if (current == work->splitter->steps + work->splitter->count)
+    if (current == work->pretokenizer->steps + work->pretokenizer->count)
         return work->sink(work->context, text, err);
     if (!current->add_space || text.bytes[0] == ' ')
         return split_text(work, current, text, err);
@@ -263,16 +264,16 @@ static gl_status run_step(const job *work, const step *current, gl_text text, gl
     return status;
 }
 
-gl_status gl_split(const gl_splitter *splitter, gl_text text, gl_piece_sink sink, void *context,
-                   gl_error *err) {
+gl_status gl_pretokenize(const gl_pretokenizer *pretokenizer, gl_text text, gl_piece_sink sink,
+                         void *context, gl_error *err) {
     enum { LEAST_STEPS = 1 << 20, STEPS_PER_BYTE = 16 };
-    job work = {splitter, pcre2_match_data_create(1, NULL), pcre2_match_context_create(NULL), sink,
-                context};
+    job work = {pretokenizer, pcre2_match_data_create(1, NULL), pcre2_match_context_create(NULL),
+                sink, context};
     /* A match may go over a long run several times, but may not backtrack without end. */
     if (work.limits)
         pcre2_set_match_limit(
             work.limits, (uint32_t)GL_MIN(LEAST_STEPS + STEPS_PER_BYTE * text.size, UINT32_MAX));
-    gl_status status = run_step(&work, splitter->steps, text, err);
+    gl_status status = run_step(&work, pretokenizer->steps, text, err);
     pcre2_match_data_free(work.match);
     pcre2_match_context_free(work.limits);
     return status;

@@ -21,7 +21,7 @@ struct gl_tokenizer {
     gl_int_list leading_ids;
     gl_added_tokens raw_tokens, normalized_tokens;
     gl_normalizer *normalizer;
-    gl_splitter *splitter;
+    gl_pretokenizer *pretokenizer;
     gl_bpe *bpe;
     gl_chat *chat;
     gl_text_buffer token_bytes; /* all tokens, end to end */
@@ -139,7 +139,8 @@ static gl_status read_parts(gl_tokenizer *tokenizer, const json_t *json, gl_erro
     const json_t *model = json_object_get(json, "model");
     GL_TRY(gl_bpe_read(model, &tokenizer->bpe, err));
     GL_TRY(gl_normalizer_read(gl_json_field(json, "normalizer"), &tokenizer->normalizer, err));
-    GL_TRY(gl_splitter_read(gl_json_field(json, "pre_tokenizer"), &tokenizer->splitter, err));
+    GL_TRY(
+        gl_pretokenizer_read(gl_json_field(json, "pre_tokenizer"), &tokenizer->pretokenizer, err));
     GL_TRY(read_post_processor(tokenizer, gl_json_field(json, "post_processor"), err));
     const json_t *decoder = gl_json_field(json, "decoder");
     if (decoder && !gl_part_is(decoder, "ByteLevel"))
@@ -150,7 +151,7 @@ static gl_status read_parts(gl_tokenizer *tokenizer, const json_t *json, gl_erro
 static void find_counted_bytes(gl_tokenizer *tokenizer) {
     uint64_t shrinkage = gl_normalizer_shrinkage(tokenizer->normalizer);
     tokenizer->longest = GL_MIN(tokenizer->longest * shrinkage, UINT32_MAX);
-    bool is_sure = !gl_splitter_drops_text(tokenizer->splitter);
+    bool is_sure = !gl_pretokenizer_drops_text(tokenizer->pretokenizer);
     /* Normalisation may turn any byte into one that the vocabulary lacks. */
     for (int byte = 0; byte < 0xF5 && shrinkage > 1; byte++)
         is_sure &= gl_bpe_has_byte(tokenizer->bpe, byte) || byte == 0xC0 || byte == 0xC1;
@@ -210,7 +211,7 @@ void gl_tokenizer_destroy(gl_tokenizer *tokenizer) {
     gl_added_tokens_clear(&tokenizer->raw_tokens);
     gl_added_tokens_clear(&tokenizer->normalized_tokens);
     gl_normalizer_destroy(tokenizer->normalizer);
-    gl_splitter_destroy(tokenizer->splitter);
+    gl_pretokenizer_destroy(tokenizer->pretokenizer);
     gl_bpe_destroy(tokenizer->bpe);
     gl_chat_destroy(tokenizer->chat);
     json_decref(tokenizer->json);
@@ -246,7 +247,7 @@ static gl_status encode_word(void *context, gl_text word, gl_error *err) {
 
 static gl_status encode_normalized(void *context, gl_text text, gl_error *err) {
     job *work = context;
-    return gl_split(work->tokenizer->splitter, text, encode_word, work, err);
+    return gl_pretokenize(work->tokenizer->pretokenizer, text, encode_word, work, err);
 }
 
 /* Each writer's stretch is normalised alone, so that the result's origins are known. */
@@ -340,7 +341,7 @@ uint64_t gl_tokenizer_digest(const gl_tokenizer *tokenizer) {
         digest = gl_digest_number(digest, tokenizer->leading_ids.items[i]);
     digest = gl_digest_number(digest, (uint64_t)tokenizer->eos);
     digest = gl_normalizer_digest(digest, tokenizer->normalizer);
-    digest = gl_splitter_digest(digest, tokenizer->splitter);
+    digest = gl_pretokenizer_digest(digest, tokenizer->pretokenizer);
     return gl_bpe_digest(digest, tokenizer->bpe);
 }
 

@@ -1,6 +1,6 @@
 /* tokenizer.h: byte-level BPE as a Hugging Face tokenizer.json describes it. */
-#ifndef GL_TOKENIZER_H
-#define GL_TOKENIZER_H
+#ifndef GL_COORDINATOR_TEXT_TOKENIZER_TOKENIZER_H
+#define GL_COORDINATOR_TEXT_TOKENIZER_TOKENIZER_H
 #include <stdatomic.h>
 #include <stdbool.h>
 

@@ -161,7 +161,7 @@ INLINE void multiply_tile(const gl_block *block, tile at, uint32_t rows, tile_ki
     int tallest = kind.panels > 1 ? STREAMED_ROWS / kind.panels : TILE_ROWS;
 #pragma GCC unroll 16
     for (kind.rows = 1; kind.rows <= tallest; kind.rows++) {
-        if (rows == (uint32_t)kind.rows && is_narrow(kind.weights))
+        if (rows == (uint32_t)kind.rows && is_quantized(kind.weights))
             multiply_narrow_tile(block, at, kind);
         else if (rows == (uint32_t)kind.rows)
             multiply_wide_tile(block, at, kind);

@@ -4,8 +4,8 @@
  * lane adds up one output from the first column to the last, and the bits of a sum do not depend
  * on how the rows, the panels or the columns are cut up. In an 8-bit panel a step of scales comes
  * before every GL_SCALE_COLS columns, which are added up on their own and then scaled. */
-#ifndef GL_BLOCK_H
-#define GL_BLOCK_H
+#ifndef GL_KERNELS_CPU_SIMD_BLOCK_H
+#define GL_KERNELS_CPU_SIMD_BLOCK_H
 #include "kernels/cpu/cpu.h"
 #include "kernels/cpu/simd/vector.h"
 
@@ -42,7 +42,7 @@ typedef struct {
     size_t panel_spacing, sums_spacing; /* in bytes and in floats */
 } gl_block;
 
-INLINE bool is_narrow(gl_dtype weights) {
+INLINE bool is_quantized(gl_dtype weights) {
     return gl_dtype_size(weights) == 1;
 }
 

@@ -1,6 +1,6 @@
 /* curves.h: activations and other curved functions of a vector. */
-#ifndef GL_CURVES_H
-#define GL_CURVES_H
+#ifndef GL_KERNELS_CPU_SIMD_CURVES_H
+#define GL_KERNELS_CPU_SIMD_CURVES_H
 #include "kernels/cpu/simd/vector.h"
 
 /* The coefficients run from the highest power down. */

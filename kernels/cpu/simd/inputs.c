@@ -59,7 +59,7 @@ void GL_PATH(stage_inputs)(char *to, const gl_product *rows, gl_dtype act, const
         for (size_t col = first_col; col < end_col; col += depth, staged += block_bytes) {
             const void *from = element_at(rows->in, act, start + col);
             size_t count = GL_MIN(depth, end_col - col);
-            if (is_narrow(matrix->dtype))
+            if (is_quantized(matrix->dtype))
                 stage_for_narrow(staged, matrix->dtype, from, act, count);
             else
                 stage_row(staged, operand_dtype(act, matrix->dtype), from, act, count);

@@ -3,8 +3,8 @@
  *
  * GL_PATH gives a name to what one file of a path shares with the others. TILE_ROWS is how many
  * rows of two vectors of sums fit in the registers. */
-#ifndef GL_ISA_H
-#define GL_ISA_H
+#ifndef GL_KERNELS_CPU_SIMD_ISA_H
+#define GL_KERNELS_CPU_SIMD_ISA_H
 #include <stdbool.h>
 
 #include "base/dtype.h"

@@ -3,8 +3,8 @@
  * A matrix is its panels, one after another. In a gated matrix a panel of the gate and the same
  * rows of the up projection take turns. The lanes that fill up the last panel may hold anything,
  * as their sums are never read. */
-#ifndef GL_MATRIX_H
-#define GL_MATRIX_H
+#ifndef GL_KERNELS_CPU_SIMD_MATRIX_H
+#define GL_KERNELS_CPU_SIMD_MATRIX_H
 #include "kernels/cpu/simd/block.h"
 
 enum {
@@ -47,7 +47,8 @@ INLINE size_t panel_count(const gl_matrix *matrix) {
 
 /* Of the first `cols` columns of a panel. */
 INLINE size_t packed_bytes(gl_dtype dtype, size_t cols) {
-    return (words_in(cols, dtype) + (is_narrow(dtype) ? gl_scales_in_row(cols) : 0)) * STEP_BYTES;
+    return (words_in(cols, dtype) + (is_quantized(dtype) ? gl_scales_in_row(cols) : 0)) *
+           STEP_BYTES;
 }
 
 INLINE char *panel_at(const gl_matrix *matrix, size_t group, size_t panel) {

@@ -29,7 +29,7 @@ static void install(gl_device *device) {
     device->glu_convolve = GL_PATH(glu_convolve);
     device->sinusoids = GL_PATH(sinusoids);
     device->relative_attend = GL_PATH(relative_attend);
-    device->halve = GL_PATH(halve);
+    device->subsample_conv = GL_PATH(subsample_conv);
     device->flatten = GL_PATH(flatten);
     device->pick = GL_PATH(pick);
     device->lstm = GL_PATH(lstm);

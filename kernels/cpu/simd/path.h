@@ -1,6 +1,6 @@
 /* path.h: the parts of a gl_device that depend on the instruction set. */
-#ifndef GL_PATH_H
-#define GL_PATH_H
+#ifndef GL_KERNELS_CPU_SIMD_PATH_H
+#define GL_KERNELS_CPU_SIMD_PATH_H
 #include "kernels/cpu/simd/matrix.h"
 
 size_t GL_PATH(matrix_bytes)(gl_device *, const gl_matrix *);
@@ -35,7 +35,7 @@ void GL_PATH(layer_norm)(gl_device *, gl_stream, const gl_layer_norm_op *);
 void GL_PATH(glu_convolve)(gl_device *, gl_stream, const gl_glu_convolve_op *);
 void GL_PATH(sinusoids)(gl_device *, gl_stream, const gl_sinusoids_op *);
 void GL_PATH(relative_attend)(gl_device *, gl_stream, const gl_relative_attend_op *);
-void GL_PATH(halve)(gl_device *, gl_stream, const gl_halve_op *);
+void GL_PATH(subsample_conv)(gl_device *, gl_stream, const gl_subsample_conv_op *);
 void GL_PATH(flatten)(gl_device *, gl_stream, const gl_flatten_op *);
 void GL_PATH(pick)(gl_device *, gl_stream, const gl_pick_op *);
 void GL_PATH(lstm)(gl_device *, gl_stream, const gl_lstm_op *);

@@ -1,6 +1,6 @@
 /* rows.h: steps on one row that several operations share. */
-#ifndef GL_ROWS_H
-#define GL_ROWS_H
+#ifndef GL_KERNELS_CPU_SIMD_ROWS_H
+#define GL_KERNELS_CPU_SIMD_ROWS_H
 #include <assert.h>
 
 #include "kernels/cpu/simd/curves.h"

@@ -11,7 +11,7 @@ enum {
 
 /* One time of the output. */
 typedef struct {
-    const gl_halve_op *op;
+    const gl_subsample_conv_op *op;
     const gl_strip *strip;
     gl_dtype act;
     int64_t time;
@@ -35,7 +35,7 @@ INLINE bool is_within(int64_t index, int64_t count) {
 }
 
 static void halve_channels(const out_row *row) {
-    const gl_halve_op *op = row->op;
+    const gl_subsample_conv_op *op = row->op;
     size_t channels = op->channels;
     for (int64_t bin = 0; bin < (int64_t)row->bins; bin++) {
         const void *pixels[TAPS];
@@ -81,7 +81,7 @@ static void fill_patch(patch *p, const out_row *row) {
 /* Three times of the patch's `column`th bin between the halvings. That image has its own border. */
 INLINE void spread_column(vec out[3], const patch *p, const out_row *row, const filter *spread,
                           int64_t column) {
-    bool inside = is_within(2 * p->first_output - 1 + column, gl_halved(row->op->bins));
+    bool inside = is_within(2 * p->first_output - 1 + column, gl_subsampled_once(row->op->bins));
 #pragma GCC unroll 3
     for (int64_t a = 0; a < 3; a++) {
         vec sum = spread->bias;
@@ -89,7 +89,8 @@ INLINE void spread_column(vec out[3], const patch *p, const out_row *row, const 
         for (int64_t tap = 0; tap < TAPS; tap++)
             sum = vec_fma(spread->weights[tap],
                           vec_of(p->at[2 * a + tap / 3][2 * column + tap % 3]), sum);
-        bool kept = inside && is_within(2 * row->time - 1 + a, gl_halved(row->strip->in_times));
+        bool kept =
+            inside && is_within(2 * row->time - 1 + a, gl_subsampled_once(row->strip->in_times));
         out[a] = kept ? vec_relu(sum) : vec_of(0);
     }
 }
@@ -124,11 +125,11 @@ static void halve_features(const out_row *row) {
 }
 
 static void halve_row(const void *context, gl_dtype act, size_t index) {
-    const gl_halve_op *op = context;
+    const gl_subsample_conv_op *op = context;
     const gl_strip *strip = op->strips;
     for (; index >= strip->count; strip++)
         index -= strip->count;
-    size_t bins = gl_halve_out_bins(op);
+    size_t bins = gl_subsample_out_bins(op);
     void *out = element_at(op->out, act, (strip->out_row + index) * bins * op->channels);
     out_row row = {op, strip, act, (int64_t)(strip->first + index), bins, out};
     if (op->spread.weights)
@@ -137,7 +138,7 @@ static void halve_row(const void *context, gl_dtype act, size_t index) {
         halve_channels(&row);
 }
 
-void GL_PATH(halve)(gl_device *device, gl_stream stream, const gl_halve_op *op) {
+void GL_PATH(subsample_conv)(gl_device *device, gl_stream stream, const gl_subsample_conv_op *op) {
     size_t times = 0;
     for (size_t i = 0; i < op->strip_count; i++)
         times += op->strips[i].count;

@@ -1,6 +1,6 @@
 /* vector.h: loads, stores and arithmetic on vectors of LANES floats. */
-#ifndef GL_VECTOR_H
-#define GL_VECTOR_H
+#ifndef GL_KERNELS_CPU_SIMD_VECTOR_H
+#define GL_KERNELS_CPU_SIMD_VECTOR_H
 #include <math.h>
 
 #include "base/memory.h"

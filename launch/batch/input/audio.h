@@ -1,6 +1,6 @@
 /* audio.h: reads the recordings that a user names. Only their bytes reach the coordinator. */
-#ifndef GL_BATCH_AUDIO_H
-#define GL_BATCH_AUDIO_H
+#ifndef GL_LAUNCH_BATCH_INPUT_AUDIO_H
+#define GL_LAUNCH_BATCH_INPUT_AUDIO_H
 #include "base/status.h"
 #include "launch/batch/line.h"
 

@@ -18,9 +18,9 @@ struct gl_batch_input {
     const char *name;
     int file, interrupt;
     char block[1 << 16];
-    gl_decoder decoder;
+    gl_utf16 decoder;
     gl_text unread; /* of the decoded block */
-    gl_splitter splitter;
+    gl_record_reader records;
     gl_record last_record;
     uint64_t last_line, count;
     gl_line_format last_format;
@@ -54,8 +54,8 @@ void gl_batch_input_close(gl_batch_input *input) {
         close(input->file);
     if (input->interrupt >= 0)
         close(input->interrupt);
-    gl_decoder_clear(&input->decoder);
-    free(input->splitter.text.bytes);
+    gl_utf16_clear(&input->decoder);
+    free(input->records.text.bytes);
     free(input);
 }
 
@@ -82,9 +82,9 @@ static gl_input_event read_block(gl_batch_input *input, bool wait, gl_error *err
     if (got < 0 && (errno == EINTR || errno == EAGAIN))
         return GL_INPUT_LINE;
     input->at_end = got == 0;
-    gl_status status = got < 0 ? gl_fail(err, GL_DATA_LOSS, "%s", strerror(errno))
-                               : gl_decoder_push(&input->decoder, (gl_text){input->block, got},
-                                                 &input->unread, err);
+    gl_status status =
+        got < 0 ? gl_fail(err, GL_DATA_LOSS, "%s", strerror(errno))
+                : gl_utf16_push(&input->decoder, (gl_text){input->block, got}, &input->unread, err);
     if (status == GL_OK)
         return GL_INPUT_LINE;
     gl_fail_within(err, "cannot read %s", input->name);
@@ -94,9 +94,11 @@ static gl_input_event read_block(gl_batch_input *input, bool wait, gl_error *err
 static gl_input_event read_record(gl_batch_input *input, bool wait, gl_record *record,
                                   gl_error *err) {
     gl_input_event event = GL_INPUT_LINE;
-    while (event == GL_INPUT_LINE && !gl_splitter_next(&input->splitter, &input->unread, record)) {
+    while (event == GL_INPUT_LINE &&
+           !gl_record_reader_next(&input->records, &input->unread, record)) {
         if (input->at_end)
-            return gl_splitter_finish(&input->splitter, record) ? GL_INPUT_LINE : GL_INPUT_ENDED;
+            return gl_record_reader_finish(&input->records, record) ? GL_INPUT_LINE
+                                                                    : GL_INPUT_ENDED;
         event = read_block(input, wait, err);
     }
     return event;

@@ -1,6 +1,6 @@
 /* input.h: the requests of a batch file or pipe, a line at a time. */
-#ifndef GL_BATCH_INPUT_H
-#define GL_BATCH_INPUT_H
+#ifndef GL_LAUNCH_BATCH_INPUT_INPUT_H
+#define GL_LAUNCH_BATCH_INPUT_INPUT_H
 #include <stdbool.h>
 
 #include "base/status.h"

@@ -1,6 +1,6 @@
 /* parser.h: reads one record of a batch. */
-#ifndef GL_BATCH_PARSER_H
-#define GL_BATCH_PARSER_H
+#ifndef GL_LAUNCH_BATCH_INPUT_PARSER_H
+#define GL_LAUNCH_BATCH_INPUT_PARSER_H
 #include "launch/batch/input/records.h"
 #include "launch/batch/line.h"
 

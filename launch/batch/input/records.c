@@ -17,7 +17,7 @@ static bool is_of_byte_order_mark(char c) {
 }
 
 /* No string holds a raw line feed, so one ends a string that lacks its closing quote. */
-static void follow_syntax(gl_splitter *s, char c) {
+static void follow_syntax(gl_record_reader *s, char c) {
     if (s->quoted) {
         s->quoted = c != '\n' && (s->escaped || c != '"');
         s->escaped = s->quoted && !s->escaped && c == '\\';
@@ -30,14 +30,14 @@ static void follow_syntax(gl_splitter *s, char c) {
 }
 
 /* Whether `c` shows that the object so far is broken off, and that something else follows. */
-static bool breaks_off(const gl_splitter *s, char c) {
+static bool breaks_off(const gl_record_reader *s, char c) {
     if (s->braces != 1 || s->brackets > 0 || is_blank(c))
         return false;
     bool unindented = !s->in_array && s->last_token == '{' && is_line_break(s->last_byte);
     return c == '{' ? s->last_token != ':' : unindented && c != '}' && c != '"';
 }
 
-static verdict continue_record(gl_splitter *s, char c) {
+static verdict continue_record(gl_record_reader *s, char c) {
     bool is_line = s->record.kind == GL_RECORD_LINE;
     if (is_line && (c == '\n' || (c == '\r' && !s->quoted)))
         return END_BEFORE;
@@ -54,7 +54,7 @@ static verdict continue_record(gl_splitter *s, char c) {
 
 /* A '{' alone on its line opens an indented object. A '[' opens the array, unless what follows
  * shows it to be a broken line, such as [1, 2]. */
-static verdict follow_opener(gl_splitter *s, char c) {
+static verdict follow_opener(gl_record_reader *s, char c) {
     if (c == ' ' || c == '\t')
         return TAKE;
     if (s->opener == '[' && (is_line_break(c) || c == '{' || c == ']')) {
@@ -66,7 +66,7 @@ static verdict follow_opener(gl_splitter *s, char c) {
     return continue_record(s, c);
 }
 
-static void begin_record(gl_splitter *s) {
+static void begin_record(gl_record_reader *s) {
     uint64_t line = s->line_breaks + 1;
     s->record = s->in_array ? (gl_record){{0}, line, ++s->items, GL_RECORD_ITEM}
                             : (gl_record){{0}, line, line - s->folded_breaks, GL_RECORD_LINE};
@@ -75,7 +75,7 @@ static void begin_record(gl_splitter *s) {
     s->quoted = s->escaped = false;
 }
 
-static verdict seek_record(gl_splitter *s, char c) {
+static verdict seek_record(gl_record_reader *s, char c) {
     if (is_blank(c) || is_of_byte_order_mark(c) || (s->in_array && c == ','))
         return SKIP;
     if (s->in_array && c == ']') {
@@ -91,19 +91,19 @@ static verdict seek_record(gl_splitter *s, char c) {
 }
 
 /* CRLF is one line break, and so is the CR CR LF that a second translation makes of it. */
-static void count_line_break(gl_splitter *s, char c) {
+static void count_line_break(gl_record_reader *s, char c) {
     if (c == '\r' && s->quoted)
         c = ' ';
     s->line_breaks += is_line_break(c) && s->last_byte != '\r';
     s->last_byte = c;
 }
 
-static void keep(gl_splitter *s, gl_text text) {
+static void keep(gl_record_reader *s, gl_text text) {
     if (s->text.size <= GL_MAX_LINE_BYTES)
         gl_text_append(&s->text, text);
 }
 
-static void end_record(gl_splitter *s, gl_record *record) {
+static void end_record(gl_record_reader *s, gl_record *record) {
     if (s->record.kind == GL_RECORD_OBJECT)
         s->folded_breaks += s->line_breaks + !is_line_break(s->last_byte) - s->record.line;
     s->has_lines = s->has_lines || (!s->in_array && s->opener == '{');
@@ -113,7 +113,7 @@ static void end_record(gl_splitter *s, gl_record *record) {
     record->text = gl_text_of(&s->text);
 }
 
-bool gl_splitter_next(gl_splitter *s, gl_text *unread, gl_record *record) {
+bool gl_record_reader_next(gl_record_reader *s, gl_text *unread, gl_record *record) {
     size_t start = 0, end = 0;
     verdict last = SKIP;
     while (end < unread->size && last != END_WITH && last != END_BEFORE) {
@@ -140,7 +140,7 @@ bool gl_splitter_next(gl_splitter *s, gl_text *unread, gl_record *record) {
     return true;
 }
 
-bool gl_splitter_finish(gl_splitter *s, gl_record *record) {
+bool gl_record_reader_finish(gl_record_reader *s, gl_record *record) {
     if (s->place == GL_BETWEEN_RECORDS) {
         if (!s->in_array)
             return false;

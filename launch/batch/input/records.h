@@ -1,7 +1,7 @@
 /* records.h: cuts a batch's text into records: lines, indented objects, or an array's items.
  * It does not parse them, so a broken record harms no other, and an array may have any length. */
-#ifndef GL_BATCH_SPLITTER_H
-#define GL_BATCH_SPLITTER_H
+#ifndef GL_LAUNCH_BATCH_INPUT_RECORDS_H
+#define GL_LAUNCH_BATCH_INPUT_RECORDS_H
 #include <stdbool.h>
 
 #include "base/text.h"
@@ -29,12 +29,12 @@ typedef struct {
     char opener, last_token;
     int64_t braces, brackets;
     bool quoted, escaped;
-} gl_splitter;
+} gl_record_reader;
 
 /* Consumes *unread up to the end of a record, and returns whether it reached one.
  * The record lasts until the next call. */
-bool gl_splitter_next(gl_splitter *splitter, gl_text *unread, gl_record *record);
+bool gl_record_reader_next(gl_record_reader *records, gl_text *unread, gl_record *record);
 /* At the end of the text: call it until it has no more records. */
-bool gl_splitter_finish(gl_splitter *splitter, gl_record *record);
+bool gl_record_reader_finish(gl_record_reader *records, gl_record *record);
 
 #endif

@@ -15,7 +15,7 @@ static const char *name_wide_encoding(const char first[2]) {
     return NULL;
 }
 
-static gl_status choose_encoding(gl_decoder *decoder, gl_error *err) {
+static gl_status choose_encoding(gl_utf16 *decoder, gl_error *err) {
     const char *wide = decoder->held.size < 2 ? NULL : name_wide_encoding(decoder->held.bytes);
     if (wide && (intptr_t)(decoder->converter = iconv_open("UTF-8", wide)) == -1)
         return gl_fail(err, GL_INVALID_ARGUMENT, "this system has no converter for %s", wide);
@@ -23,7 +23,7 @@ static gl_status choose_encoding(gl_decoder *decoder, gl_error *err) {
     return GL_OK;
 }
 
-static void convert(gl_decoder *decoder, bool at_end) {
+static void convert(gl_utf16 *decoder, bool at_end) {
     char *next = decoder->held.bytes;
     size_t left = decoder->held.size;
     for (bool needs_more = false; left > 0 && !needs_more;) {
@@ -43,7 +43,7 @@ static void convert(gl_decoder *decoder, bool at_end) {
     decoder->held.size = left;
 }
 
-gl_status gl_decoder_push(gl_decoder *decoder, gl_text bytes, gl_text *text, gl_error *err) {
+gl_status gl_utf16_push(gl_utf16 *decoder, gl_text bytes, gl_text *text, gl_error *err) {
     *text = bytes;
     if (decoder->encoding == GL_ENCODING_UTF8)
         return GL_OK;
@@ -57,7 +57,7 @@ gl_status gl_decoder_push(gl_decoder *decoder, gl_text bytes, gl_text *text, gl_
     return GL_OK;
 }
 
-void gl_decoder_clear(gl_decoder *decoder) {
+void gl_utf16_clear(gl_utf16 *decoder) {
     if (decoder->encoding == GL_ENCODING_UTF16)
         iconv_close(decoder->converter);
     free(decoder->held.bytes);

@@ -1,6 +1,6 @@
 /* client.h: sends a workload over gRPC, each request when it is due, and times the answers. */
-#ifndef GL_BENCH_CLIENT_H
-#define GL_BENCH_CLIENT_H
+#ifndef GL_LAUNCH_BENCH_MEASURE_CLIENT_H
+#define GL_LAUNCH_BENCH_MEASURE_CLIENT_H
 #include "launch/bench/measure/recording.h"
 #include "launch/bench/measure/workload.h"
 #include "proto/rpc/client.h"

@@ -1,6 +1,6 @@
 /* figures.h: one run in numbers. Requests that failed count in `failed` alone. */
-#ifndef GL_BENCH_FIGURES_H
-#define GL_BENCH_FIGURES_H
+#ifndef GL_LAUNCH_BENCH_MEASURE_FIGURES_H
+#define GL_LAUNCH_BENCH_MEASURE_FIGURES_H
 #include "launch/bench/measure/stage_time.h"
 
 typedef struct {

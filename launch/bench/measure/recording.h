@@ -1,7 +1,7 @@
 /* recording.h: all that happened in one run, measured or simulated. Every figure comes from this.
  * Times are seconds from the run's start. Threads: one at a time. */
-#ifndef GL_BENCH_RECORDING_H
-#define GL_BENCH_RECORDING_H
+#ifndef GL_LAUNCH_BENCH_MEASURE_RECORDING_H
+#define GL_LAUNCH_BENCH_MEASURE_RECORDING_H
 #include <stdbool.h>
 
 #include "base/status.h"

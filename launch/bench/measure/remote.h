@@ -1,6 +1,6 @@
 /* remote.h: a server as a benchmark's target, whether in this process or another. */
-#ifndef GL_BENCH_REMOTE_H
-#define GL_BENCH_REMOTE_H
+#ifndef GL_LAUNCH_BENCH_MEASURE_REMOTE_H
+#define GL_LAUNCH_BENCH_MEASURE_REMOTE_H
 #include "launch/bench/measure/target.h"
 #include "proto/rpc/client.h"
 

@@ -1,6 +1,6 @@
 /* roofline.h: how near a run came to the least time that its work could take. */
-#ifndef GL_BENCH_LIMITS_H
-#define GL_BENCH_LIMITS_H
+#ifndef GL_LAUNCH_BENCH_MEASURE_ROOFLINE_H
+#define GL_LAUNCH_BENCH_MEASURE_ROOFLINE_H
 #include "launch/bench/measure/figures.h"
 #include "launch/bench/measure/target.h"
 

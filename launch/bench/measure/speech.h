@@ -1,6 +1,6 @@
 /* speech.h: what a benchmark needs for a speech model. */
-#ifndef GL_BENCH_SPEECH_H
-#define GL_BENCH_SPEECH_H
+#ifndef GL_LAUNCH_BENCH_MEASURE_SPEECH_H
+#define GL_LAUNCH_BENCH_MEASURE_SPEECH_H
 #include <stdint.h>
 
 #include "proto/inference.h"

@@ -1,6 +1,6 @@
 /* stage_time.h: what each worker was doing at each moment of a run. */
-#ifndef GL_BENCH_STAGE_TIME_H
-#define GL_BENCH_STAGE_TIME_H
+#ifndef GL_LAUNCH_BENCH_MEASURE_STAGE_TIME_H
+#define GL_LAUNCH_BENCH_MEASURE_STAGE_TIME_H
 #include "launch/bench/measure/recording.h"
 
 typedef enum {

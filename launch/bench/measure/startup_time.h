@@ -1,6 +1,6 @@
 /* startup_time.h: the time from a start to a first token, and what to compare it with. */
-#ifndef GL_BENCH_STARTUP_TIME_H
-#define GL_BENCH_STARTUP_TIME_H
+#ifndef GL_LAUNCH_BENCH_MEASURE_STARTUP_TIME_H
+#define GL_LAUNCH_BENCH_MEASURE_STARTUP_TIME_H
 #include "launch/bench/measure/target.h"
 
 /* Asks a target that has just started for one token. `started` is in gl_seconds. */

@@ -1,6 +1,6 @@
 /* target.h: what a benchmark runs on: a server, or a simulation of one. */
-#ifndef GL_BENCH_TARGET_H
-#define GL_BENCH_TARGET_H
+#ifndef GL_LAUNCH_BENCH_MEASURE_TARGET_H
+#define GL_LAUNCH_BENCH_MEASURE_TARGET_H
 #include "launch/bench/measure/recording.h"
 #include "launch/bench/measure/workload.h"
 

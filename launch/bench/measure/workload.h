@@ -1,6 +1,6 @@
 /* workload.h: the requests of one run, and when each is sent. */
-#ifndef GL_BENCH_WORKLOAD_H
-#define GL_BENCH_WORKLOAD_H
+#ifndef GL_LAUNCH_BENCH_MEASURE_WORKLOAD_H
+#define GL_LAUNCH_BENCH_MEASURE_WORKLOAD_H
 #include <stdbool.h>
 
 #include "base/status.h"

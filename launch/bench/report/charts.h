@@ -1,6 +1,6 @@
 /* charts.h: a report's pictures, as parts of an SVG. Each starts at `top`. */
-#ifndef GL_BENCH_CHARTS_H
-#define GL_BENCH_CHARTS_H
+#ifndef GL_LAUNCH_BENCH_REPORT_CHARTS_H
+#define GL_LAUNCH_BENCH_REPORT_CHARTS_H
 #include "launch/bench/report/report.h"
 #include "launch/bench/report/svg.h"
 

@@ -1,6 +1,6 @@
 /* outputs.h: the files that a report is written to. */
-#ifndef GL_BENCH_OUTPUTS_H
-#define GL_BENCH_OUTPUTS_H
+#ifndef GL_LAUNCH_BENCH_REPORT_OUTPUTS_H
+#define GL_LAUNCH_BENCH_REPORT_OUTPUTS_H
 #include "launch/batch/output.h"
 #include "launch/bench/report/report.h"
 

@@ -1,6 +1,6 @@
 /* report.h: all that one `bench` found, and the forms in which it is written. */
-#ifndef GL_BENCH_REPORT_H
-#define GL_BENCH_REPORT_H
+#ifndef GL_LAUNCH_BENCH_REPORT_REPORT_H
+#define GL_LAUNCH_BENCH_REPORT_REPORT_H
 #include <stdio.h>
 
 #include "launch/bench/measure/figures.h"

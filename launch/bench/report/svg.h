@@ -1,6 +1,6 @@
 /* svg.h: the shapes, text and axes that charts are made of. Units are pixels, and y points down. */
-#ifndef GL_BENCH_SVG_H
-#define GL_BENCH_SVG_H
+#ifndef GL_LAUNCH_BENCH_REPORT_SVG_H
+#define GL_LAUNCH_BENCH_REPORT_SVG_H
 #include <stdbool.h>
 #include <stdio.h>
 

@@ -8,11 +8,11 @@
 
 enum {
     SAMPLE_BYTES = 256 << 20,
-    PAGES = GL_REHEARSED_TOKENS / GL_PAGE_TOKENS,
+    PAGES = GL_CALIBRATION_TOKENS / GL_PAGE_TOKENS,
     LAYER_PERIOD = 4, /* after which the kinds of layer in a hybrid model repeat */
 };
 
-struct gl_rehearsal {
+struct gl_calibration {
     const gl_model *model;
     const gl_model_costs *costs;
     gl_device *device;
@@ -28,9 +28,10 @@ struct gl_rehearsal {
     float *first_x, *logits;
     void *inputs, *partials;
     gl_choice *choices;
-    int32_t positions[GL_REHEARSED_ROWS], page_starts[GL_REHEARSED_ROWS], slots[GL_REHEARSED_ROWS];
-    int32_t tokens[GL_REHEARSED_ROWS], pages[PAGES], no_rows[GL_REHEARSED_ROWS * GL_MAX_TABLES];
-    gl_span spans[GL_REHEARSED_SEQUENCES];
+    int32_t positions[GL_CALIBRATION_ROWS], page_starts[GL_CALIBRATION_ROWS],
+        slots[GL_CALIBRATION_ROWS];
+    int32_t tokens[GL_CALIBRATION_ROWS], pages[PAGES], no_rows[GL_CALIBRATION_ROWS * GL_MAX_TABLES];
+    gl_span spans[GL_CALIBRATION_SEQUENCES];
 };
 
 static void join_nothing(gl_links *links, gl_channel channel, gl_stream stream) {
@@ -54,17 +55,17 @@ static void *random_buffer(gl_loader *loader, size_t rows, size_t width, gl_dtyp
     return buffer;
 }
 
-static void load_layers(gl_rehearsal *self, gl_loader *loader, double bytes) {
+static void load_layers(gl_calibration *self, gl_loader *loader, double bytes) {
     const gl_model_info *info = &self->model->info;
     self->plan = (gl_stage_plan){.first_layer = choose_first_layer(self->costs, bytes),
                                  .end_layer = info->layers,
                                  .lanes = 1,
-                                 .rows = GL_REHEARSED_ROWS};
+                                 .rows = GL_CALIBRATION_ROWS};
     self->stage = self->model->family->load_stage(self->model->config, &self->plan, loader);
     gl_cache_cost cache =
         gl_model_cache_cost(self->model, loader->act, self->plan.first_layer, info->layers);
     size_t slot_floats = GL_ROUND_UP(cache.state_bytes, 64) / sizeof(float);
-    self->first_x = random_buffer(loader, GL_REHEARSED_ROWS, info->stream_width, GL_F32);
+    self->first_x = random_buffer(loader, GL_CALIBRATION_ROWS, info->stream_width, GL_F32);
     self->no_links.join = join_nothing;
     for (size_t i = 0; i < GL_COUNT(self->no_rows); i++)
         self->no_rows[i] = -1;
@@ -77,12 +78,12 @@ static void load_layers(gl_rehearsal *self, gl_loader *loader, double bytes) {
                   .page_starts = self->page_starts,
                   .pages = self->pages,
                   .state_slots = self->slots},
-        .x = random_buffer(loader, GL_REHEARSED_ROWS, info->stream_width, GL_F32),
+        .x = random_buffer(loader, GL_CALIBRATION_ROWS, info->stream_width, GL_F32),
         .cache =
-            random_buffer(loader, GL_REHEARSED_TOKENS,
+            random_buffer(loader, GL_CALIBRATION_TOKENS,
                           GL_CEIL_DIV(cache.kv_bytes, gl_dtype_size(loader->act)), loader->act),
         .cache_pages = PAGES,
-        .state = {.values = random_buffer(loader, GL_REHEARSED_SEQUENCES, slot_floats, GL_F32),
+        .state = {.values = random_buffer(loader, GL_CALIBRATION_SEQUENCES, slot_floats, GL_F32),
                   .slot_stride = slot_floats},
         .tokens = self->tokens,
         .tables = {.model = self->model,
@@ -104,11 +105,11 @@ static gl_matrix random_matrix(gl_loader *loader, gl_matrix shape) {
     return matrix;
 }
 
-static gl_part_cost expert_cost(const gl_rehearsal *self) {
+static gl_part_cost expert_cost(const gl_calibration *self) {
     return self->costs->layers[self->model->info.layers - 1].expert;
 }
 
-static void load_experts(gl_rehearsal *self, gl_loader *loader, double bytes) {
+static void load_experts(gl_calibration *self, gl_loader *loader, double bytes) {
     const gl_model_info *info = &self->model->info;
     gl_work_limits *limits = &loader->limits;
     gl_part_cost one = expert_cost(self);
@@ -121,33 +122,33 @@ static void load_experts(gl_rehearsal *self, gl_loader *loader, double bytes) {
     self->down = random_matrix(
         loader, (gl_matrix){count, limits->width, limits->expert_width, dtype, false, NULL});
     self->top_k = GL_MIN(GL_MAX((uint32_t)lround(info->experts_per_token), 1), count);
-    self->choices = gl_load_buffer(loader, GL_REHEARSED_ROWS, self->top_k * sizeof(gl_choice));
-    self->partials = gl_load_buffer(loader, GL_REHEARSED_ROWS, limits->width * sizeof(double));
+    self->choices = gl_load_buffer(loader, GL_CALIBRATION_ROWS, self->top_k * sizeof(gl_choice));
+    self->partials = gl_load_buffer(loader, GL_CALIBRATION_ROWS, limits->width * sizeof(double));
     limits->experts = count;
 }
 
-static void load_head(gl_rehearsal *self, gl_loader *loader, double bytes) {
+static void load_head(gl_calibration *self, gl_loader *loader, double bytes) {
     const gl_model_info *info = &self->model->info;
     gl_dtype dtype = dtype_of(info, self->costs->head);
     uint32_t rows = (uint32_t)fmin(ceil(bytes / info->width / gl_dtype_size(dtype)), info->vocab);
     self->head = random_matrix(loader, (gl_matrix){1, rows, info->width, dtype, false, NULL});
-    self->inputs = random_buffer(loader, GL_REHEARSED_ROWS, info->width, loader->act);
-    self->logits = random_buffer(loader, GL_REHEARSED_SEQUENCES, info->vocab, GL_F32);
-    loader->limits.sample_rows = GL_REHEARSED_SEQUENCES;
+    self->inputs = random_buffer(loader, GL_CALIBRATION_ROWS, info->width, loader->act);
+    self->logits = random_buffer(loader, GL_CALIBRATION_SEQUENCES, info->vocab, GL_F32);
+    loader->limits.sample_rows = GL_CALIBRATION_SEQUENCES;
     loader->limits.vocab = info->vocab;
 }
 
-gl_status gl_rehearsal_open(const gl_model *model, const gl_model_costs *costs,
-                            const gl_device_options *options, uint32_t sharers, gl_rehearsal **out,
-                            gl_error *err) {
-    gl_rehearsal *self = *out = gl_alloc(1, sizeof *self);
+gl_status gl_calibration_open(const gl_model *model, const gl_model_costs *costs,
+                              const gl_device_options *options, uint32_t sharers,
+                              gl_calibration **out, gl_error *err) {
+    gl_calibration *self = *out = gl_alloc(1, sizeof *self);
     self->model = model;
     self->costs = costs;
     GL_TRY(gl_device_open(options, &self->device, err));
     gl_loader loader = gl_model_loader(model, options->dtype);
     loader.device = self->device;
-    loader.limits.rows = GL_REHEARSED_ROWS;
-    loader.limits.context = GL_REHEARSED_TOKENS;
+    loader.limits.rows = GL_CALIBRATION_ROWS;
+    loader.limits.context = GL_CALIBRATION_TOKENS;
     double bytes = (double)SAMPLE_BYTES / sharers;
     load_layers(self, &loader, bytes);
     load_experts(self, &loader, bytes);
@@ -159,7 +160,7 @@ gl_status gl_rehearsal_open(const gl_model *model, const gl_model_costs *costs,
     return self->device->reserve(self->device, &loader.limits, err);
 }
 
-void gl_rehearsal_close(gl_rehearsal *self) {
+void gl_calibration_close(gl_calibration *self) {
     if (!self)
         return;
     if (self->device)
@@ -168,15 +169,15 @@ void gl_rehearsal_close(gl_rehearsal *self) {
     free(self);
 }
 
-const char *gl_rehearsal_device(const gl_rehearsal *self) {
+const char *gl_calibration_device(const gl_calibration *self) {
     return self->device->name;
 }
 
-uint32_t gl_rehearsal_layers(const gl_rehearsal *self) {
+uint32_t gl_calibration_layers(const gl_calibration *self) {
     return self->plan.end_layer - self->plan.first_layer;
 }
 
-gl_step_cost gl_rehearse_layers(gl_rehearsal *self, gl_span_shape shape) {
+gl_step_cost gl_calibrate_layers(gl_calibration *self, gl_span_shape shape) {
     uint32_t rows = shape.sequences * shape.tokens;
     for (uint32_t row = 0; row < rows; row++) {
         uint32_t sequence = row / shape.tokens, first_page = sequence * (PAGES / shape.sequences);
@@ -204,7 +205,7 @@ gl_step_cost gl_rehearse_layers(gl_rehearsal *self, gl_span_shape shape) {
 }
 
 /* Each row takes a run of experts from a random one on. Returns how many were chosen at all. */
-static uint32_t choose_experts(gl_rehearsal *self, uint32_t rows) {
+static uint32_t choose_experts(gl_calibration *self, uint32_t rows) {
     uint32_t experts = self->down.groups, distinct = 0;
     bool *chosen = gl_alloc(experts, sizeof *chosen);
     for (uint32_t row = 0; row < rows; row++) {
@@ -220,7 +221,7 @@ static uint32_t choose_experts(gl_rehearsal *self, uint32_t rows) {
     return distinct;
 }
 
-gl_step_cost gl_rehearse_experts(gl_rehearsal *self, gl_span_shape shape) {
+gl_step_cost gl_calibrate_experts(gl_calibration *self, gl_span_shape shape) {
     gl_step_cost cost = {0};
     if (self->down.groups == 0)
         return cost;
@@ -239,7 +240,7 @@ gl_step_cost gl_rehearse_experts(gl_rehearsal *self, gl_span_shape shape) {
     return cost;
 }
 
-gl_step_cost gl_rehearse_head(gl_rehearsal *self, gl_span_shape shape) {
+gl_step_cost gl_calibrate_head(gl_calibration *self, gl_span_shape shape) {
     self->device->matmul(self->device, GL_STREAM_MAIN,
                          &(gl_matmul_op){.out = self->logits,
                                          .in = self->inputs,
@@ -252,9 +253,9 @@ gl_step_cost gl_rehearse_head(gl_rehearsal *self, gl_span_shape shape) {
                                                        part * shape.tokens * whole.flops}};
 }
 
-gl_step_cost gl_rehearse_picks(gl_rehearsal *self, gl_span_shape shape) {
-    gl_sampling sampling[GL_REHEARSED_SEQUENCES];
-    gl_sample samples[GL_REHEARSED_SEQUENCES];
+gl_step_cost gl_calibrate_sampling(gl_calibration *self, gl_span_shape shape) {
+    gl_sampling sampling[GL_CALIBRATION_SEQUENCES];
+    gl_sample samples[GL_CALIBRATION_SEQUENCES];
     for (uint32_t row = 0; row < shape.tokens; row++)
         sampling[row] = (gl_sampling){.forced_token = -1,
                                       .random = (uint32_t)gl_random(0, self->draws++),

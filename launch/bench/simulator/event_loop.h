@@ -1,6 +1,6 @@
 /* event_loop.h: runs a workload through the real scheduler, on a pipeline that only counts time. */
-#ifndef GL_BENCH_SIMULATION_H
-#define GL_BENCH_SIMULATION_H
+#ifndef GL_LAUNCH_BENCH_SIMULATOR_EVENT_LOOP_H
+#define GL_LAUNCH_BENCH_SIMULATOR_EVENT_LOOP_H
 #include "coordinator/api/request/check.h"
 #include "launch/bench/measure/workload.h"
 #include "launch/bench/simulator/pipeline.h"

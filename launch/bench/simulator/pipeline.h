@@ -1,6 +1,6 @@
 /* pipeline.h: the time that steps would take on a grid of workers, from the model's costs. */
-#ifndef GL_BENCH_PIPELINE_H
-#define GL_BENCH_PIPELINE_H
+#ifndef GL_LAUNCH_BENCH_SIMULATOR_PIPELINE_H
+#define GL_LAUNCH_BENCH_SIMULATOR_PIPELINE_H
 #include "coordinator/cluster/cluster.h"
 #include "coordinator/scheduler/scheduler.h"
 #include "launch/bench/measure/recording.h"

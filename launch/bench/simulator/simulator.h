@@ -1,6 +1,6 @@
 /* simulator.h: a planned cluster as a benchmark's target. It needs only config.json. */
-#ifndef GL_BENCH_SIMULATOR_H
-#define GL_BENCH_SIMULATOR_H
+#ifndef GL_LAUNCH_BENCH_SIMULATOR_SIMULATOR_H
+#define GL_LAUNCH_BENCH_SIMULATOR_SIMULATOR_H
 #include "launch/bench/measure/target.h"
 #include "launch/job/described_machine.h"
 #include "launch/job/job.h"

@@ -1,6 +1,6 @@
 /* speeds.h: how fast the simulator takes devices and links to be. */
-#ifndef GL_BENCH_SPEEDS_H
-#define GL_BENCH_SPEEDS_H
+#ifndef GL_LAUNCH_BENCH_SIMULATOR_SPEEDS_H
+#define GL_LAUNCH_BENCH_SIMULATOR_SPEEDS_H
 #include "coordinator/cluster/sizing.h"
 #include "kernels/device.h"
 #include "parallel/planner/hardware.h"

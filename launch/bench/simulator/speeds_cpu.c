@@ -9,15 +9,15 @@
 #include "launch/bench/simulator/calibration.h"
 #include "launch/bench/simulator/speeds.h"
 
-enum { MOST_CALLS = 32, BATCH = 16, LONG_CONTEXT = GL_REHEARSED_TOKENS / BATCH, CHUNK = 64 };
-static const uint32_t ROWS[] = {1, 2, 4, 8, 16, 32, 64, GL_REHEARSED_ROWS};
+enum { MOST_CALLS = 32, BATCH = 16, LONG_CONTEXT = GL_CALIBRATION_TOKENS / BATCH, CHUNK = 64 };
+static const uint32_t ROWS[] = {1, 2, 4, 8, 16, 32, 64, GL_CALIBRATION_ROWS};
 enum { FEW_ROWS = 4 }; /* of ROWS: they are quick, so they get more turns */
 static const double POINT_SECONDS = 0.08;
 /* Assumed, not measured: MPI within a host, and between hosts. */
 static const gl_link_rate SHARED_MEMORY = {8e9, 5e-6}, NETWORK = {25e9 / 8, 30e-6};
 
 typedef struct {
-    gl_rehearsal *rehearsal;
+    gl_calibration *calibration;
     gl_speeds speeds;
 } probe;
 
@@ -27,10 +27,10 @@ typedef struct {
     gl_effort operations[GL_COST_KINDS];
 } timing;
 
-static void add_call(timing *mean, uint32_t count, probe *self, gl_rehearse_fn *call,
+static void add_call(timing *mean, uint32_t count, probe *self, gl_calibrate_fn *call,
                      gl_span_shape shape) {
     double began = gl_seconds();
-    gl_step_cost cost = call(self->rehearsal, shape);
+    gl_step_cost cost = call(self->calibration, shape);
     mean->seconds += (gl_seconds() - began - mean->seconds) / count;
     for (gl_cost_kind kind = 0; kind < GL_COST_KINDS; kind++) {
         gl_effort *effort = &mean->operations[kind];
@@ -40,7 +40,7 @@ static void add_call(timing *mean, uint32_t count, probe *self, gl_rehearse_fn *
 }
 
 /* The shapes take turns, so that a drift in the host's speed leaves their differences alone. */
-static void time_shapes(probe *self, gl_rehearse_fn *call, const gl_span_shape *shapes,
+static void time_shapes(probe *self, gl_calibrate_fn *call, const gl_span_shape *shapes,
                         timing *timings, uint32_t count) {
     memset(timings, 0, count * sizeof *timings);
     double until = gl_seconds() + count * POINT_SECONDS;
@@ -68,10 +68,10 @@ static void time_contexts(probe *self) {
     enum { DECODE, LONG_DECODE, PROMPT, SHAPES };
     timing decode[SHAPES], chunk[2];
     time_shapes(
-        self, gl_rehearse_layers,
+        self, gl_calibrate_layers,
         (gl_span_shape[]){{BATCH, 1, 1, 0}, {BATCH, 1, LONG_CONTEXT - 1, 0}, {1, BATCH, 0, 0}},
         decode, SHAPES);
-    time_shapes(self, gl_rehearse_layers,
+    time_shapes(self, gl_calibrate_layers,
                 (gl_span_shape[]){{1, CHUNK, 0, 0}, {1, CHUNK, 2 * LONG_CONTEXT - CHUNK, 0}}, chunk,
                 2);
     const timing *pairs[] = {&decode[DECODE], chunk};
@@ -83,10 +83,10 @@ static void time_contexts(probe *self) {
                   pairs[i][1].seconds - pairs[i][0].seconds);
     }
     self->speeds.sequence_seconds = fmax(decode[DECODE].seconds - decode[PROMPT].seconds, 0) /
-                                    (BATCH - 1) / gl_rehearsal_layers(self->rehearsal);
+                                    (BATCH - 1) / gl_calibration_layers(self->calibration);
 }
 
-static void time_curve(probe *self, gl_rehearse_fn *call, gl_cost_kind kind, uint32_t most_rows) {
+static void time_curve(probe *self, gl_calibrate_fn *call, gl_cost_kind kind, uint32_t most_rows) {
     gl_span_shape shapes[GL_COUNT(ROWS)];
     timing means[GL_COUNT(ROWS)];
     uint32_t count = 0;
@@ -97,7 +97,7 @@ static void time_curve(probe *self, gl_rehearse_fn *call, gl_cost_kind kind, uin
     for (uint32_t i = 0; i < count; i++) {
         double others = attention_seconds(self, &means[i]);
         if (kind == GL_COST_DENSE)
-            others += self->speeds.sequence_seconds * gl_rehearsal_layers(self->rehearsal);
+            others += self->speeds.sequence_seconds * gl_calibration_layers(self->calibration);
         add_point(&self->speeds.curves[kind], means[i].operations[kind], means[i].seconds - others);
     }
 }
@@ -105,13 +105,14 @@ static void time_curve(probe *self, gl_rehearse_fn *call, gl_cost_kind kind, uin
 /* The dense curve has all else that a layer does for each token. */
 static void *time_device(void *context) {
     probe *self = context;
-    gl_rehearse_layers(self->rehearsal, (gl_span_shape){1, CHUNK, 0, 0}); /* touches its buffers */
+    gl_calibrate_layers(self->calibration,
+                        (gl_span_shape){1, CHUNK, 0, 0}); /* touches its buffers */
     time_contexts(self);
-    time_curve(self, gl_rehearse_experts, GL_COST_EXPERTS, GL_REHEARSED_ROWS);
-    time_curve(self, gl_rehearse_head, GL_COST_HEAD, GL_REHEARSED_SEQUENCES);
-    time_curve(self, gl_rehearse_layers, GL_COST_DENSE, GL_REHEARSED_ROWS);
+    time_curve(self, gl_calibrate_experts, GL_COST_EXPERTS, GL_CALIBRATION_ROWS);
+    time_curve(self, gl_calibrate_head, GL_COST_HEAD, GL_CALIBRATION_SEQUENCES);
+    time_curve(self, gl_calibrate_layers, GL_COST_DENSE, GL_CALIBRATION_ROWS);
     timing picks;
-    time_shapes(self, gl_rehearse_picks, &(gl_span_shape){1, BATCH, 0, 0}, &picks, 1);
+    time_shapes(self, gl_calibrate_sampling, &(gl_span_shape){1, BATCH, 0, 0}, &picks, 1);
     self->speeds.pick_seconds = picks.seconds / BATCH;
     return NULL;
 }
@@ -148,7 +149,7 @@ static gl_speeds mean_speeds(const probe *probes, uint32_t count) {
     }
     mean.curves[GL_COST_EMBEDDING] = mean.curves[GL_COST_HEAD];
     mean.host_link = (gl_link_rate){1 / mean.curves[GL_COST_HEAD].seconds_per_byte[0], 0};
-    snprintf(mean.name, sizeof mean.name, "%s", gl_rehearsal_device(probes[0].rehearsal));
+    snprintf(mean.name, sizeof mean.name, "%s", gl_calibration_device(probes[0].calibration));
     return mean;
 }
 
@@ -157,14 +158,14 @@ gl_status gl_speeds_of_cpu(const gl_sizing *sizing, const gl_device_options *dev
     probe *probes = gl_alloc(at_once, sizeof *probes);
     gl_status status = GL_OK;
     for (uint32_t i = 0; i < at_once && status == GL_OK; i++)
-        status = gl_rehearsal_open(sizing->model, sizing->costs, device, at_once,
-                                   &probes[i].rehearsal, err);
+        status = gl_calibration_open(sizing->model, sizing->costs, device, at_once,
+                                     &probes[i].calibration, err);
     if (status == GL_OK)
         status = time_together(probes, at_once, err);
     if (status == GL_OK)
         *speeds = mean_speeds(probes, at_once);
     for (uint32_t i = 0; i < at_once; i++)
-        gl_rehearsal_close(probes[i].rehearsal);
+        gl_calibration_close(probes[i].calibration);
     free(probes);
     return status;
 }

@@ -1,6 +1,6 @@
 /* llama.h: the Llama family, such as SmolLM2. docs/models.md has the equations. */
-#ifndef GL_LLAMA_H
-#define GL_LLAMA_H
+#ifndef GL_MODEL_FAMILIES_LLAMA_LLAMA_H
+#define GL_MODEL_FAMILIES_LLAMA_LLAMA_H
 #include "model/blocks/gqa.h"
 
 typedef struct {

@@ -16,7 +16,7 @@ typedef struct {
 
 typedef struct {
     gl_stage_plan plan;
-    gl_words words;
+    gl_embedding words;
     gl_norm last_norm;
     gl_head head;
     gl_gqa_work attention;
@@ -68,7 +68,7 @@ static void *load_stage(const void *opaque, const gl_stage_plan *plan, gl_loader
     gl_tensor words =
         gl_linear_tensor(config->vocab, width, config->tied ? 2 : sqrt(width), EMBEDDING ".weight");
     if (plan->embedding)
-        stage->words = gl_load_words(loader, words);
+        stage->words = gl_load_embedding(loader, words);
     for (uint32_t i = plan->first_layer; i < plan->end_layer && gl_loader_ok(loader); i++)
         stage->layers[i - plan->first_layer] = load_layer(config, loader, i, stage->ffn_sums);
     if (plan->head) {
@@ -83,7 +83,7 @@ static void *load_stage(const void *opaque, const gl_stage_plan *plan, gl_loader
 static void forward(const void *opaque, const gl_pass *pass) {
     const llama_stage *stage = opaque;
     if (stage->plan.embedding)
-        gl_run_words(&stage->words, pass, 1, pass->x);
+        gl_run_embedding(&stage->words, pass, 1, pass->x);
     for (uint32_t i = 0; i < stage->plan.end_layer - stage->plan.first_layer; i++) {
         const layer_weights *layer = &stage->layers[i];
         gl_run_norm(&layer->attention_norm, pass, NULL, stage->normed);

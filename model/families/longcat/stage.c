@@ -20,7 +20,7 @@ typedef struct {
 typedef struct {
     const gl_longcat_config *config;
     gl_stage_plan plan;
-    gl_words words;
+    gl_embedding words;
     gl_matrix table_projection;
     gl_norm last_norm;
     gl_head head;
@@ -40,7 +40,7 @@ static gl_tensor word_tensor(const gl_longcat_config *config) {
 static void load_embedding(longcat_stage *stage, gl_loader *loader) {
     const gl_longcat_config *config = stage->config;
     uint32_t width = config->width, tables = config->table_count;
-    stage->words = gl_load_words(loader, word_tensor(config));
+    stage->words = gl_load_embedding(loader, word_tensor(config));
     if (tables == 0)
         return;
     gl_tensor projections[GL_MAX_TABLES];
@@ -99,7 +99,7 @@ static void embed(const longcat_stage *stage, const gl_pass *pass) {
     uint32_t rows = pass->batch.rows;
     uint32_t tables = stage->config->table_count;
     float share = 1.0F / (float)(tables + 1);
-    gl_run_words(&stage->words, pass, share, pass->x);
+    gl_run_embedding(&stage->words, pass, share, pass->x);
     if (tables == 0)
         return;
     gl_gather_table_rows(&pass->tables, device, 0, stage->normed);

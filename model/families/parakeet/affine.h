@@ -1,6 +1,6 @@
 /* affine.h: a matrix with a bias, of which most of Parakeet is made. */
-#ifndef GL_AFFINE_H
-#define GL_AFFINE_H
+#ifndef GL_MODEL_FAMILIES_PARAKEET_AFFINE_H
+#define GL_MODEL_FAMILIES_PARAKEET_AFFINE_H
 #include "model/weights/loader.h"
 
 typedef struct {

@@ -1,7 +1,7 @@
 /* conformer.h: one block of the encoder. Attention and the convolution look at other frames, and
  * so cut it into three parts that take each row alone. */
-#ifndef GL_CONFORMER_H
-#define GL_CONFORMER_H
+#ifndef GL_MODEL_FAMILIES_PARAKEET_CONFORMER_H
+#define GL_MODEL_FAMILIES_PARAKEET_CONFORMER_H
 #include "model/families/parakeet/affine.h"
 #include "model/families/parakeet/parakeet.h"
 

@@ -1,6 +1,6 @@
 /* decoder.h: greedy decoding of the encoder's output, under a CTC or a TDT head. */
-#ifndef GL_DECODER_H
-#define GL_DECODER_H
+#ifndef GL_MODEL_FAMILIES_PARAKEET_DECODER_H
+#define GL_MODEL_FAMILIES_PARAKEET_DECODER_H
 #include "model/blocks/head.h"
 #include "model/families/parakeet/affine.h"
 #include "model/families/parakeet/parakeet.h"
@@ -8,7 +8,7 @@
 enum { GL_TDT_GRAPHS = 9 }; /* for 1, 2, 4 and so on to GL_MAX_CLIPS clips */
 
 typedef struct {
-    gl_words words;
+    gl_embedding words;
     gl_affine lstm_inputs[GL_MAX_LSTM_LAYERS], lstm_states[GL_MAX_LSTM_LAYERS];
     gl_affine predictor, joint;
     const uint32_t *durations;

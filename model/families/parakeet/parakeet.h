@@ -1,6 +1,6 @@
 /* parakeet.h: NVIDIA's Parakeet: a conformer encoder under a CTC or a TDT head. */
-#ifndef GL_PARAKEET_H
-#define GL_PARAKEET_H
+#ifndef GL_MODEL_FAMILIES_PARAKEET_PARAKEET_H
+#define GL_MODEL_FAMILIES_PARAKEET_PARAKEET_H
 #include "model/family.h"
 
 enum { GL_MAX_LSTM_LAYERS = 8, GL_MAX_DURATIONS = 32 };

@@ -1,6 +1,6 @@
 /* piece.h: a block's work on one piece of a long clip; see model/clip.h. */
-#ifndef GL_PIECE_H
-#define GL_PIECE_H
+#ifndef GL_MODEL_FAMILIES_PARAKEET_PIECE_H
+#define GL_MODEL_FAMILIES_PARAKEET_PIECE_H
 #include "model/families/parakeet/conformer.h"
 
 /* Rows that a piece needs in `qkv` and `mixed`, besides its own. */

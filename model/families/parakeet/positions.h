@@ -1,7 +1,7 @@
 /* positions.h: each layer's projection of the offsets between frames. Those of near offsets are
  * made when a clip first needs them, and kept. A clip that sees further has its own made anew. */
-#ifndef GL_POSITIONS_H
-#define GL_POSITIONS_H
+#ifndef GL_MODEL_FAMILIES_PARAKEET_POSITIONS_H
+#define GL_MODEL_FAMILIES_PARAKEET_POSITIONS_H
 #include "model/families/parakeet/conformer.h"
 
 enum { GL_KEPT_REACH = 1024 };

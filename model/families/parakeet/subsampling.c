@@ -40,9 +40,9 @@ void gl_load_subsampling(gl_subsampling *self, gl_loader *loader, const gl_parak
                                   .channels = channels,
                                   .tile_frames = GL_MIN(gl_subsample_tile_frames(kind), rows + 1),
                                   .scale = config->scale_input ? sqrtf((float)config->width) : 1};
-    subsampler->spread = load_filters(loader, 0, channels, 4 * gl_halved(bins));
-    subsampler->separable[0] =
-        load_separable(loader, &self->pointwise[0], 2, channels, 2 * gl_halved(gl_halved(bins)));
+    subsampler->spread = load_filters(loader, 0, channels, 4 * gl_subsampled_once(bins));
+    subsampler->separable[0] = load_separable(loader, &self->pointwise[0], 2, channels,
+                                              2 * gl_subsampled_once(gl_subsampled_once(bins)));
     subsampler->separable[1] =
         load_separable(loader, &self->pointwise[1], 5, channels, gl_subsampled(bins));
     self->linear = gl_load_wide_affine(loader, gl_module_weight(MODULE "linear", config->width,

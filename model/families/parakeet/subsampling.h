@@ -1,6 +1,6 @@
 /* subsampling.h: a step's features on their way to the device, and into the encoder's rows. */
-#ifndef GL_SUBSAMPLING_H
-#define GL_SUBSAMPLING_H
+#ifndef GL_MODEL_FAMILIES_PARAKEET_SUBSAMPLING_H
+#define GL_MODEL_FAMILIES_PARAKEET_SUBSAMPLING_H
 #include "kernels/subsample.h"
 #include "model/families/parakeet/affine.h"
 #include "model/families/parakeet/parakeet.h"

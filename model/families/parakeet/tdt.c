@@ -24,8 +24,9 @@ static gl_affine load_gates(gl_loader *loader, uint32_t width, const char *kind,
 
 gl_tdt gl_load_tdt(gl_loader *loader, const gl_parakeet_config *config) {
     uint32_t width = config->tdt.width, outputs = config->vocab + config->tdt.duration_count;
-    gl_tdt tdt = {.words = gl_load_words(loader, gl_linear_tensor(config->vocab, width, sqrt(width),
-                                                                  "decoder.embedding.weight"))};
+    gl_tdt tdt = {.words =
+                      gl_load_embedding(loader, gl_linear_tensor(config->vocab, width, sqrt(width),
+                                                                 "decoder.embedding.weight"))};
     for (uint32_t i = 0; i < config->tdt.lstm_layers; i++) {
         tdt.lstm_inputs[i] = load_gates(loader, width, "ih", i);
         tdt.lstm_states[i] = load_gates(loader, width, "hh", i);
@@ -85,7 +86,7 @@ static float *cells_of(const search *self, uint32_t layer) {
 }
 
 static void embed(const search *self, const int32_t *tokens, void *out, gl_dtype dtype) {
-    const gl_words *words = &self->tdt->words;
+    const gl_embedding *words = &self->tdt->words;
     self->device->gather(self->device, GL_STREAM_MAIN,
                          &(gl_gather_op){.out = out,
                                          .table = words->rows,

@@ -1,6 +1,6 @@
 /* ple.h: the per-layer embedding, which lets a token's n-gram rows into the residual. */
-#ifndef GL_QWEN4_PLE_H
-#define GL_QWEN4_PLE_H
+#ifndef GL_MODEL_FAMILIES_QWEN4_PLE_H
+#define GL_MODEL_FAMILIES_QWEN4_PLE_H
 #include "model/families/qwen4/qwen4.h"
 
 /* What the PLE layers of a stage share. */

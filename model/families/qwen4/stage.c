@@ -19,7 +19,7 @@ typedef struct {
 typedef struct {
     const gl_qwen4_config *config;
     gl_stage_plan plan;
-    gl_words words;
+    gl_embedding words;
     gl_hyper head_hyper;
     gl_head head;
     gl_hyper_work hyper;
@@ -114,7 +114,7 @@ static void *load_stage(const void *opaque, const gl_stage_plan *plan, gl_loader
     stage->plan = *plan;
     load_work(stage, loader);
     if (plan->embedding)
-        stage->words = gl_load_words(loader, word_tensor(stage->config));
+        stage->words = gl_load_embedding(loader, word_tensor(stage->config));
     for (uint32_t i = plan->first_layer; i < plan->end_layer && gl_loader_ok(loader); i++)
         load_layer(stage, loader, i);
     if (plan->head)
@@ -156,7 +156,7 @@ static bool mixes_all_rows(const qwen4_stage *stage) {
 static void forward(const void *opaque, const gl_pass *pass) {
     const qwen4_stage *stage = opaque;
     if (stage->plan.embedding) {
-        gl_run_words(&stage->words, pass, 1, stage->result);
+        gl_run_embedding(&stage->words, pass, 1, stage->result);
         gl_hyper_fill(&stage->hyper, pass, stage->result);
     }
     const float *pending = NULL;

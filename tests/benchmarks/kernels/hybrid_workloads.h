@@ -1,6 +1,6 @@
 /* hybrid_workloads.h: the operations of Llama and Qwen4-Exp that LongCat lacks. */
-#ifndef GL_TESTS_HYBRID_WORKLOADS_H
-#define GL_TESTS_HYBRID_WORKLOADS_H
+#ifndef GL_TESTS_BENCHMARKS_KERNELS_HYBRID_WORKLOADS_H
+#define GL_TESTS_BENCHMARKS_KERNELS_HYBRID_WORKLOADS_H
 #include "tests/benchmarks/kernels/workloads.h"
 
 typedef struct {

@@ -1,6 +1,6 @@
 /* speech_workloads.h: the operations of Parakeet that the language models lack. */
-#ifndef GL_TESTS_SPEECH_WORKLOADS_H
-#define GL_TESTS_SPEECH_WORKLOADS_H
+#ifndef GL_TESTS_BENCHMARKS_KERNELS_SPEECH_WORKLOADS_H
+#define GL_TESTS_BENCHMARKS_KERNELS_SPEECH_WORKLOADS_H
 #include "tests/benchmarks/kernels/workloads.h"
 
 typedef struct {

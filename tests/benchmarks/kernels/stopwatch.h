@@ -1,6 +1,6 @@
 /* stopwatch.h: times one operation, which rotates over enough sets of data to defeat the caches. */
-#ifndef GL_TESTS_STOPWATCH_H
-#define GL_TESTS_STOPWATCH_H
+#ifndef GL_TESTS_BENCHMARKS_KERNELS_STOPWATCH_H
+#define GL_TESTS_BENCHMARKS_KERNELS_STOPWATCH_H
 #include "kernels/device.h"
 
 enum { MAX_SETS = 96 };

@@ -1,6 +1,6 @@
 /* workloads.h: each operation as a model uses it, with BF16 activations. */
-#ifndef GL_TESTS_WORKLOADS_H
-#define GL_TESTS_WORKLOADS_H
+#ifndef GL_TESTS_BENCHMARKS_KERNELS_WORKLOADS_H
+#define GL_TESTS_BENCHMARKS_KERNELS_WORKLOADS_H
 #include "tests/benchmarks/kernels/stopwatch.h"
 
 #define ACT_BYTES 2.0

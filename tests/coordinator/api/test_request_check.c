@@ -14,8 +14,8 @@ static gl_model_info model = {.folder = folder,
                               .vocab = 16,
                               .eos_ids = {2, 3},
                               .eos_count = 2,
-                              .adapters = 2,
-                              .adapter_names = (const char *const[]){"law", "sql"}};
+                              .loras = 2,
+                              .lora_names = (const char *const[]){"law", "sql"}};
 static gl_engine_info engine;
 static gl_request_rules rules;
 static gl_request checked;

@@ -4,7 +4,7 @@
 
 static void nothing_grows_while_the_engine_has_too_much(void **state) {
     (void)state;
-    gl_allowance_set_limit(100);
+    gl_memory_budget_set_limit(100);
     gl_claim queued = {0}, next = {0};
     assert_true(gl_claim_grow(&queued, 90));
     gl_claim_complete(&queued, 90);
@@ -17,7 +17,7 @@ static void nothing_grows_while_the_engine_has_too_much(void **state) {
 
 static void one_goes_on_when_unfinished_ones_fill_the_limit(void **state) {
     (void)state;
-    gl_allowance_set_limit(100);
+    gl_memory_budget_set_limit(100);
     gl_claim first = {0}, second = {0};
     assert_true(gl_claim_grow(&first, 60));
     assert_true(gl_claim_grow(&second, 60));

@@ -2,8 +2,8 @@
  * digest of what a row finds in its pages, so a page that is wrong in any stage changes the answer.
  * A state slot holds the digest so far, which must agree with the pages.
  * Each worker runs steps in order, but as far behind the others as the test likes. */
-#ifndef GL_FAKE_GRID_H
-#define GL_FAKE_GRID_H
+#ifndef GL_TESTS_COORDINATOR_SCHEDULER_FAKE_GRID_H
+#define GL_TESTS_COORDINATOR_SCHEDULER_FAKE_GRID_H
 #include "coordinator/scheduler/scheduler.h"
 
 enum { FAKE_VOCAB = 40 };

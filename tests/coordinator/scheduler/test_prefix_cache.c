@@ -84,16 +84,16 @@ static void snapshots_serve_a_repeat_a_fork_and_the_next_turn(void **state) {
 /* With one page there is one bucket, so every hash clashes. */
 static void the_prefix_cache_compares_tokens(void **state) {
     (void)state;
-    gl_pages *pool = gl_pages_create(1);
+    gl_kv_pages *pool = gl_kv_pages_create(1);
     int32_t tokens[GL_PAGE_TOKENS] = {0};
     gl_prefix published = gl_empty_prefix(0, 0), sought = gl_empty_prefix(0, 0);
-    gl_pages_publish(pool, gl_pages_take(pool), &published, tokens);
-    assert_int_equal(gl_pages_find(pool, &published, tokens), GL_NO_PAGE);
+    gl_kv_pages_publish(pool, gl_kv_pages_take(pool), &published, tokens);
+    assert_int_equal(gl_kv_pages_find(pool, &published, tokens), GL_NO_PAGE);
     tokens[GL_PAGE_TOKENS - 1] = 1;
-    assert_int_equal(gl_pages_find(pool, &sought, tokens), GL_NO_PAGE);
+    assert_int_equal(gl_kv_pages_find(pool, &sought, tokens), GL_NO_PAGE);
     tokens[GL_PAGE_TOKENS - 1] = 0;
-    assert_int_equal(gl_pages_find(pool, &sought, tokens), 0);
-    gl_pages_destroy(pool);
+    assert_int_equal(gl_kv_pages_find(pool, &sought, tokens), 0);
+    gl_kv_pages_destroy(pool);
 }
 
 int main(void) {

@@ -1,7 +1,7 @@
 /* world.h: a scheduler, its fake workers and its clients. Each update is checked against what its
  * request would get alone, with no pages at all. */
-#ifndef GL_TESTS_ENGINE_WORLD_H
-#define GL_TESTS_ENGINE_WORLD_H
+#ifndef GL_TESTS_COORDINATOR_SCHEDULER_WORLD_H
+#define GL_TESTS_COORDINATOR_SCHEDULER_WORLD_H
 #include "tests/coordinator/scheduler/fake_grid.h"
 
 enum { LONGEST = 600, MOST_CLIENTS = 64 };

@@ -40,14 +40,14 @@ static json_t *stream(const gl_tokenizer *tokenizer, const json_t *ids, const js
     char **stops = gl_alloc(json_array_size(stop), sizeof *stops);
     for (size_t i = 0; i < json_array_size(stop); i++)
         stops[i] = (char *)json_string_value(json_array_get(stop, i));
-    gl_text_stream *text = gl_text_stream_create(tokenizer, stops, json_array_size(stop));
+    gl_detokenizer *text = gl_detokenizer_create(tokenizer, stops, json_array_size(stop));
     free(stops);
     json_t *pieces = json_array();
     for (size_t i = 0; i < json_array_size(ids); i++)
-        add_piece(pieces, gl_text_stream_push(text, json_integer_value(json_array_get(ids, i))));
-    add_piece(pieces, gl_text_stream_finish(text));
-    json_t *answer = json_pack("{sosb}", "pieces", pieces, "stopped", gl_text_stream_stopped(text));
-    gl_text_stream_destroy(text);
+        add_piece(pieces, gl_detokenizer_push(text, json_integer_value(json_array_get(ids, i))));
+    add_piece(pieces, gl_detokenizer_finish(text));
+    json_t *answer = json_pack("{sosb}", "pieces", pieces, "stopped", gl_detokenizer_stopped(text));
+    gl_detokenizer_destroy(text);
     return answer;
 }
 

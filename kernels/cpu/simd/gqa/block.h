@@ -1,6 +1,6 @@
 /* block.h: attention of some queries over one block of keys. */
-#ifndef GL_GQA_BLOCK_H
-#define GL_GQA_BLOCK_H
+#ifndef GL_KERNELS_CPU_SIMD_GQA_BLOCK_H
+#define GL_KERNELS_CPU_SIMD_GQA_BLOCK_H
 #include "kernels/cpu/simd/gqa/gqa.h"
 
 enum {

@@ -5,8 +5,8 @@
  * - Keys: word 0 of the four tokens, then word 1, and so on. Half a word may be left at the end.
  * - Values: rows of head_dim words, each of one token in f32 or of two in BF16. A quad's first
  *   token clears the others' values, so a quad that has begun is finite throughout. */
-#ifndef GL_SIMD_GQA_H
-#define GL_SIMD_GQA_H
+#ifndef GL_KERNELS_CPU_SIMD_GQA_GQA_H
+#define GL_KERNELS_CPU_SIMD_GQA_GQA_H
 #include "kernels/cpu/simd/rows.h"
 
 enum { QUAD = 4, PAGE_QUADS = GL_PAGE_TOKENS / QUAD };
