@@ -112,6 +112,8 @@ static gl_status report_loaded(worker *self, gl_error *err) {
         gramline__control__model_file__init(&files[i]);
         files[i].path = self->files.files[i].path;
         files[i].version = self->files.files[i].stamp.version;
+        files[i].change = self->files.files[i].stamp.change;
+        files[i].attributes = self->files.files[i].stamp.attributes;
         if (self->files.files[i].sampled)
             loaded.sampled_files[loaded.n_sampled_files++] = &files[i];
     }

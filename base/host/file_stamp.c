@@ -7,6 +7,11 @@
 
 #include "base/digest.h"
 
+bool gl_file_stamps_differ(gl_file_stamp earlier, gl_file_stamp now) {
+    return now.version != earlier.version ||
+           (now.change != earlier.change && now.attributes == earlier.attributes);
+}
+
 gl_status gl_file_stamp_take(int descriptor, const char *path, gl_file_stamp *stamp,
                              gl_error *err) {
     struct statx now;
@@ -26,8 +31,7 @@ gl_status gl_file_stamp_check(int descriptor, const char *path, gl_file_stamp *s
                               gl_error *err) {
     gl_file_stamp now = {0};
     GL_TRY(gl_file_stamp_take(descriptor, path, &now, err));
-    if (now.version != stamp->version ||
-        (now.change != stamp->change && now.attributes == stamp->attributes))
+    if (gl_file_stamps_differ(*stamp, now))
         return gl_fail(err, GL_DATA_LOSS, "%s has changed since it was opened", path);
     *stamp = now;
     return GL_OK;

@@ -10,7 +10,7 @@ typedef struct gl_baseline {
     const char *name; /* of the model, as the user typed it */
     gl_identity identity;
     gl_fingerprint files; /* the coordinator's */
-    json_t *versions;     /* of each sampled file as a host first had it, by host and path */
+    json_t *stamps;       /* the bytes of each sampled file's stamp, by host and path */
     char device[96];      /* the CPU's instruction set or the GPU's model */
     bool has_loaded;      /* some workers have been ready for steps, so `device` is settled */
 } gl_baseline;
@@ -23,7 +23,7 @@ void gl_baseline_clear(gl_baseline *baseline);
 
 /* A sample can miss a small change. So this fails, with GL_DATA_LOSS, if a sampled file that a
  * worker has loaded is not the very file that its host had before. */
-gl_status gl_baseline_check_versions(gl_baseline *baseline, const char *host,
-                                     const Gramline__Control__Loaded *loaded, gl_error *err);
+gl_status gl_baseline_check_stamps(gl_baseline *baseline, const char *host,
+                                   const Gramline__Control__Loaded *loaded, gl_error *err);
 
 #endif

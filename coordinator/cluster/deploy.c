@@ -196,8 +196,8 @@ static void size_caches(gl_cluster *cluster) {
 static gl_status hear_loaded(gl_cluster *cluster, gl_from_worker *const *loaded, gl_error *err) {
     for (uint32_t rank = 0; rank < cluster->worker_count; rank++) {
         cluster->workers[rank].bytes = loaded[rank]->loaded->weight_bytes;
-        if (gl_baseline_check_versions(cluster->baseline, cluster->workers[rank].host,
-                                       loaded[rank]->loaded, err) != GL_OK)
+        if (gl_baseline_check_stamps(cluster->baseline, cluster->workers[rank].host,
+                                     loaded[rank]->loaded, err) != GL_OK)
             return gl_cluster_blame(cluster, rank, err);
         if (cluster->sizing.gpus)
             GL_TRY(hear_room(cluster, rank, loaded[rank]->loaded->spare_bytes, err));

@@ -101,7 +101,7 @@ static void keep(reader *r, const json_t *result, const gl_batch_line *line, boo
         json_object_set_new(so_far->models, line->model, json_true());
     const json_t *body = json_object_get(json_object_get(result, "response"), "body");
     const char *fingerprint = json_string_value(json_object_get(body, "system_fingerprint"));
-    if (fingerprint)
+    if (fingerprint && !is_confirmed)
         snprintf(so_far->fingerprint, sizeof so_far->fingerprint, "%s", fingerprint);
 }
 
@@ -222,7 +222,10 @@ gl_status gl_resumption_check_model(const gl_resumption *resumption, const gl_le
     gl_error difference = {0};
     if (resumption->kept == 0)
         return GL_OK;
-    if (json_object_size(ledger->identity) > 0) {
+    /* A ledger that confirms no result may be another file's, so the results' own word comes first.
+     */
+    bool is_outranked = *resumption->fingerprint && resumption->unconfirmed == resumption->kept;
+    if (json_object_size(ledger->identity) > 0 && !is_outranked) {
         json_t *parts = json_loads(now->parts, 0, NULL);
         if (resumption->retry_failed)
             leave_out_added_adapters(resumption, ledger->identity, parts);
@@ -230,9 +233,10 @@ gl_status gl_resumption_check_model(const gl_resumption *resumption, const gl_le
         json_decref(parts);
     } else if (!*resumption->fingerprint) {
         gl_log("%s has no record of its model, so that cannot be checked", output);
-    } else if (strcmp(resumption->fingerprint, now->fingerprint) != 0) {
-        gl_fail(&difference, GL_FAILED_PRECONDITION, "system_fingerprint");
     }
+    if (difference.status == GL_OK && *resumption->fingerprint &&
+        strcmp(resumption->fingerprint, now->fingerprint) != 0)
+        gl_fail(&difference, GL_FAILED_PRECONDITION, "system_fingerprint");
     if (difference.status == GL_OK)
         return GL_OK;
     return gl_fail(err, GL_FAILED_PRECONDITION,

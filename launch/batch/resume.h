@@ -25,7 +25,7 @@ typedef struct {
 
     uint64_t kept, failed, unconfirmed; /* kept results: all, errors, and those with no entry */
     json_t *models;                     /* as keys: the names that kept OpenAI answers asked for */
-    char fingerprint[64];               /* that the last of those has, if any */
+    char fingerprint[64];               /* of the last such answer that has no entry */
 } gl_resumption;
 
 /* Set the first three fields before. Changes no file. Fails if the output does not hold this

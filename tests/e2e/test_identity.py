@@ -34,13 +34,16 @@ BROAD, NARROW = (f"--lora=sql={LORAS / name}" for name in ("broad", "narrow"))
 REQUESTS = [{"prompt_ids": [5, i], "max_tokens": 3, "seed": i} for i in range(4)]
 
 
-def flip(path, at, count=1):
+def flip(path, at, count=1, time_is_set_back=False):
     """Changes bytes in place, by so little that the weights stay finite."""
+    before = path.stat()
     with path.open("r+b") as file:
         file.seek(at, os.SEEK_SET if at >= 0 else os.SEEK_END)
         values = np.frombuffer(file.read(2 * count), np.uint16) ^ 1
         file.seek(-2 * count, os.SEEK_CUR)
         file.write(values.tobytes())
+    if time_is_set_back:
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
 def edit_json(path, change):
@@ -119,6 +122,16 @@ def test_openai_results_name_their_model_even_without_the_ledger(tmp_path, serve
     batch.assert_refused("differs in system_fingerprint", LLAMA, "--dtype=f32")
 
 
+def test_results_outrank_a_ledger_that_another_run_has_left(tmp_path):
+    line = {"custom_id": "a", "url": "/v1/completions", "body": {"prompt": [1], "seed": 1}}
+    batch = HalfDone(tmp_path, LLAMA, requests=[line] * 3)
+    other = start("run", LLAMA, *CPU, "--dtype=f32", "--input", batch.input).succeed().stdout
+    batch.half = other.splitlines(keepends=True)[0]
+    batch.output.write_text(batch.half)
+    batch.assert_refused("differs in system_fingerprint", LLAMA)
+    batch.resume(LLAMA, "--dtype=f32").succeed()
+
+
 def test_the_fingerprint_of_a_model_never_changes(serve):
     """Users' half-done results hold these parts, so a new value would keep them from resuming."""
     assert serve(DEMO, *CPU).status()["system_fingerprint"] == "fp_881eabbc298ec986"
@@ -188,10 +201,7 @@ def shard_of_tables(model):
 def test_a_table_file_that_is_overwritten_gives_an_error(serve, tmp_path, time_is_set_back):
     model = shutil.copytree(TINY, tmp_path / "model")
     server, shard = serve(model, *CPU, "--tables", "disk"), shard_of_tables(model)
-    before = shard.stat()
-    flip(shard, -2)
-    if time_is_set_back:
-        os.utime(shard, ns=(before.st_atime_ns, before.st_mtime_ns))
+    flip(shard, -2, time_is_set_back=time_is_set_back)
     assert_ends_naming(server, shard)
 
 
@@ -219,12 +229,13 @@ def large_copy(folder):
     return model
 
 
-def test_a_change_that_no_sample_meets_stops_a_recovery(serve, tmp_path):
+@pytest.mark.parametrize("time_is_set_back", [False, True])
+def test_a_change_that_no_sample_meets_stops_a_recovery(serve, tmp_path, time_is_set_back):
     model = large_copy(tmp_path / "model")
     server = serve(model, *CPU)
     workers_of(server)[0].kill()
     wait_until(lambda: "recovered" in server.stderr, "a recovery with the files as they were")
-    flip(model / "filler.safetensors", -2)
+    flip(model / "filler.safetensors", -2, time_is_set_back=time_is_set_back)
     workers_of(server)[0].kill()
     assert server.wait().returncode == 1
     assert f"{model}/filler.safetensors has changed" in server.stderr

@@ -88,8 +88,10 @@ def test_a_file_cut_short_while_serving(serve, tmp_path, layout):
     results = server.submit(REQUESTS[2:]).wait().results
     assert [result["error"]["code"] for result in results] == ["UNAVAILABLE"] * 3
     assert server.wait().returncode != 0
-    for words in ["cannot read row", "embedders.5.weight", path.name, "ends too soon"]:
-        assert words in server.stderr
+    assert "embedders.5.weight" in server.stderr and path.name in server.stderr
+    # Another worker that reads the same file may notice first, by its stamp.
+    noticed = layout != (1, 1) and f"{path} has changed" in server.stderr
+    assert noticed or all(words in server.stderr for words in ["cannot read row", "ends too soon"])
 
 
 @pytest.fixture(scope="module")
