@@ -8,6 +8,8 @@
 #include "base/memory.h"
 #include "launch/cli/exit_status.h"
 #include "launch/cli/help.h"
+#include "launch/commands/commands.h"
+#include "launch/job/worker_process.h"
 
 static const gl_subcommand COMMANDS[] = {
     {"serve", gl_serve_main, "serve a model over gRPC"},

@@ -79,7 +79,7 @@ def add_calls(edges: Edges, sources: list[Path], build: Path) -> None:
 
 def find_circles(edges: Edges) -> list[str]:
     graph = {user: set(used) - {user} for user, used in edges.items()}
-    faults = []
+    faults: list[str] = []
     while True:
         try:
             graphlib.TopologicalSorter(graph).prepare()

@@ -1,6 +1,8 @@
-/* exit_status.h: the subcommands, one to a file. argv[0] is the subcommand's name. */
+/* exit_status.h: how every command ends. */
 #ifndef GL_LAUNCH_CLI_EXIT_STATUS_H
 #define GL_LAUNCH_CLI_EXIT_STATUS_H
+#include "base/log.h"
+#include "base/status.h"
 
 enum {
     GL_EXIT_OK = 0,
@@ -8,14 +10,10 @@ enum {
     GL_EXIT_USAGE = 2,  /* bad usage, or failure to start */
 };
 
-int gl_serve_main(int argc, char **argv);
-int gl_submit_main(int argc, char **argv);
-int gl_run_main(int argc, char **argv);
-int gl_transcribe_main(int argc, char **argv);
-int gl_status_main(int argc, char **argv);
-int gl_plan_main(int argc, char **argv);
-int gl_bench_main(int argc, char **argv);
-int gl_synth_main(int argc, char **argv);
-int gl_worker_main(int argc, char **argv);
+/* Logs the error, and returns the exit status for it. */
+static inline int gl_failed_to_start(const gl_error *err) {
+    gl_log("%s", err->message);
+    return GL_EXIT_USAGE;
+}
 
 #endif

@@ -8,6 +8,7 @@
 #include "launch/bench/session.h"
 #include "launch/cli/connection.h"
 #include "launch/cli/exit_status.h"
+#include "launch/commands/commands.h"
 #include "launch/job/signals.h"
 
 enum { DEFAULT_RUNS = 3, MOST_RUNS = 1000 };

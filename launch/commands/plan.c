@@ -4,6 +4,7 @@
 #include "base/memory.h"
 #include "launch/cli/exit_status.h"
 #include "launch/cli/options.h"
+#include "launch/commands/commands.h"
 #include "launch/commands/plan_report.h"
 #include "launch/job/job.h"
 

@@ -3,6 +3,7 @@
 #include "coordinator/server/http.h"
 #include "launch/cli/connection.h"
 #include "launch/cli/exit_status.h"
+#include "launch/commands/commands.h"
 #include "launch/job/job.h"
 #include "launch/job/signals.h"
 

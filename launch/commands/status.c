@@ -8,6 +8,7 @@
 #include "base/memory.h"
 #include "launch/cli/connection.h"
 #include "launch/cli/exit_status.h"
+#include "launch/commands/commands.h"
 #include "proto/inference.h"
 
 static json_t *message_to_json(const ProtobufCMessage *message);

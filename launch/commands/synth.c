@@ -15,6 +15,7 @@
 #include "base/pool.h"
 #include "launch/cli/exit_status.h"
 #include "launch/cli/options.h"
+#include "launch/commands/commands.h"
 #include "model/family.h"
 
 enum { PIECE_BYTES = 1 << 20 };

@@ -29,11 +29,6 @@ struct gl_launch {
     gl_engine *engine;
 };
 
-int gl_failed_to_start(const gl_error *err) {
-    gl_log("%s", err->message);
-    return GL_EXIT_USAGE;
-}
-
 gl_deploy_options gl_deploy_options_of(const gl_cluster_flags *flags) {
     return (gl_deploy_options){.dtype = (gl_dtype)flags->device.dtype,
                                .tables = (gl_table_place)flags->tables,

@@ -2,6 +2,7 @@
 #ifndef GL_LAUNCH_JOB_JOB_H
 #define GL_LAUNCH_JOB_JOB_H
 #include "coordinator/cluster/deploy.h"
+#include "launch/cli/exit_status.h"
 #include "launch/cli/model_flags.h"
 #include "launch/job/worker_process.h"
 #include "proto/inference.h"
@@ -86,7 +87,5 @@ gl_cluster *gl_launch_cluster(const gl_launch *launch);
 const gl_api_request *gl_launch_defaults(const gl_launch *launch);
 /* Starts the engine, which the launch owns and which signals stop or drain. Call it once. */
 gl_engine *gl_launch_engine(gl_launch *launch);
-/* Logs the error, and returns GL_EXIT_USAGE. */
-int gl_failed_to_start(const gl_error *err);
 
 #endif

@@ -102,16 +102,11 @@ static int work(heart *self, const gl_device_flags *flags, gl_job *job) {
     return GL_EXIT_OK;
 }
 
-static int failed(const gl_error *err) {
-    gl_log("%s", err->message);
-    return GL_EXIT_USAGE;
-}
-
 int gl_work(const gl_device_flags *flags, gl_job *job, const gl_ticket *ticket) {
     heart self = {0};
     gl_error err;
     if (meet_coordinator(&self, flags, gl_job_place(job).rank, ticket, &err) != GL_OK)
-        return failed(&err);
+        return gl_failed_to_start(&err);
     return work(&self, flags, job);
 }
 
@@ -152,7 +147,7 @@ int gl_worker_main(int argc, char **argv) {
     gl_job *job = NULL;
     gl_error err;
     if (meet_coordinator(&self, &flags, rank, &ticket, &err) != GL_OK)
-        return failed(&err);
+        return gl_failed_to_start(&err);
     if (alone || join_job(&flags, rank, &job, &err) == GL_OK)
         return work(&self, &flags, job);
     gl_control_send_failure(self.link, &err);

@@ -42,5 +42,7 @@ static inline uint64_t gl_start_seconds(const gl_device_flags *flags) {
 /* Works until the coordinator says stop, and returns the exit status. The process ends as soon as
  * the coordinator's does. The job's workers are formed. */
 int gl_work(const gl_device_flags *flags, gl_job *job, const gl_ticket *ticket);
+/* The hidden command `gramline worker`, which a coordinator starts. */
+int gl_worker_main(int argc, char **argv);
 
 #endif
