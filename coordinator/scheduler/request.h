@@ -5,15 +5,9 @@
 #include <stdint.h>
 
 #include "kernels/key_mask.h"
+#include "kernels/sampling_params.h"
 
 enum { GL_NO_LOGPROBS = -1 };
-
-typedef struct {
-    float temperature; /* 0 is greedy */
-    float top_p, min_p;
-    uint32_t top_k; /* 0 keeps all */
-    float repetition_penalty, presence_penalty, frequency_penalty;
-} gl_sampling_params;
 
 /* What is done to one token's logit. */
 typedef struct {
