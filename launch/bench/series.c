@@ -21,7 +21,7 @@ typedef struct {
     gl_recording *recordings; /* of each of the result's runs */
 } runner;
 
-/* A server that is in use, or full, cannot measure. */
+/* A server that is in use, or whose memory is full, cannot measure its limits. The runs go on. */
 static gl_status refresh_peaks(runner *self, gl_error *err) {
     if (!self->wants_limits || gl_seconds() - self->measured_at < FRESH_SECONDS)
         return GL_OK;
@@ -75,7 +75,7 @@ static gl_phase phase_at(const gl_figures *figures, size_t offset) {
     return *(const gl_phase *)((const char *)figures + offset);
 }
 
-/* The slower of two. */
+/* Of the two middle runs of an even number, this takes the slower. */
 static uint32_t median_run(const gl_case_result *result, size_t phase_offset) {
     double *rates = gl_alloc(result->run_count, sizeof *rates);
     for (uint32_t run = 0; run < result->run_count; run++)
@@ -150,14 +150,14 @@ static gl_deployment *copy_deployment(const gl_deployment *deployment) {
     return copy;
 }
 
-gl_status gl_run_series(gl_series_plan *plan, gl_bench_target *target, gl_bench_target *twin,
+gl_status gl_run_series(gl_series_plan *plan, gl_bench_target *target, gl_bench_target *simulation,
                         gl_bench_report *report, gl_error *err) {
     runner fresh = {
         .peaks = GRAMLINE__V1__PEAKS__INIT, .measured_at = -INFINITY, .wants_limits = plan->limits};
     runner runners[] = {fresh, fresh};
     runners[0].target = target;
-    runners[1].target = twin;
-    uint32_t count = twin ? 2 : 1;
+    runners[1].target = simulation;
+    uint32_t count = simulation ? 2 : 1;
     if (!report->model)
         report->model = gl_format("%s", target->model);
     report->series = gl_resize(report->series, report->series_count + count, sizeof(gl_series));

@@ -11,9 +11,9 @@ typedef struct {
     gl_request_source source;
 } gl_series_plan;
 
-/* Adds a series to the report, with the cases that ended even if a later one fails. A `twin` adds a
- * second: it simulates each run just after the target has made it. */
-gl_status gl_run_series(gl_series_plan *plan, gl_bench_target *target, gl_bench_target *twin,
+/* Adds a series to the report, with the cases that ended even if a later one fails. A `simulation`
+ * adds a second: it simulates each run just after the target has made it. */
+gl_status gl_run_series(gl_series_plan *plan, gl_bench_target *target, gl_bench_target *simulation,
                         gl_bench_report *report, gl_error *err);
 
 #endif

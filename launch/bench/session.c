@@ -16,27 +16,27 @@ static int failed(const gl_error *err) {
     return GL_EXIT_FAILED;
 }
 
-static int run_cases(gl_session *session, gl_bench_target *target, gl_bench_target *twin) {
+static int run_cases(gl_session *session, gl_bench_target *target, gl_bench_target *simulation) {
     gl_case_list cases = session->cases;
     gl_error err;
     if (gl_fit_cases(&cases, target, &err) != GL_OK)
         return gl_failed_to_start(&err);
     gl_series_plan plan = {cases.items,      cases.count,     session->runs,
                            session->warm_up, session->limits, session->source};
-    return gl_run_series(&plan, target, twin, &session->report, &err) == GL_OK ? GL_EXIT_OK
-                                                                               : failed(&err);
+    return gl_run_series(&plan, target, simulation, &session->report, &err) == GL_OK ? GL_EXIT_OK
+                                                                                     : failed(&err);
 }
 
-/* A simulation with all that the planner chose for the real cluster. */
-static gl_status open_twin(const gl_session *session, const gl_cluster *real, gl_bench_target **out,
-                           gl_error *err) {
+/* Opens a simulation with the layout and sizes that the planner chose for the real cluster. */
+static gl_status open_simulation(const gl_session *session, const gl_cluster *real,
+                                 gl_bench_target **out, gl_error *err) {
     gl_cluster_flags flags = session->cluster;
     gl_machine_flags machine = session->machine;
     flags.workers = real->worker_count;
     flags.stages = real->layout.stages;
     flags.tables = (int)real->layout.tables;
-    flags.kv_tokens = real->pages * GL_PAGE_TOKENS;
-    flags.state_slots = real->state_slots;
+    flags.sizes.kv_tokens = real->pages * GL_PAGE_TOKENS;
+    flags.sizes.state_slots = real->state_slots;
     flags.device.threads = real->workers[0].threads;
     flags.device.device = real->sizing.gpus ? GL_DEVICE_CUDA : GL_DEVICE_CPU;
     machine.host_memory = UINT64_C(1) << 50; /* it has been seen to fit */
@@ -54,13 +54,13 @@ static int run_on_own_server(gl_session *session, const gl_cluster *cluster,
     double copy_seconds =
         gl_time_copy(grid->weight_bytes + grid->host_table_bytes,
                      GL_MIN(grid->threads * cluster->worker_count, gl_host_cores()));
-    gl_bench_target *twin = NULL;
-    if (session->compare && open_twin(session, cluster, &twin, &err) != GL_OK)
+    gl_bench_target *simulation = NULL;
+    if (session->compare && open_simulation(session, cluster, &simulation, &err) != GL_OK)
         return gl_failed_to_start(&err);
     uint32_t index = session->report.series_count;
-    int status = run_cases(session, target, twin);
-    if (twin)
-        twin->close(twin);
+    int status = run_cases(session, target, simulation);
+    if (simulation)
+        simulation->close(simulation);
     if (session->report.series_count > index) {
         session->report.series[index].startup_seconds = startup_seconds;
         session->report.series[index].copy_seconds = copy_seconds;

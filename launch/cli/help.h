@@ -3,7 +3,7 @@
 #define GL_LAUNCH_CLI_HELP_H
 #include <stdio.h>
 
-#include "launch/cli/options.h"
+#include "launch/cli/command.h"
 
 typedef enum { GL_NO_HELP, GL_HELP_TEXT, GL_HELP_MAN, GL_HELP_BASH } gl_help_form;
 

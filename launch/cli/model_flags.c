@@ -12,8 +12,8 @@ gl_status gl_open_flagged_model(const char *name, const gl_model_flags *flags, g
                                 .quantize = (gl_quantize)flags->quantize};
     gl_status status = GL_OK;
     *out = NULL;
-    for (uint32_t i = 0; i < flags->adapters.count && status == GL_OK; i++) {
-        const char *text = flags->adapters.items[i], *sign = strchr(text, '=');
+    for (uint32_t i = 0; i < flags->loras.count && status == GL_OK; i++) {
+        const char *text = flags->loras.items[i], *sign = strchr(text, '=');
         if (!sign || sign == text || sign[1] == '\0')
             status = gl_fail(err, GL_INVALID_ARGUMENT, "--lora takes NAME=DIR, not '%s'", text);
         else

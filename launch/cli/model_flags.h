@@ -7,7 +7,7 @@
 typedef struct {
     bool random_weights;
     int quantize; /* a gl_quantize */
-    gl_text_list adapters;
+    gl_text_list loras;
 } gl_model_flags;
 
 /* The rows of an option table that fill `flags`. */
@@ -16,14 +16,14 @@ typedef struct {
     {"--quantize", "none|int8|fp8", "narrow the matrices to 8 bits while loading (default: none)", \
      .choice = &(flags).quantize},                                                                 \
     {"--lora", "NAME=DIR", "load a PEFT adapter that requests may choose; repeat it for more",     \
-     .texts = &(flags).adapters}
+     .texts = &(flags).loras}
 #define GL_MODEL_OPTIONS(flags)                                                                    \
     {"--random-weights", NULL, "make weights in place from config.json alone",                     \
      .flag = &(flags).random_weights},                                                             \
     GL_WEIGHT_OPTIONS(flags)
 // clang-format on
 
-/* As gl_model_open. */
+/* Opens the model as gl_model_open does, with the options that the flags give. */
 gl_status gl_open_flagged_model(const char *name, const gl_model_flags *flags, gl_model **out,
                                 gl_error *err);
 

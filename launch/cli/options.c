@@ -1,5 +1,6 @@
 #include "launch/cli/options.h"
 
+#include <assert.h>
 #include <ctype.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -12,7 +13,7 @@
 #include "launch/cli/exit_status.h"
 #include "launch/cli/help.h"
 
-/* Workers inherit it, on other hosts too. */
+/* --log-format is kept in the environment, so that workers inherit it, on other hosts too. */
 #define LOG_FORMAT_VARIABLE "GRAMLINE_LOG_FORMAT"
 
 /* Reads digits, and moves *text past them. */
@@ -183,6 +184,18 @@ bool gl_parse_options(const gl_command *command, int argc, char **argv, int *exi
     free(p.given);
     free(rows);
     return status == GL_OK && p.help == GL_NO_HELP;
+}
+
+char *gl_option_as_argument(const gl_option *option) {
+    assert(option->flag || option->number || option->choice);
+    if (option->flag)
+        return *option->flag ? gl_format("%s", option->name) : NULL;
+    if (option->number)
+        return *option->number ? gl_format("%s=%u", option->name, *option->number) : NULL;
+    const char *chosen = option->value;
+    for (int i = 0; i < *option->choice; i++)
+        chosen = strchr(chosen, '|') + 1;
+    return gl_format("%s=%.*s", option->name, (int)strcspn(chosen, "|"), chosen);
 }
 
 bool gl_flags_are_unset(const void *flags, size_t size) {

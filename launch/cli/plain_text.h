@@ -1,4 +1,4 @@
-/* plain_text.h: foreign text, made safe to show. */
+/* plain_text.h: makes a client's or a model's text safe to show on a terminal. */
 #ifndef GL_LAUNCH_CLI_PLAIN_TEXT_H
 #define GL_LAUNCH_CLI_PLAIN_TEXT_H
 #include "base/text.h"

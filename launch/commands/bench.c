@@ -1,4 +1,4 @@
-/* bench.c: the flags of `bench`, and what they set going. The parts are under bench/. */
+/* bench.c: the flags of `bench`, and what they set going. The parts are in launch/bench/. */
 #include <sys/random.h>
 
 #include "base/clock.h"
@@ -74,11 +74,11 @@ static void settle_defaults(benchmark *b) {
     /* Every run sends the file's prompts again. */
     s->cluster.no_prefix_cache |= b->input != NULL;
     s->report.input = b->input;
-    if (!s->cluster.max_restarts) /* one would spoil the measurement */
+    if (!s->cluster.max_restarts) /* a restart would spoil the measurement */
         s->cluster.max_restarts = "0";
 }
 
-/* Only the coordinator touches files, so under mpirun this follows the ranks' parting. */
+/* Only the coordinator touches files, so under mpirun this waits until the rank is known. */
 static gl_status open_files(benchmark *b, gl_error *err) {
     if (b->input) {
         GL_TRY(gl_request_list_read(b->input, &b->requests, err));

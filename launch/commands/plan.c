@@ -6,7 +6,7 @@
 #include "launch/cli/options.h"
 #include "launch/commands/commands.h"
 #include "launch/commands/plan_report.h"
-#include "launch/job/job.h"
+#include "launch/job/cluster_flags.h"
 
 static gl_layout_request request_of(const gl_sizing *sizing, const gl_machine *machine,
                                     uint32_t workers) {
@@ -54,8 +54,7 @@ static gl_status plan(gl_cluster_flags *flags, const gl_machine_flags *machine_f
     if (flags->hostfile)
         return gl_fail(err, GL_INVALID_ARGUMENT,
                        "plan asks no host; describe them with --per-host and --host-memory");
-    if (flags->workers == 0)
-        flags->workers = GL_MAX(gl_deploy_options_of(flags).stages, 1);
+    flags->workers = gl_workers_or_stages(flags);
     GL_TRY(gl_check_workers(flags, err));
     gl_machine machine;
     GL_TRY(gl_describe_machine(machine_flags, flags->device.device, flags->workers, &machine, err));

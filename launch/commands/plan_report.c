@@ -7,7 +7,7 @@
 #include "base/memory.h"
 #include "kernels/ops.h"
 
-/* Of one copy of the model, as workers hold it. */
+/* These are the sizes of one copy of the model, as workers hold it. */
 typedef struct {
     uint64_t tables, experts, other, all;
 } model_bytes;
@@ -113,7 +113,7 @@ typedef struct {
     char text[24];
 } size_text;
 
-/* In the units of --memory. */
+/* Writes a size in the units that --memory takes. */
 static size_text size_of(uint64_t bytes) {
     size_text size = {"0"};
     int unit = bytes >> 30 ? 2 : bytes >> 20 ? 1 : 0;

@@ -14,7 +14,7 @@
 #include "launch/job/signals.h"
 #include "launch/job/supervisor.h"
 
-enum { MOST_WORKERS = 1024, MOST_THREADS = 1024, DEFAULT_GRACE_SECONDS = 30 };
+enum { DEFAULT_GRACE_SECONDS = 30 };
 
 struct gl_launch {
     gl_cluster_flags flags;
@@ -28,40 +28,6 @@ struct gl_launch {
     gl_cluster *cluster;
     gl_engine *engine;
 };
-
-gl_deploy_options gl_deploy_options_of(const gl_cluster_flags *flags) {
-    return (gl_deploy_options){.dtype = (gl_dtype)flags->device.dtype,
-                               .tables = (gl_table_place)flags->tables,
-                               .graphs = !flags->no_graphs,
-                               .deterministic = flags->device.deterministic,
-                               .no_checkpoint = flags->weights.random_weights,
-                               .stages = flags->stages ? flags->stages : flags->split.count,
-                               .max_batch_tokens = flags->max_batch_tokens,
-                               .kv_tokens = flags->kv_tokens,
-                               .state_slots = flags->state_slots,
-                               .max_context = flags->max_context,
-                               .split = flags->split.items,
-                               .split_count = flags->split.count,
-                               .table_cache_bytes = flags->table_cache};
-}
-
-/* Weights that are stored wider than BF16 stay so in an f32 run, and only the checkpoint's headers
- * tell. Nothing else depends on them. */
-gl_status gl_open_model_to_plan(const gl_cluster_flags *flags, gl_model **model, gl_error *err) {
-    gl_model_flags weights = flags->weights;
-    if (flags->device.dtype == GL_F32 &&
-        gl_open_flagged_model(flags->model, &weights, model, err) == GL_OK)
-        return GL_OK;
-    weights.random_weights = true;
-    return gl_open_flagged_model(flags->model, &weights, model, err);
-}
-
-gl_status gl_check_workers(const gl_cluster_flags *flags, gl_error *err) {
-    if (flags->workers > MOST_WORKERS || flags->device.threads > MOST_THREADS)
-        return gl_fail(err, GL_INVALID_ARGUMENT, "--workers is at most %d, and --threads %d",
-                       MOST_WORKERS, MOST_THREADS);
-    return GL_OK;
-}
 
 static gl_status count_job_workers(gl_launch *launch, gl_error *err) {
     gl_cluster_flags *flags = &launch->flags;
@@ -88,7 +54,7 @@ static gl_status count_workers(gl_launch *launch, gl_error *err) {
     flags->device.device = (int)gl_choose_device((gl_device_kind)flags->device.device);
     if (flags->device.device == GL_DEVICE_CUDA)
         return gl_count_gpus(&flags->workers, err);
-    flags->workers = GL_MAX(gl_deploy_options_of(flags).stages, 1);
+    flags->workers = gl_workers_or_stages(flags);
     return GL_OK;
 }
 
@@ -205,7 +171,8 @@ int gl_launch_run(const gl_cluster_flags *flags, gl_coordinate_fn *coordinate, v
     if (gl_job_launched() &&
         gl_job_start(gl_start_seconds(&flags->device), &launch.job, &err) != GL_OK)
         return gl_failed_to_start(&err);
-    if (launch.job && gl_job_size(launch.job) == 1) { /* nobody else to work: as if by hand */
+    /* A job of one process has no rank to be a worker, so it starts its own as if run by hand. */
+    if (launch.job && gl_job_size(launch.job) == 1) {
         gl_job_finish(launch.job);
         launch.job = NULL;
     }

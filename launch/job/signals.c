@@ -13,13 +13,13 @@
 #include "launch/cli/exit_status.h"
 #include "parallel/transport/mpi_job.h"
 
-static const double PATIENCE_SECONDS = 15;
+static const double OVERRUN_SECONDS = 15;
 
 static atomic_bool caught, interrupted, serves, must_reload;
 static sem_t arrived;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static gl_engine *target;
-static gl_server *front;
+static gl_engine *signalled_engine;
+static gl_server *signalled_server;
 static uint32_t grace;
 
 static void on_signal(int number) {
@@ -34,13 +34,13 @@ static void on_signal(int number) {
 
 /* Call it with the lock. Returns the seconds that the engine may take. */
 static double act(void) {
-    if (target && interrupted) {
-        gl_engine_stop(target);
-    } else if (target && gl_engine_get_phase(target) < GL_ENGINE_DRAINING) {
+    if (signalled_engine && interrupted) {
+        gl_engine_stop(signalled_engine);
+    } else if (signalled_engine && gl_engine_get_phase(signalled_engine) < GL_ENGINE_DRAINING) {
         gl_log("draining: open requests have %u s to finish; SIGINT ends them now", grace);
-        if (front)
-            gl_server_drain(front);
-        gl_engine_drain(target, grace);
+        if (signalled_server)
+            gl_server_drain(signalled_server);
+        gl_engine_drain(signalled_engine, grace);
     }
     return interrupted ? 0 : grace;
 }
@@ -50,18 +50,18 @@ static void *act_on_signals(void *unused) {
     while (!caught) {
         sem_wait(&arrived);
         pthread_mutex_lock(&lock);
-        if (front && atomic_exchange(&must_reload, false))
-            gl_server_reload(front);
+        if (signalled_server && atomic_exchange(&must_reload, false))
+            gl_server_reload(signalled_server);
         pthread_mutex_unlock(&lock);
     }
     for (double until = INFINITY; gl_seconds() < until;) {
         pthread_mutex_lock(&lock);
-        until = fmin(until, gl_seconds() + act() + PATIENCE_SECONDS);
+        until = fmin(until, gl_seconds() + act() + OVERRUN_SECONDS);
         pthread_mutex_unlock(&lock);
         struct timespec limit = {.tv_sec = (time_t)ceil(until)};
         sem_clockwait(&arrived, CLOCK_MONOTONIC, &limit);
     }
-    gl_log("still busy %.0f s after it should have stopped; exiting anyway", PATIENCE_SECONDS);
+    gl_log("still busy %.0f s after it should have stopped; exiting anyway", OVERRUN_SECONDS);
     _exit(GL_EXIT_FAILED);
 }
 
@@ -96,7 +96,7 @@ void gl_signals_catch(void) {
 
 void gl_signals_direct_server(gl_server *server) {
     pthread_mutex_lock(&lock);
-    front = server;
+    signalled_server = server;
     pthread_mutex_unlock(&lock);
     serves = true;
     if (start_thread())
@@ -109,7 +109,7 @@ bool gl_signals_caught(void) {
 
 void gl_signals_direct(gl_engine *engine, uint32_t grace_seconds) {
     pthread_mutex_lock(&lock);
-    target = engine;
+    signalled_engine = engine;
     grace = grace_seconds;
     if (caught)
         act();

@@ -9,6 +9,7 @@
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
@@ -16,10 +17,10 @@
 
 #include "base/clock.h"
 #include "base/memory.h"
-#include "kernels/device.h"
 #include "launch/cli/exit_status.h"
+#include "launch/cli/options.h"
 
-/* preload/loopback.c, as a shared library. */
+/* The build embeds preload/loopback.c here, as a shared library. */
 extern const unsigned char gl_loopback_library[];
 extern const size_t gl_loopback_library_size;
 
@@ -33,19 +34,19 @@ enum { SIGNAL_STATUS = 128 };
 typedef struct {
     char **items;
     size_t count;
-} words;
+} string_list;
 
-static void add_owned(words *list, char *word) {
+static void add_owned(string_list *list, char *word) {
     list->items = gl_resize(list->items, list->count + 2, sizeof *list->items);
     list->items[list->count++] = word;
     list->items[list->count] = NULL;
 }
 
-static void add(words *list, const char *word) {
+static void add(string_list *list, const char *word) {
     add_owned(list, gl_format("%s", word));
 }
 
-static void free_words(words *list) {
+static void free_list(string_list *list) {
     for (size_t i = 0; i < list->count; i++)
         free(list->items[i]);
     free(list->items);
@@ -56,7 +57,7 @@ static bool starts_with(const char *text, const char *start) {
 }
 
 /* Takes `entry`, which is NAME=VALUE. */
-static void set_variable(words *environment, char *entry) {
+static void set_variable(string_list *environment, char *entry) {
     for (size_t i = 0; i < environment->count; i++)
         if (strncmp(environment->items[i], entry, strcspn(entry, "=") + 1) == 0) {
             free(environment->items[i]);
@@ -67,7 +68,7 @@ static void set_variable(words *environment, char *entry) {
 }
 
 /* These go in the environment, where the user's own settings win. */
-static void add_mpi_defaults(words *environment, bool other_hosts) {
+static void add_mpi_defaults(string_list *environment, bool other_hosts) {
     static const struct {
         const char *name, *value;
         bool one_host_only;
@@ -83,7 +84,7 @@ static void add_mpi_defaults(words *environment, bool other_hosts) {
             add_owned(environment, gl_format("%s=%s", defaults[i].name, defaults[i].value));
 }
 
-static void add_mpirun(words *command, const words *environment, uint32_t workers,
+static void add_mpirun(string_list *command, const string_list *environment, uint32_t workers,
                        const char *hostfile) {
     static const char *const start[] = {
         "mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n"};
@@ -108,31 +109,27 @@ static void add_mpirun(words *command, const words *environment, uint32_t worker
             }
 }
 
-static void add_worker(words *command, const gl_device_flags *flags) {
-    static const char *const devices[] = {
-        [GL_DEVICE_AUTO] = "auto", [GL_DEVICE_CPU] = "cpu", [GL_DEVICE_CUDA] = "cuda"};
+static void add_worker(string_list *command, gl_device_flags flags) {
+    const gl_option options[] = {GL_DEVICE_OPTIONS(flags)};
     add(command, "worker");
-    add_owned(command, gl_format("--device=%s", devices[flags->device]));
-    add(command, flags->dtype == GL_BF16 ? "--dtype=bf16" : "--dtype=f32");
-    if (flags->threads)
-        add_owned(command, gl_format("--threads=%u", flags->threads));
-    if (flags->deterministic)
-        add(command, "--deterministic");
-    if (flags->heartbeat_seconds)
-        add_owned(command, gl_format("--heartbeat-timeout=%u", flags->heartbeat_seconds));
+    for (size_t i = 0; i < GL_COUNT(options); i++) {
+        char *argument = gl_option_as_argument(&options[i]);
+        if (argument)
+            add_owned(command, argument);
+    }
 }
 
 typedef struct {
-    words command, environment;
+    string_list command, environment;
     bool is_mpirun, is_probe;
     int preloaded; /* the descriptor of a library that the child inherits, or 0 */
     sem_t done;
     pid_t pid;
     int cause; /* 0, or the errno of the fork or the exec */
-} birth;
+} exec_plan;
 
 /* Runs in the child of a process with threads, so it allocates nothing. */
-static _Noreturn void become(const birth *plan, pid_t parent, int report) {
+static _Noreturn void exec_in_child(const exec_plan *plan, pid_t parent, int report) {
     /* Ctrl-C is for the coordinator, which ends things in order. mpirun gives each worker a group
      * of its own, so it is by their session that they can be found once it has died. */
     if (plan->is_mpirun)
@@ -157,7 +154,7 @@ static _Noreturn void become(const birth *plan, pid_t parent, int report) {
     _exit(write(report, &cause, sizeof cause) > 0 ? GL_EXIT_USAGE : GL_EXIT_FAILED);
 }
 
-static pid_t fork_and_exec(const birth *plan, int *cause) {
+static pid_t fork_and_exec(const exec_plan *plan, int *cause) {
     int report[2];
     *cause = pipe2(report, O_CLOEXEC) != 0 ? errno : 0;
     if (*cause)
@@ -165,7 +162,7 @@ static pid_t fork_and_exec(const birth *plan, int *cause) {
     prctl(PR_SET_CHILD_SUBREAPER, 1); /* mpirun exits without waiting for workers that it kills */
     pid_t parent = getpid(), pid = fork();
     if (pid == 0)
-        become(plan, parent, report[1]);
+        exec_in_child(plan, parent, report[1]);
     *cause = pid < 0 ? errno : 0;
     close(report[1]);
     if (pid > 0 && read(report[0], cause, sizeof *cause) > 0)
@@ -175,8 +172,8 @@ static pid_t fork_and_exec(const birth *plan, int *cause) {
 }
 
 /* A child gets its parent's death signal when the thread that forked it ends, so this one stays. */
-static void *be_parent(void *context) {
-    birth *plan = context;
+static void *fork_and_stay(void *context) {
+    exec_plan *plan = context;
     pid_t pid = plan->pid = fork_and_exec(plan, &plan->cause);
     sem_post(&plan->done);
     siginfo_t ending;
@@ -185,11 +182,11 @@ static void *be_parent(void *context) {
     return NULL;
 }
 
-/* Frees the plan's words. */
-static gl_status start_process(gl_child *child, birth *plan, gl_error *err) {
+/* Frees the plan's lists. */
+static gl_status start_process(gl_child *child, exec_plan *plan, gl_error *err) {
     pthread_t thread;
     sem_init(&plan->done, 0, 0);
-    int cause = pthread_create(&thread, NULL, be_parent, plan);
+    int cause = pthread_create(&thread, NULL, fork_and_stay, plan);
     if (cause == 0) {
         pthread_detach(thread);
         while (sem_wait(&plan->done) != 0)
@@ -204,8 +201,8 @@ static gl_status start_process(gl_child *child, birth *plan, gl_error *err) {
     if (cause)
         gl_fail(err, GL_UNAVAILABLE, "cannot run %s: %s%s", plan->command.items[0], strerror(cause),
                 child->is_mpirun ? "; several workers need Open MPI's mpirun on PATH" : "");
-    free_words(&plan->command);
-    free_words(&plan->environment);
+    free_list(&plan->command);
+    free_list(&plan->environment);
     return cause ? GL_UNAVAILABLE : GL_OK;
 }
 
@@ -230,7 +227,7 @@ static gl_status open_loopback_library(int *descriptor, gl_error *err) {
 }
 
 /* The library is for mpirun alone, so the workers get the user's own list back. */
-static void preload_in_mpirun(birth *plan) {
+static void preload_in_mpirun(exec_plan *plan) {
     const char *users = getenv("LD_PRELOAD") ? getenv("LD_PRELOAD") : "";
     set_variable(&plan->environment,
                  gl_format("LD_PRELOAD=%s /proc/self/fd/%d", users, plan->preloaded));
@@ -240,7 +237,7 @@ static void preload_in_mpirun(birth *plan) {
 
 /* Writes the environment, and the command up to this program's arguments. */
 static gl_status begin_plan(gl_child *child, uint32_t workers, const gl_hosts *hosts,
-                            const char *ticket, birth *plan, gl_error *err) {
+                            const char *ticket, exec_plan *plan, gl_error *err) {
     bool other_hosts = gl_hosts_reach_out(hosts);
     *child = (gl_child){.is_mpirun = workers > 1 || other_hosts};
     const char *program;
@@ -254,7 +251,7 @@ static gl_status begin_plan(gl_child *child, uint32_t workers, const gl_hosts *h
     if (hosts->count > 0)
         GL_TRY(gl_hostfile_write(hosts, &hostfile, err));
     child->hostfile = hostfile.descriptor;
-    *plan = (birth){.is_mpirun = child->is_mpirun, .is_probe = !*ticket};
+    *plan = (exec_plan){.is_mpirun = child->is_mpirun, .is_probe = !*ticket};
     if (child->is_mpirun)
         GL_TRY(gl_session_folder_make(&child->folder, err));
     if (child->is_mpirun && !other_hosts)
@@ -276,16 +273,16 @@ static gl_status begin_plan(gl_child *child, uint32_t workers, const gl_hosts *h
 
 gl_status gl_child_start(gl_child *child, uint32_t workers, const gl_hosts *hosts,
                          const gl_device_flags *flags, const gl_ticket *ticket, gl_error *err) {
-    birth plan = {0};
+    exec_plan plan = {0};
     GL_TRY(begin_plan(child, workers, hosts, ticket->text, &plan, err));
-    add_worker(&plan.command, flags);
+    add_worker(&plan.command, *flags);
     if (!child->is_mpirun)
         add(&plan.command, "--alone");
     return start_process(child, &plan, err);
 }
 
 gl_status gl_child_start_probe(gl_child *child, gl_host host, gl_error *err) {
-    birth plan = {0};
+    exec_plan plan = {0};
     host.gone = false;
     GL_TRY(begin_plan(child, 1, &(gl_hosts){&host, 1}, "", &plan, err));
     add(&plan.command, "--version");

@@ -17,22 +17,22 @@
 /* How long workers may take to stop: freeing a large model is slow, but a signal means haste. */
 static const double STOP_SECONDS = 60, SIGNALLED_STOP_SECONDS = 1;
 /* A dead worker's exit status may say what its closed link could not, if it comes this soon. */
-static const double LAST_WORD_SECONDS = 0.2;
+static const double EXIT_STATUS_SECONDS = 0.2;
 /* Workers that last this long wipe out the count of restarts. */
-static const double CALM_SECONDS = 600;
+static const double STABLE_SECONDS = 600;
 static const double FIRST_PAUSE_SECONDS = 0.5, LONGEST_PAUSE_SECONDS = 16;
 /* What a host gets for logging in and starting a program, beyond the heartbeat timeout. */
 static const double LOGIN_SECONDS = 4;
 
 struct gl_supervisor {
-    gl_supervisor_options orders;
+    gl_supervisor_options given;
     gl_hosts hosts;
     gl_engine *engine; /* NULL during the first start */
     pthread_t thread;
     bool supervising;
 
     gl_child child;
-    gl_cluster *cluster; /* NULL between a dismissal and the next start */
+    gl_cluster *cluster; /* NULL from the end of one set of workers to the start of the next */
     bool planned, deployed;
     double seen_awake; /* the child, on the cluster's clock */
     double ready_since;
@@ -41,11 +41,11 @@ struct gl_supervisor {
     uint64_t tokens_at_refund;
 };
 
-gl_supervisor *gl_supervisor_create(const gl_supervisor_options *orders) {
+gl_supervisor *gl_supervisor_create(const gl_supervisor_options *given) {
     gl_supervisor *supervisor = gl_alloc(1, sizeof *supervisor);
-    supervisor->orders = *orders;
-    if (orders->job)
-        supervisor->orders.max_restarts = 0;
+    supervisor->given = *given;
+    if (given->job)
+        supervisor->given.max_restarts = 0;
     return supervisor;
 }
 
@@ -84,7 +84,7 @@ static gl_status check_start(void *context, gl_error *err) {
 
 /* ---- One start. */
 
-/* Asks all at once, even those that were gone before. */
+/* Probes every other host at once. One that was gone before is asked too, since it may be back. */
 static gl_status find_hosts(gl_supervisor *supervisor, gl_error *err) {
     gl_hosts *hosts = &supervisor->hosts;
     gl_child *probes = gl_alloc(hosts->count, sizeof *probes);
@@ -92,7 +92,7 @@ static gl_status find_hosts(gl_supervisor *supervisor, gl_error *err) {
     for (uint32_t i = 0; i < hosts->count && status == GL_OK; i++)
         if (!hosts->items[i].local && !hosts->items[i].excluded)
             status = gl_child_start_probe(&probes[i], hosts->items[i], err);
-    double until = gl_seconds() + gl_heartbeat_seconds(&supervisor->orders.device) + LOGIN_SECONDS;
+    double until = gl_seconds() + gl_heartbeat_seconds(&supervisor->given.device) + LOGIN_SECONDS;
     for (uint32_t i = 0; i < hosts->count; i++) {
         gl_error cause = {.message = "it does not answer"};
         do
@@ -109,21 +109,21 @@ static gl_status find_hosts(gl_supervisor *supervisor, gl_error *err) {
 }
 
 static gl_status launch_workers(gl_supervisor *supervisor, uint32_t workers, gl_error *err) {
-    const gl_supervisor_options *orders = &supervisor->orders;
+    const gl_supervisor_options *given = &supervisor->given;
     bool other_hosts =
-        orders->job ? gl_job_spans_hosts(orders->job) : gl_hosts_reach_out(&supervisor->hosts);
+        given->job ? gl_job_spans_hosts(given->job) : gl_hosts_reach_out(&supervisor->hosts);
     gl_rendezvous *place;
     gl_ticket ticket;
     GL_TRY(gl_rendezvous_open(other_hosts, &place, &ticket, err));
     gl_cluster *cluster = supervisor->cluster =
         gl_cluster_create(workers, (gl_watch){check_start, supervisor});
-    cluster->timeouts = (gl_timeouts){gl_heartbeat_seconds(&orders->device), orders->step_seconds};
-    cluster->replaceable = orders->max_restarts > 0;
+    cluster->timeouts = (gl_timeouts){gl_heartbeat_seconds(&given->device), given->step_seconds};
+    cluster->replaceable = given->max_restarts > 0;
     cluster->restarts = supervisor->restarts;
-    cluster->baseline = orders->baseline;
-    gl_status status = orders->job ? gl_job_broadcast(orders->job, &ticket, sizeof ticket, err)
-                                   : gl_child_start(&supervisor->child, workers, &supervisor->hosts,
-                                                    &orders->device, &ticket, err);
+    cluster->baseline = given->baseline;
+    gl_status status = given->job ? gl_job_broadcast(given->job, &ticket, sizeof ticket, err)
+                                  : gl_child_start(&supervisor->child, workers, &supervisor->hosts,
+                                                   &given->device, &ticket, err);
     if (status == GL_OK)
         status = gl_cluster_gather(cluster, place, err);
     gl_rendezvous_close(place);
@@ -131,33 +131,33 @@ static gl_status launch_workers(gl_supervisor *supervisor, uint32_t workers, gl_
 }
 
 static gl_status start_once(gl_supervisor *supervisor, gl_error *err) {
-    gl_supervisor_options *orders = &supervisor->orders;
-    gl_deploy_options options = orders->options;
-    uint32_t workers = orders->workers;
+    gl_supervisor_options *given = &supervisor->given;
+    gl_deploy_options options = given->options;
+    uint32_t workers = given->workers;
     if (supervisor->restarts > 0 && supervisor->hosts.count > 0) {
         GL_TRY(find_hosts(supervisor, err));
         workers = gl_hosts_room(&supervisor->hosts, workers);
     }
     if (workers == 0)
         return gl_fail(err, GL_UNAVAILABLE, "no host is left");
-    if (workers < orders->workers) {
-        gl_log("planning for %u of %u workers", workers, orders->workers);
+    if (workers < given->workers) {
+        gl_log("planning for %u of %u workers", workers, given->workers);
         options.stages = options.split_count = 0;
-        GL_TRY(gl_check_options(orders->model, workers, &options, err));
+        GL_TRY(gl_check_options(given->model, workers, &options, err));
     }
     GL_TRY(launch_workers(supervisor, workers, err));
-    GL_TRY(gl_deploy_plan(supervisor->cluster, orders->model, &options, err));
+    GL_TRY(gl_deploy_plan(supervisor->cluster, given->model, &options, err));
     supervisor->planned = true;
     /* Workers that later find no GPU must not quietly take the CPU. */
-    orders->device.device = supervisor->cluster->sizing.gpus ? GL_DEVICE_CUDA : GL_DEVICE_CPU;
+    given->device.device = supervisor->cluster->sizing.gpus ? GL_DEVICE_CUDA : GL_DEVICE_CPU;
     GL_TRY(gl_deploy_load(supervisor->cluster, err));
     supervisor->deployed = true;
     supervisor->ready_since = gl_seconds();
     return GL_OK;
 }
 
-/* Returns whether the child has ended badly by itself. */
-static bool hear_last_word(gl_supervisor *supervisor, double seconds) {
+/* Waits up to `seconds` for the child to end. Returns whether it ended badly, and logs how. */
+static bool log_bad_exit(gl_supervisor *supervisor, double seconds) {
     gl_error err;
     if (gl_child_wait(&supervisor->child, seconds, &err) == GL_OK)
         return false;
@@ -165,7 +165,7 @@ static bool hear_last_word(gl_supervisor *supervisor, double seconds) {
     return true;
 }
 
-/* Their memory is free once this returns, on this host at least. */
+/* Kills the workers. On this host at least, their memory is free once this returns. */
 static void stop_workers(gl_supervisor *supervisor) {
     gl_cluster *cluster = supervisor->cluster;
     gl_child_kill(&supervisor->child);
@@ -180,11 +180,11 @@ static void stop_workers(gl_supervisor *supervisor) {
 
 /* ---- Restarts. */
 
-/* Dismisses the workers, and fails with `cause` if no restart is left. */
+/* Stops the workers, and fails with `cause` if no restart is left. */
 static gl_status count_restart(gl_supervisor *supervisor, gl_error *cause) {
-    hear_last_word(supervisor, LAST_WORD_SECONDS);
+    log_bad_exit(supervisor, EXIT_STATUS_SECONDS);
     stop_workers(supervisor);
-    uint32_t most = supervisor->orders.max_restarts;
+    uint32_t most = supervisor->given.max_restarts;
     if (supervisor->recent_restarts >= most)
         return gl_fail_within(cause, "giving up after %u restart%s (--max-restarts)", most,
                               most == 1 ? "" : "s");
@@ -200,7 +200,7 @@ static gl_status start_until_ready(gl_supervisor *supervisor, gl_error *err) {
         bool died =
             supervisor->child.signal != 0 || (supervisor->cluster && supervisor->cluster->lost);
         GL_TRY(check_wanted(supervisor, err));
-        if (supervisor->orders.max_restarts == 0 ||
+        if (supervisor->given.max_restarts == 0 ||
             !(died || (supervisor->engine && err->status != GL_DATA_LOSS)))
             return err->status;
         gl_log("%s", err->message);
@@ -215,8 +215,8 @@ static gl_status start_until_ready(gl_supervisor *supervisor, gl_error *err) {
 }
 
 gl_status gl_supervisor_start(gl_supervisor *supervisor, gl_cluster **out, gl_error *err) {
-    if (supervisor->orders.hostfile)
-        GL_TRY(gl_hosts_read(supervisor->orders.hostfile, &supervisor->hosts, err));
+    if (supervisor->given.hostfile)
+        GL_TRY(gl_hosts_read(supervisor->given.hostfile, &supervisor->hosts, err));
     gl_signals_catch();
     GL_TRY(start_until_ready(supervisor, err));
     *out = gl_cluster_hold(supervisor->cluster);
@@ -224,9 +224,9 @@ gl_status gl_supervisor_start(gl_supervisor *supervisor, gl_cluster **out, gl_er
 }
 
 /* A bad request must not use up the restarts. But workers that die whatever they run would have
- * every request blamed in turn, so a pardon needs some tokens since the last. */
+ * every request blamed in turn, so a refund needs some tokens since the last. */
 static void refund_restarts(gl_supervisor *supervisor, const gl_engine_failure *failure) {
-    if (gl_seconds() - supervisor->ready_since >= CALM_SECONDS)
+    if (gl_seconds() - supervisor->ready_since >= STABLE_SECONDS)
         supervisor->recent_restarts = 0;
     if (failure->request_blamed && failure->completion_tokens > supervisor->tokens_at_refund) {
         supervisor->recent_restarts -=
@@ -235,6 +235,10 @@ static void refund_restarts(gl_supervisor *supervisor, const gl_engine_failure *
     }
 }
 
+/* This is the supervisor's thread. It sleeps until the engine reports a failure, by which time the
+ * engine has put every request back in its queue. It then kills all the workers, since MPI and NCCL
+ * cannot go on without one of their ranks, and starts and loads a new set on the hosts that are
+ * left. The engine resumes on those, or gives up if no restart is left. */
 static void *supervise(void *context) {
     gl_supervisor *supervisor = context;
     for (gl_engine_failure failure; gl_engine_await_failure(supervisor->engine, &failure);) {
@@ -274,15 +278,15 @@ int gl_supervisor_end(gl_supervisor *supervisor, int status) {
     bool stopped = supervisor->deployed && gl_cluster_stop(supervisor->cluster, seconds);
     if (failed && status == GL_EXIT_OK)
         status = GL_EXIT_FAILED;
-    if (supervisor->orders.job && !stopped)
-        gl_job_abort(supervisor->orders.job, status);
-    gl_job_finish(supervisor->orders.job);
+    if (supervisor->given.job && !stopped)
+        gl_job_abort(supervisor->given.job, status);
+    gl_job_finish(supervisor->given.job);
 
     /* A worker that is killed once its work is done has lost nothing. */
-    if (stopped && hear_last_word(supervisor, seconds) && supervisor->child.signal != SIGKILL)
+    if (stopped && log_bad_exit(supervisor, seconds) && supervisor->child.signal != SIGKILL)
         status = status == GL_EXIT_OK ? GL_EXIT_FAILED : status;
     if (!stopped && supervisor->cluster && supervisor->cluster->lost)
-        hear_last_word(supervisor, LAST_WORD_SECONDS);
+        log_bad_exit(supervisor, EXIT_STATUS_SECONDS);
     stop_workers(supervisor);
     gl_hosts_free(&supervisor->hosts);
     free(supervisor);

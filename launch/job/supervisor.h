@@ -21,7 +21,7 @@ typedef struct {
 
 typedef struct gl_supervisor gl_supervisor;
 
-gl_supervisor *gl_supervisor_create(const gl_supervisor_options *orders);
+gl_supervisor *gl_supervisor_create(const gl_supervisor_options *given);
 /* Starts the workers and loads the model. The caller releases the cluster. */
 gl_status gl_supervisor_start(gl_supervisor *supervisor, gl_cluster **out, gl_error *err);
 /* Answers the failures of an engine on that cluster, until it ends. */

@@ -25,7 +25,7 @@ typedef struct {
     pthread_t thread;
     atomic_bool finished;
     gl_usage usage;
-} heart;
+} heartbeat;
 
 /* A load reads the checkpoint, or with random weights at least fills memory. */
 static uint64_t measure_progress(void) {
@@ -34,10 +34,10 @@ static uint64_t measure_progress(void) {
     return gl_checkpoint_bytes_read() + (uint64_t)used.ru_maxrss / PROGRESS_KIB;
 }
 
-/* The main thread may be loading, computing or waiting for a peer. This one beats all the while,
- * and ends the process when the coordinator has gone. */
-static void *beat(void *context) {
-    const heart *self = context;
+/* The main thread may be loading, computing or waiting for a peer. This one sends heartbeats
+ * all the while, and ends the process when the coordinator has gone. */
+static void *send_heartbeats(void *context) {
+    const heartbeat *self = context;
     Gramline__Control__Heartbeat body = GRAMLINE__CONTROL__HEARTBEAT__INIT;
     gl_from_worker message = GRAMLINE__CONTROL__FROM_WORKER__INIT;
     message.kind_case = GRAMLINE__CONTROL__FROM_WORKER__KIND_HEARTBEAT;
@@ -64,7 +64,7 @@ static void *beat(void *context) {
     _exit(GL_EXIT_FAILED);
 }
 
-static gl_status meet_coordinator(heart *self, const gl_device_flags *flags, uint32_t rank,
+static gl_status join_coordinator(heartbeat *self, const gl_device_flags *flags, uint32_t rank,
                                   const gl_ticket *ticket, gl_error *err) {
     char name[32];
     snprintf(name, sizeof name, "worker %u", rank);
@@ -74,12 +74,12 @@ static gl_status meet_coordinator(heart *self, const gl_device_flags *flags, uin
     self->mpi_job = gl_job_number();
     self->timeout_seconds = gl_heartbeat_seconds(flags);
     GL_TRY(gl_control_connect(ticket, rank, &self->link, err));
-    if (pthread_create(&self->thread, NULL, beat, self) != 0)
+    if (pthread_create(&self->thread, NULL, send_heartbeats, self) != 0)
         return gl_fail(err, GL_RESOURCE_EXHAUSTED, "cannot start a thread");
     return GL_OK;
 }
 
-static int work(heart *self, const gl_device_flags *flags, gl_job *job) {
+static int work(heartbeat *self, const gl_device_flags *flags, gl_job *job) {
     gl_error err;
     gl_worker_options options = {
         .control = self->link,
@@ -94,7 +94,7 @@ static int work(heart *self, const gl_device_flags *flags, gl_job *job) {
      * kill the others, and any of those deaths could be taken for the cause. */
     if (gl_worker_run(&options, &err) == GL_OK) {
         self->finished = true;
-        shutdown(gl_control_socket(self->link), SHUT_RD); /* wakes the heart */
+        shutdown(gl_control_socket(self->link), SHUT_RD); /* wakes the heartbeat threadbeat */
     }
     pthread_join(self->thread, NULL);
     gl_control_close(self->link);
@@ -103,9 +103,9 @@ static int work(heart *self, const gl_device_flags *flags, gl_job *job) {
 }
 
 int gl_work(const gl_device_flags *flags, gl_job *job, const gl_ticket *ticket) {
-    heart self = {0};
+    heartbeat self = {0};
     gl_error err;
-    if (meet_coordinator(&self, flags, gl_job_place(job).rank, ticket, &err) != GL_OK)
+    if (join_coordinator(&self, flags, gl_job_place(job).rank, ticket, &err) != GL_OK)
         return gl_failed_to_start(&err);
     return work(&self, flags, job);
 }
@@ -143,10 +143,10 @@ int gl_worker_main(int argc, char **argv) {
 
     /* It joins before MPI starts, since that waits for every peer, dead or frozen too. */
     uint32_t rank = alone ? 0 : gl_job_promised_rank();
-    heart self = {0};
+    heartbeat self = {0};
     gl_job *job = NULL;
     gl_error err;
-    if (meet_coordinator(&self, &flags, rank, &ticket, &err) != GL_OK)
+    if (join_coordinator(&self, &flags, rank, &ticket, &err) != GL_OK)
         return gl_failed_to_start(&err);
     if (alone || join_job(&flags, rank, &job, &err) == GL_OK)
         return work(&self, &flags, job);

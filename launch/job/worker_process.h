@@ -1,4 +1,5 @@
-/* worker_process.h: a process as a worker. */
+/* worker_process.h: the process around a worker. It joins the coordinator, starts MPI, sends
+ * heartbeats, and runs the loop of worker/worker.h. */
 #ifndef GL_LAUNCH_JOB_WORKER_PROCESS_H
 #define GL_LAUNCH_JOB_WORKER_PROCESS_H
 #include "parallel/control/control.h"

@@ -109,7 +109,7 @@ gl_figures gl_figures_of(const gl_recording *recording) {
                        .tokens = count_output(recording, (gl_interval){prefilled, last_end})};
     }
     figures.whole = window_of(recording, (gl_interval){0, last_end});
-    /* A short stretch would be noise. */
+    /* A steady stretch under a tenth of the run would show only noise. */
     if (last_sent - first_end > last_end / 10)
         figures.steady = window_of(recording, (gl_interval){first_end, last_sent});
     return figures;

@@ -11,7 +11,8 @@ typedef struct {
 /* With no tokens, the run had no such phase. */
 typedef struct {
     double seconds, tokens;
-    /* Of the limits, counting what the model needs and not what the engine spent; 0 if unknown. */
+    /* These shares of the limits count the work that the model needs, and not what the engine
+     * spent. They are 0 if the limits are unknown. */
     double bandwidth_share, arithmetic_share, limit_share;
 } gl_phase;
 
@@ -39,7 +40,7 @@ typedef struct {
 /* Sorts the values, of which there are some. It goes by nearest rank, so it is one of them. */
 double gl_percentile(double *values, size_t count, uint32_t percent);
 
-/* All but the limits and the shares of them. */
+/* Works out every figure but the limits and the shares of them, which roofline.h adds. */
 gl_figures gl_figures_of(const gl_recording *recording);
 void gl_figures_free(gl_figures *figures);
 
@@ -52,12 +53,12 @@ static inline double gl_window_rate(const gl_window *window) {
     return seconds > 0 ? window->output_tokens / seconds : 0;
 }
 
-/* Seconds of audio a second; 0 for text. */
+/* Returns the seconds of audio heard in a second, or 0 for text. */
 static inline double gl_times_real_time(const gl_figures *figures) {
     return figures->total.seconds > 0 ? figures->audio_seconds / figures->total.seconds : 0;
 }
 
-/* What a run is judged by. */
+/* Returns the one figure by which runs are ranked. */
 static inline double gl_throughput(const gl_figures *figures) {
     return figures->audio_seconds > 0 ? gl_times_real_time(figures)
                                       : gl_window_rate(&figures->whole);
@@ -68,7 +69,7 @@ static inline bool gl_has_memory_counts(const gl_figures *figures) {
     return figures->peak_resident_bytes > 0;
 }
 
-/* Where the stages' time is best judged. */
+/* Returns the window in which the stages' time is best judged: the steady one, if there is one. */
 static inline const gl_window *gl_telling_window(const gl_figures *figures) {
     return figures->steady.stages ? &figures->steady : &figures->whole;
 }

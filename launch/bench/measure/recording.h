@@ -37,7 +37,7 @@ typedef struct {
 typedef struct {
     gl_request_record *requests;
     uint32_t request_count, ended, failed;
-    bool all_at_once; /* were the requests sent */
+    bool all_at_once; /* every request was sent at the start */
     gl_error first_failure;
     gl_token_record *tokens;
     size_t token_count;

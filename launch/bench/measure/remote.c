@@ -29,7 +29,7 @@ static void free_snapshot(snapshot *times) {
     free(times->workers);
 }
 
-/* Free it even after a failure. */
+/* Free the snapshot even after a failure. */
 static gl_status take_snapshot(remote *self, uint64_t first_step, snapshot *times, gl_error *err) {
     uint32_t workers = self->deployment->stages * self->deployment->lanes;
     gl_step_times_request request = GRAMLINE__V1__GET_STEP_TIMES_REQUEST__INIT;

@@ -43,7 +43,7 @@ static gl_status add_steps(accountant *self, double steps, span_shape *spans, si
     return GL_OK;
 }
 
-/* As if all the prompts were one step. */
+/* Counts the prompts as one step, which reads each weight only once. */
 static gl_status add_prompts(accountant *self, work *sum, gl_error *err) {
     const gl_recording *recording = self->recording;
     span_shape *spans = gl_alloc(recording->request_count, sizeof *spans);
@@ -77,7 +77,7 @@ static uint32_t *count_tokens_after(const gl_recording *recording, double time) 
     return counts;
 }
 
-/* As if each step gave a token to every request that still lacked one. */
+/* Counts decoding as if each step gave a token to every request that still lacked one. */
 static gl_status add_decode(accountant *self, double from, work *sum, gl_error *err) {
     const gl_recording *recording = self->recording;
     uint32_t *left = count_tokens_after(recording, from);
@@ -132,8 +132,8 @@ static uint32_t most_decoding_at_once(const gl_recording *recording) {
     return (uint32_t)most;
 }
 
-/* As if every step decoded as many requests as ever did at once, and took an even part of the
- * prompts along. Where that is no token a step, the prompts ride for nothing. */
+/* Counts a mixed load as if every step decoded as many requests as ever did at once, and took an
+ * even part of the prompts along. Where that is no token a step, the prompts add no time. */
 static gl_status add_mixed(accountant *self, work *sum, gl_error *err) {
     const gl_recording *recording = self->recording;
     double prompt = 0, prompt_context = 0, decoded = 0, decode_context = 0;

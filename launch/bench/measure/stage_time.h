@@ -33,7 +33,7 @@ enum { GL_STEP_SEGMENTS = 5 };
 uint32_t gl_step_segments(const gl_recording *recording, uint32_t rank, size_t step,
                           gl_segment segments[GL_STEP_SEGMENTS]);
 
-/* They add up to 1. */
+/* These shares of a worker's time add up to 1. */
 typedef struct {
     double of[GL_ACTIVITIES];
 } gl_time_shares;

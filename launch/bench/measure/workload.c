@@ -70,7 +70,8 @@ double gl_bench_case_longest_clip(const gl_bench_case *shape) {
     return shape->audio_seconds * (1 + shape->spread / 100.0);
 }
 
-/* Sampled, since greedy sequences can fall into one loop and then share their experts. */
+/* Requests are sampled, since greedy sequences can fall into one loop and then share their experts.
+ */
 static gl_api_request *make_request(gl_request_source *source, const gl_bench_case *shape,
                                     uint32_t index) {
     gl_api_request *request = gl_alloc(1, sizeof *request);

@@ -5,7 +5,7 @@
 
 enum { FORMAT = 1 };
 
-/* Zero stands for unknown. */
+/* A figure of 0 is unknown, so it is written as null. */
 static json_t *positive(double number) {
     return number > 0 ? json_real(number) : json_null();
 }

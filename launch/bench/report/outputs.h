@@ -11,8 +11,8 @@ typedef struct {
     bool is_open;
 } gl_report_file;
 
-/* Before the work starts, so that a bad path wastes none. `input` is a file that none may replace,
- * or NULL. Close them even after a failure. */
+/* Call it before the work starts, so that a bad path wastes none. `input` is a file that none may
+ * replace, or NULL. Close them even after a failure. */
 gl_status gl_report_files_open(gl_report_file *files, size_t count, bool overwrite,
                                const char *input, gl_error *err);
 /* With a NULL report it leaves the files as they were. Returns the first failure. */

@@ -5,7 +5,7 @@
 #include "base/memory.h"
 #include "launch/bench/report/report.h"
 
-/* Of all cases together, so that the file stays under about 60 MB. */
+/* This bounds all cases together, so that the file stays under about 60 MB. */
 enum { MOST_WORKER_STEPS = 100000 };
 
 typedef struct {

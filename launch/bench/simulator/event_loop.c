@@ -7,20 +7,21 @@
 #include "base/random.h"
 #include "launch/job/signals.h"
 
-/* Assumed: a message on the control link, and the coordinator's work for each span of a step. */
+/* These are assumptions: the time of a message on the control link, and of the coordinator's work
+ * for each span of a step. */
 static const double MESSAGE_SECONDS = 50e-6, SPAN_SECONDS = 0.5e-6;
 
 /* A step on its way through the pipeline. */
-typedef struct flight {
-    STAILQ_ENTRY(flight) queue;
+typedef struct step_in_flight {
+    STAILQ_ENTRY(step_in_flight) queue;
     uint64_t id;
-    double answered;
+    double completed;
     struct {
         size_t entries, tops;
     } lanes[];
-} flight;
+} step_in_flight;
 
-typedef struct ticket ticket;
+typedef struct open_request open_request;
 
 typedef struct {
     gl_scheduler *scheduler;
@@ -30,17 +31,17 @@ typedef struct {
     gl_recording *recording;
     double now;
     uint32_t sent;
-    ticket *tickets;
-    STAILQ_HEAD(, flight) flights;
+    open_request *requests;
+    STAILQ_HEAD(, step_in_flight) steps;
 } simulation;
 
-struct ticket {
+struct open_request {
     simulation *owner;
 };
 
 static void on_update(void *context, const gl_update *update) {
-    simulation *self = ((ticket *)context)->owner;
-    uint32_t request = (uint32_t)((ticket *)context - self->tickets);
+    simulation *self = ((open_request *)context)->owner;
+    uint32_t request = (uint32_t)((open_request *)context - self->requests);
     gl_record_tokens(self->recording, request, update->generated != NULL, self->now);
     if (update->finish != GL_UNFINISHED)
         gl_record_end(self->recording, request, update->prompt_tokens, update->cached_tokens,
@@ -48,9 +49,9 @@ static void on_update(void *context, const gl_update *update) {
 }
 
 static void submit(simulation *self, uint32_t index) {
-    self->tickets[index].owner = self;
+    self->requests[index].owner = self;
     gl_submission submission = {
-        .number = index + 1, .on_update = on_update, .context = &self->tickets[index]};
+        .number = index + 1, .on_update = on_update, .context = &self->requests[index]};
     gl_error err;
     if (gl_request_check(self->rules, self->workload->list.requests[index], &submission.request,
                          &err) != GL_OK) {
@@ -77,7 +78,7 @@ static double submit_due(simulation *self) {
 }
 
 static void post(simulation *self, const gl_step_message *step) {
-    flight *fresh = gl_alloc(1, sizeof *fresh + step->n_lanes * sizeof *fresh->lanes);
+    step_in_flight *fresh = gl_alloc(1, sizeof *fresh + step->n_lanes * sizeof *fresh->lanes);
     fresh->id = step->id;
     for (size_t lane = 0; lane < step->n_lanes; lane++)
         for (size_t i = 0; i < step->lanes[lane]->n_spans; i++) {
@@ -87,13 +88,14 @@ static void post(simulation *self, const gl_step_message *step) {
                                        (span->sampling ? span->sampling->top_logprobs : 0);
             self->now += SPAN_SECONDS;
         }
-    fresh->answered =
+    fresh->completed =
         gl_pipeline_run(self->pipeline, step, self->now + MESSAGE_SECONDS, self->recording) +
         MESSAGE_SECONDS;
-    STAILQ_INSERT_TAIL(&self->flights, fresh, queue);
+    STAILQ_INSERT_TAIL(&self->steps, fresh, queue);
 }
 
-static gl_status answer_lane(simulation *self, const flight *step, uint32_t lane, gl_error *err) {
+static gl_status complete_lane(simulation *self, const step_in_flight *step, uint32_t lane,
+                               gl_error *err) {
     gl_step_result result = GRAMLINE__CONTROL__STEP_RESULT__INIT;
     result.id = step->id;
     result.n_tokens = result.n_logprobs = step->lanes[lane].entries;
@@ -109,32 +111,34 @@ static gl_status answer_lane(simulation *self, const flight *step, uint32_t lane
     return status;
 }
 
-static gl_status answer_oldest(simulation *self, gl_error *err) {
-    flight *step = STAILQ_FIRST(&self->flights);
-    STAILQ_REMOVE_HEAD(&self->flights, queue);
-    self->now = fmax(self->now, step->answered);
+static gl_status complete_oldest(simulation *self, gl_error *err) {
+    step_in_flight *step = STAILQ_FIRST(&self->steps);
+    STAILQ_REMOVE_HEAD(&self->steps, queue);
+    self->now = fmax(self->now, step->completed);
     gl_status status = GL_OK;
     for (uint32_t lane = 0; lane < self->recording->lanes && status == GL_OK; lane++)
-        status = answer_lane(self, step, lane, err);
+        status = complete_lane(self, step, lane, err);
     free(step);
     return status;
 }
 
+/* Time jumps from one event to the next. Each turn posts the steps that the scheduler can plan, and
+ * submits the requests that are due. It then moves the clock to whichever comes first: the end of
+ * the oldest step, whose made-up tokens go to the scheduler, or the next request's arrival. */
 static gl_status run(simulation *self, gl_error *err) {
     for (;;) {
         if (gl_signals_caught())
             return gl_fail(err, GL_CANCELLED, "interrupted");
-        /* As in the engine, the step that follows an answer is planned before a client can react.
-         */
+        /* As in the engine, the next step is planned before a client can react to a result. */
         for (const gl_step_message *step; (step = gl_scheduler_plan(self->scheduler));)
             post(self, step);
         uint32_t sent = self->sent;
         double due = submit_due(self);
-        const flight *oldest = STAILQ_FIRST(&self->flights);
+        const step_in_flight *oldest = STAILQ_FIRST(&self->steps);
         if (self->sent > sent)
             continue;
-        if (oldest && oldest->answered <= due)
-            GL_TRY(answer_oldest(self, err));
+        if (oldest && oldest->completed <= due)
+            GL_TRY(complete_oldest(self, err));
         else if (isfinite(due))
             self->now = due;
         else if (self->recording->ended < self->sent)
@@ -151,15 +155,15 @@ gl_status gl_simulate(gl_scheduler *scheduler, gl_pipeline *pipeline, const gl_r
                        .rules = rules,
                        .workload = workload,
                        .recording = recording,
-                       .tickets = gl_alloc(workload->list.count, sizeof(ticket))};
-    STAILQ_INIT(&self.flights);
+                       .requests = gl_alloc(workload->list.count, sizeof(open_request))};
+    STAILQ_INIT(&self.steps);
     gl_status status = run(&self, err);
     if (status != GL_OK)
         gl_scheduler_fail_all(scheduler, err);
-    for (flight *step = STAILQ_FIRST(&self.flights), *next; step; step = next) {
+    for (step_in_flight *step = STAILQ_FIRST(&self.steps), *next; step; step = next) {
         next = STAILQ_NEXT(step, queue);
         free(step);
     }
-    free(self.tickets);
+    free(self.requests);
     return status;
 }

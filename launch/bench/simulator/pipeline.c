@@ -96,7 +96,7 @@ static void count_compute(const gl_pipeline *self, const gl_layout_share *held, 
                     (speeds->layer_seconds + lane->rows * speeds->row_seconds +
                      lane->sequences * speeds->sequence_seconds);
     if (held->end_layer == self->model->layers)
-        lane->own += lane->picks * speeds->pick_seconds;
+        lane->own += lane->picks * speeds->sample_seconds;
     lane->experts = 0;
     for (gl_cost_kind kind = 0; kind < GL_COST_KINDS; kind++)
         *(kind == GL_COST_EXPERTS ? &lane->experts : &lane->own) +=

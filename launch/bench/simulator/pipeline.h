@@ -8,12 +8,12 @@
 
 typedef struct gl_pipeline gl_pipeline;
 
-/* Both must outlive it. */
+/* The cluster and the speeds must outlive the pipeline. */
 gl_pipeline *gl_pipeline_create(const gl_cluster *cluster, const gl_speeds *speeds,
                                 bool deterministic);
 void gl_pipeline_destroy(gl_pipeline *self);
 /* Runs a step that reaches the workers at `posted`, behind those before it, and records each
- * worker's times. Returns when the last lane has its answer. */
+ * worker's times. Returns when the last lane has its result. */
 double gl_pipeline_run(gl_pipeline *self, const gl_step_message *step, double posted,
                        gl_recording *recording);
 

@@ -98,8 +98,7 @@ static gl_status plan(simulator *self, gl_error *err) {
 
 static gl_status describe_machine(simulator *self, const gl_machine_flags *machine, gl_error *err) {
     gl_cluster_flags *flags = &self->flags;
-    if (flags->workers == 0)
-        flags->workers = GL_MAX(gl_deploy_options_of(flags).stages, 1);
+    flags->workers = gl_workers_or_stages(flags);
     if (flags->workers > GL_MOST_SIMULATED_WORKERS)
         return gl_fail(err, GL_INVALID_ARGUMENT, "a simulation has at most %d workers, not %u",
                        GL_MOST_SIMULATED_WORKERS, flags->workers);

@@ -2,8 +2,8 @@
 #ifndef GL_LAUNCH_BENCH_SIMULATOR_SIMULATOR_H
 #define GL_LAUNCH_BENCH_SIMULATOR_SIMULATOR_H
 #include "launch/bench/measure/target.h"
+#include "launch/job/cluster_flags.h"
 #include "launch/job/described_machine.h"
-#include "launch/job/job.h"
 
 enum { GL_MOST_SIMULATED_WORKERS = 256 };
 

@@ -24,7 +24,7 @@ double gl_curve_seconds(const gl_speed_curve *curve, gl_effort effort) {
     return effort.bytes * (y[above - 1] + part * (y[above] - y[above - 1]));
 }
 
-/* An operation that is bound by one of these rates or by the other. */
+/* Gives the curve of an operation that is bound either by bandwidth or by arithmetic. */
 static gl_speed_curve roofline(gl_effort rates) {
     return (gl_speed_curve){1, {rates.flops / rates.bytes}, {1 / rates.bytes}};
 }
@@ -35,7 +35,7 @@ gl_speeds gl_speeds_of_gpu(const gl_gpu *gpu, const gl_model_info *model, gl_dty
         .peaks = {gpu->bytes_per_second, dtype == GL_BF16 ? gpu->bf16_flops : gpu->f32_flops},
         .layer_seconds = LAYER_SECONDS,
         .row_seconds = ROWS_MOVED * model->stream_width * sizeof(float) / bandwidth,
-        .pick_seconds = LOGIT_PASSES * model->vocab * sizeof(float) / bandwidth,
+        .sample_seconds = LOGIT_PASSES * model->vocab * sizeof(float) / bandwidth,
         .peer = gpu->peer,
         .network = gpu->network,
         .host_link = gpu->host_link};

@@ -21,7 +21,7 @@ typedef struct {
     double layer_seconds;    /* launching a layer's kernels */
     double row_seconds;      /* a token's norms, rotations and routing in one layer */
     double sequence_seconds; /* what a sequence adds to one layer */
-    double pick_seconds;     /* sampling one token */
+    double sample_seconds;   /* sampling one token */
     uint32_t per_host;
     gl_link_rate peer, network, host_link;
 } gl_speeds;

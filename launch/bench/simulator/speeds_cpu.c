@@ -113,7 +113,7 @@ static void *time_device(void *context) {
     time_curve(self, gl_calibrate_layers, GL_COST_DENSE, GL_CALIBRATION_ROWS);
     timing picks;
     time_shapes(self, gl_calibrate_sampling, &(gl_span_shape){1, BATCH, 0, 0}, &picks, 1);
-    self->speeds.pick_seconds = picks.seconds / BATCH;
+    self->speeds.sample_seconds = picks.seconds / BATCH;
     return NULL;
 }
 
@@ -145,7 +145,7 @@ static gl_speeds mean_speeds(const probe *probes, uint32_t count) {
     }
     for (uint32_t i = 0; i < count; i++) {
         mean.sequence_seconds += probes[i].speeds.sequence_seconds / count;
-        mean.pick_seconds += probes[i].speeds.pick_seconds / count;
+        mean.sample_seconds += probes[i].speeds.sample_seconds / count;
     }
     mean.curves[GL_COST_EMBEDDING] = mean.curves[GL_COST_HEAD];
     mean.host_link = (gl_link_rate){1 / mean.curves[GL_COST_HEAD].seconds_per_byte[0], 0};

@@ -1,0 +1,40 @@
+#include "launch/job/cluster_flags.h"
+
+#include "base/memory.h"
+
+enum { MOST_WORKERS = 1024, MOST_THREADS = 1024 };
+
+gl_deploy_options gl_deploy_options_of(const gl_cluster_flags *flags) {
+    gl_deploy_options options = flags->sizes;
+    options.dtype = (gl_dtype)flags->device.dtype;
+    options.tables = (gl_table_place)flags->tables;
+    options.graphs = !flags->no_graphs;
+    options.deterministic = flags->device.deterministic;
+    options.no_checkpoint = flags->weights.random_weights;
+    options.stages = flags->stages ? flags->stages : flags->split.count;
+    options.split = flags->split.items;
+    options.split_count = flags->split.count;
+    return options;
+}
+
+uint32_t gl_workers_or_stages(const gl_cluster_flags *flags) {
+    return flags->workers ? flags->workers : GL_MAX(gl_deploy_options_of(flags).stages, 1);
+}
+
+/* Weights that are stored wider than BF16 stay so in an f32 run, and only the checkpoint's headers
+ * tell. Nothing else depends on them. */
+gl_status gl_open_model_to_plan(const gl_cluster_flags *flags, gl_model **model, gl_error *err) {
+    gl_model_flags weights = flags->weights;
+    if (flags->device.dtype == GL_F32 &&
+        gl_open_flagged_model(flags->model, &weights, model, err) == GL_OK)
+        return GL_OK;
+    weights.random_weights = true;
+    return gl_open_flagged_model(flags->model, &weights, model, err);
+}
+
+gl_status gl_check_workers(const gl_cluster_flags *flags, gl_error *err) {
+    if (flags->workers > MOST_WORKERS || flags->device.threads > MOST_THREADS)
+        return gl_fail(err, GL_INVALID_ARGUMENT, "--workers is at most %d, and --threads %d",
+                       MOST_WORKERS, MOST_THREADS);
+    return GL_OK;
+}
