@@ -70,6 +70,7 @@ def test_a_frozen_mpirun_is_replaced(tmp_path):
     assert "mpirun has been frozen for 2 s" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_load_that_hangs_has_a_deadline():
     """The worker's heart goes on beating, as when a file server stops answering."""
     env = {

@@ -13,9 +13,9 @@ declare -A sources=(
     [safetensors]='model/weights/checkpoint.c model/weights/source.c'
     [config]='model/*.c model/*/config.c model/*/ngram.c model/blocks/rope.c'
     [control]='tests/fuzz/fuzz_control.c'
-    [batch]='launch/batch/*.c coordinator/request_*.c'
-    [tokenizer]='coordinator/tokenizer*'
-    [template]='coordinator/text/chat_template.c coordinator/template/*.c'
+    [batch]='launch/batch/*.c launch/batch/input/*.c coordinator/api/*/*.c'
+    [tokenizer]='coordinator/text/tokenizer/*'
+    [template]='coordinator/text/chat_template.c coordinator/text/jinja/*.c'
 )
 
 seconds=${1:-}
