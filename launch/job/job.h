@@ -8,6 +8,7 @@
 #ifndef GL_LAUNCH_JOB_JOB_H
 #define GL_LAUNCH_JOB_JOB_H
 #include "coordinator/cluster/deploy.h"
+#include "coordinator/engine/engine.h"
 #include "launch/cli/exit_status.h"
 #include "launch/job/cluster_flags.h"
 #include "proto/inference.h"

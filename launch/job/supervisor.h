@@ -3,6 +3,7 @@
 #ifndef GL_LAUNCH_JOB_SUPERVISOR_H
 #define GL_LAUNCH_JOB_SUPERVISOR_H
 #include "coordinator/cluster/deploy.h"
+#include "coordinator/engine/engine.h"
 #include "launch/job/worker_process.h"
 
 enum { GL_DEFAULT_RESTARTS = 10 };

@@ -15,6 +15,7 @@
 #include "launch/job/session_folder.h"
 #include "launch/job/signals.h"
 #include "model/weights/checkpoint.h"
+#include "parallel/control/rendezvous.h"
 #include "worker/worker.h"
 
 enum { BEATS_PER_TIMEOUT = 10, LEAST_UNREACHABLE_SECONDS = 3, PROGRESS_KIB = 16 << 10 };
