@@ -1,7 +1,7 @@
 /* internal.h: what the scheduler's files share. scheduler.c takes requests in and ends them,
- * waiting.c keeps them in order, admission.c chooses those that run, step_plan.c makes steps of
+ * waiting.c keeps them in order, admission.c chooses those that run, token_steps.c makes steps of
  * them, and scheduler_restart.c carries them over to new workers. For speech, clip_steps.c does
- * the work of admission.c and step_plan.c. */
+ * the work of admission.c and token_steps.c. */
 #ifndef GL_COORDINATOR_SCHEDULER_INTERNAL_H
 #define GL_COORDINATOR_SCHEDULER_INTERNAL_H
 #include "coordinator/scheduler/clip_steps.h"

@@ -7,8 +7,8 @@
  * writes in the same step. */
 #ifndef GL_COORDINATOR_SCHEDULER_LANE_H
 #define GL_COORDINATOR_SCHEDULER_LANE_H
+#include "coordinator/scheduler/cache/state_slots.h"
 #include "coordinator/scheduler/sequence.h"
-#include "coordinator/scheduler/state_slots.h"
 
 TAILQ_HEAD(gl_sequence_queue, gl_sequence);
 

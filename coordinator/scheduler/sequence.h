@@ -4,7 +4,7 @@
 #define GL_COORDINATOR_SCHEDULER_SEQUENCE_H
 #include <sys/queue.h>
 
-#include "coordinator/scheduler/kv_pages.h"
+#include "coordinator/scheduler/cache/kv_pages.h"
 #include "coordinator/scheduler/request.h"
 #include "coordinator/scheduler/update.h"
 #include "coordinator/text/detokenizer.h"

@@ -1,9 +1,9 @@
 /* state_slots.h: one lane's slots of recurrent state, and what the next step is to copy between
  * them. A slot is used (by a sequence), cached (a snapshot: the state after some prefix) or free.
  * Like pages, slots change hands between plans and wait for no result. */
-#ifndef GL_COORDINATOR_SCHEDULER_STATE_SLOTS_H
-#define GL_COORDINATOR_SCHEDULER_STATE_SLOTS_H
-#include "coordinator/scheduler/kv_pages.h"
+#ifndef GL_COORDINATOR_SCHEDULER_CACHE_STATE_SLOTS_H
+#define GL_COORDINATOR_SCHEDULER_CACHE_STATE_SLOTS_H
+#include "coordinator/scheduler/cache/kv_pages.h"
 #include "proto/control.pb-c.h"
 
 enum { GL_NO_SLOT = GL_NO_PAGE };

@@ -1,7 +1,7 @@
 /* kv_pages.h: who holds each KV page of one lane, and which prefixes the pages can supply again.
  * Invariant: every page is used (held by a sequence), cached (kept for its prefix) or free. */
-#ifndef GL_COORDINATOR_SCHEDULER_KV_PAGES_H
-#define GL_COORDINATOR_SCHEDULER_KV_PAGES_H
+#ifndef GL_COORDINATOR_SCHEDULER_CACHE_KV_PAGES_H
+#define GL_COORDINATOR_SCHEDULER_CACHE_KV_PAGES_H
 #include <stdbool.h>
 #include <stdint.h>
 

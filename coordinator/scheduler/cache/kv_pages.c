@@ -1,4 +1,4 @@
-#include "coordinator/scheduler/kv_pages.h"
+#include "coordinator/scheduler/cache/kv_pages.h"
 
 #include <assert.h>
 #include <stdlib.h>

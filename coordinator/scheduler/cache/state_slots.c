@@ -1,4 +1,4 @@
-#include "coordinator/scheduler/state_slots.h"
+#include "coordinator/scheduler/cache/state_slots.h"
 
 #include <assert.h>
 #include <stdlib.h>

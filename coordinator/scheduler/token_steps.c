@@ -1,4 +1,4 @@
-/* step_plan.c: what the next step computes. */
+/* token_steps.c: what the next step computes. */
 #include "base/memory.h"
 #include "coordinator/scheduler/internal.h"
 
