@@ -1,10 +1,10 @@
-#include "parallel/planner/layout.h"
+#include "parallel/planner/placement.h"
 
 #include <math.h>
 #include <stdlib.h>
 
 #include "base/memory.h"
-#include "parallel/planner/internal.h"
+#include "parallel/planner/split.h"
 #include "parallel/transport/links.h"
 
 /* Of a host's free memory, the part that is left for the processes themselves. */
@@ -20,20 +20,27 @@ const char *gl_table_place_phrase(gl_table_place place) {
     return (const char *const[]){"anywhere", "on the device", "in host memory", "on disk"}[place];
 }
 
+/* Returns where part `index` begins when `total` is cut into `parts`. The first parts are the
+ * larger. */
+static uint64_t part_start(uint64_t total, uint32_t parts, uint32_t index) {
+    return total / parts * index + (index < total % parts ? index : total % parts);
+}
+
 static void place_stage(const gl_layout_request *request, const gl_layout_layer *layers,
                         uint32_t first, uint32_t end, uint32_t lanes, gl_layout_share *shares) {
     const gl_layout_model *model = &request->model;
     gl_stage_memory memory = model->count_stage(model->context, lanes, first, end);
     for (uint32_t lane = 0; lane < lanes; lane++) {
         gl_layout_share *share = &shares[lane];
-        *share = (gl_layout_share){.first_layer = first,
-                                   .end_layer = end,
-                                   .first_expert = (uint32_t)gl_cut(model->experts, lanes, lane),
-                                   .end_expert = (uint32_t)gl_cut(model->experts, lanes, lane + 1),
-                                   .bytes = memory.weight_bytes,
-                                   .working_bytes = memory.working_bytes,
-                                   .host_bytes = memory.host_bytes,
-                                   .kv_bytes = memory.kv_bytes};
+        *share =
+            (gl_layout_share){.first_layer = first,
+                              .end_layer = end,
+                              .first_expert = (uint32_t)part_start(model->experts, lanes, lane),
+                              .end_expert = (uint32_t)part_start(model->experts, lanes, lane + 1),
+                              .bytes = memory.weight_bytes,
+                              .working_bytes = memory.working_bytes,
+                              .host_bytes = memory.host_bytes,
+                              .kv_bytes = memory.kv_bytes};
         for (uint32_t i = first; i < end; i++) {
             share->bytes += (share->end_expert - share->first_expert) * layers[i].expert_bytes;
             share->kv_bytes += layers[i].kv_bytes;
@@ -139,7 +146,7 @@ static void place_rows(const gl_layout_request *request, gl_layout *layout) {
     for (uint32_t rank = 0; rank < request->worker_count; rank++) {
         gl_layout_share *share = &layout->shares[rank];
         share->first_table_row = placed;
-        placed = filled ? placed + counts[rank] : gl_cut(rows, request->worker_count, rank + 1);
+        placed = filled ? placed + counts[rank] : part_start(rows, request->worker_count, rank + 1);
         share->end_table_row = placed;
         count_rows(request, layout, share);
     }
@@ -310,19 +317,4 @@ gl_status gl_layout_check_grid(uint32_t workers, uint32_t stages, uint32_t layer
     return gl_fail(err, GL_INVALID_ARGUMENT,
                    "%u workers would leave a stage with more than %d lanes; change %s", workers,
                    GL_MAX_LANES, stages ? "--stages or --workers" : "--workers");
-}
-
-gl_status gl_layout_plan(const gl_layout_request *request, gl_layout *out, gl_error *err) {
-    *out = (gl_layout){0};
-    GL_TRY(
-        gl_layout_check_grid(request->worker_count, request->stages, request->model.layers, err));
-    gl_layout best = gl_layout_choose(request);
-    if (best.fits) {
-        *out = best;
-        return GL_OK;
-    }
-    gl_layout_verdict verdict = gl_layout_explain(request, &best);
-    free(best.shares);
-    return gl_fail(err, GL_RESOURCE_EXHAUSTED, "the model does not fit: %s; %s", verdict.lack,
-                   verdict.advice);
 }

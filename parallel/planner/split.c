@@ -1,9 +1,9 @@
-/* split.c: cuts a model's layers, which may all differ, into stages. */
+#include "parallel/planner/split.h"
+
 #include <math.h>
 #include <stdlib.h>
 
 #include "base/memory.h"
-#include "parallel/planner/internal.h"
 
 /* Sums over the layers before some layer. */
 typedef struct {

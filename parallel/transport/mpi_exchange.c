@@ -1,7 +1,6 @@
 #include "parallel/transport/mpi_exchange.h"
 
 #include <limits.h>
-#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -9,7 +8,7 @@
 #include "base/memory.h"
 #include "parallel/transport/mpi_internal.h"
 
-static const double SPIN_SECONDS = 50e-6, SHORTEST_PAUSE = 20e-6, LONGEST_PAUSE = 500e-6;
+static const double SPIN_SECONDS = 50e-6;
 
 struct gl_exchange {
     gl_job *job;
@@ -18,10 +17,6 @@ struct gl_exchange {
     MPI_Request *requests;
     uint32_t *peers;
 };
-
-double gl_poll_pause(double waited_seconds) {
-    return fmin(fmax(waited_seconds / 16, SHORTEST_PAUSE), LONGEST_PAUSE);
-}
 
 gl_exchange *gl_exchange_create(gl_job *job, gl_traffic traffic) {
     return gl_duplicate(&(gl_exchange){.job = job, .traffic = traffic}, 1, sizeof(gl_exchange));
@@ -41,10 +36,10 @@ static gl_status add_message(gl_exchange *exchange, gl_transfer part, gl_error *
         exchange->requests = gl_resize(exchange->requests, exchange->capacity, sizeof(MPI_Request));
         exchange->peers = gl_resize(exchange->peers, exchange->capacity, sizeof *exchange->peers);
     }
-    const gl_job *job = exchange->job;
-    MPI_Comm comm = exchange->traffic == GL_TRAFFIC_TABLE_ROWS ? job->tables : MPI_COMM_WORLD;
+    const struct gl_mpi_peers *peers = gl_job_peers(exchange->job);
+    MPI_Comm comm = exchange->traffic == GL_TRAFFIC_TABLE_ROWS ? peers->tables : MPI_COMM_WORLD;
     MPI_Request *request = &exchange->requests[exchange->count];
-    int rank = job->first_worker + (int)part.peer, tag = (int)exchange->traffic;
+    int rank = peers->first_worker + (int)part.peer, tag = (int)exchange->traffic;
     if (part.send)
         GL_TRY_MPI(MPI_Isend, part.data, (int)part.bytes, MPI_BYTE, rank, tag, comm, request);
     else

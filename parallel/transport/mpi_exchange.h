@@ -26,7 +26,4 @@ gl_status gl_exchange_wait(gl_exchange *exchange, double timeout_seconds, gl_err
 /* Accepts NULL, and waits for no peer: unfinished transfers are abandoned. */
 void gl_exchange_destroy(gl_exchange *exchange);
 
-/* How long to sleep between tests, having waited so long. Waking late costs a sixteenth more. */
-double gl_poll_pause(double waited_seconds);
-
 #endif

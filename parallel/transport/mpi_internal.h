@@ -3,18 +3,23 @@
 #define GL_PARALLEL_TRANSPORT_MPI_INTERNAL_H
 #include <mpi.h>
 
-#include "parallel/transport/mpi_job.h"
+#include "base/status.h"
 
-struct gl_job {
-    uint64_t seconds; /* that a collective call may take */
-    int rank, size;
+/* How to address the job's workers. */
+struct gl_mpi_peers {
     int first_worker; /* the rank in the job of worker 0 */
-    gl_worker_place place;
-    bool spans_hosts;
-    MPI_Comm tables; /* a copy of MPI_COMM_WORLD for table rows */
+    MPI_Comm tables;  /* a copy of MPI_COMM_WORLD for table rows */
 };
 
-gl_status gl_mpi_check(int code, const char *call, gl_error *err);
+static inline gl_status gl_mpi_check(int code, const char *call, gl_error *err) {
+    if (code == MPI_SUCCESS)
+        return GL_OK;
+    char text[MPI_MAX_ERROR_STRING] = "";
+    int length = 0;
+    MPI_Error_string(code, text, &length);
+    return gl_fail(err, GL_UNAVAILABLE, "%s failed: %s", call, text);
+}
+
 #define GL_TRY_MPI(function, ...) GL_TRY(gl_mpi_check(function(__VA_ARGS__), #function, err))
 
 #endif

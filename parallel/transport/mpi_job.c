@@ -16,16 +16,20 @@
 #include "base/clock.h"
 #include "base/host/watchdog.h"
 #include "base/memory.h"
-#include "parallel/transport/mpi_exchange.h"
 #include "parallel/transport/mpi_internal.h"
 
-gl_status gl_mpi_check(int code, const char *call, gl_error *err) {
-    if (code == MPI_SUCCESS)
-        return GL_OK;
-    char text[MPI_MAX_ERROR_STRING] = "";
-    int length = 0;
-    MPI_Error_string(code, text, &length);
-    return gl_fail(err, GL_UNAVAILABLE, "%s failed: %s", call, text);
+static const double SHORTEST_PAUSE = 20e-6, LONGEST_PAUSE = 500e-6;
+
+struct gl_job {
+    uint64_t seconds; /* that a collective call may take */
+    int rank, size;
+    struct gl_mpi_peers peers;
+    gl_worker_place place;
+    bool spans_hosts;
+};
+
+double gl_poll_pause(double waited_seconds) {
+    return fmin(fmax(waited_seconds / 16, SHORTEST_PAUSE), LONGEST_PAUSE);
 }
 
 static uint64_t number_in(const char *variable, uint64_t otherwise) {
@@ -112,7 +116,7 @@ gl_status gl_job_start(uint64_t seconds, gl_job **out, gl_error *err) {
     GL_TRY_MPI(MPI_Comm_set_errhandler, MPI_COMM_WORLD, MPI_ERRORS_RETURN);
     GL_TRY_MPI(MPI_Comm_rank, MPI_COMM_WORLD, &rank);
     GL_TRY_MPI(MPI_Comm_size, MPI_COMM_WORLD, &size);
-    gl_job job = {.rank = rank, .size = size, .tables = MPI_COMM_NULL, .seconds = seconds};
+    gl_job job = {.rank = rank, .size = size, .peers.tables = MPI_COMM_NULL, .seconds = seconds};
     *out = gl_duplicate(&job, 1, sizeof job);
     return GL_OK;
 }
@@ -164,9 +168,9 @@ static gl_status gather_whereabouts(const gl_job *job, whereabouts *all, gl_erro
 
 static gl_worker_place find_place(const gl_job *job, const whereabouts *all) {
     const whereabouts *own = &all[job->rank];
-    gl_worker_place place = {.rank = (uint32_t)(job->rank - job->first_worker),
-                             .workers = (uint32_t)(job->size - job->first_worker)};
-    for (int rank = job->first_worker; rank < job->size; rank++) {
+    gl_worker_place place = {.rank = (uint32_t)(job->rank - job->peers.first_worker),
+                             .workers = (uint32_t)(job->size - job->peers.first_worker)};
+    for (int rank = job->peers.first_worker; rank < job->size; rank++) {
         if (strcmp(all[rank].host, own->host) != 0)
             continue;
         cpu_set_t common;
@@ -180,18 +184,22 @@ static gl_worker_place find_place(const gl_job *job, const whereabouts *all) {
 
 gl_status gl_job_form_workers(gl_job *job, bool rank_0_coordinates, gl_worker_place *place,
                               gl_error *err) {
-    job->first_worker = rank_0_coordinates;
+    job->peers.first_worker = rank_0_coordinates;
     whereabouts *all = gl_alloc((size_t)job->size, sizeof *all);
     gl_status status = gather_whereabouts(job, all, err);
-    if (status == GL_OK && job->rank >= job->first_worker)
+    if (status == GL_OK && job->rank >= job->peers.first_worker)
         *place = job->place = find_place(job, all);
     for (int rank = 1; rank < job->size; rank++)
         job->spans_hosts |= strcmp(all[rank].host, all[0].host) != 0;
     free(all);
     GL_TRY(status);
     MPI_Request request;
-    GL_TRY_MPI(MPI_Comm_idup, MPI_COMM_WORLD, &job->tables, &request);
+    GL_TRY_MPI(MPI_Comm_idup, MPI_COMM_WORLD, &job->peers.tables, &request);
     return await(&request, (double)job->seconds, err);
+}
+
+const struct gl_mpi_peers *gl_job_peers(const gl_job *job) {
+    return &job->peers;
 }
 
 bool gl_job_spans_hosts(const gl_job *job) {
@@ -215,8 +223,8 @@ void gl_job_finish(gl_job *job) {
         return;
     gl_watchdog *watchdog =
         gl_watchdog_start(job->seconds, "MPI_Finalize, which waits for every process,");
-    if (job->tables != MPI_COMM_NULL)
-        MPI_Comm_free(&job->tables);
+    if (job->peers.tables != MPI_COMM_NULL)
+        MPI_Comm_free(&job->peers.tables);
     MPI_Finalize();
     gl_watchdog_stop(watchdog);
     free(job);

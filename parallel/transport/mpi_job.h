@@ -41,10 +41,15 @@ gl_status gl_job_form_workers(gl_job *job, bool rank_0_coordinates, gl_worker_pl
 gl_worker_place gl_job_place(const gl_job *job);
 /* Once the workers are formed: whether any process is on another host than rank 0. */
 bool gl_job_spans_hosts(const gl_job *job);
+/* For the files that call MPI themselves; mpi_internal.h defines the result. */
+const struct gl_mpi_peers *gl_job_peers(const gl_job *job);
 
 /* Ends every process of the job, and gives mpirun this exit status. */
 _Noreturn void gl_job_abort(gl_job *job, int exit_status);
 /* Waits for all processes to call it, so after a failure abort instead. Accepts NULL. */
 void gl_job_finish(gl_job *job);
+
+/* How long to sleep between tests, having waited so long. Waking late costs a sixteenth more. */
+double gl_poll_pause(double waited_seconds);
 
 #endif

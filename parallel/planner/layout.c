@@ -1,11 +1,11 @@
-/* advice.c: says why a model does not fit, and finds the smallest change that would do. */
+#include "parallel/planner/layout.h"
+
 #include <assert.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "base/memory.h"
-#include "parallel/planner/internal.h"
 
 enum { MOST_SUGGESTED_WORKERS = 256, USUAL_GPUS_PER_HOST = 8 };
 static const double GIB = 1 << 30;
@@ -86,4 +86,19 @@ gl_layout_verdict gl_layout_explain(const gl_layout_request *request, const gl_l
              tightest.rank, tightest.needed / GIB, tightest.available / GIB);
     suggest(request, miss, &verdict);
     return verdict;
+}
+
+gl_status gl_layout_plan(const gl_layout_request *request, gl_layout *out, gl_error *err) {
+    *out = (gl_layout){0};
+    GL_TRY(
+        gl_layout_check_grid(request->worker_count, request->stages, request->model.layers, err));
+    gl_layout best = gl_layout_choose(request);
+    if (best.fits) {
+        *out = best;
+        return GL_OK;
+    }
+    gl_layout_verdict verdict = gl_layout_explain(request, &best);
+    free(best.shares);
+    return gl_fail(err, GL_RESOURCE_EXHAUSTED, "the model does not fit: %s; %s", verdict.lack,
+                   verdict.advice);
 }
