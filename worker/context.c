@@ -53,8 +53,7 @@ static bool in_vocabulary(const int32_t *ids, size_t count, uint32_t vocab) {
     return inside;
 }
 
-static bool sampling_is_sound(const gl_worker_context *ctx,
-                              const Gramline__Control__Sampling *sampling) {
+static bool sampling_is_sound(const gl_worker_context *ctx, const gl_sampling_message *sampling) {
     uint32_t vocab = ctx->model->info.vocab;
     return sampling->top_logprobs <= GL_MIN(vocab, GL_MAX_TOP_LOGPROBS) &&
            sampling->n_seen_tokens == sampling->n_seen_generated &&

@@ -7,12 +7,6 @@
 #include "parallel/transport/mpi_job.h"
 #include "worker/step_timer.h"
 
-typedef Gramline__Control__Setup gl_setup_message;
-typedef Gramline__Control__Start gl_start_message;
-typedef Gramline__Control__Step gl_step_message;
-typedef Gramline__Control__Lane gl_lane_message;
-typedef Gramline__Control__Span gl_span_message;
-
 /* Longer than any step, and than the difference between two workers' loading times. */
 #define GL_PEER_TIMEOUT_SECONDS 900.0
 

@@ -81,8 +81,8 @@ gl_status gl_stage_allocate_cache(gl_stage *stage, const gl_start_message *sizes
                                              : gl_token_step_allocate(&stage->tokens, sizes, err);
 }
 
-gl_status gl_stage_run(gl_stage *stage, const gl_step_message *step,
-                       Gramline__Control__StepResult **result, gl_error *err) {
+gl_status gl_stage_run(gl_stage *stage, const gl_step_message *step, gl_step_result **result,
+                       gl_error *err) {
     *result = NULL;
     return stage->ctx->model->family->speech ? gl_clip_step_run(&stage->clips, step, result, err)
                                              : gl_token_step_run(&stage->tokens, step, result, err);

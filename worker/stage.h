@@ -13,8 +13,8 @@ const gl_table_shard *gl_stage_shard(const gl_stage *stage);
 gl_status gl_stage_allocate_cache(gl_stage *stage, const gl_start_message *sizes, gl_error *err);
 /* Returns when the step has run. *result is NULL except on the last stage, and lives until the
  * next step. */
-gl_status gl_stage_run(gl_stage *stage, const gl_step_message *step,
-                       Gramline__Control__StepResult **result, gl_error *err);
+gl_status gl_stage_run(gl_stage *stage, const gl_step_message *step, gl_step_result **result,
+                       gl_error *err);
 /* Waits until the next stage has what the last step sent it. */
 gl_status gl_stage_finish_sending(gl_stage *stage, gl_error *err);
 /* Accepts NULL. Its device memory goes with the device. */

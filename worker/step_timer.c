@@ -104,7 +104,7 @@ static float take_waits(const gl_step_timer *timer, int kind, double *left) {
     return (float)seconds;
 }
 
-static void count_work(gl_step_time *time, const Gramline__Control__Step *step, uint32_t lane) {
+static void count_work(gl_step_time *time, const gl_step_message *step, uint32_t lane) {
     if (step->clips) {
         time->sequences = (uint32_t)step->clips->n_parts;
         time->tokens = step->clips->frames;
@@ -115,7 +115,7 @@ static void count_work(gl_step_time *time, const Gramline__Control__Step *step, 
         time->tokens += (uint32_t)step->lanes[lane]->spans[i]->n_tokens;
 }
 
-const gl_step_time *gl_step_timer_end(gl_step_timer *timer, const Gramline__Control__Step *ran,
+const gl_step_time *gl_step_timer_end(gl_step_timer *timer, const gl_step_message *ran,
                                       uint32_t lane, double ended) {
     timer->exchanges = GL_MAX(timer->exchanges, timer->waits[GL_AMONG_LANES]);
     timer->waits[GL_AMONG_LANES] = timer->exchanges;

@@ -3,8 +3,8 @@
  * the host wait for nothing. Threads: the stage's. */
 #ifndef GL_WORKER_STEP_TIMER_H
 #define GL_WORKER_STEP_TIMER_H
+#include "parallel/control/messages.h"
 #include "parallel/transport/links.h"
-#include "proto/control.pb-c.h"
 #include "proto/profiler.h"
 
 /* The first are the channels of gl_links. */
@@ -23,7 +23,7 @@ void gl_step_timer_begin(gl_step_timer *timer);
 void gl_step_timer_wait(gl_step_timer *timer, int kind, gl_stream stream);
 void gl_step_timer_resume(gl_step_timer *timer, int kind, gl_stream stream);
 /* Once the device has finished the step, which it did at `ended`, in gl_seconds. */
-const gl_step_time *gl_step_timer_end(gl_step_timer *timer, const Gramline__Control__Step *ran,
+const gl_step_time *gl_step_timer_end(gl_step_timer *timer, const gl_step_message *ran,
                                       uint32_t lane, double ended);
 
 /* The caller frees `steps`, whose items stay the timer's. */

@@ -27,12 +27,6 @@ typedef struct {
     bool started;
 } worker;
 
-#define ANSWER(KIND, field, body)                                                                  \
-    (&(gl_from_worker){.base =                                                                     \
-                           PROTOBUF_C_MESSAGE_INIT(&gramline__control__from_worker__descriptor),   \
-                       .kind_case = GRAMLINE__CONTROL__FROM_WORKER__KIND_##KIND,                   \
-                       .field = (body)})
-
 static gl_status open_device(worker *self, gl_device_options options, gl_error *err) {
     gl_worker_context *ctx = &self->ctx;
     gl_worker_place place = gl_job_place(ctx->job);
@@ -54,7 +48,7 @@ static gl_status open_device(worker *self, gl_device_options options, gl_error *
     gl_build_id module = gl_find_build_id("libgramline-cuda");
     hello.cuda_build = module.text;
     hello.threads = options.threads;
-    return gl_control_send(self->control, ANSWER(HELLO, hello, &hello), err);
+    return gl_control_send(self->control, GL_TO_COORDINATOR(HELLO, hello, &hello), err);
 }
 
 /* A message lives only until the next is read. */
@@ -117,7 +111,8 @@ static gl_status report_loaded(worker *self, gl_error *err) {
         if (self->files.files[i].sampled)
             loaded.sampled_files[loaded.n_sampled_files++] = &files[i];
     }
-    gl_status status = gl_control_send(self->control, ANSWER(LOADED, loaded, &loaded), err);
+    gl_status status =
+        gl_control_send(self->control, GL_TO_COORDINATOR(LOADED, loaded, &loaded), err);
     free(loaded.sampled_files);
     free(files);
     return status;
@@ -144,16 +139,16 @@ static gl_status start(worker *self, const gl_start_message *sizes, gl_error *er
     GL_TRY(gl_stage_allocate_cache(self->stage, sizes, err));
     self->started = true;
     Gramline__Control__Empty ready = GRAMLINE__CONTROL__EMPTY__INIT;
-    return gl_control_send(self->control, ANSWER(READY, ready, &ready), err);
+    return gl_control_send(self->control, GL_TO_COORDINATOR(READY, ready, &ready), err);
 }
 
 static gl_status run_step(worker *self, const gl_step_message *step, gl_error *err) {
-    Gramline__Control__StepResult *result = NULL;
+    gl_step_result *result = NULL;
     gl_step_timer_begin(self->ctx.timer);
     GL_TRY(gl_stage_run(self->stage, step, &result, err));
     double ended = gl_seconds();
     if (result)
-        GL_TRY(gl_control_send(self->control, ANSWER(RESULT, result, result), err));
+        GL_TRY(gl_control_send(self->control, GL_TO_COORDINATOR(RESULT, result, result), err));
     const gl_step_time *time = gl_step_timer_end(self->ctx.timer, step, self->ctx.plan.lane, ended);
     gl_note_step(self->usage, time, &self->ctx, gl_stage_shard(self->stage));
     return GL_OK;
@@ -161,7 +156,7 @@ static gl_status run_step(worker *self, const gl_step_message *step, gl_error *e
 
 static gl_status report_times(worker *self, const gl_step_times_request *request, gl_error *err) {
     gl_worker_times times = gl_step_timer_report(self->ctx.timer, request);
-    gl_status status = gl_control_send(self->control, ANSWER(TIMES, times, &times), err);
+    gl_status status = gl_control_send(self->control, GL_TO_COORDINATOR(TIMES, times, &times), err);
     free(times.steps);
     return status;
 }
@@ -175,20 +170,20 @@ static gl_status measure(worker *self, gl_error *err) {
     Gramline__Control__Peaks peaks = GRAMLINE__CONTROL__PEAKS__INIT;
     peaks.bytes_per_second = measured.bytes_per_second;
     peaks.flops = measured.flops;
-    return gl_control_send(self->control, ANSWER(PEAKS, peaks, &peaks), err);
+    return gl_control_send(self->control, GL_TO_COORDINATOR(PEAKS, peaks, &peaks), err);
 }
 
 static gl_status obey(worker *self, const gl_to_worker *message, gl_error *err) {
     Gramline__Control__ToWorker__KindCase kind = message->kind_case;
-    if (kind == GRAMLINE__CONTROL__TO_WORKER__KIND_STEP && self->started)
+    if (kind == GL_FOR_WORKER(STEP) && self->started)
         return run_step(self, message->step, err);
-    if (kind == GRAMLINE__CONTROL__TO_WORKER__KIND_SETUP && !self->stage)
+    if (kind == GL_FOR_WORKER(SETUP) && !self->stage)
         return load(self, message->setup, err);
-    if (kind == GRAMLINE__CONTROL__TO_WORKER__KIND_START && self->stage && !self->started)
+    if (kind == GL_FOR_WORKER(START) && self->stage && !self->started)
         return start(self, message->start, err);
-    if (kind == GRAMLINE__CONTROL__TO_WORKER__KIND_MEASURE)
+    if (kind == GL_FOR_WORKER(MEASURE))
         return measure(self, err);
-    if (kind == GRAMLINE__CONTROL__TO_WORKER__KIND_TIMES && self->started)
+    if (kind == GL_FOR_WORKER(TIMES) && self->started)
         return report_times(self, message->times, err);
     return gl_fail(err, GL_INTERNAL, "control message %d came out of turn", (int)kind);
 }
@@ -199,7 +194,7 @@ static gl_status serve(worker *self, const gl_worker_options *options, gl_error 
     for (;;) {
         const gl_to_worker *message = NULL;
         GL_TRY(gl_inbox_next(self->inbox, GL_READER_STAGE, INFINITY, &message, err));
-        if (message->kind_case == GRAMLINE__CONTROL__TO_WORKER__KIND_STOP)
+        if (message->kind_case == GL_FOR_WORKER(STOP))
             return self->started ? gl_stage_finish_sending(self->stage, err) : GL_OK;
         GL_TRY(obey(self, message, err));
     }

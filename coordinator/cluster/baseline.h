@@ -4,7 +4,7 @@
 #ifndef GL_COORDINATOR_CLUSTER_BASELINE_H
 #define GL_COORDINATOR_CLUSTER_BASELINE_H
 #include "coordinator/cluster/identity.h"
-#include "proto/control.pb-c.h"
+#include "parallel/control/messages.h"
 
 typedef struct gl_baseline {
     const char *name; /* of the model, as the user typed it */

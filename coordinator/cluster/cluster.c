@@ -206,7 +206,7 @@ gl_status gl_cluster_post(gl_cluster *cluster, const gl_to_worker *message, gl_e
     return GL_OK;
 }
 
-static gl_status post_clips(gl_cluster *cluster, Gramline__Control__Step step, gl_error *err) {
+static gl_status post_clips(gl_cluster *cluster, gl_step_message step, gl_error *err) {
     Gramline__Control__ClipStep clips = *step.clips;
     step.clips = &clips;
     for (uint32_t rank = clips.lane, failed; rank < cluster->worker_count;
@@ -219,8 +219,7 @@ static gl_status post_clips(gl_cluster *cluster, Gramline__Control__Step step, g
     return GL_OK;
 }
 
-gl_status gl_cluster_post_step(gl_cluster *cluster, const Gramline__Control__Step *step,
-                               gl_error *err) {
+gl_status gl_cluster_post_step(gl_cluster *cluster, const gl_step_message *step, gl_error *err) {
     if (step->clips)
         return post_clips(cluster, *step, err);
     gl_step_pack(&cluster->packed_step, step);

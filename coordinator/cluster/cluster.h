@@ -10,12 +10,7 @@
 #include "parallel/control/step_pack.h"
 #include "parallel/control/usage.h"
 
-/* A message for workers, such as GL_TO_WORKER(START, start, body), and a kind of reply. */
-#define GL_TO_WORKER(KIND, field, body)                                                            \
-    (&(gl_to_worker){.base = PROTOBUF_C_MESSAGE_INIT(&gramline__control__to_worker__descriptor),   \
-                     .kind_case = GRAMLINE__CONTROL__TO_WORKER__KIND_##KIND,                       \
-                     .field = (body)})
-#define GL_FROM_WORKER(KIND) GRAMLINE__CONTROL__FROM_WORKER__KIND_##KIND
+/* The expected kind of reply from a worker that should send none. */
 enum { GL_NO_REPLY = -1 };
 
 /* Called often during a long wait, which ends if it fails. */
@@ -78,8 +73,7 @@ gl_status gl_cluster_blame(gl_cluster *cluster, uint32_t rank, gl_error *err);
 gl_status gl_cluster_check_heartbeats(gl_cluster *cluster, gl_error *err);
 /* Sends a message to every worker, without waiting. */
 gl_status gl_cluster_post(gl_cluster *cluster, const gl_to_worker *message, gl_error *err);
-gl_status gl_cluster_post_step(gl_cluster *cluster, const Gramline__Control__Step *step,
-                               gl_error *err);
+gl_status gl_cluster_post_step(gl_cluster *cluster, const gl_step_message *step, gl_error *err);
 /* Gives a worker's next message if it has come, and otherwise NULL. It passes over heartbeats. A
  * Failure, a closed link and any kind but the expected one are errors. */
 gl_status gl_cluster_collect(gl_cluster *cluster, uint32_t rank, int expected_kind,

@@ -104,7 +104,7 @@ static gl_status plan(gl_cluster *cluster, const gl_model *model, const gl_deplo
 
 /* The caller frees the result, and the list in `setup`. */
 static Gramline__Control__ModelFile *list_files(const gl_fingerprint *own,
-                                                Gramline__Control__Setup *setup) {
+                                                gl_setup_message *setup) {
     Gramline__Control__ModelFile *files = gl_alloc(own->count, sizeof *files);
     setup->files = gl_alloc(own->count, sizeof *setup->files);
     setup->n_files = own->count;
@@ -122,7 +122,7 @@ static Gramline__Control__ModelFile *list_files(const gl_fingerprint *own,
 static gl_status load(gl_cluster *cluster, gl_from_worker ***replies, gl_error *err) {
     const gl_sizing *sizing = &cluster->sizing;
     Gramline__Control__Share *shares = gl_alloc(cluster->worker_count, sizeof *shares);
-    Gramline__Control__Setup setup = GRAMLINE__CONTROL__SETUP__INIT;
+    gl_setup_message setup = GRAMLINE__CONTROL__SETUP__INIT;
     setup.n_shares = cluster->worker_count;
     setup.shares = gl_alloc(cluster->worker_count, sizeof *setup.shares);
     for (uint32_t rank = 0; rank < cluster->worker_count; rank++) {
@@ -207,7 +207,7 @@ static gl_status hear_loaded(gl_cluster *cluster, gl_from_worker *const *loaded,
 }
 
 static gl_status start(gl_cluster *cluster, gl_error *err) {
-    Gramline__Control__Start body = GRAMLINE__CONTROL__START__INIT;
+    gl_start_message body = GRAMLINE__CONTROL__START__INIT;
     body.kv_pages = cluster->pages;
     body.state_slots = cluster->state_slots;
     gl_from_worker **replies;

@@ -1,9 +1,13 @@
-/* admission.c: which requests run, and in which lane. */
+#include "coordinator/scheduler/admission.h"
+
 #include "base/memory.h"
-#include "coordinator/scheduler/internal.h"
+#include "coordinator/scheduler/clip.h"
+#include "kernels/ops.h"
 
 /* In choosing a lane, a running sequence weighs as much as this many prompt tokens. */
 enum { SEQUENCE_WEIGHT = 64 };
+/* A sequence is a suspect once it has been in this many failures at one place. */
+enum { SUSPECT_FAILURES = 2 };
 
 /* The sequence that is to give way, in a lane that has any. While bulk calls have most of the lane
  * it is their youngest, and *surplus is how many they could give up. Otherwise it is the youngest
@@ -24,14 +28,14 @@ static gl_sequence *choose_victim(const gl_lane *lane, uint32_t *surplus) {
 }
 
 static void give_place(gl_scheduler *scheduler, gl_lane *lane, gl_sequence *sequence) {
-    gl_scheduler_dequeue(scheduler, sequence);
+    gl_waiting_remove(&scheduler->waiting, sequence);
     gl_lane_admit(lane, sequence);
     if (sequence->admitted == 0)
         sequence->admitted = scheduler->now;
 }
 
 static void preempt(gl_scheduler *scheduler, gl_sequence *sequence) {
-    gl_scheduler_requeue(scheduler, sequence);
+    gl_waiting_requeue(&scheduler->waiting, sequence);
     scheduler->status.preemptions++;
 }
 
@@ -97,12 +101,12 @@ static gl_lane_state *choose_lane(gl_scheduler *scheduler, const gl_sequence *se
  * preempted first hears what its last spans asked. */
 static bool admit_in_turn(gl_scheduler *scheduler) {
     gl_sequence *sequence;
-    while ((sequence = TAILQ_FIRST(&scheduler->waiting)) && sequence->spans_in_flight == 0) {
+    while ((sequence = TAILQ_FIRST(&scheduler->waiting.queue)) && sequence->spans_in_flight == 0) {
         bool backlogged;
         gl_lane_state *state = choose_lane(scheduler, sequence, &backlogged);
         if (!state)
             return backlogged;
-        scheduler->round = GL_MAX(scheduler->round, sequence->round);
+        scheduler->waiting.round = GL_MAX(scheduler->waiting.round, sequence->round);
         give_place(scheduler, &state->lane, sequence);
         add_backlog(scheduler, state, sequence);
     }
@@ -127,7 +131,7 @@ static gl_lane_state *choose_bulk_lane(gl_scheduler *scheduler) {
 static void displace(gl_scheduler *scheduler, gl_lane_state *state, gl_sequence *sequence) {
     gl_lane *lane = &state->lane;
     uint32_t reused, surplus;
-    gl_scheduler_end_privilege(scheduler, sequence);
+    gl_waiting_clear_displacer(&scheduler->waiting, sequence);
     for (choose_victim(lane, &surplus);
          surplus > 0 && !has_room(&scheduler->config, lane, sequence, &reused); surplus--)
         preempt(scheduler, choose_victim(lane, &(uint32_t){0}));
@@ -139,8 +143,9 @@ static void displace(gl_scheduler *scheduler, gl_lane_state *state, gl_sequence 
 /* A small call's turn is near, but a batch of long requests may make no room for minutes.
  * Returns whether it changed anything. */
 static bool admit_small_calls(gl_scheduler *scheduler) {
-    uint32_t before = scheduler->displacers;
-    for (gl_sequence *next = TAILQ_FIRST(&scheduler->waiting); next && scheduler->displacers > 0;) {
+    uint32_t before = scheduler->waiting.displacers;
+    for (gl_sequence *next = TAILQ_FIRST(&scheduler->waiting.queue);
+         next && scheduler->waiting.displacers > 0;) {
         gl_sequence *sequence = next;
         next = TAILQ_NEXT(sequence, queue);
         if (!sequence->may_displace)
@@ -150,11 +155,50 @@ static bool admit_small_calls(gl_scheduler *scheduler) {
             break;
         displace(scheduler, state, sequence);
     }
-    return scheduler->displacers < before;
+    return scheduler->waiting.displacers < before;
 }
 
-bool gl_scheduler_admit(gl_scheduler *scheduler) {
-    bool on_trial = scheduler->has_suspects && gl_scheduler_try_suspects(scheduler);
+const gl_error gl_outgrown_error = {
+    GL_FAILED_PRECONDITION, "the request does not fit the KV cache of the workers that are left"};
+
+bool gl_fits_a_lane(const gl_scheduler *scheduler, const gl_sequence *sequence) {
+    const gl_request *request = &sequence->submitted.request;
+    if (scheduler->config.speech_model)
+        return gl_clip_check_room(sequence, &scheduler->config, &(gl_error){0}) == GL_OK;
+    return GL_CEIL_DIV(request->prompt_length + request->max_tokens, GL_PAGE_TOKENS) <=
+           scheduler->config.pages;
+}
+
+/* The one with the fewest strikes, so that a run of unrelated failures does not fall on one. */
+static gl_sequence *next_suspect(const gl_scheduler *scheduler) {
+    gl_sequence *next = NULL;
+    for (gl_sequence *each = TAILQ_FIRST(&scheduler->waiting.queue); each;
+         each = TAILQ_NEXT(each, queue))
+        if (each->strikes >= SUSPECT_FAILURES && (!next || each->strikes < next->strikes))
+            next = each;
+    return next;
+}
+
+bool gl_isolate_suspects(gl_scheduler *scheduler) {
+    gl_lane *lane = &scheduler->lanes[0].lane;
+    gl_sequence *on_trial = TAILQ_FIRST(&lane->running);
+    if (on_trial && on_trial->strikes >= SUSPECT_FAILURES)
+        return true;
+    gl_sequence *next = next_suspect(scheduler);
+    scheduler->has_suspects = next != NULL;
+    if (!next)
+        return false;
+    if (on_trial)
+        gl_waiting_requeue(&scheduler->waiting, on_trial);
+    if (gl_count_steps_in_flight(scheduler) == 0) {
+        gl_waiting_remove(&scheduler->waiting, next);
+        gl_lane_admit(lane, next);
+    }
+    return true;
+}
+
+bool gl_admit_sequences(gl_scheduler *scheduler) {
+    bool on_trial = scheduler->has_suspects && gl_isolate_suspects(scheduler);
     for (uint32_t i = 0; i < scheduler->config.lanes; i++) {
         gl_lane_state *state = &scheduler->lanes[i];
         if (state->short_of_pages)

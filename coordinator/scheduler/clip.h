@@ -2,7 +2,8 @@
  * waits, is cancelled and outlives its workers as any other does. */
 #ifndef GL_COORDINATOR_SCHEDULER_CLIP_H
 #define GL_COORDINATOR_SCHEDULER_CLIP_H
-#include "coordinator/scheduler/scheduler.h"
+#include "coordinator/scheduler/config.h"
+#include "coordinator/scheduler/sequence.h"
 #include "model/clip.h"
 
 /* Takes the request's arrays, and settles its mask. */

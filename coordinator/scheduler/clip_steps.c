@@ -1,7 +1,8 @@
 #include "coordinator/scheduler/clip_steps.h"
 
 #include "base/memory.h"
-#include "coordinator/scheduler/internal.h"
+#include "coordinator/scheduler/admission.h"
+#include "coordinator/scheduler/clip.h"
 #include "parallel/transport/links.h"
 
 /* A step reads all weights however small it is, so work is not spread thinner than this part of the
@@ -36,7 +37,7 @@ static double frames_in_flight(const gl_lane_state *state) {
 /* Of a clip that the lane has admitted. */
 static void add_part(gl_scheduler *scheduler, gl_lane_state *state, gl_sequence *clip) {
     const gl_speech_info *speech = &scheduler->config.speech_model->speech;
-    gl_clip_step *out = &scheduler->clip_step;
+    gl_clip_step_message *out = &scheduler->clip_step;
     gl_lane_step *step = next_step(state);
     uint32_t index = step->count++;
     gl_span_request *question = &step->questions[index];
@@ -69,7 +70,7 @@ static void add_waiting(gl_scheduler *scheduler, gl_lane_state *state, double le
     const gl_scheduler_config *config = &scheduler->config;
     const gl_lane_step *step = next_step(state);
     bool cutting = !TAILQ_EMPTY(&state->lane.prompting);
-    gl_sequence *next = TAILQ_FIRST(&scheduler->waiting);
+    gl_sequence *next = TAILQ_FIRST(&scheduler->waiting.queue);
     for (uint32_t passed = 0; next && passed < MOST_PASSED_OVER &&
                               step->count < config->max_sequences && step->prompt_cost < level;) {
         gl_sequence *clip = next;
@@ -82,9 +83,9 @@ static void add_waiting(gl_scheduler *scheduler, gl_lane_state *state, double le
             passed += step->count > 0;
             continue;
         }
-        if (clip == TAILQ_FIRST(&scheduler->waiting))
-            scheduler->round = GL_MAX(scheduler->round, clip->round);
-        gl_scheduler_dequeue(scheduler, clip);
+        if (clip == TAILQ_FIRST(&scheduler->waiting.queue))
+            scheduler->waiting.round = GL_MAX(scheduler->waiting.round, clip->round);
+        gl_waiting_remove(&scheduler->waiting, clip);
         gl_lane_admit(&state->lane, clip);
         add_part(scheduler, state, clip);
     }
@@ -114,8 +115,8 @@ static gl_lane_state *lightest_lane(gl_scheduler *scheduler, const bool *tried) 
 
 gl_step_message *gl_plan_clips(gl_scheduler *scheduler) {
     const gl_scheduler_config *config = &scheduler->config;
-    bool on_trial = scheduler->has_suspects && gl_scheduler_try_suspects(scheduler);
-    double waiting = (double)scheduler->waiting_tokens, open = waiting;
+    bool on_trial = scheduler->has_suspects && gl_isolate_suspects(scheduler);
+    double waiting = (double)scheduler->waiting.tokens, open = waiting;
     double lightest = frames_in_flight(scheduler->lanes);
     for (uint32_t i = 0; i < config->lanes; i++) {
         double frames = frames_in_flight(&scheduler->lanes[i]);
@@ -127,7 +128,7 @@ gl_step_message *gl_plan_clips(gl_scheduler *scheduler) {
                           (double)config->max_batch_tokens / SMALLEST_STEP_RATIO);
     level = GL_MIN(level, config->max_batch_tokens);
 
-    gl_clip_step *out = &scheduler->clip_step;
+    gl_clip_step_message *out = &scheduler->clip_step;
     gramline__control__clip_step__init(&out->message);
     bool tried[GL_MAX_LANES] = {false};
     for (gl_lane_state *state; (state = lightest_lane(scheduler, tried));) {
@@ -175,7 +176,7 @@ gl_status gl_complete_clips(gl_scheduler *scheduler, uint32_t lane, const gl_ste
                              emissions ? emissions + first : NULL, result->emission_counts[i]);
         if (clip->ended) {
             scheduler->status.completion_tokens += clip->heard_count;
-            gl_scheduler_dequeue(scheduler, clip);
+            gl_waiting_remove(&scheduler->waiting, clip);
         }
     }
     gl_in_flight_drop_oldest(steps);

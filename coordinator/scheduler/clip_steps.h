@@ -2,14 +2,7 @@
  * lane's: whole clips, or one piece of a long one. */
 #ifndef GL_COORDINATOR_SCHEDULER_CLIP_STEPS_H
 #define GL_COORDINATOR_SCHEDULER_CLIP_STEPS_H
-#include "coordinator/scheduler/clip.h"
-
-/* The step being planned, and what it points at. */
-typedef struct {
-    Gramline__Control__ClipStep message;
-    Gramline__Control__ClipPart parts[GL_MAX_CLIPS], *listed[GL_MAX_CLIPS];
-    ProtobufCBinaryData features[GL_MAX_CLIPS];
-} gl_clip_step;
+#include "coordinator/scheduler/internal.h"
 
 /* As the calls of scheduler.h. The first returns the clip if it is to wait. */
 gl_sequence *gl_receive_clip(gl_scheduler *scheduler, const gl_submission *submission);

@@ -55,7 +55,7 @@ static int compare_spans(const void *a, const void *b) {
     return (left > right) - (left < right);
 }
 
-static void order_spans(Gramline__Control__Lane *message) {
+static void order_spans(gl_lane_message *message) {
     for (size_t i = 1; i < message->n_spans; i++)
         if (compare_spans(&message->spans[i - 1], &message->spans[i]) > 0) {
             qsort(message->spans, message->n_spans, sizeof(gl_span_message *), compare_spans);

@@ -16,7 +16,7 @@ typedef struct {
     uint64_t planned, answered; /* steps so far */
 
     /* The step being planned. */
-    Gramline__Control__Lane message;
+    gl_lane_message message;
     gl_span_message *spans;
     gl_sampling_message *samplings;
     gl_sequence **sequences; /* of `spans` */

@@ -1,11 +1,15 @@
+#include "coordinator/scheduler/scheduler.h"
+
 #include <assert.h>
 #include <math.h>
 #include <stdlib.h>
 
 #include "base/memory.h"
-#include "coordinator/scheduler/internal.h"
+#include "coordinator/scheduler/admission.h"
+#include "coordinator/scheduler/clip_steps.h"
+#include "coordinator/scheduler/token_steps.h"
 
-void gl_scheduler_open_lanes(gl_scheduler *scheduler) {
+static void open_lanes(gl_scheduler *scheduler) {
     const gl_scheduler_config *config = &scheduler->config;
     scheduler->step.n_lanes = config->lanes;
     scheduler->step.lanes = gl_alloc(config->lanes, sizeof *scheduler->step.lanes);
@@ -18,7 +22,7 @@ void gl_scheduler_open_lanes(gl_scheduler *scheduler) {
     }
 }
 
-void gl_scheduler_close_lanes(gl_scheduler *scheduler) {
+static void close_lanes(gl_scheduler *scheduler) {
     for (uint32_t i = 0; i < scheduler->config.lanes; i++) {
         gl_in_flight_free(&scheduler->lanes[i].steps);
         gl_lane_free(&scheduler->lanes[i].lane);
@@ -31,16 +35,16 @@ gl_scheduler *gl_scheduler_create(const gl_scheduler_config *config) {
     gl_scheduler *scheduler = gl_alloc(1, sizeof *scheduler);
     scheduler->config = *config;
     scheduler->next_deadline = INFINITY;
-    TAILQ_INIT(&scheduler->waiting);
+    TAILQ_INIT(&scheduler->waiting.queue);
     scheduler->step = (gl_step_message)GRAMLINE__CONTROL__STEP__INIT;
-    gl_scheduler_open_lanes(scheduler);
+    open_lanes(scheduler);
     return scheduler;
 }
 
 void gl_scheduler_destroy(gl_scheduler *scheduler) {
     gl_engine_status status = gl_scheduler_status(scheduler);
     assert(status.waiting + status.running == 0 && status.used_pages + status.used_states == 0);
-    gl_scheduler_close_lanes(scheduler);
+    close_lanes(scheduler);
     free(scheduler->ahead);
     free(scheduler->step.ahead);
     free(scheduler);
@@ -48,6 +52,7 @@ void gl_scheduler_destroy(gl_scheduler *scheduler) {
 
 gl_engine_status gl_scheduler_status(const gl_scheduler *scheduler) {
     gl_engine_status status = scheduler->status;
+    status.waiting = scheduler->waiting.count;
     for (uint32_t i = 0; i < scheduler->config.lanes; i++) {
         const gl_lane *lane = &scheduler->lanes[i].lane;
         gl_page_counts counts = gl_kv_pages_count(lane->pages);
@@ -66,54 +71,33 @@ gl_engine_status gl_scheduler_status(const gl_scheduler *scheduler) {
     return status;
 }
 
-uint32_t gl_scheduler_steps_in_flight(const gl_scheduler *scheduler) {
-    uint32_t steps = 0;
-    for (uint32_t i = 0; i < scheduler->config.lanes; i++) {
-        const gl_in_flight *lane = &scheduler->lanes[i].steps;
-        uint32_t open = (uint32_t)(lane->planned - lane->answered);
-        steps = scheduler->config.speech_model ? steps + open : GL_MAX(steps, open);
-    }
-    return steps;
-}
-
 /* ---- Arriving and leaving. */
 
-/* Returns the sequence if it is to wait. */
-static gl_sequence *receive_prompt(gl_scheduler *scheduler, const gl_submission *submission) {
-    gl_sequence *sequence = gl_sequence_create(submission, scheduler->config.tokenizer);
-    scheduler->status.prompt_tokens += sequence->length;
-    bool fits = gl_scheduler_fits(scheduler, sequence);
-    if (!fits || gl_sequence_goal(sequence) == 0) {
-        gl_sequence_end(sequence, fits ? GL_FINISH_LENGTH : GL_FINISH_ERROR,
-                        fits ? NULL : &gl_outgrown_error);
-        gl_sequence_destroy(sequence);
-        return NULL;
-    }
-    return sequence;
-}
-
 void gl_scheduler_submit(gl_scheduler *scheduler, const gl_submission *submission) {
-    gl_sequence *sequence =
-        (scheduler->config.speech_model ? gl_receive_clip : receive_prompt)(scheduler, submission);
+    gl_sequence *sequence = (scheduler->config.speech_model ? gl_receive_clip : gl_receive_prompt)(
+        scheduler, submission);
     if (!sequence)
         return;
     if (submission->deadline != 0)
         scheduler->next_deadline = fmin(scheduler->next_deadline, submission->deadline);
-    gl_scheduler_enqueue(scheduler, sequence);
+    gl_waiting_add(&scheduler->waiting, sequence);
 }
 
-void gl_scheduler_fail_where(gl_scheduler *scheduler, gl_sequence_test *test, void *context,
-                             const gl_error *error) {
+typedef bool sequence_test(const gl_sequence *sequence, void *context);
+
+/* Ends with `error` the requests that pass `test`, or all of them if it is NULL. */
+static void fail_where(gl_scheduler *scheduler, sequence_test *test, void *context,
+                       const gl_error *error) {
     for (uint32_t i = 0; i <= scheduler->config.lanes; i++) {
         gl_sequence *next = i < scheduler->config.lanes
                                 ? TAILQ_FIRST(&scheduler->lanes[i].lane.running)
-                                : TAILQ_FIRST(&scheduler->waiting);
+                                : TAILQ_FIRST(&scheduler->waiting.queue);
         while (next) {
             gl_sequence *sequence = next;
             next = TAILQ_NEXT(sequence, queue);
             if (test && !test(sequence, context))
                 continue;
-            gl_scheduler_dequeue(scheduler, sequence);
+            gl_waiting_remove(&scheduler->waiting, sequence);
             gl_sequence_end(sequence, GL_FINISH_ERROR, error);
             if (sequence->spans_in_flight == 0)
                 gl_sequence_destroy(sequence);
@@ -122,7 +106,7 @@ void gl_scheduler_fail_where(gl_scheduler *scheduler, gl_sequence_test *test, vo
 }
 
 void gl_scheduler_fail_all(gl_scheduler *scheduler, const gl_error *error) {
-    gl_scheduler_fail_where(scheduler, NULL, NULL, error);
+    fail_where(scheduler, NULL, NULL, error);
 }
 
 typedef struct {
@@ -146,7 +130,7 @@ void gl_scheduler_cancel(gl_scheduler *scheduler, uint64_t *numbers, size_t coun
     if (count == 0)
         return;
     qsort(numbers, count, sizeof *numbers, compare_numbers);
-    gl_scheduler_fail_where(scheduler, is_among, &(number_set){numbers, count}, &cancelled);
+    fail_where(scheduler, is_among, &(number_set){numbers, count}, &cancelled);
 }
 
 typedef struct {
@@ -166,53 +150,93 @@ double gl_scheduler_expire(gl_scheduler *scheduler, double now) {
     scheduler->now = now;
     if (now >= scheduler->next_deadline) {
         deadline_search search = {now, INFINITY};
-        gl_scheduler_fail_where(scheduler, is_overdue, &search, &overdue);
+        fail_where(scheduler, is_overdue, &search, &overdue);
         scheduler->next_deadline = search.next;
     }
     return scheduler->next_deadline;
 }
 
-/* ---- Results. */
+/* ---- Steps. */
 
-static void take_answer(gl_scheduler *scheduler, gl_lane_state *state, const gl_span_request *asked,
-                        gl_span_results answers) {
-    gl_sequence *sequence = asked->sequence;
-    uint32_t length = sequence->length;
-    if (asked->end >= sequence->struck_end)
-        sequence->strikes = 0;
-    gl_sequence_take_results(asked, answers);
-    scheduler->status.completion_tokens += sequence->length - length;
-    if (sequence->ended) {
-        gl_scheduler_dequeue(scheduler, sequence);
-    } else if (asked->picks && sequence->lane) {
-        gl_lane_wake(sequence);
-        state->short_of_pages |= !gl_lane_grow(sequence);
-    }
+gl_step_message *gl_scheduler_plan(gl_scheduler *scheduler) {
+    return scheduler->config.speech_model ? gl_plan_clips(scheduler) : gl_plan_tokens(scheduler);
 }
 
 gl_status gl_scheduler_complete(gl_scheduler *scheduler, uint32_t lane,
                                 const gl_step_result *result, gl_error *err) {
-    if (scheduler->config.speech_model)
-        return gl_complete_clips(scheduler, lane, result, err);
-    gl_lane_state *state = &scheduler->lanes[lane];
-    const gl_lane_step *step = gl_in_flight_oldest(&state->steps);
-    if (state->steps.answered == scheduler->planned || result->id != state->steps.answered ||
-        result->n_tokens != step->entries || result->n_logprobs != step->entries ||
-        result->n_top_tokens != step->tops || result->n_top_logprobs != step->tops)
-        return gl_fail(err, GL_INTERNAL, "its result is not what the step asked for");
-    /* In a loop of their own, these cache misses overlap. */
-    for (size_t i = 0; scheduler->config.tokenizer && i < result->n_tokens; i++)
-        __builtin_prefetch(
-            gl_tokenizer_token(scheduler->config.tokenizer, result->tokens[i]).bytes);
-    gl_span_results answers = {.result = result};
+    return scheduler->config.speech_model ? gl_complete_clips(scheduler, lane, result, err)
+                                          : gl_complete_tokens(scheduler, lane, result, err);
+}
+
+uint32_t gl_scheduler_steps_in_flight(const gl_scheduler *scheduler) {
+    return gl_count_steps_in_flight(scheduler);
+}
+
+/* ---- Recovery.
+ *
+ * When the workers fail, the failure counts against each sequence that was in a step. A request
+ * that kills workers does so at one place, so its failures add up only while the tokens in flight
+ * have some in common each time, and the count is cleared once it gets past them. admission.c runs
+ * a sequence with repeated failures alone, so that its neighbours are not blamed with it. */
+
+static void add_strike(gl_sequence *sequence, uint32_t first, uint32_t end) {
+    bool again = sequence->strikes && first < sequence->struck_end && sequence->struck_first < end;
+    sequence->struck_first = again ? GL_MAX(first, sequence->struck_first) : first;
+    sequence->struck_end = again ? GL_MIN(end, sequence->struck_end) : end;
+    sequence->strikes = again ? sequence->strikes + 1 : 1;
+}
+
+/* Call it before the step is dropped. A sequence's last span in flight brings its strike. */
+static void strike(const gl_lane_step *step) {
     for (uint32_t i = 0; i < step->count; i++) {
         const gl_span_request *asked = &step->questions[i];
-        gl_span_requests_prefetch(asked, step->count - i);
-        if (!asked->sequence->ended)
-            take_answer(scheduler, state, asked, answers);
-        answers.entry += asked->targets + asked->picks;
-        answers.top += asked->tops;
+        gl_sequence *sequence = asked->sequence;
+        sequence->lost_tokens += asked->end - asked->first;
+        if (asked->targets) /* their scores are lost, and must be asked for again */
+            sequence->reached = GL_MIN(sequence->reached, asked->first);
+        if (sequence->spans_in_flight == 1) {
+            add_strike(sequence, asked->end - sequence->lost_tokens, asked->end);
+            sequence->lost_tokens = 0;
+        }
     }
-    gl_in_flight_drop_oldest(&state->steps);
-    return GL_OK;
+}
+
+static bool is_guilty(const gl_sequence *sequence, void *found) {
+    bool guilty = sequence->strikes >= GL_FATAL_FAILURES;
+    *(bool *)found |= guilty;
+    return guilty;
+}
+
+bool gl_scheduler_abandon_steps(gl_scheduler *scheduler, const gl_error *cause) {
+    for (uint32_t i = 0; i < scheduler->config.lanes; i++) {
+        gl_lane_state *state = &scheduler->lanes[i];
+        while (!TAILQ_EMPTY(&state->lane.running))
+            gl_waiting_requeue(&scheduler->waiting,
+                               TAILQ_LAST(&state->lane.running, gl_sequence_queue));
+        while (state->steps.answered < state->steps.planned) {
+            strike(gl_in_flight_oldest(&state->steps));
+            gl_in_flight_drop_oldest(&state->steps);
+        }
+    }
+    scheduler->has_suspects = true;
+    gl_error verdict;
+    gl_fail(&verdict, GL_INTERNAL, "the workers kept failing while they ran this request: %s",
+            cause->message);
+    bool found = false;
+    fail_where(scheduler, is_guilty, &found, &verdict);
+    return found;
+}
+
+static bool outgrows_lane(const gl_sequence *sequence, void *scheduler) {
+    return !gl_fits_a_lane(scheduler, sequence);
+}
+
+void gl_scheduler_regrid(gl_scheduler *scheduler, const gl_scheduler_config *config) {
+    scheduler->status.cached_tokens = gl_scheduler_status(scheduler).cached_tokens;
+    close_lanes(scheduler);
+    scheduler->config = *config;
+    scheduler->planned = 0;
+    scheduler->pace = 0;
+    open_lanes(scheduler);
+    fail_where(scheduler, outgrows_lane, scheduler, &gl_outgrown_error);
 }

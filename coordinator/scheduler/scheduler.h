@@ -2,31 +2,8 @@
  * out. It has no I/O, thread or clock of its own, and an update's callback must not call it. */
 #ifndef GL_COORDINATOR_SCHEDULER_SCHEDULER_H
 #define GL_COORDINATOR_SCHEDULER_SCHEDULER_H
-#include "coordinator/scheduler/pacing.h"
+#include "coordinator/scheduler/config.h"
 #include "coordinator/scheduler/sequence.h"
-
-typedef Gramline__Control__Step gl_step_message;
-
-typedef struct {
-    uint32_t stages, lanes;
-    uint32_t pages;                           /* of one lane */
-    uint32_t max_batch_tokens, max_sequences; /* in one lane's step */
-    uint32_t history;                         /* ids before a span that the model needs */
-    bool prefix_cache;
-    const gl_tokenizer *tokenizer; /* may be NULL */
-    uint32_t state_slots;          /* of one lane; 0 if the model has no recurrent state */
-    uint64_t max_seen_tokens; /* summed over the penalised picks of one lane's step; 0 for any */
-    bool read_ahead;          /* steps tell of the prompt tokens that come next */
-    gl_attention_weights attention;
-    /* NULL unless requests are clips. Tokens are then frames, and the pages are not handed out:
-     * they only say how long a whole clip may be. */
-    const gl_model_info *speech_model;
-} gl_scheduler_config;
-
-/* The most steps in flight in a lane: one a stage, and one to spare while prompts are queued. */
-static inline uint32_t gl_scheduler_depth(const gl_scheduler_config *config) {
-    return config->stages + (config->stages > 1);
-}
 
 typedef struct gl_scheduler gl_scheduler;
 

@@ -9,11 +9,7 @@
 #include "coordinator/scheduler/update.h"
 #include "coordinator/text/detokenizer.h"
 #include "kernels/ops_speech.h"
-#include "proto/control.pb-c.h"
-
-typedef Gramline__Control__Span gl_span_message;
-typedef Gramline__Control__Sampling gl_sampling_message;
-typedef Gramline__Control__StepResult gl_step_result;
+#include "parallel/control/messages.h"
 
 typedef struct {
     uint64_t number; /* grows with arrival */

@@ -1,11 +1,27 @@
-/* token_steps.c: what the next step computes. */
+#include "coordinator/scheduler/token_steps.h"
+
 #include "base/memory.h"
-#include "coordinator/scheduler/internal.h"
+#include "coordinator/scheduler/admission.h"
 
 /* Prompts' table rows are asked for this many of the largest steps before they are needed. */
 enum { STEPS_READ_AHEAD = 2 };
 /* However much a lane's decoding costs, its prompts get this part of a step. */
 enum { LEAST_PROMPT_RATIO = 8 };
+
+gl_sequence *gl_receive_prompt(gl_scheduler *scheduler, const gl_submission *submission) {
+    gl_sequence *sequence = gl_sequence_create(submission, scheduler->config.tokenizer);
+    scheduler->status.prompt_tokens += sequence->length;
+    bool fits = gl_fits_a_lane(scheduler, sequence);
+    if (!fits || gl_sequence_goal(sequence) == 0) {
+        gl_sequence_end(sequence, fits ? GL_FINISH_LENGTH : GL_FINISH_ERROR,
+                        fits ? NULL : &gl_outgrown_error);
+        gl_sequence_destroy(sequence);
+        return NULL;
+    }
+    return sequence;
+}
+
+/* ---- Planning. */
 
 static bool has_room_for(const gl_scheduler_config *config, const gl_in_flight *steps,
                          const gl_sequence *sequence) {
@@ -81,8 +97,8 @@ static gl_demand measure_demand(const gl_scheduler *scheduler, bool backlogged) 
         demand.backlog_cost += state->backlog_cost;
     }
     if (backlogged) {
-        demand.backlog_cost *= 1 + (double)scheduler->waiting_tokens / demand.backlog_tokens;
-        demand.backlog_tokens += (double)scheduler->waiting_tokens;
+        demand.backlog_cost *= 1 + (double)scheduler->waiting.tokens / demand.backlog_tokens;
+        demand.backlog_tokens += (double)scheduler->waiting.tokens;
     }
     return demand;
 }
@@ -116,7 +132,7 @@ static void plan_reading_ahead(gl_scheduler *scheduler) {
             window = announce(scheduler, next, window);
         unclaimed += window;
     }
-    for (gl_sequence *next = TAILQ_FIRST(&scheduler->waiting); next && unclaimed;
+    for (gl_sequence *next = TAILQ_FIRST(&scheduler->waiting.queue); next && unclaimed;
          next = TAILQ_NEXT(next, queue))
         unclaimed = announce(scheduler, next, unclaimed);
     for (size_t i = 0; i < scheduler->step.n_ahead; i++)
@@ -131,15 +147,13 @@ static bool is_between_answers(const gl_scheduler *scheduler) {
     return false;
 }
 
-gl_step_message *gl_scheduler_plan(gl_scheduler *scheduler) {
+gl_step_message *gl_plan_tokens(gl_scheduler *scheduler) {
     const gl_scheduler_config *config = &scheduler->config;
-    if (config->speech_model)
-        return gl_plan_clips(scheduler);
     gl_lane_state *lanes = scheduler->lanes, *end = lanes + config->lanes;
-    uint32_t in_flight = gl_scheduler_steps_in_flight(scheduler);
+    uint32_t in_flight = gl_count_steps_in_flight(scheduler);
     if (in_flight == gl_scheduler_depth(config) || is_between_answers(scheduler))
         return NULL;
-    gl_demand demand = measure_demand(scheduler, gl_scheduler_admit(scheduler));
+    gl_demand demand = measure_demand(scheduler, gl_admit_sequences(scheduler));
     if (in_flight >= config->stages && !gl_wants_spare_step(&demand))
         return NULL;
 
@@ -167,4 +181,47 @@ gl_step_message *gl_scheduler_plan(gl_scheduler *scheduler) {
     if (config->read_ahead)
         plan_reading_ahead(scheduler);
     return &scheduler->step;
+}
+
+/* ---- Results. */
+
+static void take_answer(gl_scheduler *scheduler, gl_lane_state *state, const gl_span_request *asked,
+                        gl_span_results answers) {
+    gl_sequence *sequence = asked->sequence;
+    uint32_t length = sequence->length;
+    if (asked->end >= sequence->struck_end)
+        sequence->strikes = 0;
+    gl_sequence_take_results(asked, answers);
+    scheduler->status.completion_tokens += sequence->length - length;
+    if (sequence->ended) {
+        gl_waiting_remove(&scheduler->waiting, sequence);
+    } else if (asked->picks && sequence->lane) {
+        gl_lane_wake(sequence);
+        state->short_of_pages |= !gl_lane_grow(sequence);
+    }
+}
+
+gl_status gl_complete_tokens(gl_scheduler *scheduler, uint32_t lane, const gl_step_result *result,
+                             gl_error *err) {
+    gl_lane_state *state = &scheduler->lanes[lane];
+    const gl_lane_step *step = gl_in_flight_oldest(&state->steps);
+    if (state->steps.answered == scheduler->planned || result->id != state->steps.answered ||
+        result->n_tokens != step->entries || result->n_logprobs != step->entries ||
+        result->n_top_tokens != step->tops || result->n_top_logprobs != step->tops)
+        return gl_fail(err, GL_INTERNAL, "its result is not what the step asked for");
+    /* In a loop of their own, these cache misses overlap. */
+    for (size_t i = 0; scheduler->config.tokenizer && i < result->n_tokens; i++)
+        __builtin_prefetch(
+            gl_tokenizer_token(scheduler->config.tokenizer, result->tokens[i]).bytes);
+    gl_span_results answers = {.result = result};
+    for (uint32_t i = 0; i < step->count; i++) {
+        const gl_span_request *asked = &step->questions[i];
+        gl_span_requests_prefetch(asked, step->count - i);
+        if (!asked->sequence->ended)
+            take_answer(scheduler, state, asked, answers);
+        answers.entry += asked->targets + asked->picks;
+        answers.top += asked->tops;
+    }
+    gl_in_flight_drop_oldest(&state->steps);
+    return GL_OK;
 }

@@ -1,9 +1,6 @@
-/* waiting.c: the order in which requests wait. Admission goes in rounds, and a call has one request
- * in each: a request with n of its own ahead of it is due n rounds after the next. So calls take
- * turns, without the scheduler knowing which request belongs to which. */
-#include <stdlib.h>
+#include "coordinator/scheduler/waiting.h"
 
-#include "coordinator/scheduler/internal.h"
+#include <stdlib.h>
 
 static bool goes_before(const gl_sequence *a, const gl_sequence *b) {
     return a->round != b->round ? a->round < b->round : a->submitted.number < b->submitted.number;
@@ -14,53 +11,53 @@ static gl_sequence *nearer(gl_sequence *a, gl_sequence *b, uint64_t round) {
 }
 
 /* A request nearly always belongs at an end of the queue, or beside the one that came before. */
-static void insert(gl_scheduler *scheduler, gl_sequence *sequence) {
-    struct gl_sequence_queue *waiting = &scheduler->waiting;
-    gl_sequence *at = TAILQ_LAST(waiting, gl_sequence_queue);
+static void insert(gl_waiting *waiting, gl_sequence *sequence) {
+    struct gl_sequence_queue *sequences = &waiting->queue;
+    gl_sequence *at = TAILQ_LAST(sequences, gl_sequence_queue);
     if (at && goes_before(sequence, at)) {
-        at = nearer(TAILQ_FIRST(waiting), at, sequence->round);
-        at = nearer(scheduler->last_enqueued, at, sequence->round);
+        at = nearer(TAILQ_FIRST(sequences), at, sequence->round);
+        at = nearer(waiting->last_added, at, sequence->round);
         while (goes_before(at, sequence))
             at = TAILQ_NEXT(at, queue);
         while (at && goes_before(sequence, at))
             at = TAILQ_PREV(at, gl_sequence_queue, queue);
     }
     if (at)
-        TAILQ_INSERT_AFTER(waiting, at, sequence, queue);
+        TAILQ_INSERT_AFTER(sequences, at, sequence, queue);
     else
-        TAILQ_INSERT_HEAD(waiting, sequence, queue);
-    scheduler->last_enqueued = sequence;
-    scheduler->status.waiting++;
-    scheduler->waiting_tokens += sequence->submitted.request.prompt_length;
+        TAILQ_INSERT_HEAD(sequences, sequence, queue);
+    waiting->last_added = sequence;
+    waiting->count++;
+    waiting->tokens += sequence->submitted.request.prompt_length;
 }
 
-void gl_scheduler_enqueue(gl_scheduler *scheduler, gl_sequence *sequence) {
+void gl_waiting_add(gl_waiting *waiting, gl_sequence *sequence) {
     gl_request_share share = sequence->submitted.request.share;
-    sequence->round = scheduler->round + 1 + share.ahead;
+    sequence->round = waiting->round + 1 + share.ahead;
     sequence->may_displace = !share.bulk;
-    scheduler->displacers += sequence->may_displace;
-    insert(scheduler, sequence);
+    waiting->displacers += sequence->may_displace;
+    insert(waiting, sequence);
 }
 
-void gl_scheduler_requeue(gl_scheduler *scheduler, gl_sequence *sequence) {
+void gl_waiting_requeue(gl_waiting *waiting, gl_sequence *sequence) {
     gl_lane_evict(sequence);
-    insert(scheduler, sequence);
+    insert(waiting, sequence);
 }
 
-void gl_scheduler_end_privilege(gl_scheduler *scheduler, gl_sequence *sequence) {
-    scheduler->displacers -= sequence->may_displace;
+void gl_waiting_clear_displacer(gl_waiting *waiting, gl_sequence *sequence) {
+    waiting->displacers -= sequence->may_displace;
     sequence->may_displace = false;
 }
 
-void gl_scheduler_dequeue(gl_scheduler *scheduler, gl_sequence *sequence) {
+void gl_waiting_remove(gl_waiting *waiting, gl_sequence *sequence) {
     if (sequence->lane) {
         gl_lane_evict(sequence);
         return;
     }
-    if (scheduler->last_enqueued == sequence)
-        scheduler->last_enqueued = NULL;
-    TAILQ_REMOVE(&scheduler->waiting, sequence, queue);
-    gl_scheduler_end_privilege(scheduler, sequence);
-    scheduler->status.waiting--;
-    scheduler->waiting_tokens -= sequence->submitted.request.prompt_length;
+    if (waiting->last_added == sequence)
+        waiting->last_added = NULL;
+    TAILQ_REMOVE(&waiting->queue, sequence, queue);
+    gl_waiting_clear_displacer(waiting, sequence);
+    waiting->count--;
+    waiting->tokens -= sequence->submitted.request.prompt_length;
 }

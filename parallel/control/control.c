@@ -208,11 +208,8 @@ bool gl_control_send_failure(gl_control *link, const gl_error *failure) {
     Gramline__Control__Failure body = GRAMLINE__CONTROL__FAILURE__INIT;
     body.status = failure->status;
     body.message = (char *)failure->message;
-    gl_from_worker message = GRAMLINE__CONTROL__FROM_WORKER__INIT;
-    message.kind_case = GRAMLINE__CONTROL__FROM_WORKER__KIND_FAILURE;
-    message.failure = &body;
     gl_error unsent;
-    return gl_control_send(link, &message, &unsent) == GL_OK;
+    return gl_control_send(link, GL_TO_COORDINATOR(FAILURE, failure, &body), &unsent) == GL_OK;
 }
 
 gl_status gl_control_try_receive(gl_control *link, gl_to_worker **out, gl_error *err) {

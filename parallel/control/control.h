@@ -8,10 +8,7 @@
 #include <sys/uio.h>
 
 #include "base/status.h"
-#include "proto/control.pb-c.h"
-
-typedef Gramline__Control__ToWorker gl_to_worker;
-typedef Gramline__Control__FromWorker gl_from_worker;
+#include "parallel/control/messages.h"
 
 /* Where the coordinator listens, and the job's secret. It travels through MPI or the environment,
  * never on a command line. */

@@ -102,8 +102,7 @@ static void greet_caller(gl_rendezvous *place) {
 
 /* Takes the same time wherever the first difference is. */
 static bool knows_secret(const gl_rendezvous *place, const gl_from_worker *message) {
-    if (message->kind_case != GRAMLINE__CONTROL__FROM_WORKER__KIND_JOIN ||
-        message->join->secret.len != WORD_CHARS)
+    if (message->kind_case != GL_FROM_WORKER(JOIN) || message->join->secret.len != WORD_CHARS)
         return false;
     unsigned difference = 0;
     for (size_t i = 0; i < WORD_CHARS; i++)
@@ -209,12 +208,9 @@ gl_status gl_control_connect(const gl_ticket *ticket, uint32_t rank, gl_control 
     body.host = host;
     body.pid = (uint32_t)getpid();
     body.secret = (ProtobufCBinaryData){strlen(secret), (uint8_t *)secret};
-    gl_from_worker message = GRAMLINE__CONTROL__FROM_WORKER__INIT;
-    message.kind_case = GRAMLINE__CONTROL__FROM_WORKER__KIND_JOIN;
-    message.join = &body;
     gl_control *link = gl_control_adopt(line);
     gl_control_trust(link);
-    gl_status status = gl_control_send(link, &message, err);
+    gl_status status = gl_control_send(link, GL_TO_COORDINATOR(JOIN, join, &body), err);
     if (status == GL_OK)
         *out = link;
     else

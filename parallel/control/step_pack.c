@@ -7,9 +7,6 @@
 #include "proto/wire.h"
 
 /* The numbers below are the fields' in control.proto. */
-typedef Gramline__Control__Lane lane_message;
-typedef Gramline__Control__Span span_message;
-typedef Gramline__Control__Sampling sampling_message;
 
 enum { SPAN_FIELDS = 24 }; /* itself, its own and those of its Sampling, besides snapshots */
 
@@ -24,7 +21,7 @@ static uint8_t *put_pair(uint8_t *at, int field, uint32_t first, uint32_t second
     return at;
 }
 
-static uint8_t *put_sampling(uint8_t *at, const sampling_message *sampling) {
+static uint8_t *put_sampling(uint8_t *at, const gl_sampling_message *sampling) {
     uint8_t *body = at = gl_wire_open(at, 7);
     at = gl_wire_fixed(at, 1, &sampling->random);
     at = gl_wire_fixed(at, 2, &sampling->temperature);
@@ -43,7 +40,7 @@ static uint8_t *put_sampling(uint8_t *at, const sampling_message *sampling) {
     return at;
 }
 
-static uint8_t *put_span(uint8_t *at, const span_message *span, bool full) {
+static uint8_t *put_span(uint8_t *at, const gl_span_message *span, bool full) {
     uint8_t *body = at = gl_wire_open(at, 1);
     at = gl_wire_number(at, 1, span->first_position);
     at = put_list(at, 2, span->tokens, span->n_tokens);
@@ -62,7 +59,7 @@ static uint8_t *put_span(uint8_t *at, const span_message *span, bool full) {
     return at;
 }
 
-static uint8_t *put_lane(uint8_t *at, const lane_message *lane, bool full) {
+static uint8_t *put_lane(uint8_t *at, const gl_lane_message *lane, bool full) {
     uint8_t *body = at = gl_wire_open(at, 2);
     for (size_t i = 0; i < lane->n_spans; i++)
         at = put_span(at, lane->spans[i], full);
@@ -72,10 +69,10 @@ static uint8_t *put_lane(uint8_t *at, const lane_message *lane, bool full) {
     return at;
 }
 
-static size_t most_lane_bytes(const lane_message *lane) {
+static size_t most_lane_bytes(const gl_lane_message *lane) {
     size_t fields = 1 + 3 * lane->n_state_copies, items = 0;
     for (size_t i = 0; i < lane->n_spans; i++) {
-        const span_message *span = lane->spans[i];
+        const gl_span_message *span = lane->spans[i];
         fields += SPAN_FIELDS + 3 * span->n_snapshots;
         items += span->n_tokens + span->n_history + span->n_pages + span->n_targets;
         if (span->sampling)
@@ -85,8 +82,8 @@ static size_t most_lane_bytes(const lane_message *lane) {
     return fields * GL_WIRE_FIELD_BYTES + items * sizeof(int32_t);
 }
 
-void gl_step_pack(gl_packed_step *packed, const Gramline__Control__Step *step) {
-    Gramline__Control__Step head = *step;
+void gl_step_pack(gl_packed_step *packed, const gl_step_message *step) {
+    gl_step_message head = *step;
     head.n_lanes = 0;
     size_t most = GL_WIRE_FIELD_BYTES + gramline__control__step__get_packed_size(&head);
     for (size_t i = 0; i < step->n_lanes; i++)
@@ -97,7 +94,7 @@ void gl_step_pack(gl_packed_step *packed, const Gramline__Control__Step *step) {
         packed->starts = gl_resize(packed->starts, 2 * step->n_lanes + 1, sizeof(size_t));
     packed->lanes = step->n_lanes;
 
-    uint8_t *at = gl_wire_open(packed->bytes, GRAMLINE__CONTROL__TO_WORKER__KIND_STEP);
+    uint8_t *at = gl_wire_open(packed->bytes, GL_FOR_WORKER(STEP));
     at += gramline__control__step__pack(&head, at);
     for (size_t i = 0; i < 2 * step->n_lanes; i++) {
         bool full = i >= step->n_lanes;

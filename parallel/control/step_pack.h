@@ -4,7 +4,7 @@
 #define GL_PARALLEL_CONTROL_STEP_PACK_H
 #include <sys/uio.h>
 
-#include "proto/control.pb-c.h"
+#include "parallel/control/messages.h"
 
 enum { GL_STEP_PARTS = 3 };
 
@@ -16,7 +16,7 @@ typedef struct {
     size_t lanes;
 } gl_packed_step;
 
-void gl_step_pack(gl_packed_step *packed, const Gramline__Control__Step *step);
+void gl_step_pack(gl_packed_step *packed, const gl_step_message *step);
 /* Joined, the parts are the ToWorker for `lane`. They last until the next call of either. */
 void gl_packed_step_parts(gl_packed_step *packed, size_t lane, struct iovec parts[GL_STEP_PARTS]);
 void gl_packed_step_free(gl_packed_step *packed);

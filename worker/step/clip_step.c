@@ -74,7 +74,7 @@ static gl_status read_clips(gl_clip_step *self, const Gramline__Control__ClipSte
 }
 
 static void collect_heard(gl_clip_step *self, uint64_t id) {
-    Gramline__Control__StepResult *result = &self->result;
+    gl_step_result *result = &self->result;
     free(result->emissions.data);
     gramline__control__step_result__init(result);
     size_t total = 0;
@@ -90,8 +90,8 @@ static void collect_heard(gl_clip_step *self, uint64_t id) {
     result->emissions = (ProtobufCBinaryData){total * sizeof *all, (uint8_t *)all};
 }
 
-gl_status gl_clip_step_run(gl_clip_step *self, const gl_step_message *step,
-                           Gramline__Control__StepResult **result, gl_error *err) {
+gl_status gl_clip_step_run(gl_clip_step *self, const gl_step_message *step, gl_step_result **result,
+                           gl_error *err) {
     const gl_stage_plan *plan = &self->ctx->plan;
     const gl_speech_family *family = self->ctx->model->family->speech;
     const gl_speech_pass *pass = &self->pass;

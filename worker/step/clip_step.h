@@ -11,15 +11,15 @@ typedef struct {
     gl_speech_pass pass;
     gl_heard heard[GL_MAX_CLIPS];
     uint32_t counts[GL_MAX_CLIPS];
-    Gramline__Control__StepResult result;
+    gl_step_result result;
 } gl_clip_step;
 
 void gl_clip_step_init(gl_clip_step *self, const gl_worker_context *ctx, void *weights,
                        gl_stage_io *stage_io);
 gl_status gl_clip_step_allocate(gl_clip_step *self, const gl_start_message *sizes, gl_error *err);
 /* As gl_stage_run. */
-gl_status gl_clip_step_run(gl_clip_step *self, const gl_step_message *step,
-                           Gramline__Control__StepResult **result, gl_error *err);
+gl_status gl_clip_step_run(gl_clip_step *self, const gl_step_message *step, gl_step_result **result,
+                           gl_error *err);
 void gl_clip_step_free(gl_clip_step *self);
 
 #endif

@@ -46,7 +46,7 @@ void gl_sampler_queue(gl_sampler *sampler, const void *stage, const gl_step_inpu
                          samples * sizeof(gl_sample));
 }
 
-static void report(Gramline__Control__StepResult *result, const gl_sample *sample, uint32_t top) {
+static void report(gl_step_result *result, const gl_sample *sample, uint32_t top) {
     result->tokens[result->n_tokens++] = sample->token;
     result->logprobs[result->n_logprobs++] = sample->logprob;
     for (uint32_t i = 0; i < top; i++) {
@@ -56,7 +56,7 @@ static void report(Gramline__Control__StepResult *result, const gl_sample *sampl
 }
 
 void gl_sampler_collect(gl_sampler *sampler, const gl_step_message *step, bool decode) {
-    Gramline__Control__StepResult *result = &sampler->result;
+    gl_step_result *result = &sampler->result;
     result->id = step->id;
     result->n_tokens = result->n_logprobs = result->n_top_tokens = result->n_top_logprobs = 0;
     const gl_lane_message *lane = step->lanes[sampler->ctx->plan.lane];

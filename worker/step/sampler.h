@@ -6,7 +6,7 @@
 typedef struct {
     const gl_worker_context *ctx;
     gl_sample *on_device, *pinned;
-    Gramline__Control__StepResult result;
+    gl_step_result result;
 } gl_sampler;
 
 /* Free it even after a failure. */

@@ -100,7 +100,7 @@ static gl_sampling scoring(int32_t token, uint32_t top_logprobs) {
         .forced_token = token, .top_p = 1, .repetition_penalty = 1, .top_logprobs = top_logprobs};
 }
 
-static void add_pick(filling *fill, uint32_t row, const Gramline__Control__Sampling *wanted) {
+static void add_pick(filling *fill, uint32_t row, const gl_sampling_message *wanted) {
     size_t start = GL_CEIL_DIV(fill->list_bytes, sizeof(gl_seen_token));
     gl_seen_token *seen = (gl_seen_token *)fill->arrays->lists + start;
     for (size_t i = 0; i < wanted->n_seen_tokens; i++)

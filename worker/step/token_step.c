@@ -111,7 +111,7 @@ static void replay_compute(gl_token_step *self, const gl_lane_message *lane) {
 }
 
 gl_status gl_token_step_run(gl_token_step *self, const gl_step_message *step,
-                            Gramline__Control__StepResult **result, gl_error *err) {
+                            gl_step_result **result, gl_error *err) {
     const gl_stage_plan *plan = &self->ctx->plan;
     GL_TRY(upload_step(self, step, err));
     const gl_lane_message *lane = step->lanes[plan->lane];

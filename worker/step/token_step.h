@@ -27,7 +27,7 @@ gl_status gl_token_step_init(gl_token_step *self, const gl_worker_context *ctx, 
 gl_status gl_token_step_allocate(gl_token_step *self, const gl_start_message *sizes, gl_error *err);
 /* As gl_stage_run. */
 gl_status gl_token_step_run(gl_token_step *self, const gl_step_message *step,
-                            Gramline__Control__StepResult **result, gl_error *err);
+                            gl_step_result **result, gl_error *err);
 void gl_token_step_free(gl_token_step *self);
 
 #endif

@@ -181,9 +181,9 @@ static gl_status serve(gl_table_server *server, gl_error *err) {
     const gl_to_worker *message = NULL;
     do {
         GL_TRY(gl_inbox_next(server->inbox, GL_READER_TABLE, INFINITY, &message, err));
-        if (message->kind_case == GRAMLINE__CONTROL__TO_WORKER__KIND_STEP)
+        if (message->kind_case == GL_FOR_WORKER(STEP))
             GL_TRY(serve_step(server, message->step, err));
-    } while (message->kind_case != GRAMLINE__CONTROL__TO_WORKER__KIND_STOP);
+    } while (message->kind_case != GL_FOR_WORKER(STOP));
     return await_delivery(server, err);
 }
 

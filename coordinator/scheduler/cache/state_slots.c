@@ -82,8 +82,8 @@ void gl_state_slots_release(gl_state_slots *pool, int32_t slot) {
     gl_kv_pages_release(pool->slots, slot);
 }
 
-bool gl_state_slots_keep(gl_state_slots *pool, gl_prefix prefix, bool evict,
-                         Gramline__Control__Span *span, uint32_t tokens) {
+bool gl_state_slots_keep(gl_state_slots *pool, gl_prefix prefix, bool evict, gl_span_message *span,
+                         uint32_t tokens) {
     gl_page_counts counts = gl_state_slots_count(pool);
     if (counts.free + (evict ? counts.cached : 0) == 0 ||
         gl_state_slots_find(pool, prefix) != GL_NO_SLOT)
@@ -104,7 +104,7 @@ void gl_state_slots_forget(gl_state_slots *pool, gl_prefix prefix) {
         gl_kv_pages_forget(pool->slots, snapshot);
 }
 
-void gl_state_slots_end_step(gl_state_slots *pool, Gramline__Control__Lane *message) {
+void gl_state_slots_end_step(gl_state_slots *pool, gl_lane_message *message) {
     for (size_t i = 0; i < pool->snapshot_count; i++)
         gl_kv_pages_release(pool->slots, (int32_t)pool->snapshots[i].slot);
     for (size_t i = 0; i < pool->copy_count; i++)

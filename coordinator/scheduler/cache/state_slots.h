@@ -4,7 +4,7 @@
 #ifndef GL_COORDINATOR_SCHEDULER_CACHE_STATE_SLOTS_H
 #define GL_COORDINATOR_SCHEDULER_CACHE_STATE_SLOTS_H
 #include "coordinator/scheduler/cache/kv_pages.h"
-#include "proto/control.pb-c.h"
+#include "parallel/control/messages.h"
 
 enum { GL_NO_SLOT = GL_NO_PAGE };
 
@@ -28,11 +28,11 @@ void gl_state_slots_restore(gl_state_slots *pool, int32_t snapshot, int32_t slot
 
 /* Has the newest span keep its state after `tokens` of its tokens, where it reaches `prefix`.
  * Returns false if that is kept already, or no slot is free and none may be evicted. */
-bool gl_state_slots_keep(gl_state_slots *pool, gl_prefix prefix, bool evict,
-                         Gramline__Control__Span *span, uint32_t tokens);
+bool gl_state_slots_keep(gl_state_slots *pool, gl_prefix prefix, bool evict, gl_span_message *span,
+                         uint32_t tokens);
 /* Frees the snapshot after `prefix`, if there is one. */
 void gl_state_slots_forget(gl_state_slots *pool, gl_prefix prefix);
 /* Ends the planning of a step. Its copies and snapshots last until the next is planned. */
-void gl_state_slots_end_step(gl_state_slots *pool, Gramline__Control__Lane *message);
+void gl_state_slots_end_step(gl_state_slots *pool, gl_lane_message *message);
 
 #endif

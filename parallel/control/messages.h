@@ -1,0 +1,32 @@
+/* messages.h: short names for the messages of proto/control.proto. */
+#ifndef GL_PARALLEL_CONTROL_MESSAGES_H
+#define GL_PARALLEL_CONTROL_MESSAGES_H
+#include "proto/control.pb-c.h"
+
+typedef Gramline__Control__ToWorker gl_to_worker;
+typedef Gramline__Control__FromWorker gl_from_worker;
+typedef Gramline__Control__Setup gl_setup_message;
+typedef Gramline__Control__Start gl_start_message;
+typedef Gramline__Control__Step gl_step_message;
+typedef Gramline__Control__Lane gl_lane_message;
+typedef Gramline__Control__Span gl_span_message;
+typedef Gramline__Control__Sampling gl_sampling_message;
+typedef Gramline__Control__StepResult gl_step_result;
+
+/* These wrap `body` in a message that lasts to the end of the block, as in GL_TO_WORKER(START,
+ * start, &body). */
+#define GL_TO_WORKER(KIND, field, body)                                                            \
+    (&(gl_to_worker){.base = PROTOBUF_C_MESSAGE_INIT(&gramline__control__to_worker__descriptor),   \
+                     .kind_case = GRAMLINE__CONTROL__TO_WORKER__KIND_##KIND,                       \
+                     .field = (body)})
+#define GL_TO_COORDINATOR(KIND, field, body)                                                       \
+    (&(gl_from_worker){.base =                                                                     \
+                           PROTOBUF_C_MESSAGE_INIT(&gramline__control__from_worker__descriptor),   \
+                       .kind_case = GRAMLINE__CONTROL__FROM_WORKER__KIND_##KIND,                   \
+                       .field = (body)})
+
+/* The kind_case of a message to a worker, and of one from a worker. */
+#define GL_FOR_WORKER(KIND) GRAMLINE__CONTROL__TO_WORKER__KIND_##KIND
+#define GL_FROM_WORKER(KIND) GRAMLINE__CONTROL__FROM_WORKER__KIND_##KIND
+
+#endif
