@@ -9,7 +9,6 @@
 #include "base/host/free_memory.h"
 #include "base/memory.h"
 #include "model/fingerprint.h"
-#include "worker/note_step.h"
 #include "worker/stage.h"
 #include "worker/tables/server.h"
 
@@ -142,6 +141,32 @@ static gl_status start(worker *self, const gl_start_message *sizes, gl_error *er
     return gl_control_send(self->control, GL_TO_COORDINATOR(READY, ready, &ready), err);
 }
 
+/* Only this thread writes, so the sum need not be one atomic step. */
+static void add_usage(gl_usage *usage, gl_usage_kind kind, double amount) {
+    double old = usage->totals[kind];
+    usage->totals[kind] = old + amount;
+}
+
+/* Adds a step to the totals that heartbeats carry to the coordinator. */
+static void record_usage(worker *self, const gl_step_time *step) {
+    gl_usage *usage = self->usage;
+    const gl_table_shard *shard = gl_stage_shard(self->stage);
+    add_usage(usage, GL_USED_STEPS, 1);
+    add_usage(usage, GL_USED_COMPUTE, step->compute);
+    add_usage(usage, GL_USED_RECEIVE, step->receive);
+    add_usage(usage, GL_USED_TABLE, step->table);
+    add_usage(usage, GL_USED_EXCHANGE, step->exchange);
+    add_usage(usage, GL_USED_SEND, step->send);
+    add_usage(usage, GL_USED_TABLE_ROWS, (double)step->tokens * self->ctx.tables.count);
+    if (!shard->disk)
+        return;
+    gl_table_disk_counts disk = gl_table_disk_count(shard->disk);
+    usage->totals[GL_USED_DISK_HITS] = (double)disk.hits;
+    usage->totals[GL_USED_DISK_MISSES] = (double)disk.misses;
+    usage->totals[GL_USED_DISK_READS] = (double)disk.reads;
+    usage->totals[GL_USED_DISK_BYTES] = (double)disk.bytes;
+}
+
 static gl_status run_step(worker *self, const gl_step_message *step, gl_error *err) {
     gl_step_result *result = NULL;
     gl_step_timer_begin(self->ctx.timer);
@@ -150,7 +175,7 @@ static gl_status run_step(worker *self, const gl_step_message *step, gl_error *e
     if (result)
         GL_TRY(gl_control_send(self->control, GL_TO_COORDINATOR(RESULT, result, result), err));
     const gl_step_time *time = gl_step_timer_end(self->ctx.timer, step, self->ctx.plan.lane, ended);
-    gl_note_step(self->usage, time, &self->ctx, gl_stage_shard(self->stage));
+    record_usage(self, time);
     return GL_OK;
 }
 

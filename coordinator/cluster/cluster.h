@@ -13,6 +13,15 @@
 /* The expected kind of reply from a worker that should send none. */
 enum { GL_NO_REPLY = -1 };
 
+typedef struct {
+    uint32_t rank, stage, lane;
+    uint32_t first_layer, end_layer, experts;
+    uint64_t table_rows;
+    uint64_t bytes; /* of weights on the device */
+    uint32_t pid, threads;
+    char host[72], device[96];
+} gl_worker_info;
+
 /* Called often during a long wait, which ends if it fails. */
 typedef struct {
     gl_status (*check)(void *context, gl_error *err);

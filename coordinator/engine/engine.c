@@ -1,15 +1,78 @@
+#include "coordinator/engine/engine.h"
+
 #include <math.h>
+#include <pthread.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "base/host/cores.h"
 #include "base/log.h"
 #include "base/memory.h"
-#include "coordinator/engine/engine_parts.h"
+#include "coordinator/cluster/cluster.h"
+#include "coordinator/engine/request_metrics.h"
+#include "coordinator/scheduler/scheduler.h"
+#include "kernels/ops.h"
 
-gl_scheduler_config gl_engine_scheduler_config(const gl_cluster *cluster,
-                                               const gl_tokenizer *tokenizer, bool prefix_cache) {
+/* A GPU's decode step is so short that waking from sleep would add a noticeable part to it. */
+static const double GPU_SPIN_SECONDS = 0.02;
+
+/* What other threads have asked for since the engine last looked. */
+typedef struct {
+    gl_submission *submissions;
+    uint64_t *cancels;
+    size_t submission_count, cancel_count;
+    gl_cluster *replacement;
+} engine_inbox;
+
+typedef struct {
+    gl_control_operation_fn *run;
+    void *context;
+    gl_error *err;
+    gl_status status;
+    bool done;
+} control_operation;
+
+struct gl_engine {
+    gl_engine_info info;
+    bool prefix_cache;
+    pthread_t thread;
+    int wake_fd;
+    _Atomic gl_engine_phase phase; /* follows from what `lock` guards */
+    _Atomic uint64_t failures[GL_STATUS_CODES];
+
+    /* Of the engine's thread. */
+    struct pollfd *fds; /* the doorbell, then each worker's */
+    double spin_seconds;
+    double
+        last_step_end; /* on the cluster's clock: when a step last ended, or none was in flight */
+    gl_follow_up *follow_ups;
+
+    /* Held while updates are delivered, so that a status never lags behind them. */
+    pthread_mutex_t scheduling;
+    gl_scheduler *scheduler;
+    gl_request_metrics metrics;
+
+    pthread_mutex_t lock;   /* for the rest; it may be taken after `scheduling` */
+    pthread_cond_t changed; /* the phase, `finished`, `unheard` or an operation */
+    gl_cluster *cluster;    /* only the engine's thread changes it or `broken`, under both locks */
+    bool broken;            /* the cluster has failed, and its links are no longer the engine's */
+    gl_engine_failure failure;
+    bool unreported;              /* gl_engine_await_failure has yet to tell of it */
+    control_operation *operation; /* waits for the pipeline to empty */
+    engine_inbox inbox;
+    uint64_t last_number;
+    double drain_until; /* INFINITY unless it drains */
+    gl_error end;       /* once its status is set, the inbox takes no more */
+    bool failed;        /* that was no stop or drain */
+    bool finished;      /* every request has ended */
+    void (*on_phase)(void *context);
+    void *phase_context;
+};
+
+static gl_scheduler_config scheduler_config(const gl_cluster *cluster,
+                                            const gl_tokenizer *tokenizer, bool prefix_cache) {
     const gl_model_info *model = gl_model_describe(cluster->sizing.model);
     return (gl_scheduler_config){
         .stages = cluster->layout.stages,
@@ -31,9 +94,241 @@ gl_scheduler_config gl_engine_scheduler_config(const gl_cluster *cluster,
 
 gl_scheduler *gl_engine_create_scheduler(const gl_cluster *cluster, const gl_tokenizer *tokenizer,
                                          bool prefix_cache) {
-    gl_scheduler_config config = gl_engine_scheduler_config(cluster, tokenizer, prefix_cache);
+    gl_scheduler_config config = scheduler_config(cluster, tokenizer, prefix_cache);
     return gl_scheduler_create(&config);
 }
+
+static void publish_phase(gl_engine *engine) {
+    engine->phase = engine->end.status != GL_OK     ? GL_ENGINE_ENDED
+                    : isfinite(engine->drain_until) ? GL_ENGINE_DRAINING
+                    : engine->broken                ? GL_ENGINE_RECOVERING
+                                                    : GL_ENGINE_SERVING;
+    pthread_cond_broadcast(&engine->changed);
+    eventfd_write(engine->wake_fd, 1);
+    if (engine->on_phase)
+        engine->on_phase(engine->phase_context);
+}
+
+static void end_engine(gl_engine *engine, const char *cause, bool failed) {
+    pthread_mutex_lock(&engine->lock);
+    if (engine->end.status == GL_OK) {
+        gl_fail(&engine->end, GL_UNAVAILABLE, "%s", cause);
+        engine->failed = failed;
+        publish_phase(engine);
+    }
+    pthread_mutex_unlock(&engine->lock);
+}
+
+/* ---- The engine's thread. */
+
+static _Thread_local gl_engine *engine_of_thread;
+
+bool gl_engine_follow_up(gl_engine *engine, gl_follow_up *follow_up) {
+    if (engine != engine_of_thread)
+        return false;
+    follow_up->next = engine->follow_ups;
+    engine->follow_ups = follow_up;
+    return true;
+}
+
+/* Ends a turn of delivering updates. */
+static void stop_scheduling(gl_engine *engine) {
+    pthread_mutex_unlock(&engine->scheduling);
+    for (gl_follow_up *due; (due = engine->follow_ups);) {
+        engine->follow_ups = due->next;
+        due->run(due->context);
+    }
+}
+
+static void adopt_cluster(gl_engine *engine, gl_cluster *cluster) {
+    gl_cluster_release(engine->cluster);
+    engine->cluster = cluster;
+    engine->broken = false;
+    engine->info.kv_tokens = GL_MIN(cluster->pages * GL_PAGE_TOKENS, engine->info.max_context);
+    free(engine->fds);
+    engine->fds = gl_alloc(1 + cluster->worker_count, sizeof *engine->fds);
+    /* Spinning is for a core that nobody else wants. */
+    engine->spin_seconds = cluster->sizing.gpus && gl_host_cores() >= 8 ? GPU_SPIN_SECONDS : 0;
+    engine->last_step_end = cluster->clock;
+}
+
+static void resume(gl_engine *engine, gl_cluster *cluster) {
+    pthread_mutex_lock(&engine->lock);
+    adopt_cluster(engine, cluster);
+    publish_phase(engine);
+    pthread_mutex_unlock(&engine->lock);
+    gl_scheduler_config config =
+        scheduler_config(cluster, engine->info.tokenizer, engine->prefix_cache);
+    gl_scheduler_regrid(engine->scheduler, &config);
+}
+
+/* Returns whether the engine goes on. */
+static bool read_inbox(gl_engine *engine, double *drain_until) {
+    pthread_mutex_lock(&engine->lock);
+    engine_inbox taken = engine->inbox;
+    engine->inbox = (engine_inbox){0};
+    bool open = engine->end.status == GL_OK;
+    *drain_until = engine->drain_until;
+    pthread_mutex_unlock(&engine->lock);
+
+    engine->metrics.now = gl_seconds();
+    if (taken.replacement)
+        resume(engine, taken.replacement);
+    for (size_t i = 0; i < taken.submission_count; i++)
+        gl_scheduler_submit(engine->scheduler, &taken.submissions[i]);
+    gl_scheduler_cancel(engine->scheduler, taken.cancels, taken.cancel_count);
+    free(taken.submissions);
+    free(taken.cancels);
+    return open;
+}
+
+static gl_status read_results(gl_engine *engine, uint32_t rank, gl_error *err) {
+    gl_cluster *cluster = engine->cluster;
+    const gl_worker_info *worker = &cluster->workers[rank];
+    int kind = worker->stage + 1 == cluster->layout.stages ? GL_FROM_WORKER(RESULT) : GL_NO_REPLY;
+    for (;;) {
+        gl_from_worker *message;
+        GL_TRY(gl_cluster_collect(cluster, rank, kind, &message, err));
+        if (!message)
+            return GL_OK;
+        gl_status status =
+            gl_scheduler_complete(engine->scheduler, worker->lane, message->result, err);
+        gl_control_free(message);
+        if (status != GL_OK)
+            return gl_cluster_blame(cluster, rank, err);
+    }
+}
+
+/* A worker whose heart beats may still wait for ever, on a device or a peer. */
+static gl_status check_workers(gl_engine *engine, gl_error *err) {
+    gl_cluster *cluster = engine->cluster;
+    uint32_t awaited = gl_scheduler_steps_in_flight(engine->scheduler);
+    for (uint32_t rank = 0; rank < cluster->worker_count; rank++)
+        if (engine->fds[1 + rank].revents)
+            GL_TRY(read_results(engine, rank, err));
+    GL_TRY(gl_cluster_check_heartbeats(cluster, err));
+    if (awaited == 0 || gl_scheduler_steps_in_flight(engine->scheduler) < awaited)
+        engine->last_step_end = cluster->clock;
+    if (cluster->clock - engine->last_step_end <= cluster->timeouts.step_seconds)
+        return GL_OK;
+    return gl_fail(err, GL_DEADLINE_EXCEEDED,
+                   "a step is stuck: none has ended for %u s (--step-timeout)",
+                   cluster->timeouts.step_seconds);
+}
+
+static control_operation *waiting_operation(gl_engine *engine) {
+    pthread_mutex_lock(&engine->lock);
+    control_operation *waiting = engine->operation;
+    pthread_mutex_unlock(&engine->lock);
+    return waiting;
+}
+
+/* Call it with `lock`. `failure` is NULL if all went well. */
+static void finish_operation(gl_engine *engine, const gl_error *failure) {
+    control_operation *operation = engine->operation;
+    if (!operation)
+        return;
+    operation->status =
+        failure ? gl_fail(operation->err, GL_UNAVAILABLE, "%s", failure->message) : GL_OK;
+    operation->done = true;
+    engine->operation = NULL;
+    pthread_cond_broadcast(&engine->changed);
+}
+
+static gl_status run_operation(gl_engine *engine, control_operation *due, gl_error *err) {
+    stop_scheduling(engine);
+    gl_status status = due->run(engine->cluster, due->context, err);
+    pthread_mutex_lock(&engine->scheduling);
+    GL_TRY(status);
+    engine->last_step_end = engine->cluster->clock;
+    pthread_mutex_lock(&engine->lock);
+    finish_operation(engine, NULL);
+    pthread_mutex_unlock(&engine->lock);
+    return GL_OK;
+}
+
+static gl_status advance(gl_engine *engine, gl_error *err) {
+    GL_TRY(check_workers(engine, err));
+    control_operation *waiting = waiting_operation(engine);
+    if (waiting && gl_scheduler_steps_in_flight(engine->scheduler) > 0)
+        return GL_OK;
+    if (waiting)
+        GL_TRY(run_operation(engine, waiting, err));
+    for (gl_step_message *step; (step = gl_scheduler_plan(engine->scheduler));)
+        GL_TRY(gl_cluster_post_step(engine->cluster, step, err));
+    return GL_OK;
+}
+
+static void lose_workers(gl_engine *engine, const gl_error *cause) {
+    gl_log("%s", cause->message);
+    engine->cluster->failed = true;
+    if (!engine->cluster->replaceable) {
+        end_engine(engine, cause->message, true);
+        return;
+    }
+    bool request_blamed = gl_scheduler_abandon_steps(engine->scheduler, cause);
+    uint64_t tokens = gl_scheduler_status(engine->scheduler).completion_tokens;
+    pthread_mutex_lock(&engine->lock);
+    engine->broken = engine->unreported = true;
+    engine->failure = (gl_engine_failure){*cause, request_blamed, tokens};
+    finish_operation(engine, cause);
+    publish_phase(engine);
+    pthread_mutex_unlock(&engine->lock);
+}
+
+static void end_if_drained(gl_engine *engine, double drain_until) {
+    if (isinf(drain_until))
+        return;
+    gl_engine_status status = gl_scheduler_status(engine->scheduler);
+    uint32_t open = status.waiting + status.running;
+    if (open > 0 && gl_seconds() < drain_until)
+        return;
+    if (open > 0)
+        gl_log("the grace time (--grace) is over; ending %u open requests", open);
+    end_engine(engine, "Gramline is shutting down", false);
+}
+
+static void await_events(gl_engine *engine, double deadline, bool busy) {
+    uint32_t workers = engine->broken ? 0 : engine->cluster->worker_count;
+    engine->fds[0] = (struct pollfd){.fd = engine->wake_fd, .events = POLLIN};
+    for (uint32_t rank = 0; rank < workers; rank++)
+        engine->fds[1 + rank] = gl_control_interest(engine->cluster->links[rank]);
+    if (!engine->broken)
+        deadline = fmin(deadline, engine->cluster->next_check);
+    double ms = ceil(1000 * fmax(deadline - gl_seconds(), 0));
+    gl_control_poll(engine->fds, 1 + workers, busy ? engine->spin_seconds : 0,
+                    ms < INT32_MAX ? (int)ms : -1);
+    eventfd_t wakes;
+    if (engine->fds[0].revents)
+        eventfd_read(engine->wake_fd, &wakes);
+}
+
+static void *run_engine(void *context) {
+    gl_engine *engine = engine_of_thread = context;
+    pthread_mutex_lock(&engine->scheduling);
+    for (double drain_until; read_inbox(engine, &drain_until);) {
+        double deadline = gl_scheduler_expire(engine->scheduler, engine->metrics.now);
+        gl_error err;
+        if (!engine->broken && advance(engine, &err) != GL_OK)
+            lose_workers(engine, &err);
+        end_if_drained(engine, drain_until);
+        bool busy = gl_scheduler_steps_in_flight(engine->scheduler) > 0;
+        stop_scheduling(engine);
+        await_events(engine, fmin(deadline, drain_until), busy);
+        pthread_mutex_lock(&engine->scheduling);
+    }
+    gl_scheduler_fail_all(engine->scheduler, &engine->end);
+    stop_scheduling(engine);
+
+    pthread_mutex_lock(&engine->lock);
+    finish_operation(engine, &engine->end);
+    engine->finished = true;
+    pthread_cond_broadcast(&engine->changed);
+    pthread_mutex_unlock(&engine->lock);
+    return NULL;
+}
+
+/* ---- Calls from other threads. */
 
 gl_engine *gl_engine_start(gl_cluster *cluster, const gl_tokenizer *tokenizer, bool prefix_cache) {
     gl_engine *engine = gl_alloc(1, sizeof *engine);
@@ -44,13 +339,13 @@ gl_engine *gl_engine_start(gl_cluster *cluster, const gl_tokenizer *tokenizer, b
                                     .max_context = cluster->sizing.max_context};
     engine->prefix_cache = prefix_cache;
     engine->drain_until = INFINITY;
-    gl_engine_adopt(engine, gl_cluster_hold(cluster));
+    adopt_cluster(engine, gl_cluster_hold(cluster));
     engine->scheduler = gl_engine_create_scheduler(cluster, tokenizer, prefix_cache);
     pthread_mutex_init(&engine->scheduling, NULL);
     pthread_mutex_init(&engine->lock, NULL);
     pthread_cond_init(&engine->changed, NULL);
-    engine->doorbell = eventfd(0, EFD_CLOEXEC);
-    if (engine->doorbell < 0 || pthread_create(&engine->thread, NULL, gl_engine_run, engine) != 0) {
+    engine->wake_fd = eventfd(0, EFD_CLOEXEC);
+    if (engine->wake_fd < 0 || pthread_create(&engine->thread, NULL, run_engine, engine) != 0) {
         gl_log("the system has no thread or file descriptor left for the engine");
         abort();
     }
@@ -78,7 +373,7 @@ gl_engine_status gl_engine_get_status(gl_engine *engine) {
 
 void gl_engine_read_metrics(gl_engine *engine, gl_metric_values *readings) {
     pthread_mutex_lock(&engine->scheduling);
-    *readings = engine->meter.readings;
+    *readings = engine->metrics.readings;
     pthread_mutex_unlock(&engine->scheduling);
     for (size_t code = 0; code < GL_STATUS_CODES; code++)
         readings->failures[code] = engine->failures[code];
@@ -89,17 +384,6 @@ void gl_engine_count_failures(gl_engine *engine, gl_status status, uint64_t requ
 }
 
 /* ---- Phases. */
-
-void gl_engine_announce(gl_engine *engine) {
-    engine->phase = engine->end.status != GL_OK     ? GL_ENGINE_ENDED
-                    : isfinite(engine->drain_until) ? GL_ENGINE_DRAINING
-                    : engine->broken                ? GL_ENGINE_RECOVERING
-                                                    : GL_ENGINE_SERVING;
-    pthread_cond_broadcast(&engine->changed);
-    eventfd_write(engine->doorbell, 1);
-    if (engine->on_phase)
-        engine->on_phase(engine->phase_context);
-}
 
 gl_engine_phase gl_engine_get_phase(const gl_engine *engine) {
     return engine->phase;
@@ -134,14 +418,15 @@ uint64_t gl_engine_submit(gl_engine *engine, gl_request *request, double deadlin
     uint64_t number = ++engine->last_number;
     const gl_error *refused = refusal(engine);
     if (!refused) {
-        gl_engine_mail *inbox = &engine->inbox;
+        engine_inbox *inbox = &engine->inbox;
         inbox->submissions =
             gl_make_room(inbox->submissions, inbox->submission_count, sizeof *inbox->submissions);
         inbox->submissions[inbox->submission_count++] =
             (gl_submission){number, *request, deadline, on_update, context};
-        gl_request_metrics_watch(&engine->meter, &inbox->submissions[inbox->submission_count - 1]);
+        gl_request_metrics_watch(&engine->metrics,
+                                 &inbox->submissions[inbox->submission_count - 1]);
         *request = (gl_request){0};
-        eventfd_write(engine->doorbell, 1);
+        eventfd_write(engine->wake_fd, 1);
     }
     pthread_mutex_unlock(&engine->lock);
     if (refused) {
@@ -155,22 +440,22 @@ uint64_t gl_engine_submit(gl_engine *engine, gl_request *request, double deadlin
 void gl_engine_cancel(gl_engine *engine, uint64_t number) {
     pthread_mutex_lock(&engine->lock);
     if (engine->end.status == GL_OK) {
-        gl_engine_mail *inbox = &engine->inbox;
+        engine_inbox *inbox = &engine->inbox;
         inbox->cancels = gl_make_room(inbox->cancels, inbox->cancel_count, sizeof *inbox->cancels);
         inbox->cancels[inbox->cancel_count++] = number;
-        eventfd_write(engine->doorbell, 1);
+        eventfd_write(engine->wake_fd, 1);
     }
     pthread_mutex_unlock(&engine->lock);
 }
 
 gl_status gl_engine_run_operation(gl_engine *engine, gl_control_operation_fn *run_it, void *context,
                                   gl_error *err) {
-    gl_control_operation mine = {.run = run_it, .context = context, .err = err};
+    control_operation mine = {.run = run_it, .context = context, .err = err};
     pthread_mutex_lock(&engine->lock);
     while (!mine.done && !engine->finished && !engine->broken) {
         if (!engine->operation) {
             engine->operation = &mine;
-            eventfd_write(engine->doorbell, 1);
+            eventfd_write(engine->wake_fd, 1);
         }
         pthread_cond_wait(&engine->changed, &engine->lock);
     }
@@ -186,11 +471,11 @@ gl_status gl_engine_run_operation(gl_engine *engine, gl_control_operation_fn *ru
 
 bool gl_engine_await_failure(gl_engine *engine, gl_engine_failure *failure) {
     pthread_mutex_lock(&engine->lock);
-    while (!engine->unheard && engine->end.status == GL_OK)
+    while (!engine->unreported && engine->end.status == GL_OK)
         pthread_cond_wait(&engine->changed, &engine->lock);
     bool open = engine->end.status == GL_OK;
     *failure = engine->failure;
-    engine->unheard = false;
+    engine->unreported = false;
     pthread_mutex_unlock(&engine->lock);
     return open;
 }
@@ -199,31 +484,21 @@ void gl_engine_resume(gl_engine *engine, gl_cluster *cluster) {
     pthread_mutex_lock(&engine->lock);
     if (engine->end.status == GL_OK) {
         engine->inbox.replacement = gl_cluster_hold(cluster);
-        eventfd_write(engine->doorbell, 1);
+        eventfd_write(engine->wake_fd, 1);
     }
     pthread_mutex_unlock(&engine->lock);
 }
 
 void gl_engine_give_up(gl_engine *engine, const gl_error *cause) {
-    gl_engine_end(engine, cause->message, true);
+    end_engine(engine, cause->message, true);
 }
 
 /* ---- The end. */
 
-void gl_engine_end(gl_engine *engine, const char *cause, bool failed) {
-    pthread_mutex_lock(&engine->lock);
-    if (engine->end.status == GL_OK) {
-        gl_fail(&engine->end, GL_UNAVAILABLE, "%s", cause);
-        engine->failed = failed;
-        gl_engine_announce(engine);
-    }
-    pthread_mutex_unlock(&engine->lock);
-}
-
 void gl_engine_drain(gl_engine *engine, double seconds) {
     pthread_mutex_lock(&engine->lock);
     engine->drain_until = fmin(engine->drain_until, gl_seconds() + seconds);
-    gl_engine_announce(engine);
+    publish_phase(engine);
     pthread_mutex_unlock(&engine->lock);
 }
 
@@ -235,7 +510,7 @@ void gl_engine_wait(gl_engine *engine) {
 }
 
 void gl_engine_stop(gl_engine *engine) {
-    gl_engine_end(engine, "Gramline is shutting down", false);
+    end_engine(engine, "Gramline is shutting down", false);
     gl_engine_wait(engine);
 }
 
@@ -250,7 +525,7 @@ void gl_engine_destroy(gl_engine *engine) {
     pthread_join(engine->thread, NULL);
     gl_scheduler_destroy(engine->scheduler);
     gl_cluster_release(engine->cluster);
-    close(engine->doorbell);
+    close(engine->wake_fd);
     pthread_cond_destroy(&engine->changed);
     pthread_mutex_destroy(&engine->lock);
     pthread_mutex_destroy(&engine->scheduling);

@@ -12,15 +12,6 @@ typedef struct gl_engine gl_engine;
 struct gl_cluster;
 struct gl_metric_values;
 
-typedef struct {
-    uint32_t rank, stage, lane;
-    uint32_t first_layer, end_layer, experts;
-    uint64_t table_rows;
-    uint64_t bytes; /* of weights on the device */
-    uint32_t pid, threads;
-    char host[72], device[96];
-} gl_worker_info;
-
 /* Of these only `kv_tokens` changes, when new workers take over. */
 typedef struct {
     const gl_model_info *model;

@@ -13,7 +13,7 @@ static const double TOKENS[GL_MOST_BUCKETS] = {
     1, 2, 5, 10, 20, 50, 100, 200, 500, 1e3, 2e3, 5e3, 1e4, 2e4, 5e4, 1e5, 2e5, 5e5, 1e6, INFINITY};
 
 typedef struct {
-    gl_request_metrics *meter;
+    gl_request_metrics *metrics;
     gl_update_fn *on_update;
     void *context;
     double arrived, first_token, last_token;
@@ -24,9 +24,9 @@ const double *gl_bucket_bounds(gl_measure measure) {
     return measure < GL_PROMPT_LENGTH ? SECONDS : TOKENS;
 }
 
-static void observe(gl_request_metrics *meter, gl_measure measure, double value) {
+static void observe(gl_request_metrics *metrics, gl_measure measure, double value) {
     const double *bounds = gl_bucket_bounds(measure);
-    gl_histogram *histogram = &meter->readings.histograms[measure];
+    gl_histogram *histogram = &metrics->readings.histograms[measure];
     size_t bucket = 0;
     while (value > bounds[bucket])
         bucket++;
@@ -34,44 +34,44 @@ static void observe(gl_request_metrics *meter, gl_measure measure, double value)
     histogram->sum += value;
 }
 
-static void count_prompt(gl_request_metrics *meter, const gl_update *update) {
-    meter->readings.prompt_tokens += update->prompt_tokens;
-    meter->readings.cached_tokens += update->cached_tokens;
+static void count_prompt(gl_request_metrics *metrics, const gl_update *update) {
+    metrics->readings.prompt_tokens += update->prompt_tokens;
+    metrics->readings.cached_tokens += update->cached_tokens;
 }
 
 static void note_token(watched_request *request, const gl_update *update) {
-    gl_request_metrics *meter = request->meter;
+    gl_request_metrics *metrics = request->metrics;
     if (request->generated++ == 0) {
-        count_prompt(meter, update);
-        observe(meter, GL_TO_FIRST_TOKEN, meter->now - request->arrived);
-        request->first_token = meter->now;
+        count_prompt(metrics, update);
+        observe(metrics, GL_TO_FIRST_TOKEN, metrics->now - request->arrived);
+        request->first_token = metrics->now;
     } else {
-        observe(meter, GL_BETWEEN_TOKENS, meter->now - request->last_token);
+        observe(metrics, GL_BETWEEN_TOKENS, metrics->now - request->last_token);
     }
-    request->last_token = meter->now;
-    meter->readings.generated_tokens++;
+    request->last_token = metrics->now;
+    metrics->readings.generated_tokens++;
 }
 
 static void note_success(watched_request *request, const gl_update *update) {
-    gl_request_metrics *meter = request->meter;
+    gl_request_metrics *metrics = request->metrics;
     if (request->generated == 0) { /* it scored a prompt, or heard a clip */
-        count_prompt(meter, update);
-        meter->readings.generated_tokens += update->completion_tokens;
-        request->first_token = meter->now;
+        count_prompt(metrics, update);
+        metrics->readings.generated_tokens += update->completion_tokens;
+        request->first_token = metrics->now;
     }
-    double decoding = meter->now - request->first_token;
-    meter->readings.successes[update->finish]++;
-    observe(meter, GL_PROMPT_LENGTH, update->prompt_tokens);
-    observe(meter, GL_OUTPUT_LENGTH, update->completion_tokens);
-    observe(meter, GL_END_TO_END, meter->now - request->arrived);
+    double decoding = metrics->now - request->first_token;
+    metrics->readings.successes[update->finish]++;
+    observe(metrics, GL_PROMPT_LENGTH, update->prompt_tokens);
+    observe(metrics, GL_OUTPUT_LENGTH, update->completion_tokens);
+    observe(metrics, GL_END_TO_END, metrics->now - request->arrived);
     if (request->generated > 1)
-        observe(meter, GL_PER_OUTPUT_TOKEN, decoding / (request->generated - 1));
+        observe(metrics, GL_PER_OUTPUT_TOKEN, decoding / (request->generated - 1));
     if (update->admitted == 0)
         return;
-    observe(meter, GL_IN_QUEUE, update->admitted - request->arrived);
-    observe(meter, GL_IN_PREFILL, request->first_token - update->admitted);
-    observe(meter, GL_IN_DECODE, decoding);
-    observe(meter, GL_IN_INFERENCE, meter->now - update->admitted);
+    observe(metrics, GL_IN_QUEUE, update->admitted - request->arrived);
+    observe(metrics, GL_IN_PREFILL, request->first_token - update->admitted);
+    observe(metrics, GL_IN_DECODE, decoding);
+    observe(metrics, GL_IN_INFERENCE, metrics->now - update->admitted);
 }
 
 static void pass_on(void *context, const gl_update *update) {
@@ -85,9 +85,9 @@ static void pass_on(void *context, const gl_update *update) {
         free(request);
 }
 
-void gl_request_metrics_watch(gl_request_metrics *meter, gl_submission *submission) {
+void gl_request_metrics_watch(gl_request_metrics *metrics, gl_submission *submission) {
     watched_request *request = gl_alloc(1, sizeof *request);
-    *request = (watched_request){meter, submission->on_update, submission->context,
+    *request = (watched_request){metrics, submission->on_update, submission->context,
                                  .arrived = gl_seconds()};
     submission->on_update = pass_on;
     submission->context = request;

@@ -47,6 +47,6 @@ typedef struct {
 
 /* Has the updates of a request that arrives now pass through the meter, up to the one that ends it.
  * Any thread may call it. */
-void gl_request_metrics_watch(gl_request_metrics *meter, gl_submission *submission);
+void gl_request_metrics_watch(gl_request_metrics *metrics, gl_submission *submission);
 
 #endif
