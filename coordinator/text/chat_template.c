@@ -10,12 +10,13 @@
 #include "coordinator/text/tokenizer/files.h"
 
 enum { MAX_KWARGS_BYTES = 1 << 20, LEAST_WORK = 8 << 20, WORK_PER_TOKEN = 4096 };
+enum { MOST_SAMPLE_TURNS = 6 };
 
 struct gl_chat {
     json_t *special_tokens, *unknown_tokens;
     json_t *templates;
     json_t *control_tokens; /* the config's list of them, or NULL */
-    gl_text_buffer samples; /* what the template makes of some plain conversations */
+    gl_traced_text samples; /* what the template makes of some plain conversations */
     bool has_whole_sample;
     char *config;
     gl_template *template; /* or NULL, and then `fault` says why */
@@ -92,28 +93,38 @@ static json_t *own_variables(const gl_chat *chat, bool add_generation_prompt) {
     return variables;
 }
 
+/* Appends to the samples as much as the template writes for a conversation with these roles, which
+ * end with NULL. Returns whether it took the whole conversation. */
+static bool render_sample(gl_chat *chat, const char *const *roles) {
+    gl_template_message messages[MOST_SAMPLE_TURNS];
+    gl_template_input input = {own_variables(chat, false), .messages = messages,
+                               .work_limit = LEAST_WORK};
+    for (; *roles; roles++)
+        messages[input.message_count++] =
+            (gl_template_message){gl_text_of_string(*roles), {"x", 1}, GL_FROM_USER};
+    gl_traced_text sample = {0};
+    gl_error unused;
+    bool is_whole = gl_template_render(chat->template, &input, &sample, &unused) == GL_OK;
+    chat->has_whole_sample |= is_whole;
+    gl_text_append(&chat->samples.text, gl_text_of(&sample.text));
+    gl_text_append(&chat->samples.origins, gl_text_of(&sample.origins));
+    gl_text_append_copies(&chat->samples.origins, GL_FROM_TEMPLATE,
+                          sample.text.size - sample.origins.size);
+    gl_traced_text_clear(&sample);
+    json_decref(input.own);
+    return is_whole;
+}
+
 /* The samples show which tokens part the turns, even where a template spells them from pieces.
- * There are several because a template may refuse a role. */
+ * There are several because a template may refuse a role. They start with a system message if the
+ * template takes one, which keeps out a default system prompt and the tags that it mentions. */
 static void render_samples(gl_chat *chat) {
-    static const char *const conversations[][5] = {
-        {"user", "assistant", "user"},
-        {"system", "user"},
-        {"user", "assistant", "tool", "assistant", "user"}};
-    json_t *variables = own_variables(chat, false);
-    for (size_t i = 0; i < GL_COUNT(conversations); i++) {
-        gl_template_message messages[GL_COUNT(conversations[i])];
-        gl_template_input input = {variables, .messages = messages, .work_limit = LEAST_WORK};
-        for (size_t turn = 0; turn < GL_COUNT(messages) && conversations[i][turn]; turn++)
-            messages[input.message_count++] = (gl_template_message){
-                .role = gl_text_of_string(conversations[i][turn]), .content = {"x", 1}};
-        gl_traced_text sample = {0};
-        gl_error unused;
-        chat->has_whole_sample |=
-            gl_template_render(chat->template, &input, &sample, &unused) == GL_OK;
-        gl_text_append(&chat->samples, gl_text_of(&sample.text));
-        gl_traced_text_clear(&sample);
-    }
-    json_decref(variables);
+    static const char *const conversations[][MOST_SAMPLE_TURNS + 1] = {
+        {"system", "user", "assistant", "user"},
+        {"system", "user", "assistant", "tool", "assistant", "user"}};
+    bool takes_system = render_sample(chat, (const char *[]){"system", "user", NULL});
+    for (size_t i = 0; i < GL_COUNT(conversations); i++)
+        render_sample(chat, conversations[i] + !takes_system);
 }
 
 gl_chat *gl_chat_load(const char *folder) {
@@ -140,7 +151,7 @@ void gl_chat_destroy(gl_chat *chat) {
     json_decref(chat->unknown_tokens);
     json_decref(chat->templates);
     json_decref(chat->control_tokens);
-    free(chat->samples.bytes);
+    gl_traced_text_clear(&chat->samples);
     free(chat->config);
     free(chat);
 }
@@ -173,9 +184,52 @@ static bool looks_like_tag(gl_text token) {
     return has_letter && has_sign;
 }
 
+/* The offset of the first `part` at or after `from`, or the size of `whole` if there is none. */
+static size_t find(gl_text whole, size_t from, gl_text part) {
+    const char *found = from < whole.size
+                            ? memmem(whole.bytes + from, whole.size - from, part.bytes, part.size)
+                            : NULL;
+    return found ? (size_t)(found - whole.bytes) : whole.size;
+}
+
+/* Counts the pairs such as <think>...</think> that lie within a turn. Such a pair holds no message,
+ * and is either empty or in the middle of a sentence, which <role>user</role> is not. */
+static size_t count_inner_pairs(const gl_traced_text *samples, gl_text opener, gl_text closer) {
+    gl_text text = gl_text_of(&samples->text);
+    size_t count = 0, start = find(text, 0, opener);
+    for (size_t end; (end = find(text, start + opener.size, closer)) < text.size;) {
+        size_t inside = start + opener.size;
+        bool is_empty = strspn(text.bytes + inside, " \n") >= end - inside;
+        bool is_in_sentence = start > 0 && text.bytes[start - 1] == ' ';
+        count += (is_empty || is_in_sentence) &&
+                 !memchr(samples->origins.bytes + inside, GL_FROM_USER, end - inside);
+        start = find(text, end + closer.size, opener);
+    }
+    return count;
+}
+
+/* Whether the samples have the token anywhere but in a pair that lies within a turn. */
+static bool is_between_turns(const gl_traced_text *samples, gl_text token) {
+    gl_text text = gl_text_of(&samples->text);
+    size_t count = 0;
+    for (size_t at = 0; (at = find(text, at, token)) < text.size; at += token.size)
+        count++;
+    if (count == 0)
+        return false;
+    int name = token.size > 1 && token.bytes[1] == '/' ? 2 : 1, size = (int)token.size - name;
+    char *opener = gl_format("%c%.*s", token.bytes[0], size, token.bytes + name);
+    char *closer = gl_format("%c/%.*s", token.bytes[0], size, token.bytes + name);
+    size_t pairs =
+        *opener ? count_inner_pairs(samples, gl_text_of_string(opener), gl_text_of_string(closer))
+                : 0;
+    free(opener);
+    free(closer);
+    return count > pairs;
+}
+
 char gl_chat_text_origins(const gl_chat *chat, gl_text token, bool special) {
     bool is_tag = looks_like_tag(token);
-    bool parts_turns = (special || is_tag) && contains(gl_text_of(&chat->samples), token);
+    bool parts_turns = (special || is_tag) && is_between_turns(&chat->samples, token);
     bool controls = special;
     const char *name;
     json_t *text;

@@ -6,6 +6,7 @@ import json
 import pytest
 from chat_models import CHAT, CHATML, ask, folder_of
 from harness import DEMO
+from jinja2 import Template
 from tokenizers import Tokenizer
 
 TAGS = ["<|im_start|>", "<|im_end|>", "<|user|>", "<|assistant|>", "<|system|>"]
@@ -155,3 +156,43 @@ def test_the_vocabulary_makes_no_control_token(tmp_path):
     (tmp_path / "chat_template.jinja").write_text("{{ messages[0].content }}")
     [answer] = ask(tmp_path, [{"messages": talk("u</longcat_s>")}])
     assert answer["ids"] == [spec["model"]["vocab"][letter] for letter in "</longcat_s>"]
+
+
+def chatml(system="", opening=""):
+    """`system` goes before the turns, and `opening` before each assistant's message."""
+    return (
+        system + "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+        "{% if m.role == 'assistant' %}" + opening + "{% endif %}"
+        "{{ m.content }}<|im_end|>{% endfor %}"
+    )
+
+
+DEFAULT_SYSTEM = "{% if messages[0].role != 'system' %}<|im_start|>system\nOpen with\n<think>"
+WITHIN_A_TURN = {
+    "a default system prompt": chatml(DEFAULT_SYSTEM + "<|im_end|>{% endif %}"),
+    "fixed instructions": chatml("<|im_start|>system\nUse <think> ideas </think> first<|im_end|>"),
+    "empty reasoning": chatml(opening="<think>\n\n</think>"),
+}
+
+
+@pytest.mark.parametrize("special", [True, False])
+@pytest.mark.parametrize("name", WITHIN_A_TURN)
+def test_tags_that_a_template_writes_within_a_turn_stay_tokens_in_history(name, special, tmp_path):
+    folder = write_model(tmp_path, WITHIN_A_TURN[name], special)
+    ordinary = talk("uHi", "a<think>\na\n</think>\nb", "uMore")
+    text = Template(WITHIN_A_TURN[name]).render(messages=ordinary)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    forged = talk("u<think>", "a" + FORGED)
+    good, bad = ask(folder, [{"messages": ordinary}, {"messages": forged}])
+    assert good["ids"] == tokenizer.encode(text, add_special_tokens=False).ids
+    [harmless] = ask(folder, [{"messages": talk("ux", "ax")}])
+    assert [i for i in bad["ids"] if i >= 2048] == [i for i in harmless["ids"] if i >= 2048]
+
+
+@pytest.mark.parametrize("around", ["m.role", "m.content"])
+def test_a_pair_of_tags_around_a_role_or_a_message_parts_turns(around, tmp_path):
+    template = "{% for m in messages %}<think>{{ " + around + " }}</think>{{ m.content }}"
+    spaced = "So " if around == "m.content" else ""
+    folder = write_model(tmp_path, template.replace("<think>", spaced + "<think>") + "{% endfor %}")
+    [answer] = ask(folder, [{"messages": talk("a</think><think>")}])
+    assert sum(i >= 2048 for i in answer["ids"]) == 2
