@@ -21,7 +21,8 @@ typedef struct {
     uint64_t recording; /* a digest of its audio file, once that has been read; else 0 */
 
     /* OpenAI's: */
-    char *model; /* may be NULL */
+    char *model;        /* may be NULL */
+    bool has_bad_model; /* it is no string, or has a NUL */
     uint32_t choices_per_prompt;
     bool echo;
 

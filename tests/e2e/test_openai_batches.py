@@ -153,15 +153,24 @@ def test_beside_adapters_any_other_name_must_be_the_models(serve, tmp_path):
     (tmp_path / "typed").symlink_to(folder)
     flags = [f"{tmp_path}/typed/", f"--lora=sql={FIXTURES}/lora/llama-tiny/broad"]
     good = [flags[0], "typed", str(folder), "0a1b", "org/tiny", "sql", None]
-    bad = ["sql-v2", "SQL", "tiny", "a1b", ""]
+    bad = ["sql-v2", "SQL", "tiny", "a1b", "", 5, "sql\0"]
     batch = [completion(prompt=[5, 9], model=name, max_tokens=1) for name in good + bad]
     here = gramline("run", *flags, "--input", "-", stdin=as_batch(batch))
     for results in (here.results, serve(*flags).submit(batch).wait().results):
-        assert [r["response"]["status_code"] for r in results] == [200] * 7 + [400] * 5
+        assert [r["response"]["status_code"] for r in results] == [200] * 7 + [400] * 7
         assert results[7]["response"]["body"]["error"]["message"] == (
             f'line 8: model is "sql-v2", but must be "{flags[0]}" '
             'or an adapter that --lora loaded: "sql"'
         )
+
+
+def test_without_adapters_a_model_that_is_no_string_is_ignored(server, tmp_path):
+    batch, output = tmp_path / "batch.jsonl", tmp_path / "results.jsonl"
+    files = ["--server", server.address, "--input", batch, "--output", output, "--resume"]
+    for models in ([None], [5, ["m"], "m\0"]):
+        batch.write_text(as_batch([completion(prompt="It", model=m, max_tokens=1) for m in models]))
+        done = start("submit", *files).succeed()
+    assert "has 1 result" in done.stderr and "3 requests, 0 failed" in done.stderr
 
 
 def test_bad_lines_fail_alone(server):

@@ -68,7 +68,14 @@ static void refuse(gl_batch_line *line, choices known) {
 void gl_batch_choose_model(gl_batch_line *line, const gl_batch_target *target) {
     const char *name = line->model;
     choices known = choices_of(target);
-    if (!name || known.lora_count == 0 || line->request_count == 0)
+    if (known.lora_count == 0 || line->request_count == 0)
+        return;
+    if (line->has_bad_model) {
+        line->fault = gl_format("line %" PRIu64 ": model must be a string without NUL characters",
+                                line->number);
+        gl_batch_line_drop_requests(line);
+    }
+    if (!name || line->fault)
         return;
     bool is_adapter = false;
     for (size_t i = 0; i < known.lora_count; i++)

@@ -147,11 +147,10 @@ static gl_status translate_completion(json_t *body, const gl_batch_line *line, g
 
 static gl_status translate(json_t *body, gl_batch_line *line, gl_error *err) {
     const json_t *model = json_object_get(body, "model");
-    if (model &&
-        (!json_is_string(model) || strlen(json_string_value(model)) < json_string_length(model)))
-        return gl_fail(err, GL_INVALID_ARGUMENT, "model must be a string without NUL characters");
-    if (model)
+    if (json_is_string(model))
         line->model = gl_format("%s", json_string_value(model));
+    line->has_bad_model =
+        model && (!line->model || strlen(line->model) < json_string_length(model));
     line->choices_per_prompt = 1;
     if (json_object_get(body, "n"))
         GL_TRY(gl_json_count(body, "n", 1, MOST_CHOICES, &line->choices_per_prompt, err));
