@@ -22,12 +22,12 @@ static bool note_stamp(gl_baseline *baseline, const char *host, const char *path
 }
 
 gl_status gl_baseline_take(const char *name, const gl_model *model, const gl_tokenizer *tokenizer,
-                           const gl_api_request *defaults, gl_dtype dtype, gl_baseline *out,
-                           gl_error *err) {
+                           const gl_chat *chat, const gl_api_request *defaults, gl_dtype dtype,
+                           gl_baseline *out, gl_error *err) {
     *out = (gl_baseline){.name = name, .stamps = json_object()};
     GL_TRY(gl_fingerprint_take(model, NULL, &out->files, err));
     out->identity =
-        gl_identity_of(gl_model_describe(model), &out->files, tokenizer, defaults, dtype);
+        gl_identity_of(gl_model_describe(model), &out->files, tokenizer, chat, defaults, dtype);
     char host[HOST_NAME_MAX + 1] = "";
     gethostname(host, sizeof host);
     for (size_t i = 0; i < out->files.count; i++)

@@ -17,8 +17,8 @@ typedef struct gl_baseline {
 
 /* `name` must outlive it. Clear it even after a failure. */
 gl_status gl_baseline_take(const char *name, const gl_model *model, const gl_tokenizer *tokenizer,
-                           const gl_api_request *defaults, gl_dtype dtype, gl_baseline *out,
-                           gl_error *err);
+                           const gl_chat *chat, const gl_api_request *defaults, gl_dtype dtype,
+                           gl_baseline *out, gl_error *err);
 void gl_baseline_clear(gl_baseline *baseline);
 
 /* A sample can miss a small change. So this fails, with GL_DATA_LOSS, if a sampled file that a

@@ -6,14 +6,12 @@
 
 #include "base/digest.h"
 #include "base/memory.h"
-#include "coordinator/text/chat_template.h"
 
 static json_t *as_hex(uint64_t digest) {
     return json_sprintf("%016" PRIx64, digest);
 }
 
-static uint64_t digest_chat(const gl_tokenizer *tokenizer) {
-    const gl_chat *chat = tokenizer ? gl_tokenizer_chat(tokenizer) : NULL;
+static uint64_t digest_chat(const gl_chat *chat) {
     json_t *config = chat ? json_loads(gl_chat_config(chat), JSON_ALLOW_NUL, NULL) : NULL;
     uint64_t digest = gl_digest_json(0, config);
     json_decref(config);
@@ -28,8 +26,8 @@ static uint64_t digest_defaults(const gl_model_info *model, const gl_api_request
 }
 
 gl_identity gl_identity_of(const gl_model_info *model, const gl_fingerprint *files,
-                           const gl_tokenizer *tokenizer, const gl_api_request *defaults,
-                           gl_dtype dtype) {
+                           const gl_tokenizer *tokenizer, const gl_chat *chat,
+                           const gl_api_request *defaults, gl_dtype dtype) {
     static const char *const quantizations[] = {
         [GL_QUANTIZE_NONE] = "none", [GL_QUANTIZE_INT8] = "int8", [GL_QUANTIZE_FP8] = "fp8"};
     json_t *parts = json_object(), *adapters = json_object();
@@ -38,8 +36,9 @@ gl_identity gl_identity_of(const gl_model_info *model, const gl_fingerprint *fil
                             as_hex(gl_fingerprint_of_part(files, GL_PART_LORAS + i)));
     json_object_set_new(parts, "weights", as_hex(gl_fingerprint_of_part(files, GL_PART_WEIGHTS)));
     json_object_set_new(parts, "config", as_hex(gl_fingerprint_of_part(files, GL_PART_CONFIG)));
-    json_object_set_new(parts, "tokenizer", as_hex(gl_tokenizer_digest(tokenizer)));
-    json_object_set_new(parts, "chat_template", as_hex(digest_chat(tokenizer)));
+    json_object_set_new(parts, "tokenizer",
+                        as_hex(gl_tokenizer_digest(tokenizer, gl_chat_token_guards(chat))));
+    json_object_set_new(parts, "chat_template", as_hex(digest_chat(chat)));
     json_object_set_new(parts, "sampling_defaults", as_hex(digest_defaults(model, defaults)));
     json_object_set_new(parts, "adapters", adapters);
     json_object_set_new(parts, "dtype", json_string(dtype == GL_F32 ? "f32" : "bf16"));

@@ -330,10 +330,12 @@ static void *run_engine(void *context) {
 
 /* ---- Calls from other threads. */
 
-gl_engine *gl_engine_start(gl_cluster *cluster, const gl_tokenizer *tokenizer, bool prefix_cache) {
+gl_engine *gl_engine_start(gl_cluster *cluster, const gl_tokenizer *tokenizer, const gl_chat *chat,
+                           bool prefix_cache) {
     gl_engine *engine = gl_alloc(1, sizeof *engine);
     engine->info = (gl_engine_info){.model = gl_model_describe(cluster->sizing.model),
                                     .tokenizer = tokenizer,
+                                    .chat = chat,
                                     .name = cluster->baseline->name,
                                     .identity = &cluster->baseline->identity,
                                     .max_context = cluster->sizing.max_context};

@@ -5,6 +5,7 @@
 #include "coordinator/cluster/identity.h"
 #include "coordinator/scheduler/request.h"
 #include "coordinator/scheduler/update.h"
+#include "coordinator/text/chat_template.h"
 #include "coordinator/text/tokenizer/tokenizer.h"
 #include "model/model.h"
 
@@ -16,6 +17,7 @@ struct gl_metric_values;
 typedef struct {
     const gl_model_info *model;
     const gl_tokenizer *tokenizer; /* may be NULL */
+    const gl_chat *chat;           /* NULL without a tokenizer */
     const char *name;              /* of the model, as the user typed it */
     const gl_identity *identity;
     /* A request's prompt and completion together must not exceed either of these. */
@@ -35,7 +37,7 @@ struct gl_scheduler *gl_engine_create_scheduler(const struct gl_cluster *cluster
                                                 const gl_tokenizer *tokenizer, bool prefix_cache);
 /* Holds a cluster that is ready for steps. The tokenizer must outlive the engine. */
 gl_engine *gl_engine_start(struct gl_cluster *cluster, const gl_tokenizer *tokenizer,
-                           bool prefix_cache);
+                           const gl_chat *chat, bool prefix_cache);
 const gl_engine_info *gl_engine_describe(const gl_engine *engine);
 /* The latest cluster, to read its workers, sizing and layout. Follow with gl_cluster_release. */
 struct gl_cluster *gl_engine_hold_cluster(gl_engine *engine);

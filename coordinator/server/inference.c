@@ -156,8 +156,8 @@ static gl_status get_model_info(gl_rpc_call *call, const gl_inference *service, 
     reply.max_context = GL_MIN(engine->max_context, engine->kv_tokens);
     reply.max_audio_seconds = (float)gl_longest_recording(engine);
     reply.has_tokenizer = engine->tokenizer != NULL;
-    if (engine->tokenizer)
-        reply.chat_config = (char *)gl_chat_config(gl_tokenizer_chat(engine->tokenizer));
+    if (engine->chat)
+        reply.chat_config = (char *)gl_chat_config(engine->chat);
     int32_t ends[GL_MAX_END_IDS];
     reply.n_eos_token_ids = gl_end_of_text_ids(engine, ends);
     reply.eos_token_ids = ends;

@@ -18,6 +18,7 @@ struct gl_chat {
     json_t *control_tokens; /* the config's list of them, or NULL */
     gl_traced_text samples; /* what the template makes of some plain conversations */
     bool has_whole_sample;
+    gl_token_guards guards;
     char *config;
     gl_template *template; /* or NULL, and then `fault` says why */
     gl_error fault;
@@ -51,7 +52,8 @@ static gl_status add_template_file(const char *folder, const char *file, const c
     return GL_OK;
 }
 
-/* Files of their own take the place of all that the config has: one template, or named ones. */
+/* As in transformers, template files replace all of the config's templates. The config has either
+ * one template or a list of named ones. */
 static gl_status add_templates(const char *folder, json_t *in_config, json_t *templates,
                                gl_error *err) {
     GL_TRY(add_template_file(folder, "chat_template.jinja", "default", templates, err));
@@ -127,39 +129,6 @@ static void render_samples(gl_chat *chat) {
         render_sample(chat, conversations[i] + !takes_system);
 }
 
-gl_chat *gl_chat_load(const char *folder) {
-    gl_chat *chat = gl_alloc(1, sizeof *chat);
-    *chat = (gl_chat){.special_tokens = json_object(),
-                      .unknown_tokens = json_array(),
-                      .templates = json_object()};
-    json_t *config = json_object();
-    if (read_files(chat, folder, config, &chat->fault) == GL_OK)
-        render_samples(chat);
-    json_t *described = json_pack("{sO sO sO}", "templates", chat->templates, "special_tokens",
-                                  chat->special_tokens, "unknown_tokens", chat->unknown_tokens);
-    chat->config = json_dumps(described, 0);
-    json_decref(described);
-    json_decref(config);
-    return chat;
-}
-
-void gl_chat_destroy(gl_chat *chat) {
-    if (!chat)
-        return;
-    gl_template_destroy(chat->template);
-    json_decref(chat->special_tokens);
-    json_decref(chat->unknown_tokens);
-    json_decref(chat->templates);
-    json_decref(chat->control_tokens);
-    gl_traced_text_clear(&chat->samples);
-    free(chat->config);
-    free(chat);
-}
-
-const char *gl_chat_config(const gl_chat *chat) {
-    return chat->config;
-}
-
 static bool contains(gl_text whole, gl_text part) {
     return whole.size > 0 && memmem(whole.bytes, whole.size, part.bytes, part.size);
 }
@@ -172,8 +141,8 @@ static bool is_same(gl_text a, gl_text b) {
     return a.size == b.size && contains(a, b);
 }
 
-/* Vocabularies also add words, runs of spaces and operators, which any template may happen to hold.
- */
+/* Whether a token has both a letter and a sign. Vocabularies also add words, runs of spaces and
+ * operators, which any template may happen to hold. */
 static bool looks_like_tag(gl_text token) {
     bool has_letter = false, has_sign = false;
     for (size_t at = 0; at < token.size;) {
@@ -227,7 +196,8 @@ static bool is_between_turns(const gl_traced_text *samples, gl_text token) {
     return count > pairs;
 }
 
-char gl_chat_text_origins(const gl_chat *chat, gl_text token, bool special) {
+/* Returns the origins in whose text the token's spelling stays text. */
+static char choose_guard(const gl_chat *chat, gl_text token, bool special) {
     bool is_tag = looks_like_tag(token);
     bool parts_turns = (special || is_tag) && is_between_turns(&chat->samples, token);
     bool controls = special;
@@ -244,6 +214,59 @@ char gl_chat_text_origins(const gl_chat *chat, gl_text token, bool special) {
     if (parts_turns || (special && !chat->has_whole_sample))
         return GL_FROM_USER | GL_FROM_ASSISTANT;
     return controls ? GL_FROM_USER : 0;
+}
+
+static void add_guards(gl_chat *chat, const gl_tokenizer *tokenizer) {
+    const gl_added_token_info *tokens;
+    size_t count = gl_tokenizer_added_tokens(tokenizer, &tokens);
+    for (size_t i = 0; i < count; i++)
+        chat->guards.count = GL_MAX(chat->guards.count, (size_t)tokens[i].id + 1);
+    chat->guards.origins = gl_alloc(chat->guards.count, 1);
+    for (size_t i = 0; i < count; i++) {
+        char *guard = &chat->guards.origins[tokens[i].id];
+        *guard = (char)(*guard | choose_guard(chat, tokens[i].text, tokens[i].special));
+    }
+}
+
+gl_chat *gl_chat_load(const char *folder, const gl_tokenizer *tokenizer) {
+    if (!tokenizer)
+        return NULL;
+    gl_chat *chat = gl_alloc(1, sizeof *chat);
+    *chat = (gl_chat){.special_tokens = json_object(),
+                      .unknown_tokens = json_array(),
+                      .templates = json_object()};
+    json_t *config = json_object();
+    if (read_files(chat, folder, config, &chat->fault) == GL_OK)
+        render_samples(chat);
+    add_guards(chat, tokenizer);
+    json_t *described = json_pack("{sO sO sO}", "templates", chat->templates, "special_tokens",
+                                  chat->special_tokens, "unknown_tokens", chat->unknown_tokens);
+    chat->config = json_dumps(described, 0);
+    json_decref(described);
+    json_decref(config);
+    return chat;
+}
+
+void gl_chat_destroy(gl_chat *chat) {
+    if (!chat)
+        return;
+    gl_template_destroy(chat->template);
+    json_decref(chat->special_tokens);
+    json_decref(chat->unknown_tokens);
+    json_decref(chat->templates);
+    json_decref(chat->control_tokens);
+    gl_traced_text_clear(&chat->samples);
+    free(chat->guards.origins);
+    free(chat->config);
+    free(chat);
+}
+
+const char *gl_chat_config(const gl_chat *chat) {
+    return chat->config;
+}
+
+gl_token_guards gl_chat_token_guards(const gl_chat *chat) {
+    return chat ? chat->guards : (gl_token_guards){0};
 }
 
 static gl_status add_kwargs(ProtobufCBinaryData text, json_t *variables, gl_error *err) {
@@ -268,7 +291,8 @@ static gl_status add_kwargs(ProtobufCBinaryData text, json_t *variables, gl_erro
     return GL_OK;
 }
 
-/* A request may say what bos_token and its like are, and means tokens by that. */
+/* A request may set bos_token and its like. It means real tokens by that, so those variables count
+ * as the template's own. */
 static void adopt_special_tokens(const gl_chat *chat, json_t *given, json_t *own) {
     const char *name;
     json_t *value, *next;

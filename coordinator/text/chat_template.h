@@ -1,19 +1,20 @@
-/* chat_template.h: a checkpoint's chat template, which turns a conversation into the text of a
- * prompt. */
+/* chat_template.h: a checkpoint's chat template, which turns a conversation into a prompt. */
 #ifndef GL_COORDINATOR_TEXT_CHAT_TEMPLATE_H
 #define GL_COORDINATOR_TEXT_CHAT_TEMPLATE_H
 #include <stdbool.h>
 
 #include "base/status.h"
 #include "base/text.h"
+#include "coordinator/text/tokenizer/tokenizer.h"
 #include "proto/inference.h"
 
 /* Threads: it never changes once loaded, so any number of threads may use it at once. */
 typedef struct gl_chat gl_chat;
 
 /* Reads the files that transformers reads. It cannot fail, since a model is of use without chat:
- * a template that is missing, damaged or not understood fails each rendering, with the cause. */
-gl_chat *gl_chat_load(const char *folder);
+ * a template that is missing, damaged or not understood fails each rendering, with the cause.
+ * It returns NULL if `tokenizer` is NULL, since such a model takes no text. */
+gl_chat *gl_chat_load(const char *folder, const gl_tokenizer *tokenizer);
 /* Accepts NULL. */
 void gl_chat_destroy(gl_chat *chat);
 
@@ -23,10 +24,10 @@ gl_status gl_chat_render(const gl_chat *chat, const gl_api_request *request, siz
                          gl_traced_text *prompt, gl_error *err);
 /* The bytes that a rendering may take for a context of that many tokens. */
 size_t gl_chat_work_limit(size_t context);
-/* The origins in whose text an added token's text stays text. A token that parts turns does so in
- * all of them. Other control tokens, such as <think>, remain tokens in the turns that a model
- * wrote. */
-char gl_chat_text_origins(const gl_chat *chat, gl_text token, bool special);
+/* The guards with which to encode a rendering. A token that parts turns stays text in every
+ * message. Other control tokens, such as <think>, remain tokens in assistant and system turns.
+ * NULL has no guards. */
+gl_token_guards gl_chat_token_guards(const gl_chat *chat);
 /* The JSON of ModelInfo.chat_config, from which a client can render the template itself. */
 const char *gl_chat_config(const gl_chat *chat);
 

@@ -22,6 +22,7 @@ struct gl_launch {
     uint32_t grace_seconds, max_restarts;
     gl_model *model;
     gl_tokenizer *tokenizer;
+    gl_chat *chat;
     gl_api_request defaults;
     gl_baseline baseline;
     gl_supervisor *supervisor;
@@ -78,14 +79,15 @@ gl_status gl_launch_open(gl_launch *launch, gl_error *err) {
     GL_TRY(gl_hears_speech(gl_model_describe(launch->model))
                ? gl_tokenizer_load_pieces(folder, &launch->tokenizer, err)
                : gl_tokenizer_load(folder, &launch->tokenizer, err));
+    launch->chat = gl_chat_load(folder, launch->tokenizer);
     if (gl_hears_speech(gl_model_describe(launch->model)))
         GL_TRY(gl_audio_check(err));
     GL_TRY(gl_request_defaults_load(folder, &launch->defaults, err));
     GL_TRY(count_workers(launch, err));
     GL_TRY(gl_check_options(launch->model, flags->workers, &options, err));
     GL_TRY(gl_check_workers(flags, err));
-    return gl_baseline_take(flags->model, launch->model, launch->tokenizer, &launch->defaults,
-                            options.dtype, &launch->baseline, err);
+    return gl_baseline_take(flags->model, launch->model, launch->tokenizer, launch->chat,
+                            &launch->defaults, options.dtype, &launch->baseline, err);
 }
 
 const gl_identity *gl_launch_identity(const gl_launch *launch) {
@@ -119,8 +121,8 @@ const gl_api_request *gl_launch_defaults(const gl_launch *launch) {
 }
 
 gl_engine *gl_launch_engine(gl_launch *launch) {
-    launch->engine =
-        gl_engine_start(launch->cluster, launch->tokenizer, !launch->flags.no_prefix_cache);
+    launch->engine = gl_engine_start(launch->cluster, launch->tokenizer, launch->chat,
+                                     !launch->flags.no_prefix_cache);
     gl_supervisor_watch(launch->supervisor, launch->engine);
     gl_signals_direct(launch->engine, launch->grace_seconds);
     return launch->engine;
@@ -139,6 +141,7 @@ static int end_launch(gl_launch *launch, int status) {
     gl_engine_destroy(launch->engine);
     gl_cluster_release(launch->cluster);
     gl_baseline_clear(&launch->baseline);
+    gl_chat_destroy(launch->chat);
     gl_tokenizer_destroy(launch->tokenizer);
     gl_request_defaults_clear(&launch->defaults);
     gl_model_close(launch->model);

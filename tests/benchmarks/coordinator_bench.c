@@ -191,19 +191,22 @@ static void be_coordinator(const gl_model *model, gl_rendezvous *place, int addr
     gl_api_request defaults;
     gl_server *server;
     require(gl_tokenizer_load(info->folder, &tokenizer, &err));
+    gl_chat *chat = gl_chat_load(info->folder, tokenizer);
     require(gl_request_defaults_load(info->folder, &defaults, &err));
     require(gl_server_start(&(gl_server_options){.rpc.address = "127.0.0.1:0"}, &server, &err));
     defaults.max_tokens = OUTPUT_TOKENS;
     gl_baseline baseline;
-    require(gl_baseline_take(info->path, model, tokenizer, &defaults, GL_BF16, &baseline, &err));
+    require(
+        gl_baseline_take(info->path, model, tokenizer, chat, &defaults, GL_BF16, &baseline, &err));
     cluster->baseline = &baseline;
-    gl_engine *engine = gl_engine_start(cluster, tokenizer, true);
+    gl_engine *engine = gl_engine_start(cluster, tokenizer, chat, true);
     gl_server_serve(server, engine, &defaults);
     dprintf(address_pipe, "%s", gl_server_address(server));
     measure(engine);
     gl_engine_stop(engine);
     gl_server_stop(server);
     gl_engine_destroy(engine);
+    gl_chat_destroy(chat);
     gl_tokenizer_destroy(tokenizer);
     gl_cluster_release(cluster);
     gl_baseline_clear(&baseline);

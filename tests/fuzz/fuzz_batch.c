@@ -58,15 +58,19 @@ static void run_then_resume(fuzz_rig *rig, size_t kept_bytes) {
     assert(run(rig) && count_results() == results);
 }
 
-static const gl_tokenizer *demo_tokenizer(void) {
+/* The tokenizer and the template are the same for every input, so they are loaded once. */
+static void add_text_parts(fuzz_rig *rig) {
     static gl_tokenizer *tokenizer;
+    static gl_chat *chat;
     gl_error err;
     if (!tokenizer) {
         fuzz_write_file("chat_template.jinja", fuzz_text("{{ messages[-1].content }}"));
         assert(symlink(DEMO "/model/tokenizer.json", "tokenizer.json") == 0);
         assert(gl_tokenizer_load(".", &tokenizer, &err) == GL_OK);
+        chat = gl_chat_load(".", tokenizer);
     }
-    return tokenizer;
+    rig->tokenizer = tokenizer;
+    rig->chat = chat;
 }
 
 void fuzz_try(gl_text input) {
@@ -79,7 +83,8 @@ void fuzz_try(gl_text input) {
     fuzz_write_file("config.json", fuzz_text(CONFIG));
     fuzz_write_file("input", gl_text_slice(input, 0, end));
     assert(gl_model_open(".", &(gl_model_options){.random_weights = true}, &model, &err) == GL_OK);
-    fuzz_rig rig = {model, demo_tokenizer(), .work = fuzz_work, .use = run_batch};
+    fuzz_rig rig = {model, .work = fuzz_work, .use = run_batch};
+    add_text_parts(&rig);
     assert(gl_request_defaults_load(".", &rig.defaults, &err) == GL_OK);
     rig.defaults.max_tokens = 1;
     if (feed) {

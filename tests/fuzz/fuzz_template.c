@@ -13,11 +13,19 @@ static const char *const CONVERSATIONS[] = {
     "null]}}",
 };
 
+static const gl_tokenizer *demo_tokenizer(void) {
+    static gl_tokenizer *tokenizer;
+    gl_error err;
+    if (!tokenizer)
+        assert(gl_tokenizer_load(DEMO "/model", &tokenizer, &err) == GL_OK);
+    return tokenizer;
+}
+
 void fuzz_try(gl_text input) {
     json_t *json = json_loadb(input.bytes, input.size, JSON_ALLOW_NUL, NULL);
     fuzz_write_file(json_is_object(json) ? "tokenizer_config.json" : "chat_template.jinja", input);
     json_decref(json);
-    gl_chat *chat = gl_chat_load(".");
+    gl_chat *chat = gl_chat_load(".", demo_tokenizer());
     assert(fuzz_is_utf8(fuzz_text(gl_chat_config(chat))));
     for (size_t i = 0; i < GL_COUNT(CONVERSATIONS); i++) {
         gl_api_request *request = fuzz_request(CONVERSATIONS[i]);

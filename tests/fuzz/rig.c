@@ -98,7 +98,7 @@ static fuzz_outcome coordinate(const fuzz_rig *rig, gl_cluster *cluster) {
     if (!fuzz_ok(gl_deploy_plan(cluster, rig->model, &options, &err), &err) ||
         !fuzz_ok(gl_deploy_load(cluster, &err), &err))
         return FUZZ_NOT_LOADED;
-    gl_engine *engine = gl_engine_start(cluster, rig->tokenizer, true);
+    gl_engine *engine = gl_engine_start(cluster, rig->tokenizer, rig->chat, true);
     rig->use(engine, &rig->defaults);
     bool failed = gl_engine_has_failed(engine);
     gl_engine_destroy(engine);
@@ -120,8 +120,8 @@ fuzz_outcome fuzz_rig_run(const fuzz_rig *rig) {
     gl_error err;
     cluster->baseline = &baseline;
     fuzz_outcome outcome = FUZZ_NOT_LOADED;
-    if (fuzz_ok(gl_baseline_take("model", rig->model, rig->tokenizer, &rig->defaults, GL_BF16,
-                                 &baseline, &err),
+    if (fuzz_ok(gl_baseline_take("model", rig->model, rig->tokenizer, rig->chat, &rig->defaults,
+                                 GL_BF16, &baseline, &err),
                 &err))
         outcome = coordinate(rig, cluster);
     gl_cluster_release(cluster);

@@ -6,6 +6,7 @@
 typedef struct {
     const gl_model *model;
     const gl_tokenizer *tokenizer;
+    const gl_chat *chat;
     gl_api_request defaults;
     void (*work)(int socket); /* on a thread of its own; it closes the socket */
     void (*use)(gl_engine *engine, const gl_api_request *defaults);

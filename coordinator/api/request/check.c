@@ -58,8 +58,8 @@ static gl_status tokenize(const gl_request_rules *rules, const gl_api_request *r
     const gl_tokenizer *tokenizer = rules->engine->tokenizer;
     gl_text text = {(const char *)request->prompt.data, request->prompt.len};
     if (request->n_messages > 0) {
-        GL_TRY(gl_chat_render(gl_tokenizer_chat(tokenizer), request, limit_of(rules->engine).tokens,
-                              traced, err));
+        GL_TRY(gl_chat_render(rules->engine->chat, request, limit_of(rules->engine).tokens, traced,
+                              err));
         text = gl_text_of(&traced->text);
     }
     trace_spans(request, request->assistant_spans, request->n_assistant_spans, GL_FROM_ASSISTANT,
@@ -72,7 +72,8 @@ static gl_status tokenize(const gl_request_rules *rules, const gl_api_request *r
         return gl_fail(err, GL_INVALID_ARGUMENT, "the text is over %d bytes", GL_MAX_PROMPT_BYTES);
     bool adds = request->add_special_tokens_set_case ? request->add_special_tokens
                                                      : request->n_messages == 0;
-    gl_encode_options options = {most, adds, traced->origins.bytes, rules->cancelled};
+    gl_encode_options options = {most, adds, traced->origins.bytes,
+                                 gl_chat_token_guards(rules->engine->chat), rules->cancelled};
     return gl_tokenizer_encode_within(tokenizer, text, options, ids, err);
 }
 

@@ -10,7 +10,6 @@ void gl_added_tokens_add(gl_added_tokens *set, gl_added_token token) {
     set->tokens = gl_resize(set->tokens, set->count + 1, sizeof token);
     set->tokens[set->count++] = token;
     set->starts[(uint8_t)token.content.bytes[0]] = true;
-    set->has_control |= token.text_origins != 0;
 }
 
 static int compare_content(const void *left, const void *right) {
@@ -32,11 +31,19 @@ void gl_added_tokens_clear(gl_added_tokens *set) {
     *set = (gl_added_tokens){0};
 }
 
-uint64_t gl_added_tokens_digest(uint64_t digest, const gl_added_tokens *set) {
+bool gl_added_tokens_have_guard(const gl_added_tokens *set, gl_token_guards guards) {
+    for (size_t i = 0; i < set->count; i++)
+        if (gl_guarded_origins(guards, set->tokens[i].id))
+            return true;
+    return false;
+}
+
+uint64_t gl_added_tokens_digest(uint64_t digest, const gl_added_tokens *set,
+                                gl_token_guards guards) {
     for (size_t i = 0; i < set->count; i++) {
         const gl_added_token *token = &set->tokens[i];
         int32_t traits[] = {token->id, token->single_word, token->lstrip, token->rstrip,
-                            token->text_origins};
+                            gl_guarded_origins(guards, token->id)};
         digest = gl_digest_bytes(digest, token->content.bytes, token->content.size);
         digest = gl_digest_bytes(digest, traits, sizeof traits);
     }
@@ -56,9 +63,10 @@ static size_t first_from(const gl_added_tokens *set, size_t low, size_t high, si
     return low;
 }
 
-/* The longest token that `text` starts with. [low, high) agree with it on `depth` bytes. */
+/* Returns the longest token that `text` starts with and that its writers may spell. The tokens in
+ * [low, high) agree with the text on its first `depth` bytes. */
 static const gl_added_token *longest_prefix(const gl_added_tokens *set, gl_text text,
-                                            const char *origins) {
+                                            const char *origins, gl_token_guards guards) {
     const gl_added_token *longest = NULL;
     int writers = 0;
     size_t low = 0, high = set->count;
@@ -68,7 +76,7 @@ static const gl_added_token *longest_prefix(const gl_added_tokens *set, gl_text 
         high = first_from(set, low, high, depth, byte + 1);
         writers |= origins ? origins[depth] : 0;
         for (; low < high && set->tokens[low].content.size == depth + 1; low++)
-            if (!(set->tokens[low].text_origins & writers))
+            if (!(gl_guarded_origins(guards, set->tokens[low].id) & writers))
                 longest = &set->tokens[low];
     }
     return longest;
@@ -115,7 +123,8 @@ gl_status gl_added_tokens_cut(const gl_added_tokens *set, gl_text text, const ch
         }
         GL_TRY(gl_encoding_check(encoding, err));
         const gl_added_token *token =
-            longest_prefix(set, gl_text_slice(text, at, text.size), origins ? origins + at : NULL);
+            longest_prefix(set, gl_text_slice(text, at, text.size), origins ? origins + at : NULL,
+                           encoding->options.guards);
         size_t start = at;
         at += token ? token->content.size : 1;
         if (!token || (token->single_word && !stands_alone(text, start, at)))

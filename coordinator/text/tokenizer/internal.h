@@ -31,26 +31,31 @@ static inline gl_status gl_encoding_check(const gl_encoding *encoding, gl_error 
     return encoding->ids.count > encoding->options.most_ids ? gl_encoding_too_long(err) : GL_OK;
 }
 
+/* The token is not found where one of these origins wrote any of its bytes. */
+static inline int gl_guarded_origins(gl_token_guards guards, int32_t id) {
+    return (size_t)id < guards.count ? guards.origins[id] : 0;
+}
+
 /* Added tokens are cut out of the text whole, either before or after normalisation. */
 typedef struct {
     gl_text_buffer content;
     int32_t id;
     bool single_word, lstrip, rstrip;
-    char text_origins; /* it is not found where one of these wrote any of its bytes */
 } gl_added_token;
 
 typedef struct {
     gl_added_token *tokens; /* in byte order, once gl_added_tokens_sort has run */
     size_t count;
     bool starts[256]; /* whether some token starts with the byte */
-    bool has_control; /* some token has text_origins */
 } gl_added_tokens;
 
 /* Takes over the token's content. */
 void gl_added_tokens_add(gl_added_tokens *set, gl_added_token token);
 void gl_added_tokens_sort(gl_added_tokens *set);
 void gl_added_tokens_clear(gl_added_tokens *set);
-uint64_t gl_added_tokens_digest(uint64_t digest, const gl_added_tokens *set);
+uint64_t gl_added_tokens_digest(uint64_t digest, const gl_added_tokens *set,
+                                gl_token_guards guards);
+bool gl_added_tokens_have_guard(const gl_added_tokens *set, gl_token_guards guards);
 /* Adds each token found to `encoding`, and gives the text between tokens to `sink`. `origins` are
  * those of the text's bytes, or NULL. */
 gl_status gl_added_tokens_cut(const gl_added_tokens *set, gl_text text, const char *origins,

@@ -5,13 +5,12 @@
 #include "base/digest.h"
 #include "base/json.h"
 #include "base/memory.h"
-#include "coordinator/text/chat_template.h"
 #include "coordinator/text/tokenizer/files.h"
 #include "coordinator/text/tokenizer/internal.h"
 
 typedef struct {
     uint32_t start, size;
-    bool special, controls; /* the second if it has text_origins */
+    bool special;
 } span;
 
 struct gl_tokenizer {
@@ -20,10 +19,11 @@ struct gl_tokenizer {
     int32_t eos;
     gl_int_list leading_ids;
     gl_added_tokens raw_tokens, normalized_tokens;
+    gl_added_token_info *added; /* both of those sets, as the file spells them */
+    size_t added_count;
     gl_normalizer *normalizer;
     gl_pretokenizer *pretokenizer;
     gl_bpe *bpe;
-    gl_chat *chat;
     gl_text_buffer token_bytes; /* all tokens, end to end */
     span *tokens;               /* by id */
     size_t token_count;
@@ -78,8 +78,9 @@ static gl_status read_added_token(gl_tokenizer *tokenizer, const json_t *json, g
     if (tokenizer->pieces_only ||
         (special && gl_part_flag(tokenizer->json, "split_special_tokens")))
         return GL_OK;
-    token.text_origins = gl_chat_text_origins(tokenizer->chat, content, special);
-    tokenizer->tokens[token.id].controls = token.text_origins != 0;
+    tokenizer->added =
+        gl_make_room(tokenizer->added, tokenizer->added_count, sizeof *tokenizer->added);
+    tokenizer->added[tokenizer->added_count++] = (gl_added_token_info){content, token.id, special};
     bool normalized = gl_part_flag(json, "normalized");
     gl_status status = GL_OK;
     if (normalized)
@@ -186,7 +187,7 @@ static gl_status load(const char *folder, bool pieces_only, gl_tokenizer **out, 
         return status;
     }
     gl_tokenizer *tokenizer = gl_alloc(1, sizeof *tokenizer);
-    *tokenizer = (gl_tokenizer){json, pieces_only, .eos = -1, .chat = gl_chat_load(folder)};
+    *tokenizer = (gl_tokenizer){json, pieces_only, .eos = -1};
     if (read_json(tokenizer, json, err) == GL_OK) {
         *out = tokenizer;
         return GL_OK;
@@ -213,7 +214,7 @@ void gl_tokenizer_destroy(gl_tokenizer *tokenizer) {
     gl_normalizer_destroy(tokenizer->normalizer);
     gl_pretokenizer_destroy(tokenizer->pretokenizer);
     gl_bpe_destroy(tokenizer->bpe);
-    gl_chat_destroy(tokenizer->chat);
+    free(tokenizer->added);
     json_decref(tokenizer->json);
     free(tokenizer->leading_ids.items);
     free(tokenizer->token_bytes.bytes);
@@ -221,25 +222,34 @@ void gl_tokenizer_destroy(gl_tokenizer *tokenizer) {
     free(tokenizer);
 }
 
-/* Text flows up through the next functions, from the last to the first. */
+size_t gl_tokenizer_added_tokens(const gl_tokenizer *tokenizer,
+                                 const gl_added_token_info **tokens) {
+    *tokens = tokenizer->added;
+    return tokenizer->added_count;
+}
+
+/* One text that is being encoded. It is cut at the raw added tokens, normalised, cut at the
+ * normalised ones, split into words and merged. The functions below stand in the reverse order. */
 typedef struct {
     const gl_tokenizer *tokenizer;
     const char *start; /* of the whole text */
     gl_encoding encoding;
+    bool traces_normal_form; /* a normalised token has a guard, so origins are needed there too */
 } job;
 
-/* A control token may be in the vocabulary too, where merges can reach it. */
+/* A guarded token may be in the vocabulary too, where merges can reach it. A word that does so is
+ * encoded byte by byte. */
 static gl_status encode_word(void *context, gl_text word, gl_error *err) {
     job *work = context;
     gl_int_list *ids = &work->encoding.ids;
     size_t first = ids->count;
     GL_TRY(gl_bpe_encode(work->tokenizer->bpe, word, &work->encoding, err));
-    bool controls = false;
+    bool is_guarded = false;
     for (size_t i = first; work->encoding.options.origins && i < ids->count; i++)
-        controls |= work->tokenizer->tokens[ids->items[i]].controls;
-    if (controls)
+        is_guarded |= gl_guarded_origins(work->encoding.options.guards, ids->items[i]) != 0;
+    if (is_guarded)
         ids->count = first;
-    for (size_t i = 0; controls && i < word.size; i++)
+    for (size_t i = 0; is_guarded && i < word.size; i++)
         GL_TRY(gl_bpe_encode(work->tokenizer->bpe, gl_text_slice(word, i, i + 1), &work->encoding,
                              err));
     return GL_OK;
@@ -267,7 +277,7 @@ static gl_status encode_raw(void *context, gl_text text, gl_error *err) {
     const gl_normalizer *normalizer = work->tokenizer->normalizer;
     const gl_added_tokens *tokens = &work->tokenizer->normalized_tokens;
     const char *origins = work->encoding.options.origins;
-    origins = origins && tokens->has_control ? origins + (text.bytes - work->start) : NULL;
+    origins = work->traces_normal_form ? origins + (text.bytes - work->start) : NULL;
     if (gl_normalizer_shrinkage(normalizer) == 1)
         return gl_added_tokens_cut(tokens, text, origins, &work->encoding, encode_normalized, work,
                                    err);
@@ -294,7 +304,11 @@ gl_status gl_tokenizer_encode_within(const gl_tokenizer *tokenizer, gl_text text
                                      gl_encode_options options, gl_int_list *ids, gl_error *err) {
     if (gl_tokenizer_must_have_over(tokenizer, text, options.most_ids))
         return gl_encoding_too_long(err);
-    job work = {tokenizer, text.bytes, {.options = options}};
+    job work = {tokenizer,
+                text.bytes,
+                {.options = options},
+                options.origins &&
+                    gl_added_tokens_have_guard(&tokenizer->normalized_tokens, options.guards)};
     for (size_t i = 0; options.adds_leading && i < tokenizer->leading_ids.count; i++)
         gl_int_list_add(&work.encoding.ids, tokenizer->leading_ids.items[i]);
     gl_status status = gl_added_tokens_cut(&tokenizer->raw_tokens, text, options.origins,
@@ -323,12 +337,12 @@ int32_t gl_tokenizer_eos(const gl_tokenizer *tokenizer) {
     return tokenizer->eos;
 }
 
-uint64_t gl_tokenizer_digest(const gl_tokenizer *tokenizer) {
+uint64_t gl_tokenizer_digest(const gl_tokenizer *tokenizer, gl_token_guards guards) {
     if (!tokenizer)
         return 0;
     uint64_t digest = tokenizer->vocabulary_digest;
-    digest = gl_added_tokens_digest(digest, &tokenizer->raw_tokens);
-    digest = gl_added_tokens_digest(digest, &tokenizer->normalized_tokens);
+    digest = gl_added_tokens_digest(digest, &tokenizer->raw_tokens, guards);
+    digest = gl_added_tokens_digest(digest, &tokenizer->normalized_tokens, guards);
     for (size_t id = 0; id < tokenizer->token_count; id++) {
         span token = tokenizer->tokens[id];
         if (token.size)
@@ -343,10 +357,6 @@ uint64_t gl_tokenizer_digest(const gl_tokenizer *tokenizer) {
     digest = gl_normalizer_digest(digest, tokenizer->normalizer);
     digest = gl_pretokenizer_digest(digest, tokenizer->pretokenizer);
     return gl_bpe_digest(digest, tokenizer->bpe);
-}
-
-const gl_chat *gl_tokenizer_chat(const gl_tokenizer *tokenizer) {
-    return tokenizer->chat;
 }
 
 static gl_text text_of_token(const gl_tokenizer *tokenizer, int32_t id, bool special) {

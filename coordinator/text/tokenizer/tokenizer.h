@@ -13,17 +13,35 @@ typedef struct gl_tokenizer gl_tokenizer;
 /* Reads the tokenizer's files in `folder`. Where there are none, it succeeds and *out is NULL.
  * A damaged file, or a part that is not supported, is refused by name. */
 gl_status gl_tokenizer_load(const char *folder, gl_tokenizer **out, gl_error *err);
-/* The same for a speech model, which never encodes. Tokens are the vocabulary's names as they are.
+/* Loads a speech model's tokenizer, which only decodes. Each token is its name in the vocabulary.
  */
 gl_status gl_tokenizer_load_pieces(const char *folder, gl_tokenizer **out, gl_error *err);
 /* Accepts NULL. */
 void gl_tokenizer_destroy(gl_tokenizer *tokenizer);
 
+/* A token that encoding finds in a text by its spelling, such as <|im_end|>. */
+typedef struct {
+    gl_text text;
+    int32_t id;
+    bool special;
+} gl_added_token_info;
+
+/* Points *tokens at the added tokens, and returns how many there are. */
+size_t gl_tokenizer_added_tokens(const gl_tokenizer *tokenizer, const gl_added_token_info **tokens);
+
+/* Says, by token id, whose text may not spell that token, so that a message cannot forge a turn.
+ * Each entry is a mask of origins (base/text.h). Ids from `count` on have no guard. */
+typedef struct {
+    char *origins;
+    size_t count;
+} gl_token_guards;
+
 typedef struct {
     size_t most_ids;
     bool adds_leading; /* the post-processor's leading tokens, such as BOS, go first */
-    const char
-        *origins; /* who wrote each byte (text.h), or NULL; they change only between characters */
+    /* Who wrote each byte of the text, or NULL. It changes only between characters. */
+    const char *origins;
+    gl_token_guards guards;       /* they apply only with `origins` */
     const atomic_bool *cancelled; /* may be NULL */
 } gl_encode_options;
 
@@ -33,18 +51,17 @@ typedef struct {
  * against the model's vocabulary. */
 gl_status gl_tokenizer_encode_within(const gl_tokenizer *tokenizer, gl_text text,
                                      gl_encode_options options, gl_int_list *ids, gl_error *err);
-/* The same with the leading tokens and no limit. Text that is not UTF-8 is refused. */
+/* Encodes with the leading tokens and no limit. Text that is not UTF-8 is refused. */
 gl_status gl_tokenizer_encode(const gl_tokenizer *tokenizer, gl_text text, int32_t **ids,
                               size_t *count, gl_error *err);
-/* Whether the text's length alone shows that. It reads no more of it than it takes to be sure. */
+/* Whether the text's length alone shows that it has more than `tokens` tokens. It reads no more of
+ * the text than it takes to be sure. */
 bool gl_tokenizer_must_have_over(const gl_tokenizer *tokenizer, gl_text text, size_t tokens);
 /* The id of the config's eos_token, or -1. */
 int32_t gl_tokenizer_eos(const gl_tokenizer *tokenizer);
-/* A hash of all that decides ids and text, but for the chat template. How the files spell it does
+/* A hash of all that decides ids and text, the guards included. How the files spell it does
  * not count, and result files keep it, so it must be the same in every release. NULL gives 0. */
-uint64_t gl_tokenizer_digest(const gl_tokenizer *tokenizer);
-/* The chat template that was beside the file; see chat.h. */
-const struct gl_chat *gl_tokenizer_chat(const gl_tokenizer *tokenizer);
+uint64_t gl_tokenizer_digest(const gl_tokenizer *tokenizer, gl_token_guards guards);
 /* The bytes that `id` adds to generated text, which need not be whole UTF-8. They are empty for a
  * special token, and for any id that has no token. */
 gl_text gl_tokenizer_token(const gl_tokenizer *tokenizer, int32_t id);

@@ -13,6 +13,7 @@ typedef struct {
     gl_machine machine;
     gl_model *model;
     gl_tokenizer *tokenizer;
+    gl_chat *chat;
     gl_cluster *cluster; /* planned, with no links */
     gl_engine_info engine;
     gl_request_rules rules;
@@ -70,6 +71,7 @@ static void close_simulator(gl_bench_target *target) {
     simulator *self = (simulator *)target;
     gl_cluster_release(self->cluster);
     gl_request_defaults_clear(&self->rules.defaults);
+    gl_chat_destroy(self->chat);
     gl_tokenizer_destroy(self->tokenizer);
     gl_model_close(self->model);
     free(self->machine.workers);
@@ -120,6 +122,7 @@ static gl_status open_simulator(simulator *self, const gl_machine_flags *machine
     if (gl_hears_speech(info))
         return gl_fail(err, GL_INVALID_ARGUMENT, "only text models can be simulated");
     GL_TRY(gl_tokenizer_load(info->folder, &self->tokenizer, err));
+    self->chat = gl_chat_load(info->folder, self->tokenizer);
     GL_TRY(gl_request_defaults_load(info->folder, &self->rules.defaults, err));
     GL_TRY(plan(self, err));
     if (self->machine.gpus)
@@ -128,6 +131,7 @@ static gl_status open_simulator(simulator *self, const gl_machine_flags *machine
     self->deployment.device = self->speeds.name;
     self->engine = (gl_engine_info){.model = info,
                                     .tokenizer = self->tokenizer,
+                                    .chat = self->chat,
                                     .max_context = self->cluster->sizing.max_context,
                                     .kv_tokens = self->deployment.kv_tokens};
     self->rules.engine = &self->engine;

@@ -47,8 +47,10 @@ int main(int argc, char **argv) {
         fprintf(stderr, "%s\n", err.message);
         return 2;
     }
+    gl_chat *chat = gl_chat_load(argv[1], tokenizer);
     rules.engine = &(gl_engine_info){.model = &(gl_model_info){.vocab = 1 << 20},
                                      .tokenizer = tokenizer,
+                                     .chat = chat,
                                      .max_context = 1 << 20,
                                      .kv_tokens = 1 << 20};
     for (json_t *line; (line = json_loadf(stdin, JSON_DISABLE_EOF_CHECK | JSON_ALLOW_NUL, NULL));) {
@@ -63,6 +65,7 @@ int main(int argc, char **argv) {
         json_decref(line);
     }
     gl_request_defaults_clear(&rules.defaults);
+    gl_chat_destroy(chat);
     gl_tokenizer_destroy(tokenizer);
     return 0;
 }

@@ -55,7 +55,7 @@ static json_t *answer_to(const gl_tokenizer *tokenizer, const json_t *line) {
     const json_t *ids = json_object_get(line, "ids");
     if (json_object_get(line, "describe"))
         return json_pack("{si sI}", "eos", gl_tokenizer_eos(tokenizer), "digest",
-                         (json_int_t)gl_tokenizer_digest(tokenizer));
+                         (json_int_t)gl_tokenizer_digest(tokenizer, (gl_token_guards){0}));
     return ids ? stream(tokenizer, ids, json_object_get(line, "stop"))
                : encode(tokenizer, json_object_get(line, "bytes"));
 }
