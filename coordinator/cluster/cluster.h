@@ -5,7 +5,6 @@
 #define GL_COORDINATOR_CLUSTER_CLUSTER_H
 #include "coordinator/cluster/baseline.h"
 #include "coordinator/cluster/sizing.h"
-#include "coordinator/engine/engine.h"
 #include "parallel/control/rendezvous.h"
 #include "parallel/control/step_pack.h"
 #include "parallel/control/usage.h"

@@ -24,9 +24,6 @@ enum { GL_START_TIMEOUTS = 30 };
 
 /* ---- A worker's end. */
 
-/* Connects, and sends Join with the ticket's secret. */
-gl_status gl_control_connect(const gl_ticket *ticket, uint32_t rank, gl_control **out,
-                             gl_error *err);
 /* Blocks until all is sent. */
 gl_status gl_control_send(gl_control *link, const gl_from_worker *message, gl_error *err);
 /* Sends `failure` as a Failure. Returns whether it went. */

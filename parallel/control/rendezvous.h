@@ -17,4 +17,8 @@ void gl_rendezvous_close(gl_rendezvous *place);
 /* Fails if the last caller could not be accepted for want of a file descriptor. */
 gl_status gl_rendezvous_check(const gl_rendezvous *place, gl_error *err);
 
+/* Connects, and sends Join with the ticket's secret. */
+gl_status gl_control_connect(const gl_ticket *ticket, uint32_t rank, gl_control **out,
+                             gl_error *err);
+
 #endif
