@@ -1,6 +1,7 @@
 #include "worker/context.h"
 
 #include "base/memory.h"
+#include "kernels/sampling_params.h"
 
 /* The stages must cover the layers, and the workers the table's rows. */
 static bool shares_are_sound(const gl_setup_message *setup, const gl_model_info *info) {
@@ -55,7 +56,8 @@ static bool in_vocabulary(const int32_t *ids, size_t count, uint32_t vocab) {
 
 static bool sampling_is_sound(const gl_worker_context *ctx, const gl_sampling_message *sampling) {
     uint32_t vocab = ctx->model->info.vocab;
-    return sampling->top_logprobs <= GL_MIN(vocab, GL_MAX_TOP_LOGPROBS) &&
+    return sampling->params.len == sizeof(gl_sampling_params) &&
+           sampling->top_logprobs <= GL_MIN(vocab, GL_MAX_TOP_LOGPROBS) &&
            sampling->n_seen_tokens == sampling->n_seen_generated &&
            sampling->n_seen_tokens <= GL_MIN(vocab, ctx->setup->max_context) &&
            in_vocabulary(sampling->seen_tokens, sampling->n_seen_tokens, vocab) &&

@@ -120,13 +120,8 @@ static void describe_pick(const gl_sequence *sequence, gl_sampling_message *samp
     const gl_request *request = &sequence->submitted.request;
     *sampling = (gl_sampling_message)GRAMLINE__CONTROL__SAMPLING__INIT;
     sampling->random = (uint32_t)(gl_random(request->seed, sequence->length) >> 32);
-    sampling->temperature = request->sampling.temperature;
-    sampling->top_p = request->sampling.top_p;
-    sampling->min_p = request->sampling.min_p;
-    sampling->top_k = request->sampling.top_k;
-    sampling->repetition_penalty = request->sampling.repetition_penalty;
-    sampling->presence_penalty = request->sampling.presence_penalty;
-    sampling->frequency_penalty = request->sampling.frequency_penalty;
+    sampling->params =
+        (ProtobufCBinaryData){sizeof request->sampling, (uint8_t *)&request->sampling};
     sampling->n_seen_tokens = sampling->n_seen_generated = sequence->seen_count;
     sampling->seen_tokens = sequence->seen;
     sampling->seen_generated = sequence->seen_generated;

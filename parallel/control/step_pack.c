@@ -8,7 +8,7 @@
 
 /* The numbers below are the fields' in control.proto. */
 
-enum { SPAN_FIELDS = 24 }; /* itself, its own and those of its Sampling, besides snapshots */
+enum { SPAN_FIELDS = 18 }; /* itself, its own and those of its Sampling, besides snapshots */
 
 static uint8_t *put_list(uint8_t *at, int field, const void *items, size_t count) {
     return gl_wire_bytes(at, field, items, count * sizeof(int32_t));
@@ -24,13 +24,7 @@ static uint8_t *put_pair(uint8_t *at, int field, uint32_t first, uint32_t second
 static uint8_t *put_sampling(uint8_t *at, const gl_sampling_message *sampling) {
     uint8_t *body = at = gl_wire_open(at, 7);
     at = gl_wire_fixed(at, 1, &sampling->random);
-    at = gl_wire_fixed(at, 2, &sampling->temperature);
-    at = gl_wire_fixed(at, 3, &sampling->top_p);
-    at = gl_wire_fixed(at, 4, &sampling->min_p);
-    at = gl_wire_number(at, 5, sampling->top_k);
-    at = gl_wire_fixed(at, 6, &sampling->repetition_penalty);
-    at = gl_wire_fixed(at, 7, &sampling->presence_penalty);
-    at = gl_wire_fixed(at, 8, &sampling->frequency_penalty);
+    at = gl_wire_bytes(at, 2, sampling->params.data, sampling->params.len);
     at = put_list(at, 9, sampling->seen_tokens, sampling->n_seen_tokens);
     at = put_list(at, 10, sampling->seen_generated, sampling->n_seen_generated);
     at = gl_wire_number(at, 11, sampling->top_logprobs);
@@ -70,16 +64,18 @@ static uint8_t *put_lane(uint8_t *at, const gl_lane_message *lane, bool full) {
 }
 
 static size_t most_lane_bytes(const gl_lane_message *lane) {
-    size_t fields = 1 + 3 * lane->n_state_copies, items = 0;
+    size_t fields = 1 + 3 * lane->n_state_copies, items = 0, bytes = 0;
     for (size_t i = 0; i < lane->n_spans; i++) {
         const gl_span_message *span = lane->spans[i];
         fields += SPAN_FIELDS + 3 * span->n_snapshots;
         items += span->n_tokens + span->n_history + span->n_pages + span->n_targets;
-        if (span->sampling)
+        if (span->sampling) {
+            bytes += span->sampling->params.len;
             items += span->sampling->n_seen_tokens + span->sampling->n_seen_generated +
                      span->sampling->n_biased_tokens + span->sampling->n_biases;
+        }
     }
-    return fields * GL_WIRE_FIELD_BYTES + items * sizeof(int32_t);
+    return fields * GL_WIRE_FIELD_BYTES + items * sizeof(int32_t) + bytes;
 }
 
 void gl_step_pack(gl_packed_step *packed, const gl_step_message *step) {

@@ -1,2 +1,3 @@
 gramline_unit_test(test_table_io.c gl_model_test_support)
 gramline_unit_test(test_table_disk.c gl_model_test_support)
+gramline_unit_test(test_sampling_params.c gl_worker)

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "base/memory.h"
+#include "kernels/sampling_params.h"
 
 enum { ALIGNMENT = 16 };
 
@@ -110,16 +111,18 @@ static void add_pick(filling *fill, uint32_t row, const gl_sampling_message *wan
     for (size_t i = 0; i < wanted->n_biases; i++)
         biases[i] = (gl_token_bias){wanted->biased_tokens[i], wanted->biases[i]};
     fill->list_bytes = (bias_start + wanted->n_biases) * sizeof *seen;
+    gl_sampling_params params;
+    memcpy(&params, wanted->params.data, sizeof params);
     add_sample(fill, row,
                (gl_sampling){.forced_token = -1,
                              .random = wanted->random,
-                             .temperature = wanted->temperature,
-                             .top_p = wanted->top_p,
-                             .min_p = wanted->min_p,
-                             .top_k = wanted->top_k,
-                             .repetition_penalty = wanted->repetition_penalty,
-                             .presence_penalty = wanted->presence_penalty,
-                             .frequency_penalty = wanted->frequency_penalty,
+                             .temperature = params.temperature,
+                             .top_p = params.top_p,
+                             .min_p = params.min_p,
+                             .top_k = params.top_k,
+                             .repetition_penalty = params.repetition_penalty,
+                             .presence_penalty = params.presence_penalty,
+                             .frequency_penalty = params.frequency_penalty,
                              .seen_start = (uint32_t)start,
                              .seen_count = (uint32_t)wanted->n_seen_tokens,
                              .top_logprobs = wanted->top_logprobs,

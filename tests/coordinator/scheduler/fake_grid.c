@@ -207,6 +207,7 @@ static void answer_span(const gl_span_message *span, const uint64_t *digests,
     const gl_sampling_message *sampling = span->sampling;
     if (!sampling)
         return;
+    assert_int_equal(sampling->params.len, sizeof(gl_sampling_params));
     int generated[FAKE_VOCAB];
     memset(generated, -1, sizeof generated);
     for (size_t i = 0; i < sampling->n_seen_tokens; i++) {
