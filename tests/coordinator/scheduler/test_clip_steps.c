@@ -4,6 +4,7 @@
 
 #include "base/memory.h"
 #include "coordinator/scheduler/clip.h"
+#include "coordinator/scheduler/scheduler.h"
 #include "tests/support/testing.h"
 
 enum { BINS = 8, STEP_FRAMES = 400, MOST_LANES = 2, MOST_STEPS = 8, MOST_CLIPS = 64, RUN = 7 };
