@@ -1,4 +1,4 @@
-"""The CUDA back end's own source, run on emulated GPUs. docs/emulator.md says what that shows."""
+"""The CUDA back end's own source, run on the emulated GPUs of tests/emulator/README.md."""
 
 import json
 import math

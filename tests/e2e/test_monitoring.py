@@ -20,6 +20,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from test_triton import tensors
 
 METRICS = ("--metrics", "127.0.0.1:0")
+MANUAL = ROOT / "docs/guide/operations.md"
 PROMTOOL = shutil.which(
     "promtool", path=f"{os.environ['PATH']}:{Path(sys.prefix)}/promtool/usr/bin"
 )
@@ -158,13 +159,13 @@ def test_a_workers_counts_start_at_zero(serve):
 def test_promtool_accepts_the_page_and_the_manuals_config(used, tmp_path):
     done = Process([PROMTOOL, "check", "metrics"], Page(used).text).succeed()
     assert done.stdout + done.stderr == ""
-    config = re.search("```yaml\n(scrape.*?)```", (ROOT / "docs/monitoring.md").read_text(), re.S)
+    config = re.search("```yaml\n(scrape.*?)```", MANUAL.read_text(), re.S)
     (tmp_path / "prometheus.yml").write_text(config[1])
     Process([PROMTOOL, "check", "config", tmp_path / "prometheus.yml"]).succeed()
 
 
 def test_the_manual_lists_every_metric(used):
-    manual = (ROOT / "docs/monitoring.md").read_text()
+    manual = MANUAL.read_text()
     names = re.findall(r"^# TYPE gramline_(\w+)", Page(used).text, re.M)
     assert len(names) > 30 and [name for name in names if f"`{name}`" not in manual] == []
 
