@@ -4,7 +4,7 @@
 #include "kernels/sampling_params.h"
 
 /* The stages must cover the layers, and the workers the table's rows. */
-static bool shares_are_sound(const gl_setup_message *setup, const gl_model_info *info) {
+static bool shares_are_valid(const gl_setup_message *setup, const gl_model_info *info) {
     uint64_t next_row = 0;
     uint32_t first_layer = 0, end_layer = 0;
     for (size_t rank = 0; rank < setup->n_shares; rank++) {
@@ -27,7 +27,7 @@ gl_status gl_context_plan(gl_worker_context *ctx, gl_error *err) {
     const gl_setup_message *setup = ctx->setup;
     if (setup->lanes > GL_MAX_LANES || setup->n_shares != gl_job_place(ctx->job).workers ||
         setup->n_shares != (size_t)setup->stages * setup->lanes || setup->max_batch_tokens == 0 ||
-        !shares_are_sound(setup, &ctx->model->info))
+        !shares_are_valid(setup, &ctx->model->info))
         return gl_fail(err, GL_FAILED_PRECONDITION,
                        "the layout does not match this job, or this host's copy of %s",
                        setup->model);
@@ -54,7 +54,7 @@ static bool in_vocabulary(const int32_t *ids, size_t count, uint32_t vocab) {
     return inside;
 }
 
-static bool sampling_is_sound(const gl_worker_context *ctx, const gl_sampling_message *sampling) {
+static bool sampling_is_valid(const gl_worker_context *ctx, const gl_sampling_message *sampling) {
     uint32_t vocab = ctx->model->info.vocab;
     return sampling->params.len == sizeof(gl_sampling_params) &&
            sampling->top_logprobs <= GL_MIN(vocab, GL_MAX_TOP_LOGPROBS) &&
@@ -65,7 +65,7 @@ static bool sampling_is_sound(const gl_worker_context *ctx, const gl_sampling_me
            in_vocabulary(sampling->biased_tokens, sampling->n_biases, vocab);
 }
 
-static bool span_is_sound(const gl_worker_context *ctx, const gl_span_message *span, bool own) {
+static bool span_is_valid(const gl_worker_context *ctx, const gl_span_message *span, bool own) {
     const gl_model_info *info = &ctx->model->info;
     size_t end = span->first_position + span->n_tokens;
     return span->n_tokens > 0 && end <= ctx->setup->max_context &&
@@ -77,7 +77,7 @@ static bool span_is_sound(const gl_worker_context *ctx, const gl_span_message *s
            in_vocabulary(span->tokens, span->n_tokens, info->vocab) &&
            in_vocabulary(span->history, span->n_history, info->vocab) &&
            in_vocabulary(span->targets, span->n_targets, info->vocab) &&
-           (!span->sampling || sampling_is_sound(ctx, span->sampling));
+           (!span->sampling || sampling_is_valid(ctx, span->sampling));
 }
 
 /* A lone sequence is scheduled even if its biases take it beyond what a step's sequences share. */
@@ -99,7 +99,7 @@ gl_status gl_context_check_step(const gl_worker_context *ctx, const gl_step_mess
         size_t rows = 0, seen = 0;
         for (size_t j = 0; j < lane->n_spans; j++) {
             const gl_span_message *span = lane->spans[j];
-            if (!span_is_sound(ctx, span, i == ctx->plan.lane))
+            if (!span_is_valid(ctx, span, i == ctx->plan.lane))
                 return gl_fail(err, GL_INTERNAL, "span %zu of a step's lane %zu is invalid", j, i);
             rows += span->n_tokens;
             seen += span->sampling ? span->sampling->n_seen_tokens + span->sampling->n_biases : 0;
@@ -109,7 +109,7 @@ gl_status gl_context_check_step(const gl_worker_context *ctx, const gl_step_mess
             return gl_fail(err, GL_INTERNAL, "lane %zu of a step is too large", i);
     }
     for (size_t i = 0; i < step->n_ahead; i++)
-        if (!span_is_sound(ctx, step->ahead[i], false) || step->ahead[i]->n_tokens > ctx->plan.rows)
+        if (!span_is_valid(ctx, step->ahead[i], false) || step->ahead[i]->n_tokens > ctx->plan.rows)
             return gl_fail(err, GL_INTERNAL, "span %zu that a step reads ahead is invalid", i);
     return GL_OK;
 }

@@ -1,5 +1,5 @@
-/* context.h: what Setup tells a worker, and what all its parts share. It never changes afterwards.
- */
+/* context.h: what Setup tells a worker, which all its parts share, and the check of each step
+ * against it. It never changes once the worker has loaded. */
 #ifndef GL_WORKER_CONTEXT_H
 #define GL_WORKER_CONTEXT_H
 #include "model/family.h"
@@ -7,7 +7,7 @@
 #include "parallel/transport/mpi_job.h"
 #include "worker/step_timer.h"
 
-/* Longer than any step, and than the difference between two workers' loading times. */
+/* This is longer than any step, and than the difference between two workers' loading times. */
 #define GL_PEER_TIMEOUT_SECONDS 900.0
 
 typedef struct {
@@ -23,7 +23,7 @@ typedef struct {
 
 /* Fills `plan` and `tables` from the rest, and fails if Setup is inconsistent. */
 gl_status gl_context_plan(gl_worker_context *ctx, gl_error *err);
-/* The seen tokens and the biases that one step may have. */
+/* Returns how many seen tokens and biases, together, one lane's step may have. */
 uint64_t gl_context_most_seen_tokens(const gl_worker_context *ctx);
 /* Fails unless every lane fits the buffers, and every token is in the vocabulary. */
 gl_status gl_context_check_step(const gl_worker_context *ctx, const gl_step_message *step,

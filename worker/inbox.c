@@ -11,22 +11,24 @@
 #include "base/clock.h"
 #include "base/memory.h"
 
-typedef struct letter {
-    struct letter *next;
+/* The messages form one list, which each reader walks at its own pace. The last to pass an entry
+ * frees it. */
+typedef struct inbox_entry {
+    struct inbox_entry *next;
     gl_to_worker *message;
     uint32_t holders; /* the readers that have not passed it */
-} letter;
+} inbox_entry;
 
 struct gl_inbox {
     gl_control *control;
     bool threaded;
     pthread_t thread;
-    int socket, alarm; /* `alarm` wakes the thread to end it */
+    int socket, stop_fd; /* `alarm` wakes the thread to end it */
 
     pthread_mutex_t lock;
     pthread_cond_t changed;
-    letter *newest;
-    letter *read[GL_READER_COUNT]; /* each reader's latest; at first an empty letter */
+    inbox_entry *newest;
+    inbox_entry *read[GL_READER_COUNT]; /* each reader's latest; at first an empty entry */
     bool shut;
     gl_error closed;
 };
@@ -40,7 +42,7 @@ static bool await_change(gl_inbox *inbox, double deadline) {
 }
 
 static void deliver(gl_inbox *inbox, gl_to_worker *message) {
-    letter *added = gl_alloc(1, sizeof *added);
+    inbox_entry *added = gl_alloc(1, sizeof *added);
     added->message = message;
     pthread_mutex_lock(&inbox->lock);
     added->holders = inbox->read[GL_READER_TABLE] ? 2 : 1;
@@ -60,7 +62,7 @@ static void note_close(gl_inbox *inbox, const gl_error *cause) {
 static void *read_link(void *opaque) {
     gl_inbox *inbox = opaque;
     struct pollfd waits[] = {{.fd = inbox->socket, .events = POLLIN},
-                             {.fd = inbox->alarm, .events = POLLIN}};
+                             {.fd = inbox->stop_fd, .events = POLLIN}};
     while (!waits[1].revents) {
         gl_to_worker *message = NULL;
         gl_error cause;
@@ -80,14 +82,14 @@ gl_status gl_inbox_open(gl_control *control, bool threaded, gl_inbox **out, gl_e
     gl_inbox *inbox = *out = gl_alloc(1, sizeof *inbox);
     inbox->control = control;
     inbox->socket = gl_control_socket(control);
-    inbox->newest = inbox->read[GL_READER_STAGE] = gl_alloc(1, sizeof(letter));
+    inbox->newest = inbox->read[GL_READER_STAGE] = gl_alloc(1, sizeof(inbox_entry));
     inbox->newest->holders = 1;
     pthread_mutex_init(&inbox->lock, NULL);
     pthread_cond_init(&inbox->changed, NULL);
-    inbox->alarm = threaded ? eventfd(0, EFD_CLOEXEC) : -1;
+    inbox->stop_fd = threaded ? eventfd(0, EFD_CLOEXEC) : -1;
     if (!threaded)
         return GL_OK;
-    int code = inbox->alarm < 0 ? errno : pthread_create(&inbox->thread, NULL, read_link, inbox);
+    int code = inbox->stop_fd < 0 ? errno : pthread_create(&inbox->thread, NULL, read_link, inbox);
     inbox->threaded = code == 0;
     if (code != 0)
         return gl_fail(err, GL_RESOURCE_EXHAUSTED, "cannot start a thread: %s", strerror(code));
@@ -101,9 +103,9 @@ void gl_inbox_add_table_reader(gl_inbox *inbox) {
     pthread_mutex_unlock(&inbox->lock);
 }
 
-/* Moves a reader on by one letter. */
-static void pass_letter(gl_inbox *inbox, gl_reader reader) {
-    letter *passed = inbox->read[reader];
+/* Moves a reader on by one entry. */
+static void pass_entry(gl_inbox *inbox, gl_reader reader) {
+    inbox_entry *passed = inbox->read[reader];
     inbox->read[reader] = passed->next;
     if (--passed->holders == 0) {
         gl_control_free(passed->message);
@@ -132,7 +134,7 @@ gl_status gl_inbox_next(gl_inbox *inbox, gl_reader reader, double timeout_second
     if (inbox->shut) {
         status = gl_fail(err, GL_CANCELLED, "the worker is ending");
     } else if (inbox->read[reader]->next) {
-        pass_letter(inbox, reader);
+        pass_entry(inbox, reader);
         *out = inbox->read[reader]->message;
     } else if (inbox->closed.status != GL_OK) {
         *err = inbox->closed;
@@ -161,14 +163,14 @@ void gl_inbox_close(gl_inbox *inbox) {
         return;
     gl_inbox_shut(inbox);
     if (inbox->threaded) {
-        eventfd_write(inbox->alarm, 1);
+        eventfd_write(inbox->stop_fd, 1);
         pthread_join(inbox->thread, NULL);
     }
-    if (inbox->alarm >= 0)
-        close(inbox->alarm);
+    if (inbox->stop_fd >= 0)
+        close(inbox->stop_fd);
     for (gl_reader reader = 0; reader < GL_READER_COUNT; reader++)
         while (inbox->read[reader])
-            pass_letter(inbox, reader);
+            pass_entry(inbox, reader);
     pthread_cond_destroy(&inbox->changed);
     pthread_mutex_destroy(&inbox->lock);
     free(inbox);

@@ -17,7 +17,7 @@ void gl_inbox_add_table_reader(gl_inbox *inbox);
  * NULL if none comes within a finite `timeout_seconds`. Fails when no more will come. */
 gl_status gl_inbox_next(gl_inbox *inbox, gl_reader reader, double timeout_seconds,
                         const gl_to_worker **out, gl_error *err);
-/* Readers get no more, not even what has come already. */
+/* Makes every reader's next call fail, even if messages have come already. */
 void gl_inbox_shut(gl_inbox *inbox);
 bool gl_inbox_is_shut(gl_inbox *inbox);
 /* Call once no reader is left. Accepts NULL. */

@@ -1,5 +1,5 @@
-/* own_gpu.c. Counting GPUs would not do: under srun --gpus-per-task=1 each worker sees one GPU, and
- * all call theirs number 0. So the workers compare UUIDs. */
+/* Counting GPUs would not do: under srun --gpus-per-task=1 each worker sees one GPU, and all call
+ * theirs number 0. So the workers compare UUIDs. */
 #include "worker/own_gpu.h"
 
 #include <stdlib.h>

@@ -5,9 +5,10 @@
 
 typedef struct gl_stage gl_stage;
 
-/* All workers call it together. Destroy *out even after a failure. */
+/* Opens the links to other workers, and loads the weights and table rows. All workers call it
+ * together. Destroy *out even after a failure. */
 gl_status gl_stage_load(const gl_worker_context *ctx, gl_stage **out, gl_error *err);
-/* Of the weights on the device. */
+/* Returns the size of the weights on the device. */
 uint64_t gl_stage_weight_bytes(const gl_stage *stage);
 const gl_table_shard *gl_stage_shard(const gl_stage *stage);
 gl_status gl_stage_allocate_cache(gl_stage *stage, const gl_start_message *sizes, gl_error *err);

@@ -16,7 +16,7 @@ struct gl_step_timer {
     double began;
     double waited[GL_WAIT_KINDS];  /* on a device with no marks */
     uint32_t waits[GL_WAIT_KINDS]; /* each has two marks */
-    uint32_t exchanges;            /* of a step: a graph repeats their marks without our seeing */
+    uint32_t exchanges;            /* in a step; a replayed graph repeats their marks unseen */
 
     gl_step_time *steps; /* a ring */
     uint64_t steps_run;
@@ -125,7 +125,7 @@ const gl_step_time *gl_step_timer_end(gl_step_timer *timer, const gl_step_messag
     step->began = timer->began;
     step->receive = take_waits(timer, GL_FROM_STAGE, &left);
     step->send = take_waits(timer, GL_TO_STAGE, &left);
-    if (timer->device->kind == GL_DEVICE_CUDA) { /* it awaits its last send before all else */
+    if (timer->device->kind == GL_DEVICE_CUDA) { /* a GPU awaits the previous step's send first */
         step->began += step->send;
         step->send = 0;
     }

@@ -7,7 +7,7 @@
 #include "parallel/transport/links.h"
 #include "proto/profiler.h"
 
-/* The first are the channels of gl_links. */
+/* The kinds of wait are the channels of gl_links, and then table rows. */
 enum { GL_WAIT_TABLE = GL_CHANNEL_COUNT, GL_WAIT_KINDS };
 
 typedef struct gl_step_timer gl_step_timer;
@@ -22,11 +22,12 @@ void gl_step_timer_begin(gl_step_timer *timer);
 /* What holds `stream` up between these two is a wait of that kind. */
 void gl_step_timer_wait(gl_step_timer *timer, int kind, gl_stream stream);
 void gl_step_timer_resume(gl_step_timer *timer, int kind, gl_stream stream);
-/* Once the device has finished the step, which it did at `ended`, in gl_seconds. */
+/* Records a step. Call it once the device has finished the step, which it did at `ended`, in
+ * gl_seconds. */
 const gl_step_time *gl_step_timer_end(gl_step_timer *timer, const gl_step_message *ran,
                                       uint32_t lane, double ended);
 
-/* The caller frees `steps`, whose items stay the timer's. */
+/* Lists the latest steps. The caller frees the result's `steps`, whose items stay the timer's. */
 gl_worker_times gl_step_timer_report(gl_step_timer *timer, const gl_step_times_request *request);
 
 #endif

@@ -50,7 +50,7 @@ static gl_status open_device(worker *self, gl_device_options options, gl_error *
     return gl_control_send(self->control, GL_TO_COORDINATOR(HELLO, hello, &hello), err);
 }
 
-/* A message lives only until the next is read. */
+/* A message lives only until the next is read, but Setup is needed to the end. */
 static gl_setup_message *copy_setup(const gl_setup_message *setup) {
     size_t bytes = gramline__control__setup__get_packed_size(setup);
     uint8_t *packed = gl_alloc(bytes, 1);
@@ -69,6 +69,7 @@ static gl_status open_model(const gl_setup_message *setup, gl_model **out, gl_er
     return gl_model_open(setup->model, &options, out, err);
 }
 
+/* Fails unless this host's copy of the model's files matches the coordinator's. */
 static gl_status compare_files(worker *self, const gl_setup_message *setup, gl_error *err) {
     gl_fingerprint theirs = {gl_alloc(setup->n_files, sizeof *theirs.files), setup->n_files};
     for (size_t i = 0; i < theirs.count; i++) {
@@ -167,6 +168,7 @@ static void record_usage(worker *self, const gl_step_time *step) {
     usage->totals[GL_USED_DISK_BYTES] = (double)disk.bytes;
 }
 
+/* The result is sent before the step's times are read, since the coordinator is waiting for it. */
 static gl_status run_step(worker *self, const gl_step_message *step, gl_error *err) {
     gl_step_result *result = NULL;
     gl_step_timer_begin(self->ctx.timer);
@@ -186,7 +188,8 @@ static gl_status report_times(worker *self, const gl_step_times_request *request
     return status;
 }
 
-/* Having no memory to measure with is no reason to stop serving. */
+/* Measures the device's peak rates. Having no memory to measure with is no reason to stop serving,
+ * so that gives zeros. */
 static gl_status measure(worker *self, gl_error *err) {
     gl_device_peaks measured = {0};
     gl_status status = self->ctx.device->measure(self->ctx.device, &measured, err);
@@ -198,7 +201,7 @@ static gl_status measure(worker *self, gl_error *err) {
     return gl_control_send(self->control, GL_TO_COORDINATOR(PEAKS, peaks, &peaks), err);
 }
 
-static gl_status obey(worker *self, const gl_to_worker *message, gl_error *err) {
+static gl_status handle_message(worker *self, const gl_to_worker *message, gl_error *err) {
     Gramline__Control__ToWorker__KindCase kind = message->kind_case;
     if (kind == GL_FOR_WORKER(STEP) && self->started)
         return run_step(self, message->step, err);
@@ -213,6 +216,12 @@ static gl_status obey(worker *self, const gl_to_worker *message, gl_error *err) 
     return gl_fail(err, GL_INTERNAL, "control message %d came out of turn", (int)kind);
 }
 
+/* The worker's loop. It opens the device and says Hello, so that the coordinator can plan with the
+ * free memory. Setup makes it load its share of the weights, and Start its caches; those are two
+ * messages because the caches take what all workers have left after loading. From then on it runs
+ * each Step to its end, in the order sent. That order lets the scheduler reuse a page while steps
+ * are in flight, and makes the transfers between workers match. A worker decides nothing and
+ * retries nothing: any failure ends the loop, and the coordinator replaces all the workers. */
 static gl_status serve(worker *self, const gl_worker_options *options, gl_error *err) {
     GL_TRY(gl_inbox_open(self->control, options->job != NULL, &self->inbox, err));
     GL_TRY(open_device(self, options->device, err));
@@ -221,7 +230,7 @@ static gl_status serve(worker *self, const gl_worker_options *options, gl_error 
         GL_TRY(gl_inbox_next(self->inbox, GL_READER_STAGE, INFINITY, &message, err));
         if (message->kind_case == GL_FOR_WORKER(STOP))
             return self->started ? gl_stage_finish_sending(self->stage, err) : GL_OK;
-        GL_TRY(obey(self, message, err));
+        GL_TRY(handle_message(self, message, err));
     }
 }
 

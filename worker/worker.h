@@ -1,5 +1,5 @@
-/* worker.h: one ctx of the grid. It holds a share of the model and runs the coordinator's steps,
- * as proto/control.proto describes. */
+/* worker.h: one process of the grid. It holds a share of the model and runs the coordinator's
+ * steps, as proto/control.proto describes. */
 #ifndef GL_WORKER_WORKER_H
 #define GL_WORKER_WORKER_H
 #include "kernels/device.h"

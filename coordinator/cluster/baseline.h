@@ -1,6 +1,7 @@
-/* baseline.h: what every worker must have in common with the first ones, so that neither its place
- * nor a restart changes a bit: the model's files, and the kind of processor.
- * Threads: whichever starts the workers. Any may read the name and the identity. */
+/* baseline.h: what every worker must have in common with the first ones: the model's files, and the
+ * kind of processor. Then neither where a request runs nor a restart changes a bit of its result.
+ *
+ * Threads: it belongs to whichever starts the workers. Any may read the name and the identity. */
 #ifndef GL_COORDINATOR_CLUSTER_BASELINE_H
 #define GL_COORDINATOR_CLUSTER_BASELINE_H
 #include "coordinator/cluster/identity.h"
@@ -21,8 +22,9 @@ gl_status gl_baseline_take(const char *name, const gl_model *model, const gl_tok
                            gl_baseline *out, gl_error *err);
 void gl_baseline_clear(gl_baseline *baseline);
 
-/* A sample can miss a small change. So this fails, with GL_DATA_LOSS, if a sampled file that a
- * worker has loaded is not the very file that its host had before. */
+/* Large files are fingerprinted from samples, which can miss a small change. So this fails, with
+ * GL_DATA_LOSS, if a sampled file that a worker has loaded is not the very file that its host had
+ * before. */
 gl_status gl_baseline_check_stamps(gl_baseline *baseline, const char *host,
                                    const Gramline__Control__Loaded *loaded, gl_error *err);
 

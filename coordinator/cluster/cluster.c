@@ -15,7 +15,7 @@ enum {
     CHECKS_PER_TIMEOUT = 10,
     /* In heartbeat timeouts: how long a worker may take to join after another has. */
     NEXT_JOIN_TIMEOUTS = 6,
-    CAUSE_MS = 50, /* by which a peer's complaint may outrun the news of a death */
+    CAUSE_MS = 50, /* how long a peer's error may come before the death that caused it */
 };
 
 gl_cluster *gl_cluster_create(uint32_t worker_count, gl_watch watch) {
@@ -25,7 +25,7 @@ gl_cluster *gl_cluster_create(uint32_t worker_count, gl_watch watch) {
     cluster->workers = gl_alloc(worker_count, sizeof *cluster->workers);
     cluster->usage = gl_alloc(worker_count, sizeof *cluster->usage);
     cluster->hangups = epoll_create1(EPOLL_CLOEXEC);
-    cluster->heard = gl_alloc(worker_count, sizeof *cluster->heard);
+    cluster->last_seen = gl_alloc(worker_count, sizeof *cluster->last_seen);
     cluster->progress = gl_alloc(worker_count, sizeof *cluster->progress);
     cluster->watch = watch;
     cluster->holders = 1;
@@ -52,7 +52,7 @@ void gl_cluster_release(gl_cluster *cluster) {
     close(cluster->hangups);
     gl_packed_step_free(&cluster->packed_step);
     free(cluster->links);
-    free(cluster->heard);
+    free(cluster->last_seen);
     free(cluster->progress);
     free(cluster->workers);
     free(cluster->usage);
@@ -61,8 +61,8 @@ void gl_cluster_release(gl_cluster *cluster) {
     free(cluster);
 }
 
-static gl_status enrol(gl_cluster *cluster, gl_control *link, const Gramline__Control__Join *join,
-                       gl_error *err) {
+static gl_status add_worker(gl_cluster *cluster, gl_control *link,
+                            const Gramline__Control__Join *join, gl_error *err) {
     if (join->rank >= cluster->worker_count || cluster->links[join->rank]) {
         gl_control_close(link);
         return gl_fail(err, GL_FAILED_PRECONDITION,
@@ -108,7 +108,9 @@ static gl_status blame_hangup(gl_cluster *cluster, uint32_t rank, gl_error *err)
     return blame_link(cluster, rank, err);
 }
 
-/* Returns whether a check is due. However late that is, it moves the clock by two at most. */
+/* Advances the cluster's clock if a check is due, and returns whether one was. A late check counts
+ * as two periods at most, so that a coordinator that was suspended does not time out its workers
+ * when it wakes. */
 static bool tick(gl_cluster *cluster) {
     double now = gl_seconds();
     double period = (double)cluster->timeouts.heartbeat_seconds / CHECKS_PER_TIMEOUT;
@@ -123,9 +125,9 @@ gl_status gl_cluster_check_heartbeats(gl_cluster *cluster, gl_error *err) {
     if (!tick(cluster))
         return GL_OK;
     for (uint32_t rank = 0; rank < cluster->worker_count; rank++) {
-        if (gl_control_has_stirred(cluster->links[rank]))
-            cluster->heard[rank] = cluster->clock;
-        if (cluster->clock - cluster->heard[rank] < cluster->timeouts.heartbeat_seconds)
+        if (gl_control_has_received(cluster->links[rank]))
+            cluster->last_seen[rank] = cluster->clock;
+        if (cluster->clock - cluster->last_seen[rank] < cluster->timeouts.heartbeat_seconds)
             continue;
         cluster->lost = true;
         gl_fail(err, GL_UNAVAILABLE,
@@ -176,7 +178,7 @@ static gl_status await_joins(gl_cluster *cluster, gl_rendezvous *place, gl_error
         gl_control *link = gl_rendezvous_accept(place, WATCH_MS, &message);
         if (!link)
             continue;
-        gl_status status = enrol(cluster, link, message->join, err);
+        gl_status status = add_worker(cluster, link, message->join, err);
         if (status == GL_OK)
             check_build(cluster, message->join, refusal);
         gl_control_free(message);
@@ -187,8 +189,8 @@ static gl_status await_joins(gl_cluster *cluster, gl_rendezvous *place, gl_error
     return GL_OK;
 }
 
-/* A refusal waits for the rest. Shut out, they would exit, and mpirun could then end the job before
- * the cause is logged. */
+/* A worker of another build is refused only once the rest have joined. If they were shut out they
+ * would exit, and mpirun could then end the job before the cause is logged. */
 gl_status gl_cluster_gather(gl_cluster *cluster, gl_rendezvous *place, gl_error *err) {
     gl_error refusal = {0};
     gl_status status = await_joins(cluster, place, &refusal, err);
@@ -206,6 +208,7 @@ gl_status gl_cluster_post(gl_cluster *cluster, const gl_to_worker *message, gl_e
     return GL_OK;
 }
 
+/* Only the first stage reads the features, so later ones are not sent them. */
 static gl_status post_clips(gl_cluster *cluster, gl_step_message step, gl_error *err) {
     Gramline__Control__ClipStep clips = *step.clips;
     step.clips = &clips;
@@ -232,7 +235,7 @@ gl_status gl_cluster_post_step(gl_cluster *cluster, const gl_step_message *step,
     return GL_OK;
 }
 
-static bool hear_heartbeat(gl_cluster *cluster, uint32_t rank, const gl_from_worker *message) {
+static bool take_heartbeat(gl_cluster *cluster, uint32_t rank, const gl_from_worker *message) {
     if (message->kind_case != GL_FROM_WORKER(HEARTBEAT))
         return false;
     for (size_t i = 0; i < GL_MIN(message->heartbeat->n_usage, GL_USAGE_KINDS); i++)
@@ -251,7 +254,7 @@ gl_status gl_cluster_collect(gl_cluster *cluster, uint32_t rank, int expected_ki
         if (gl_control_collect(cluster->links[rank], out, err) != GL_OK)
             return blame_link(cluster, rank, err);
         message = *out;
-    } while (message && hear_heartbeat(cluster, rank, message));
+    } while (message && take_heartbeat(cluster, rank, message));
     if (!message || (int)message->kind_case == expected_kind)
         return GL_OK;
     if (message->kind_case == GL_FROM_WORKER(FAILURE))
@@ -261,14 +264,15 @@ gl_status gl_cluster_collect(gl_cluster *cluster, uint32_t rank, int expected_ki
         gl_fail(err, GL_INTERNAL, "it sent a message out of turn");
     gl_control_free(message);
     *out = NULL;
+    /* A worker often fails only because a peer has died, and then the peer is the one to name. */
     uint32_t dead;
     if (find_first_dead(cluster, CAUSE_MS, &dead) && dead != rank)
         return blame_hangup(cluster, dead, err);
     return gl_cluster_blame(cluster, rank, err);
 }
 
-/* A worker's heart beats even while it waits for ever: for MPI to start, for a GPU's driver, or for
- * a file server. Loading may rightly take hours, so only time without progress counts. */
+/* A worker sends heartbeats even while it waits for ever: for MPI to start, for a GPU's driver, or
+ * for a file server. Loading may rightly take hours, so only time without progress counts. */
 static gl_status check_progress(gl_cluster *cluster, int kind, gl_from_worker *const *replies,
                                 gl_error *err) {
     double limit = (double)cluster->timeouts.heartbeat_seconds * GL_START_TIMEOUTS;
@@ -289,7 +293,8 @@ static gl_status check_progress(gl_cluster *cluster, int kind, gl_from_worker *c
     return gl_cluster_blame(cluster, rank, err);
 }
 
-/* Workers that have replied are heard too, since their death may be what the rest wait for. */
+/* The links of workers that have replied are still read, since the death of one may be what the
+ * rest are waiting on. */
 static gl_status await_replies(gl_cluster *cluster, int kind, gl_from_worker **replies,
                                struct pollfd *fds, gl_error *err) {
     for (cluster->progressed = cluster->clock;;) {
@@ -312,10 +317,10 @@ static gl_status await_replies(gl_cluster *cluster, int kind, gl_from_worker **r
     }
 }
 
-gl_status gl_cluster_ask(gl_cluster *cluster, const gl_to_worker *question, int expected_kind,
+gl_status gl_cluster_ask(gl_cluster *cluster, const gl_to_worker *request, int expected_kind,
                          gl_from_worker ***replies, gl_error *err) {
-    if (question)
-        GL_TRY(gl_cluster_post(cluster, question, err));
+    if (request)
+        GL_TRY(gl_cluster_post(cluster, request, err));
     *replies = gl_alloc(cluster->worker_count, sizeof **replies);
     struct pollfd *fds = gl_alloc(cluster->worker_count, sizeof *fds);
     gl_status status = await_replies(cluster, expected_kind, *replies, fds, err);
@@ -357,7 +362,8 @@ bool gl_cluster_stop(gl_cluster *cluster, double seconds) {
     if (cluster->failed ||
         gl_cluster_post(cluster, GL_TO_WORKER(STOP, stop, &nothing), &closed) != GL_OK)
         return false;
-    /* All are read, in case one must be rid of a late result before another can go on. */
+    /* Every link is read, since a worker may be blocked on sending a late result while another
+     * waits for it. */
     for (double until = gl_seconds() + seconds; gl_seconds() < until; gl_sleep(0.001)) {
         uint32_t open = 0;
         for (uint32_t rank = 0; rank < cluster->worker_count; rank++) {

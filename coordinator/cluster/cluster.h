@@ -1,6 +1,8 @@
-/* cluster.h: the coordinator's links to its workers.
- * Threads: one at a time, which is the engine's while it runs. Once it is deployed, any holder may
- * read its workers, usage, sizing and layout. */
+/* cluster.h: the coordinator's links to its workers, and the watch for one that dies or hangs. A
+ * cluster lasts as long as one set of worker processes; recovery makes a new one.
+ *
+ * Threads: one at a time, which is the engine's while it runs. Once it is deployed, any holder of a
+ * reference may read its workers, usage, sizing and layout. */
 #ifndef GL_COORDINATOR_CLUSTER_CLUSTER_H
 #define GL_COORDINATOR_CLUSTER_CLUSTER_H
 #include "coordinator/cluster/baseline.h"
@@ -12,6 +14,7 @@
 /* The expected kind of reply from a worker that should send none. */
 enum { GL_NO_REPLY = -1 };
 
+/* What a worker is and holds, as `gramline status` shows it. */
 typedef struct {
     uint32_t rank, stage, lane;
     uint32_t first_layer, end_layer, experts;
@@ -21,7 +24,8 @@ typedef struct {
     char host[72], device[96];
 } gl_worker_info;
 
-/* Called often during a long wait, which ends if it fails. */
+/* `check` is called often during a long wait, and ends the wait by failing. That is how a signal or
+ * the death of mpirun interrupts a start. */
 typedef struct {
     gl_status (*check)(void *context, gl_error *err);
     void *context;
@@ -44,11 +48,11 @@ typedef struct gl_cluster {
     uint32_t mpi_job; /* its number, once a worker has joined */
     gl_watch watch;
     gl_packed_step packed_step;
-    bool failed; /* a worker has, or is out of step; they can only be killed */
+    bool failed; /* a worker has failed or broken the protocol, so they can only be killed */
     bool lost;   /* the cause is that one died or fell silent */
 
-    double clock;  /* seconds that the coordinator has watched, so not while it was suspended */
-    double *heard; /* on that clock, by rank */
+    double clock;       /* seconds of watching, without any time that it was suspended */
+    double *last_seen;  /* on that clock, by rank */
     uint64_t *progress; /* as of each one's latest heartbeat */
     double progressed;  /* on that clock: when any of those last grew */
     double next_check;  /* in gl_seconds, for gl_cluster_check_heartbeats */
@@ -57,8 +61,8 @@ typedef struct gl_cluster {
 
     /* Its owner may set these before the workers join. */
     gl_timeouts timeouts;
-    bool replaceable;  /* see engine.h */
-    uint64_t restarts; /* that came before it */
+    bool replaceable;  /* its owner starts new workers if it fails; see engine.h */
+    uint64_t restarts; /* of the workers, before this cluster */
 
     /* Set by deploy.c. */
     gl_sizing sizing;
@@ -67,7 +71,8 @@ typedef struct gl_cluster {
 } gl_cluster;
 
 gl_cluster *gl_cluster_create(uint32_t worker_count, gl_watch watch);
-/* Its creator holds it already. The last release hangs up and frees it, and accepts NULL. */
+/* A cluster counts references, and its creator has the first. The last release closes the links and
+ * frees it. Releasing NULL does nothing. */
 gl_cluster *gl_cluster_hold(gl_cluster *cluster);
 void gl_cluster_release(gl_cluster *cluster);
 /* Closes the links, which ends any worker that is left and not frozen. */
@@ -81,15 +86,17 @@ gl_status gl_cluster_blame(gl_cluster *cluster, uint32_t rank, gl_error *err);
 gl_status gl_cluster_check_heartbeats(gl_cluster *cluster, gl_error *err);
 /* Sends a message to every worker, without waiting. */
 gl_status gl_cluster_post(gl_cluster *cluster, const gl_to_worker *message, gl_error *err);
+/* Sends each worker its view of a step, without waiting. A step of clips goes only to the workers
+ * of its lane. */
 gl_status gl_cluster_post_step(gl_cluster *cluster, const gl_step_message *step, gl_error *err);
 /* Gives a worker's next message if it has come, and otherwise NULL. It passes over heartbeats. A
  * Failure, a closed link and any kind but the expected one are errors. */
 gl_status gl_cluster_collect(gl_cluster *cluster, uint32_t rank, int expected_kind,
                              gl_from_worker **out, gl_error *err);
-/* Posts `question`, unless it is NULL, and waits for one reply from each worker. It fails if that
- * takes long while none of them makes progress. On success the caller releases them with
- * gl_cluster_free_replies. */
-gl_status gl_cluster_ask(gl_cluster *cluster, const gl_to_worker *question, int expected_kind,
+/* Sends `request` to every worker, unless it is NULL, and waits for one reply from each. It fails
+ * if that takes long while none of them makes progress. On success the caller frees the replies
+ * with gl_cluster_free_replies. */
+gl_status gl_cluster_ask(gl_cluster *cluster, const gl_to_worker *request, int expected_kind,
                          gl_from_worker ***replies, gl_error *err);
 void gl_cluster_free_replies(const gl_cluster *cluster, gl_from_worker **replies);
 
@@ -97,8 +104,8 @@ typedef struct {
     double bytes_per_second, flops;
 } gl_cluster_peaks;
 
-/* The sum of the limits that the workers measure, all at once, or zeros if one could not.
- * No step may be in flight. */
+/* Has all workers measure their bandwidth and arithmetic at once, and gives the sums, or zeros if
+ * one could not. No step may be in flight. */
 gl_status gl_cluster_measure(gl_cluster *cluster, gl_cluster_peaks *peaks, gl_error *err);
 /* Tells the workers to stop. Returns whether all of them hung up in time. */
 bool gl_cluster_stop(gl_cluster *cluster, double seconds);

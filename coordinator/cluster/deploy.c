@@ -8,8 +8,8 @@
 #include "base/memory.h"
 #include "kernels/device.h"
 
-static gl_status hear_devices(gl_cluster *cluster, gl_layout_worker *memories, bool *gpus,
-                              gl_error *err) {
+static gl_status await_devices(gl_cluster *cluster, gl_layout_worker *memories, bool *gpus,
+                               gl_error *err) {
     gl_from_worker **replies;
     GL_TRY(gl_cluster_ask(cluster, NULL, GL_FROM_WORKER(HELLO), &replies, err));
     *gpus = replies[0]->hello->device_kind == GL_DEVICE_CUDA;
@@ -39,7 +39,8 @@ static gl_status hear_devices(gl_cluster *cluster, gl_layout_worker *memories, b
     return status;
 }
 
-/* A CPU that has one of these paths has the later ones too. */
+/* Returns the best instruction set that every worker has. A CPU that has one in the list has the
+ * later ones too. */
 static const char *find_common_cpu_path(const gl_cluster *cluster) {
     static const char *const best_first[] = {"avx512", "avx2", "portable"};
     const char *common = best_first[0];
@@ -76,7 +77,7 @@ static gl_status agree_on_device(gl_cluster *cluster, bool gpus, bool determinis
 static gl_status plan(gl_cluster *cluster, const gl_model *model, const gl_deploy_options *options,
                       gl_layout_worker *memories, gl_error *err) {
     bool gpus;
-    GL_TRY(hear_devices(cluster, memories, &gpus, err));
+    GL_TRY(await_devices(cluster, memories, &gpus, err));
     GL_TRY(agree_on_device(cluster, gpus, options->deterministic, err));
     const gl_worker_info *first = &cluster->workers[0];
     if (gpus)
@@ -169,9 +170,9 @@ static gl_status load(gl_cluster *cluster, gl_from_worker ***replies, gl_error *
     return status;
 }
 
-/* A GPU's room is now known, not estimated. */
-static gl_status hear_room(gl_cluster *cluster, uint32_t rank, uint64_t spare_bytes,
-                           gl_error *err) {
+/* Once a GPU has loaded its weights, the room that it reports replaces the planner's estimate. */
+static gl_status check_room(gl_cluster *cluster, uint32_t rank, uint64_t spare_bytes,
+                            gl_error *err) {
     const gl_sizing *sizing = &cluster->sizing;
     gl_layout_share *share = &cluster->layout.shares[rank];
     share->room.bytes = (double)spare_bytes;
@@ -193,14 +194,14 @@ static void size_caches(gl_cluster *cluster) {
     cluster->state_slots = caches.state_slots;
 }
 
-static gl_status hear_loaded(gl_cluster *cluster, gl_from_worker *const *loaded, gl_error *err) {
+static gl_status check_loaded(gl_cluster *cluster, gl_from_worker *const *loaded, gl_error *err) {
     for (uint32_t rank = 0; rank < cluster->worker_count; rank++) {
         cluster->workers[rank].bytes = loaded[rank]->loaded->weight_bytes;
         if (gl_baseline_check_stamps(cluster->baseline, cluster->workers[rank].host,
                                      loaded[rank]->loaded, err) != GL_OK)
             return gl_cluster_blame(cluster, rank, err);
         if (cluster->sizing.gpus)
-            GL_TRY(hear_room(cluster, rank, loaded[rank]->loaded->spare_bytes, err));
+            GL_TRY(check_room(cluster, rank, loaded[rank]->loaded->spare_bytes, err));
     }
     size_caches(cluster);
     return GL_OK;
@@ -233,7 +234,7 @@ gl_status gl_deploy_load(gl_cluster *cluster, gl_error *err) {
     double began = gl_seconds();
     gl_from_worker **loaded;
     GL_TRY(load(cluster, &loaded, err));
-    gl_status status = hear_loaded(cluster, loaded, err);
+    gl_status status = check_loaded(cluster, loaded, err);
     gl_cluster_free_replies(cluster, loaded);
     GL_TRY(status);
     GL_TRY(start(cluster, err));

@@ -1,6 +1,7 @@
-/* identity.h: what answers a request: the weights, config, tokenizer, chat template, adapters,
- * dtype, quantisation and sampling defaults. The layout, the host and the build are no part of it.
- * Result files keep it, so an unchanged model must have the same one in every release. */
+/* identity.h: what decides a request's result: the weights, config, tokenizer, chat template,
+ * adapters, dtype, quantisation and sampling defaults. The layout, the host and the build are no
+ * part of it. Result files keep it, so an unchanged model must have the same one in every release.
+ */
 #ifndef GL_COORDINATOR_CLUSTER_IDENTITY_H
 #define GL_COORDINATOR_CLUSTER_IDENTITY_H
 #include <jansson.h>

@@ -30,7 +30,7 @@ static const device_defaults GPU_DEFAULTS = {8192, 256, MOST_KV_TOKENS};
  * tokens for each token that they make. */
 static const gl_span_shape TYPICAL_SPANS[] = {{32, 1, 512, 1}, {1, 128, 256, 0}};
 enum { TYPICAL_ROWS = 32 + 128 };
-/* For speech, by the arithmetic of a clip of ten seconds. */
+/* For speech, stages are balanced by the arithmetic of a clip of ten seconds. */
 enum { TYPICAL_FRAMES = 125 };
 /* Only the ratio of arithmetic to bandwidth matters. */
 static const gl_effort CPU_RATES = {1, 10}, GPU_RATES = {1, 300};
@@ -205,8 +205,8 @@ gl_layout_request gl_sizing_request(const gl_sizing *sizing) {
     };
 }
 
-/* One for each sequence that can run, and half as many again for snapshots. They may take half of
- * the room, or more if the KV cache has no use for it. */
+/* Wants one state slot for each sequence that can run, and half as many again for snapshots. They
+ * may take half of the room, or more if the KV cache has no use for it. */
 static uint64_t count_slots(const gl_sizing *sizing, const gl_layout *layout, double part,
                             uint64_t wanted_tokens) {
     if (sizing->least_state_slots == 0 || sizing->options.state_slots)

@@ -1,11 +1,11 @@
-/* sizing.h: a model and the user's options as numbers: the limits of a step, the size of the KV
- * cache, and the question for the planner. */
+/* sizing.h: turns a model and the user's options into numbers: the limits of a step, the size of
+ * the caches, and the planner's input. */
 #ifndef GL_COORDINATOR_CLUSTER_SIZING_H
 #define GL_COORDINATOR_CLUSTER_SIZING_H
 #include "model/cost/costs.h"
 #include "parallel/planner/layout.h"
 
-/* A number that is 0 takes its default. */
+/* The user's choices. A number that is 0 takes its default. */
 typedef struct {
     gl_dtype dtype;
     gl_table_place tables;
@@ -34,18 +34,20 @@ gl_status gl_check_options(const gl_model *model, uint32_t workers,
 gl_sizing gl_choose_sizing(const gl_model *model, bool gpus, const gl_deploy_options *options);
 /* Accepts one that is all zeros. */
 void gl_sizing_free(gl_sizing *sizing);
-/* No sequence can outgrow the context or the KV cache, and no clip the context. */
+/* Returns the most positions that a sequence can have. None can outgrow the context or the KV
+ * cache, and no clip can outgrow the context. */
 uint32_t gl_sizing_longest(const gl_sizing *sizing);
-/* It lacks only the workers, and points at `sizing`. */
+/* Returns the planner's input, to which the caller adds the workers. It points at `sizing`. */
 gl_layout_request gl_sizing_request(const gl_sizing *sizing);
 
-/* Of one lane. */
+/* The caches of one lane. */
 typedef struct {
     uint32_t kv_tokens; /* whole pages */
     uint32_t state_slots;
 } gl_cache_size;
 
-/* Shares out the room that the layout leaves. Neither is less than the least, room or not. */
+/* Divides the room that the layout leaves between the KV cache and the state slots. Each gets at
+ * least the sizing's minimum, even if there is no room for that. */
 gl_cache_size gl_sizing_caches(const gl_sizing *sizing, const gl_layout *layout);
 
 #endif

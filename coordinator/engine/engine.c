@@ -26,6 +26,8 @@ typedef struct {
     gl_cluster *replacement;
 } engine_inbox;
 
+/* Work that needs the workers to itself, such as asking for their step times. It lives on the stack
+ * of the thread that waits for it. */
 typedef struct {
     gl_control_operation_fn *run;
     void *context;
@@ -38,24 +40,27 @@ struct gl_engine {
     gl_engine_info info;
     bool prefix_cache;
     pthread_t thread;
+    /* Other threads write to this eventfd to wake the engine's thread from its poll. */
     int wake_fd;
-    _Atomic gl_engine_phase phase; /* follows from what `lock` guards */
+    _Atomic gl_engine_phase
+        phase; /* derived from what `lock` guards, so that reading it needs no lock */
     _Atomic uint64_t failures[GL_STATUS_CODES];
 
-    /* Of the engine's thread. */
-    struct pollfd *fds; /* the doorbell, then each worker's */
+    /* Only the engine's thread uses this group. */
+    struct pollfd *fds; /* wake_fd, then each worker's link */
     double spin_seconds;
     double
         last_step_end; /* on the cluster's clock: when a step last ended, or none was in flight */
     gl_follow_up *follow_ups;
 
-    /* Held while updates are delivered, so that a status never lags behind them. */
+    /* This lock guards the scheduler and the metrics. It is held while updates are delivered, so
+     * that a status never lags behind what a client has seen. */
     pthread_mutex_t scheduling;
     gl_scheduler *scheduler;
     gl_request_metrics metrics;
 
-    pthread_mutex_t lock;   /* for the rest; it may be taken after `scheduling` */
-    pthread_cond_t changed; /* the phase, `finished`, `unheard` or an operation */
+    pthread_mutex_t lock;   /* guards the rest; it may be taken after `scheduling` */
+    pthread_cond_t changed; /* of the phase, `finished`, `unreported` or an operation */
     gl_cluster *cluster;    /* only the engine's thread changes it or `broken`, under both locks */
     bool broken;            /* the cluster has failed, and its links are no longer the engine's */
     gl_engine_failure failure;
@@ -65,7 +70,7 @@ struct gl_engine {
     uint64_t last_number;
     double drain_until; /* INFINITY unless it drains */
     gl_error end;       /* once its status is set, the inbox takes no more */
-    bool failed;        /* that was no stop or drain */
+    bool failed;        /* the end was a failure, not a stop or a drain */
     bool finished;      /* every request has ended */
     void (*on_phase)(void *context);
     void *phase_context;
@@ -98,6 +103,8 @@ gl_scheduler *gl_engine_create_scheduler(const gl_cluster *cluster, const gl_tok
     return gl_scheduler_create(&config);
 }
 
+/* Works out the phase, and wakes all who wait for a change. Call it with `lock`, after changing
+ * `broken`, `drain_until` or `end`. */
 static void publish_phase(gl_engine *engine) {
     engine->phase = engine->end.status != GL_OK     ? GL_ENGINE_ENDED
                     : isfinite(engine->drain_until) ? GL_ENGINE_DRAINING
@@ -109,6 +116,7 @@ static void publish_phase(gl_engine *engine) {
         engine->on_phase(engine->phase_context);
 }
 
+/* Tells the engine's thread to end. The first cause is the one that is kept. */
 static void end_engine(gl_engine *engine, const char *cause, bool failed) {
     pthread_mutex_lock(&engine->lock);
     if (engine->end.status == GL_OK) {
@@ -131,7 +139,8 @@ bool gl_engine_follow_up(gl_engine *engine, gl_follow_up *follow_up) {
     return true;
 }
 
-/* Ends a turn of delivering updates. */
+/* Releases the scheduler, then runs the follow-ups that updates asked for. They run outside the
+ * lock so that they do not hold up a thread that wants the status. */
 static void stop_scheduling(gl_engine *engine) {
     pthread_mutex_unlock(&engine->scheduling);
     for (gl_follow_up *due; (due = engine->follow_ups);) {
@@ -140,6 +149,7 @@ static void stop_scheduling(gl_engine *engine) {
     }
 }
 
+/* Takes over a reference to the cluster. Call it with both locks, or before the thread starts. */
 static void adopt_cluster(gl_engine *engine, gl_cluster *cluster) {
     gl_cluster_release(engine->cluster);
     engine->cluster = cluster;
@@ -147,7 +157,7 @@ static void adopt_cluster(gl_engine *engine, gl_cluster *cluster) {
     engine->info.kv_tokens = GL_MIN(cluster->pages * GL_PAGE_TOKENS, engine->info.max_context);
     free(engine->fds);
     engine->fds = gl_alloc(1 + cluster->worker_count, sizeof *engine->fds);
-    /* Spinning is for a core that nobody else wants. */
+    /* Spinning pays only if there is a core that nobody else wants. */
     engine->spin_seconds = cluster->sizing.gpus && gl_host_cores() >= 8 ? GPU_SPIN_SECONDS : 0;
     engine->last_step_end = cluster->clock;
 }
@@ -162,7 +172,8 @@ static void resume(gl_engine *engine, gl_cluster *cluster) {
     gl_scheduler_regrid(engine->scheduler, &config);
 }
 
-/* Returns whether the engine goes on. */
+/* Gives the scheduler what other threads have asked for. Returns false once the engine is to end.
+ */
 static bool read_inbox(gl_engine *engine, double *drain_until) {
     pthread_mutex_lock(&engine->lock);
     engine_inbox taken = engine->inbox;
@@ -182,6 +193,7 @@ static bool read_inbox(gl_engine *engine, double *drain_until) {
     return open;
 }
 
+/* Reads all that one worker has sent. Only the last stage sends results. */
 static gl_status read_results(gl_engine *engine, uint32_t rank, gl_error *err) {
     gl_cluster *cluster = engine->cluster;
     const gl_worker_info *worker = &cluster->workers[rank];
@@ -199,7 +211,9 @@ static gl_status read_results(gl_engine *engine, uint32_t rank, gl_error *err) {
     }
 }
 
-/* A worker whose heart beats may still wait for ever, on a device or a peer. */
+/* Reads the links that are ready, and fails if a worker is silent or no step has ended for too
+ * long. Heartbeats alone would not do: a worker sends them even while it waits for ever on a device
+ * or a peer. */
 static gl_status check_workers(gl_engine *engine, gl_error *err) {
     gl_cluster *cluster = engine->cluster;
     uint32_t awaited = gl_scheduler_steps_in_flight(engine->scheduler);
@@ -223,7 +237,8 @@ static control_operation *waiting_operation(gl_engine *engine) {
     return waiting;
 }
 
-/* Call it with `lock`. `failure` is NULL if all went well. */
+/* Wakes the thread that waits for the operation, if any. Call it with `lock`. `failure` is NULL if
+ * all went well. */
 static void finish_operation(gl_engine *engine, const gl_error *failure) {
     control_operation *operation = engine->operation;
     if (!operation)
@@ -247,6 +262,8 @@ static gl_status run_operation(gl_engine *engine, control_operation *due, gl_err
     return GL_OK;
 }
 
+/* Takes results, then sends as many steps as the pipeline has room for. A waiting control operation
+ * holds back new steps until the pipeline is empty. */
 static gl_status advance(gl_engine *engine, gl_error *err) {
     GL_TRY(check_workers(engine, err));
     control_operation *waiting = waiting_operation(engine);
@@ -259,6 +276,7 @@ static gl_status advance(gl_engine *engine, gl_error *err) {
     return GL_OK;
 }
 
+/* Puts every request back in the queue, and tells the cluster's owner, who starts new workers. */
 static void lose_workers(gl_engine *engine, const gl_error *cause) {
     gl_log("%s", cause->message);
     engine->cluster->failed = true;
@@ -288,6 +306,8 @@ static void end_if_drained(gl_engine *engine, double drain_until) {
     end_engine(engine, "Gramline is shutting down", false);
 }
 
+/* Sleeps until another thread or a worker has something, or `deadline` comes. While `busy`, a
+ * result is due soon, so it may spin first. */
 static void await_events(gl_engine *engine, double deadline, bool busy) {
     uint32_t workers = engine->broken ? 0 : engine->cluster->worker_count;
     engine->fds[0] = (struct pollfd){.fd = engine->wake_fd, .events = POLLIN};
@@ -303,6 +323,23 @@ static void await_events(gl_engine *engine, double deadline, bool busy) {
         eventfd_read(engine->wake_fd, &wakes);
 }
 
+/* The engine's loop. Each iteration does five things, in this order.
+ *
+ * 1. It reads the inbox, so that new requests can be in the very next step and cancelled ones are
+ * not.
+ *
+ * 2. It ends the requests whose deadline has passed.
+ *
+ * 3. It reads the workers' results. The scheduler turns them into updates, whose callbacks run
+ * here, and they free room in the pipeline.
+ *
+ * 4. It plans steps and sends them. Sending never blocks, so one slow worker cannot keep the loop
+ * from noticing another's death.
+ *
+ * 5. It runs the follow-ups, which wake the calls' threads, and then sleeps. They come after the
+ * steps so that the workers compute while the clients are written to.
+ *
+ * While the workers are being replaced it skips 3 and 4, and requests wait. */
 static void *run_engine(void *context) {
     gl_engine *engine = engine_of_thread = context;
     pthread_mutex_lock(&engine->scheduling);
@@ -398,7 +435,7 @@ void gl_engine_on_phase(gl_engine *engine, void (*on_phase)(void *context), void
     pthread_mutex_unlock(&engine->lock);
 }
 
-/* Why no request is taken, or NULL if they are. */
+/* Returns why no request is taken, or NULL if they are. */
 static const gl_error *refusal(const gl_engine *engine) {
     static const gl_error draining = {GL_UNAVAILABLE, "Gramline is shutting down"};
     gl_engine_phase phase = engine->phase;

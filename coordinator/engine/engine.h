@@ -1,4 +1,7 @@
-/* engine.h: runs checked requests on the workers. The gRPC service and `run` are its callers.
+/* engine.h: runs checked requests on the workers. A call (api/call.h) submits requests here and
+ * gets their updates back; the engine's thread, in engine.c, carries steps and results between the
+ * scheduler and the workers.
+ *
  * Threads: the engine has one of its own, and any thread may call in. */
 #ifndef GL_COORDINATOR_ENGINE_ENGINE_H
 #define GL_COORDINATOR_ENGINE_ENGINE_H
@@ -13,7 +16,7 @@ typedef struct gl_engine gl_engine;
 struct gl_cluster;
 struct gl_metric_values;
 
-/* Of these only `kv_tokens` changes, when new workers take over. */
+/* What requests are checked against. Only `kv_tokens` changes, when new workers take over. */
 typedef struct {
     const gl_model_info *model;
     const gl_tokenizer *tokenizer; /* may be NULL */
@@ -32,26 +35,29 @@ typedef enum {
     GL_ENGINE_ENDED,
 } gl_engine_phase;
 
-/* The scheduler that an engine on this cluster would have. */
+/* Creates the scheduler that an engine on this cluster would have, for the simulator. */
 struct gl_scheduler *gl_engine_create_scheduler(const struct gl_cluster *cluster,
                                                 const gl_tokenizer *tokenizer, bool prefix_cache);
-/* Holds a cluster that is ready for steps. The tokenizer must outlive the engine. */
+/* Starts the engine's thread on a cluster that is ready for steps, and takes a reference to the
+ * cluster. The tokenizer must outlive the engine. */
 gl_engine *gl_engine_start(struct gl_cluster *cluster, const gl_tokenizer *tokenizer,
                            const gl_chat *chat, bool prefix_cache);
 const gl_engine_info *gl_engine_describe(const gl_engine *engine);
-/* The latest cluster, to read its workers, sizing and layout. Follow with gl_cluster_release. */
+/* Takes a reference to the latest cluster, for reading its workers, sizing and layout. Follow it
+ * with gl_cluster_release. */
 struct gl_cluster *gl_engine_hold_cluster(gl_engine *engine);
 gl_engine_status gl_engine_get_status(gl_engine *engine);
 void gl_engine_read_metrics(gl_engine *engine, struct gl_metric_values *readings);
-/* For the meter. Only a caller knows which errors reach a client, and many never reach the engine.
- */
+/* Adds failed requests to the metrics. The caller counts them because only it knows which errors
+ * reach a client, and many never reach the engine. */
 void gl_engine_count_failures(gl_engine *engine, gl_status status, uint64_t requests);
-/* It takes no lock. */
+/* This takes no lock, so `on_phase` may call it. */
 gl_engine_phase gl_engine_get_phase(const gl_engine *engine);
 /* `on_phase` runs after each change of phase, on any thread and under the engine's lock. NULL
  * withdraws it. */
 void gl_engine_on_phase(gl_engine *engine, void (*on_phase)(void *context), void *context);
-/* GL_OK while it takes requests, even if they must wait; then GL_UNAVAILABLE, with the cause. */
+/* Returns GL_OK while the engine takes requests, even if they must wait, and after that
+ * GL_UNAVAILABLE with the cause. */
 gl_status gl_engine_health(gl_engine *engine, gl_error *err);
 
 /* Takes the request's arrays and zeroes it. `on_update` gets its results in order, and exactly one
@@ -67,8 +73,9 @@ typedef struct gl_follow_up {
     struct gl_follow_up *next; /* the engine's */
 } gl_follow_up;
 
-/* For `on_update`: has `follow_up` run once, after this turn's other updates and the steps that
- * they allow have gone out. Returns false, and does nothing, on any thread but the engine's. */
+/* Lets `on_update` put off slow work, such as waking a thread. `follow_up` runs once, after
+ * this iteration's other updates and the steps that they allow have gone out. On any thread but the
+ * engine's, this does nothing and returns false. */
 bool gl_engine_follow_up(gl_engine *engine, gl_follow_up *follow_up);
 /* Returns at once. Unless it has ended already, the request soon ends with GL_CANCELLED. */
 void gl_engine_cancel(gl_engine *engine, uint64_t number);
@@ -85,13 +92,14 @@ gl_status gl_engine_run_operation(gl_engine *engine, gl_control_operation_fn *ru
 
 typedef struct {
     gl_error cause;
-    bool request_blamed;        /* one has been failed for killing workers */
+    bool request_blamed;        /* a request has been failed for killing workers */
     uint64_t completion_tokens; /* so far */
 } gl_engine_failure;
 
 /* Blocks until the engine has let go of its cluster's links. Returns false once it has ended. */
 bool gl_engine_await_failure(gl_engine *engine, gl_engine_failure *failure);
-/* Holds a new cluster that is ready for steps, and recomputes the open requests on it. */
+/* Takes a reference to a new cluster that is ready for steps, and recomputes the open requests on
+ * it. */
 void gl_engine_resume(gl_engine *engine, struct gl_cluster *cluster);
 void gl_engine_give_up(gl_engine *engine, const gl_error *cause);
 
@@ -103,9 +111,9 @@ void gl_engine_drain(gl_engine *engine, double seconds);
 void gl_engine_wait(gl_engine *engine);
 /* Ends every open request with GL_UNAVAILABLE before it returns. Later ones end the same way. */
 void gl_engine_stop(gl_engine *engine);
-/* Whether it has ended for want of workers. */
+/* Returns whether the engine has ended because it lost its workers. */
 bool gl_engine_has_failed(const gl_engine *engine);
-/* Stops it first. Accepts NULL. */
+/* Stops the engine, then frees it. Accepts NULL. */
 void gl_engine_destroy(gl_engine *engine);
 
 #endif

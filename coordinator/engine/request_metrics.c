@@ -54,7 +54,7 @@ static void note_token(watched_request *request, const gl_update *update) {
 
 static void note_success(watched_request *request, const gl_update *update) {
     gl_request_metrics *metrics = request->metrics;
-    if (request->generated == 0) { /* it scored a prompt, or heard a clip */
+    if (request->generated == 0) { /* it scored a prompt, or transcribed a clip */
         count_prompt(metrics, update);
         metrics->readings.generated_tokens += update->completion_tokens;
         request->first_token = metrics->now;

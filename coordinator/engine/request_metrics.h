@@ -1,11 +1,12 @@
-/* request_metrics.h: counts and times requests, from the updates that they get.
- * Threads: as the scheduler's. */
+/* request_metrics.h: counts and times requests, from the updates that they get. Threads: the engine
+ * guards it with the same lock as the scheduler. */
 #ifndef GL_COORDINATOR_ENGINE_REQUEST_METRICS_H
 #define GL_COORDINATOR_ENGINE_REQUEST_METRICS_H
 #include "coordinator/scheduler/sequence.h"
 
 typedef enum {
-    /* In seconds. The first two are seen as tokens come, and all others when a request succeeds. */
+    /* These are in seconds. The first two are observed as tokens come, and all others when a
+       request succeeds. */
     GL_TO_FIRST_TOKEN,
     GL_BETWEEN_TOKENS,
     GL_PER_OUTPUT_TOKEN,
@@ -14,7 +15,7 @@ typedef enum {
     GL_IN_PREFILL,
     GL_IN_DECODE,
     GL_IN_INFERENCE,
-    /* In tokens. */
+    /* These are in tokens. */
     GL_PROMPT_LENGTH,
     GL_OUTPUT_LENGTH,
     GL_MEASURE_COUNT
@@ -22,11 +23,11 @@ typedef enum {
 
 enum { GL_MOST_BUCKETS = 26, GL_STATUS_CODES = 17 };
 
-/* The upper bound of each bucket. The last is INFINITY. */
+/* Returns the upper bound of each bucket. The last is INFINITY. */
 const double *gl_bucket_bounds(gl_measure measure);
 
 typedef struct {
-    uint64_t counts[GL_MOST_BUCKETS]; /* each value is in one */
+    uint64_t counts[GL_MOST_BUCKETS]; /* not cumulative */
     double sum;
 } gl_histogram;
 
@@ -38,15 +39,15 @@ typedef struct gl_metric_values {
     uint64_t failures[GL_STATUS_CODES];  /* see gl_engine_count_failures */
 } gl_metric_values;
 
-/* It starts zeroed. */
+/* Zero it to start. */
 typedef struct {
-    /* The engine sets this once a turn, which spares each token a reading of the clock. */
+    /* The engine sets this once an iteration, which spares each token a reading of the clock. */
     double now;
     gl_metric_values readings;
 } gl_request_metrics;
 
-/* Has the updates of a request that arrives now pass through the meter, up to the one that ends it.
- * Any thread may call it. */
+/* Wraps the callback of a request that arrives now, so that each of its updates is measured on the
+ * way. Any thread may call it. */
 void gl_request_metrics_watch(gl_request_metrics *metrics, gl_submission *submission);
 
 #endif

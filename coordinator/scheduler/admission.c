@@ -9,7 +9,7 @@ enum { SEQUENCE_WEIGHT = 64 };
 /* A sequence is a suspect once it has been in this many failures at one place. */
 enum { SUSPECT_FAILURES = 2 };
 
-/* The sequence that is to give way, in a lane that has any. While bulk calls have most of the lane
+/* Returns the sequence to preempt, in a lane that has any. While bulk calls have most of the lane
  * it is their youngest, and *surplus is how many they could give up. Otherwise it is the youngest
  * of all, and *surplus is 0. */
 static gl_sequence *choose_victim(const gl_lane *lane, uint32_t *surplus) {
@@ -27,7 +27,7 @@ static gl_sequence *choose_victim(const gl_lane *lane, uint32_t *surplus) {
     return youngest[*surplus > 0];
 }
 
-static void give_place(gl_scheduler *scheduler, gl_lane *lane, gl_sequence *sequence) {
+static void admit_to_lane(gl_scheduler *scheduler, gl_lane *lane, gl_sequence *sequence) {
     gl_waiting_remove(&scheduler->waiting, sequence);
     gl_lane_admit(lane, sequence);
     if (sequence->admitted == 0)
@@ -39,7 +39,8 @@ static void preempt(gl_scheduler *scheduler, gl_sequence *sequence) {
     scheduler->status.preemptions++;
 }
 
-/* Any request fits a lane alone and the oldest is never preempted, so every request ends. */
+/* Gives each running sequence the page for its newest token, and preempts while there is none. Any
+ * request fits a lane alone and the oldest is never preempted, so every request ends. */
 static void grow_running(gl_scheduler *scheduler, gl_lane *lane) {
     gl_sequence *sequence = TAILQ_FIRST(&lane->running);
     while (sequence) {
@@ -62,7 +63,7 @@ static void measure_backlog(const gl_scheduler *scheduler, gl_lane_state *state)
     gl_sequence *sequence;
     state->backlog_tokens = 0;
     state->backlog_cost = 0;
-    TAILQ_FOREACH(sequence, &state->lane.prompting, turn)
+    TAILQ_FOREACH(sequence, &state->lane.prefilling, run_link)
     add_backlog(scheduler, state, sequence);
 }
 
@@ -72,8 +73,9 @@ static bool has_room(const gl_scheduler_config *config, const gl_lane *lane,
            gl_lane_has_room(lane, sequence, reused);
 }
 
-/* The lane where a sequence would have the least work ahead of it, counting its own; or NULL, and
- * then *backlogged is whether some lane will take it once it has got through its prompts. */
+/* Returns the lane where a sequence would have the least work ahead of it, counting its own. If
+ * none can take it now, it returns NULL, and *backlogged says whether one will once it has got
+ * through its prompts. */
 static gl_lane_state *choose_lane(gl_scheduler *scheduler, const gl_sequence *sequence,
                                   bool *backlogged) {
     const gl_scheduler_config *config = &scheduler->config;
@@ -97,8 +99,8 @@ static gl_lane_state *choose_lane(gl_scheduler *scheduler, const gl_sequence *se
     return best;
 }
 
-/* Returns whether the rest wait only because enough prompts are admitted already. One that was
- * preempted first hears what its last spans asked. */
+/* Admits from the head of the queue. A preempted sequence waits there until the results of its last
+ * spans are in. Returns whether the rest wait only because enough prompts are admitted already. */
 static bool admit_in_turn(gl_scheduler *scheduler) {
     gl_sequence *sequence;
     while ((sequence = TAILQ_FIRST(&scheduler->waiting.queue)) && sequence->spans_in_flight == 0) {
@@ -107,13 +109,14 @@ static bool admit_in_turn(gl_scheduler *scheduler) {
         if (!state)
             return backlogged;
         scheduler->waiting.round = GL_MAX(scheduler->waiting.round, sequence->round);
-        give_place(scheduler, &state->lane, sequence);
+        admit_to_lane(scheduler, &state->lane, sequence);
         add_backlog(scheduler, state, sequence);
     }
     return false;
 }
 
-/* Where bulk calls have the most to give up, or NULL if they have nothing anywhere. */
+/* Returns the lane where bulk calls have the most to give up, or NULL if they have nothing
+ * anywhere. */
 static gl_lane_state *choose_bulk_lane(gl_scheduler *scheduler) {
     gl_lane_state *best = NULL;
     for (uint32_t i = 0, most = 0, surplus; i < scheduler->config.lanes; i++) {
@@ -126,8 +129,8 @@ static gl_lane_state *choose_bulk_lane(gl_scheduler *scheduler) {
     return best;
 }
 
-/* It tries only once: a prompt that still did not fit would otherwise cost as much in every step.
- */
+/* Preempts bulk calls' sequences to make room for a small call's. Each tries only once, or a prompt
+ * that still did not fit would cause as many preemptions in every step. */
 static void displace(gl_scheduler *scheduler, gl_lane_state *state, gl_sequence *sequence) {
     gl_lane *lane = &state->lane;
     uint32_t reused, surplus;
@@ -136,12 +139,12 @@ static void displace(gl_scheduler *scheduler, gl_lane_state *state, gl_sequence 
          surplus > 0 && !has_room(&scheduler->config, lane, sequence, &reused); surplus--)
         preempt(scheduler, choose_victim(lane, &(uint32_t){0}));
     if (has_room(&scheduler->config, lane, sequence, &reused))
-        give_place(scheduler, lane, sequence);
+        admit_to_lane(scheduler, lane, sequence);
     measure_backlog(scheduler, state);
 }
 
-/* A small call's turn is near, but a batch of long requests may make no room for minutes.
- * Returns whether it changed anything. */
+/* Lets small calls displace bulk ones. Their turn is near anyway, but a batch of long requests may
+ * make no room for minutes. Returns whether it changed anything. */
 static bool admit_small_calls(gl_scheduler *scheduler) {
     uint32_t before = scheduler->waiting.displacers;
     for (gl_sequence *next = TAILQ_FIRST(&scheduler->waiting.queue);
@@ -169,27 +172,28 @@ bool gl_fits_a_lane(const gl_scheduler *scheduler, const gl_sequence *sequence) 
            scheduler->config.pages;
 }
 
-/* The one with the fewest strikes, so that a run of unrelated failures does not fall on one. */
+/* Returns the suspect with the fewest failures, so that a run of unrelated failures does not all
+ * fall on one. */
 static gl_sequence *next_suspect(const gl_scheduler *scheduler) {
     gl_sequence *next = NULL;
     for (gl_sequence *each = TAILQ_FIRST(&scheduler->waiting.queue); each;
          each = TAILQ_NEXT(each, queue))
-        if (each->strikes >= SUSPECT_FAILURES && (!next || each->strikes < next->strikes))
+        if (each->failures >= SUSPECT_FAILURES && (!next || each->failures < next->failures))
             next = each;
     return next;
 }
 
 bool gl_isolate_suspects(gl_scheduler *scheduler) {
     gl_lane *lane = &scheduler->lanes[0].lane;
-    gl_sequence *on_trial = TAILQ_FIRST(&lane->running);
-    if (on_trial && on_trial->strikes >= SUSPECT_FAILURES)
+    gl_sequence *isolated = TAILQ_FIRST(&lane->running);
+    if (isolated && isolated->failures >= SUSPECT_FAILURES)
         return true;
     gl_sequence *next = next_suspect(scheduler);
     scheduler->has_suspects = next != NULL;
     if (!next)
         return false;
-    if (on_trial)
-        gl_waiting_requeue(&scheduler->waiting, on_trial);
+    if (isolated)
+        gl_waiting_requeue(&scheduler->waiting, isolated);
     if (gl_count_steps_in_flight(scheduler) == 0) {
         gl_waiting_remove(&scheduler->waiting, next);
         gl_lane_admit(lane, next);
@@ -198,7 +202,7 @@ bool gl_isolate_suspects(gl_scheduler *scheduler) {
 }
 
 bool gl_admit_sequences(gl_scheduler *scheduler) {
-    bool on_trial = scheduler->has_suspects && gl_isolate_suspects(scheduler);
+    bool isolated = scheduler->has_suspects && gl_isolate_suspects(scheduler);
     for (uint32_t i = 0; i < scheduler->config.lanes; i++) {
         gl_lane_state *state = &scheduler->lanes[i];
         if (state->short_of_pages)
@@ -206,7 +210,7 @@ bool gl_admit_sequences(gl_scheduler *scheduler) {
         state->short_of_pages = false;
         measure_backlog(scheduler, state);
     }
-    if (on_trial)
+    if (isolated)
         return false;
     bool backlogged = admit_in_turn(scheduler);
     return admit_small_calls(scheduler) ? admit_in_turn(scheduler) : backlogged;

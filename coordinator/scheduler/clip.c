@@ -19,7 +19,7 @@ gl_sequence *gl_clip_create(const gl_submission *submitted) {
     return clip;
 }
 
-bool gl_clip_is_cut(const gl_sequence *clip, const gl_scheduler_config *config) {
+bool gl_clip_needs_pieces(const gl_sequence *clip, const gl_scheduler_config *config) {
     return clip->length > config->max_batch_tokens &&
            gl_allows_pieces(clip->submitted.request.clip.mask);
 }
@@ -27,7 +27,7 @@ bool gl_clip_is_cut(const gl_sequence *clip, const gl_scheduler_config *config) 
 gl_status gl_clip_check_room(const gl_sequence *clip, const gl_scheduler_config *config,
                              gl_error *err) {
     uint32_t room = GL_MAX(config->pages * GL_PAGE_TOKENS, config->max_batch_tokens);
-    if (clip->length <= room || gl_clip_is_cut(clip, config))
+    if (clip->length <= room || gl_clip_needs_pieces(clip, config))
         return GL_OK;
     return gl_fail(err, GL_FAILED_PRECONDITION,
                    "this attention needs all %u frames of the clip at once, but a lane has room "
@@ -36,63 +36,64 @@ gl_status gl_clip_check_room(const gl_sequence *clip, const gl_scheduler_config 
 }
 
 gl_clip_part gl_clip_next_part(gl_sequence *clip, const gl_scheduler_config *config,
-                               gl_span_request *question) {
+                               gl_span_request *span_request) {
     const gl_clip_request *request = &clip->submitted.request.clip;
     const gl_model_info *model = config->speech_model;
     gl_clip_part part = {request->mel_frames, request->mask, .piece_start = clip->scheduled};
-    if (gl_clip_is_cut(clip, config))
+    if (gl_clip_needs_pieces(clip, config))
         part.piece_frames = config->max_batch_tokens;
     clip->scheduled += part.piece_frames ? part.piece_frames : clip->length;
     clip->spans_in_flight++;
     gl_frame_range last = gl_frames_after(&model->speech, part, model->layers);
-    *question = (gl_span_request){.sequence = clip,
-                                  .first = part.piece_start,
-                                  .end = clip->scheduled,
-                                  .completes = last.first + last.count == clip->length};
+    *span_request = (gl_span_request){.sequence = clip,
+                                      .first = part.piece_start,
+                                      .end = clip->scheduled,
+                                      .completes = last.first + last.count == clip->length};
     return part;
 }
 
-/* With CTC, the same token in the next frame is the same run, though in another piece. */
+/* With CTC, the same token in the next frame continues one emission, even if that frame is in
+ * another piece. */
 static void append(gl_sequence *clip, const gl_speech_info *speech, gl_emission next) {
-    gl_emission *last = clip->heard_count ? &clip->heard[clip->heard_count - 1] : NULL;
+    gl_emission *last = clip->emission_count ? &clip->emissions[clip->emission_count - 1] : NULL;
     if (last && !speech->predicts_durations && last->token == next.token &&
         last->frame + last->duration == next.frame) {
         last->duration += next.duration;
         return;
     }
-    clip->heard = gl_make_room(clip->heard, clip->heard_count, sizeof *clip->heard);
-    clip->heard[clip->heard_count++] = next;
+    clip->emissions = gl_make_room(clip->emissions, clip->emission_count, sizeof *clip->emissions);
+    clip->emissions[clip->emission_count++] = next;
 }
 
-void gl_clip_take_results(const gl_span_request *question, const gl_speech_info *speech,
-                          const gl_emission *heard, size_t count) {
-    gl_sequence *clip = question->sequence;
-    if (question->first == 0) { /* it may have begun before, on workers that then failed */
-        free(clip->heard);
-        clip->heard = NULL;
-        clip->heard_count = 0;
+void gl_clip_take_results(const gl_span_request *span_request, const gl_speech_info *speech,
+                          const gl_emission *emissions, size_t count) {
+    gl_sequence *clip = span_request->sequence;
+    if (span_request->first == 0) { /* it may have begun before, on workers that then failed */
+        free(clip->emissions);
+        clip->emissions = NULL;
+        clip->emission_count = 0;
     }
     for (size_t i = 0; i < count; i++) {
-        if (isnan(heard[i].logprob)) {
+        if (isnan(emissions[i].logprob)) {
             gl_sequence_end(clip, GL_FINISH_ERROR, &gl_nan_error);
             return;
         }
-        append(clip, speech, heard[i]);
+        append(clip, speech, emissions[i]);
     }
-    if (question->completes)
+    if (span_request->completes)
         gl_clip_finish(clip);
 }
 
 void gl_clip_finish(gl_sequence *clip) {
-    uint32_t count = clip->heard_count;
+    uint32_t count = clip->emission_count;
     int32_t *tokens = gl_alloc(count, sizeof *tokens);
     float *logprobs = gl_alloc(count, sizeof *logprobs);
     uint32_t *frames = gl_alloc(2 * (size_t)count, sizeof *frames), *durations = frames + count;
     for (uint32_t i = 0; i < count; i++) {
-        tokens[i] = clip->heard[i].token;
-        logprobs[i] = clip->heard[i].logprob;
-        frames[i] = clip->heard[i].frame;
-        durations[i] = clip->heard[i].duration;
+        tokens[i] = clip->emissions[i].token;
+        logprobs[i] = clip->emissions[i].logprob;
+        frames[i] = clip->emissions[i].frame;
+        durations[i] = clip->emissions[i].duration;
     }
     gl_transcript transcript = {.count = count,
                                 .tokens = tokens,

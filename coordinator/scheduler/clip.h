@@ -6,21 +6,22 @@
 #include "coordinator/scheduler/sequence.h"
 #include "model/clip.h"
 
-/* Takes the request's arrays, and settles its mask. */
+/* Takes over the request's arrays, and chooses a mask if it has none. */
 gl_sequence *gl_clip_create(const gl_submission *submitted);
-/* Whether it passes through the pipeline in pieces. */
-bool gl_clip_is_cut(const gl_sequence *clip, const gl_scheduler_config *config);
+/* Returns whether the clip passes through the pipeline in pieces: it is longer than a step, and its
+ * mask allows that. */
+bool gl_clip_needs_pieces(const gl_sequence *clip, const gl_scheduler_config *config);
 /* Fails if a lane has no room for it. */
 gl_status gl_clip_check_room(const gl_sequence *clip, const gl_scheduler_config *config,
                              gl_error *err);
 
 /* Schedules the clip, or its next piece. */
 gl_clip_part gl_clip_next_part(gl_sequence *clip, const gl_scheduler_config *config,
-                               gl_span_request *question);
-/* Takes what was heard in one part, which may end the clip. */
-void gl_clip_take_results(const gl_span_request *question, const gl_speech_info *speech,
-                          const gl_emission *heard, size_t count);
-/* Ends it with all that was heard. */
+                               gl_span_request *span_request);
+/* Takes the emissions of one part, which may end the clip. */
+void gl_clip_take_results(const gl_span_request *span_request, const gl_speech_info *speech,
+                          const gl_emission *emissions, size_t count);
+/* Ends the clip, and sends its transcript. */
 void gl_clip_finish(gl_sequence *clip);
 
 #endif

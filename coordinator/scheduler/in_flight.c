@@ -13,14 +13,14 @@ void gl_in_flight_init(gl_in_flight *steps, uint32_t depth, uint32_t max_sequenc
                             .sequences = gl_alloc(max_sequences, sizeof(gl_sequence *))};
     steps->message.spans = gl_alloc(max_sequences, sizeof(gl_span_message *));
     for (uint32_t i = 0; i < depth; i++)
-        steps->ring[i].questions = gl_alloc(max_sequences, sizeof(gl_span_request));
+        steps->ring[i].span_requests = gl_alloc(max_sequences, sizeof(gl_span_request));
 }
 
 void gl_in_flight_free(gl_in_flight *steps) {
     for (uint32_t i = 0; i < steps->depth; i++)
         gl_in_flight_drop_oldest(steps);
     for (uint32_t i = 0; i < steps->depth; i++)
-        free(steps->ring[i].questions);
+        free(steps->ring[i].span_requests);
     free(steps->ring);
     free(steps->message.spans);
     free(steps->spans);
@@ -65,27 +65,27 @@ static void order_spans(gl_lane_message *message) {
 
 void gl_in_flight_end(gl_in_flight *steps, uint64_t id) {
     gl_lane_step *step = &steps->ring[id % steps->depth];
-    *step = (gl_lane_step){.questions = step->questions,
+    *step = (gl_lane_step){.span_requests = step->span_requests,
                            .count = (uint32_t)steps->message.n_spans,
                            .prompt_cost = steps->prompt_cost};
     steps->planned = id + 1;
     order_spans(&steps->message);
     for (uint32_t i = 0; i < step->count; i++) {
         const gl_span_message *span = steps->message.spans[i];
-        gl_span_request *question = &step->questions[i];
-        *question = gl_span_request_of(steps->sequences[span - steps->spans], span);
-        step->entries += question->targets + question->picks;
-        step->tops += question->tops;
+        gl_span_request *span_request = &step->span_requests[i];
+        *span_request = gl_span_request_of(steps->sequences[span - steps->spans], span);
+        step->entries += span_request->scored + span_request->samples;
+        step->tops += span_request->tops;
     }
 }
 
 void gl_in_flight_drop_oldest(gl_in_flight *steps) {
     gl_lane_step *step = gl_in_flight_oldest(steps);
     for (uint32_t i = 0; i < step->count; i++) {
-        gl_sequence *sequence = step->questions[i].sequence;
+        gl_sequence *sequence = step->span_requests[i].sequence;
         if (--sequence->spans_in_flight == 0 && sequence->ended)
             gl_sequence_destroy(sequence);
     }
-    *step = (gl_lane_step){.questions = step->questions};
-    steps->answered++;
+    *step = (gl_lane_step){.span_requests = step->span_requests};
+    steps->completed++;
 }

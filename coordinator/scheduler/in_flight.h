@@ -1,21 +1,23 @@
-/* in_flight.h: one lane's part of the step being planned, and what it asked in those in flight. */
+/* in_flight.h: builds one lane's part of the step being planned, and remembers what it asked for in
+ * each step whose result has not come. */
 #ifndef GL_COORDINATOR_SCHEDULER_IN_FLIGHT_H
 #define GL_COORDINATOR_SCHEDULER_IN_FLIGHT_H
 #include "coordinator/scheduler/sequence.h"
 
+/* One lane's part of a step in flight. */
 typedef struct {
-    gl_span_request *questions;
+    gl_span_request *span_requests;
     uint32_t count;
-    size_t entries, tops; /* of its result */
+    size_t entries, tops; /* the tokens and the alternatives that its result must have */
     double prompt_cost;
 } gl_lane_step;
 
 typedef struct {
     gl_lane_step *ring; /* by step id, modulo the depth */
     uint32_t depth;
-    uint64_t planned, answered; /* steps so far */
+    uint64_t planned, completed; /* steps so far */
 
-    /* The step being planned. */
+    /* The rest is the step being planned. */
     gl_lane_message message;
     gl_span_message *spans;
     gl_sampling_message *samplings;
@@ -28,18 +30,20 @@ typedef struct {
 void gl_in_flight_init(gl_in_flight *steps, uint32_t depth, uint32_t max_sequences);
 void gl_in_flight_free(gl_in_flight *steps);
 
+/* Starts a new step, with no spans. */
 void gl_in_flight_begin(gl_in_flight *steps);
-/* Schedules up to `most` more positions of a sequence. */
+/* Adds a span of up to `most` more positions of a sequence. */
 gl_span_message *gl_in_flight_add(gl_in_flight *steps, gl_sequence *sequence, uint32_t most,
                                   uint32_t history);
-/* Puts the message's spans in order, and remembers what they ask as step `id`. */
+/* Sorts the spans as gl_scheduler_plan promises, and remembers what they ask for as step `id`. */
 void gl_in_flight_end(gl_in_flight *steps, uint64_t id);
 
 static inline gl_lane_step *gl_in_flight_oldest(const gl_in_flight *steps) {
-    return &steps->ring[steps->answered % steps->depth];
+    return &steps->ring[steps->completed % steps->depth];
 }
 
-/* Once it is answered. An ended sequence lives on, without pages, until its last span is. */
+/* Forgets the oldest step once its result is taken. A sequence that has ended is kept, without
+ * pages, until its last span is dropped, and is freed here. */
 void gl_in_flight_drop_oldest(gl_in_flight *steps);
 
 #endif

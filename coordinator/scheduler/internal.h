@@ -1,7 +1,4 @@
-/* internal.h: what the scheduler's files share. scheduler.c takes requests in and ends them,
- * waiting.c keeps them in order, admission.c chooses those that run, token_steps.c makes steps of
- * them, and scheduler_restart.c carries them over to new workers. For speech, clip_steps.c does
- * the work of admission.c and token_steps.c. */
+/* internal.h: the scheduler's state, which only its own files see. */
 #ifndef GL_COORDINATOR_SCHEDULER_INTERNAL_H
 #define GL_COORDINATOR_SCHEDULER_INTERNAL_H
 #include "base/memory.h"
@@ -15,13 +12,14 @@ typedef struct {
     gl_lane lane;
     gl_in_flight steps;
     bool short_of_pages; /* a running sequence may lack the page for its newest token */
-    /* Of the prompts that are admitted and in no step yet, as of this plan's admissions. */
+    /* The backlog is the prompt tokens that are admitted but in no step yet. Each plan measures it
+     * anew. */
     uint64_t backlog_tokens;
     double backlog_cost;
-    bool cut_last; /* its latest step was a piece of a clip */
+    bool ran_piece_last; /* its latest step was a piece of a clip */
 } gl_lane_state;
 
-/* The step being planned, and what it points at. */
+/* The step of clips that is being planned, and the arrays that it points at. */
 typedef struct {
     Gramline__Control__ClipStep message;
     Gramline__Control__ClipPart parts[GL_MAX_CLIPS], *listed[GL_MAX_CLIPS];
@@ -32,23 +30,24 @@ typedef struct gl_scheduler {
     gl_scheduler_config config;
     gl_lane_state *lanes;
     gl_waiting waiting;
-    gl_engine_status status; /* but for what the lanes count */
-    double now;              /* as gl_scheduler_expire last heard */
+    gl_engine_status status; /* without what the lanes and the queue count */
+    double now;              /* as last given to gl_scheduler_expire */
     double next_deadline;    /* no request's is earlier */
     uint64_t planned;        /* steps so far */
     double pace;             /* see gl_step_level */
-    bool has_suspects;       /* perhaps; see scheduler_restart.c */
+    bool has_suspects;       /* there may be some; see gl_isolate_suspects */
     gl_step_message step;
     gl_span_message *ahead; /* what step.ahead points at */
     size_t ahead_capacity;
     gl_clip_step_message clip_step; /* what step.clips points at */
 } gl_scheduler;
 
+/* A step of tokens covers all lanes, whereas a step of clips belongs to one. */
 static inline uint32_t gl_count_steps_in_flight(const gl_scheduler *scheduler) {
     uint32_t steps = 0;
     for (uint32_t i = 0; i < scheduler->config.lanes; i++) {
         const gl_in_flight *lane = &scheduler->lanes[i].steps;
-        uint32_t open = (uint32_t)(lane->planned - lane->answered);
+        uint32_t open = (uint32_t)(lane->planned - lane->completed);
         steps = scheduler->config.speech_model ? steps + open : GL_MAX(steps, open);
     }
     return steps;

@@ -18,7 +18,7 @@ void gl_lane_init(gl_lane *lane, uint32_t pages, uint32_t state_slots) {
     *lane = (gl_lane){.pages = gl_kv_pages_create(pages),
                       .states = state_slots ? gl_state_slots_create(state_slots) : NULL};
     TAILQ_INIT(&lane->running);
-    TAILQ_INIT(&lane->prompting);
+    TAILQ_INIT(&lane->prefilling);
     TAILQ_INIT(&lane->ready);
 }
 
@@ -68,6 +68,7 @@ static prefix_match match_prefix(const gl_lane *lane, const gl_sequence *sequenc
     return match;
 }
 
+/* Puts the matched pages in place of the sequence's own, and counts their positions as computed. */
 static void adopt_pages(gl_sequence *sequence, prefix_match match) {
     gl_lane *lane = sequence->lane;
     sequence->fork = match.found * GL_PAGE_TOKENS;
@@ -110,8 +111,8 @@ void gl_lane_admit(gl_lane *lane, gl_sequence *sequence) {
     sequence->prefix = empty_prefix(sequence);
     TAILQ_INSERT_TAIL(&lane->running, sequence, queue);
     lane->running_count++;
-    sequence->turns = &lane->prompting;
-    TAILQ_INSERT_TAIL(sequence->turns, sequence, turn);
+    sequence->run_queue = &lane->prefilling;
+    TAILQ_INSERT_TAIL(sequence->run_queue, sequence, run_link);
     if (request->clip.mel_frames > 0) /* a clip has no cache */
         return;
     prefix_match match = match_prefix(lane, sequence);
@@ -124,35 +125,35 @@ void gl_lane_admit(gl_lane *lane, gl_sequence *sequence) {
 
 void gl_lane_evict(gl_sequence *sequence) {
     gl_lane *lane = sequence->lane;
-    gl_lane_rest(sequence);
+    gl_lane_suspend(sequence);
     lane->decoding_count -= sequence->decoding;
     sequence->decoding = false;
-    /* Last first, so that the cache loses a prefix from its end. */
+    /* The last page is released first, so that the cache evicts a prefix from its end. */
     while (sequence->page_count > 0)
         gl_kv_pages_release(lane->pages, sequence->pages[--sequence->page_count]);
     if (lane->states)
         gl_state_slots_release(lane->states, (int32_t)sequence->state_slot);
     free(sequence->pages);
     sequence->pages = NULL;
-    sequence->scheduled = sequence->published_pages = sequence->announced = 0;
+    sequence->scheduled = sequence->published_pages = sequence->read_ahead_end = 0;
     sequence->output_snapshot = GL_NO_PREFIX;
     sequence->lane = NULL;
     TAILQ_REMOVE(&lane->running, sequence, queue);
     lane->running_count--;
 }
 
-void gl_lane_rest(gl_sequence *sequence) {
-    if (!sequence->turns)
+void gl_lane_suspend(gl_sequence *sequence) {
+    if (!sequence->run_queue)
         return;
-    TAILQ_REMOVE(sequence->turns, sequence, turn);
+    TAILQ_REMOVE(sequence->run_queue, sequence, run_link);
     sequence->lane->ready_count -= sequence->decoding;
-    sequence->turns = NULL;
+    sequence->run_queue = NULL;
 }
 
-void gl_lane_wake(gl_sequence *sequence) {
+void gl_lane_make_ready(gl_sequence *sequence) {
     gl_lane *lane = sequence->lane;
-    sequence->turns = &lane->ready;
-    TAILQ_INSERT_TAIL(sequence->turns, sequence, turn);
+    sequence->run_queue = &lane->ready;
+    TAILQ_INSERT_TAIL(sequence->run_queue, sequence, run_link);
     lane->ready_count++;
     lane->decoding_count += !sequence->decoding;
     sequence->decoding = true;

@@ -16,8 +16,9 @@ typedef struct gl_lane {
     gl_kv_pages *pages;
     gl_state_slots *states; /* NULL unless the model has recurrent state */
     struct gl_sequence_queue running;
-    /* Those of them that can be in a step, in turn: for a chunk, and for one token. */
-    struct gl_sequence_queue prompting, ready;
+    /* The running sequences that can join a step, in the order that they will: `prefilling` for a
+     * chunk of the prompt, and `ready` for one token. */
+    struct gl_sequence_queue prefilling, ready;
     uint32_t running_count, ready_count;
     uint32_t decoding_count; /* ready, or in a step for one token */
     uint64_t cached_tokens;  /* that the prefix cache has supplied so far */
@@ -27,19 +28,21 @@ typedef struct gl_lane {
 void gl_lane_init(gl_lane *lane, uint32_t pages, uint32_t state_slots);
 void gl_lane_free(gl_lane *lane);
 
-/* Whether there is a state slot, and pages for all that a waiting sequence has. *reused is how
- * many of its tokens the prefix cache would supply. */
+/* Returns whether there is a state slot for a waiting sequence, and pages for all the tokens that
+ * it has. *reused is how many of those the prefix cache would supply. */
 bool gl_lane_has_room(const gl_lane *lane, const gl_sequence *sequence, uint32_t *reused);
+/* Gives a sequence its pages and its slot, starting from what the prefix cache has. There must be
+ * room. */
 void gl_lane_admit(gl_lane *lane, gl_sequence *sequence);
 /* Takes a sequence out of its lane, and releases its pages and its slot. */
 void gl_lane_evict(gl_sequence *sequence);
 
-/* These take a running sequence. */
-/* Ends its turn, once all that it has is scheduled. */
-void gl_lane_rest(gl_sequence *sequence);
-/* Makes it ready, once it has its next token. */
-void gl_lane_wake(gl_sequence *sequence);
-/* Holds pages up to its goal, or says that they ran out. */
+/* ---- These take a running sequence. */
+/* Keeps it out of steps, once all its tokens are scheduled and it awaits their result. */
+void gl_lane_suspend(gl_sequence *sequence);
+/* Queues it for a decode step, once it has its next token. */
+void gl_lane_make_ready(gl_sequence *sequence);
+/* Takes pages until it has enough for its goal. Returns false if they ran out. */
 bool gl_lane_grow(gl_sequence *sequence);
 /* Skips the next positions, as far as the prefix cache has them. Returns false if the sequence
  * should sit out this step, which takes a snapshot that it can start from. */

@@ -4,7 +4,7 @@
 
 #include "base/memory.h"
 
-/* Arithmetic that takes as long as reading one byte. */
+/* This much arithmetic takes as long as reading one byte. */
 static const double CPU_FLOPS_PER_BYTE = 10, GPU_FLOPS_PER_BYTE = 200;
 
 /* A step reads most weights however small it is, so a hurried chunk is at least this part of the
@@ -67,7 +67,8 @@ static double hurried_pace(const gl_demand *demand) {
                 demand->max_batch_tokens / SMALLEST_CHUNK_RATIO);
 }
 
-/* Otherwise a backlog is kept on purpose, so that every lane has prompts for every step. */
+/* While some are decoding, a backlog is kept on purpose, so that every lane has prompts for every
+ * step. */
 static double steady_pace(const gl_demand *demand) {
     double steps = fmin(demand->decoding * STEPS_PER_DECODER, BACKLOG_STEPS * demand->lanes);
     return fmax(demand->backlog_cost / steps, SLOWEST_PACE);

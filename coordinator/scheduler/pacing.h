@@ -5,7 +5,7 @@
 #define GL_COORDINATOR_SCHEDULER_PACING_H
 #include "model/cost/costs.h"
 
-/* With all zeros, every token costs 1. */
+/* What attention adds to a token's cost. With all zeros, every token costs 1. */
 typedef struct {
     double key, read;   /* for each key that a token attends to: in a chunk, and when decoding */
     uint32_t most_keys; /* 0 is no limit */
@@ -14,11 +14,11 @@ typedef struct {
 gl_attention_weights gl_weigh_attention(const gl_model_costs *costs, bool gpus);
 double gl_decode_cost(const gl_attention_weights *weights, uint32_t position);
 double gl_chunk_cost(const gl_attention_weights *weights, uint32_t first, uint32_t tokens);
-/* The most tokens from `first` on, up to `most`, that cost no more than `cost`; at least 1. */
+/* Returns the most tokens from `first` on, from 1 to `most`, that cost no more than `cost`. */
 uint32_t gl_chunk_within(const gl_attention_weights *weights, uint32_t first, uint32_t most,
                          double cost);
 
-/* Sums over all lanes. */
+/* The work that is waiting, summed over all lanes. */
 typedef struct {
     uint32_t stages, lanes, max_batch_tokens;
     uint32_t decoding;     /* sequences, in this step or not */
@@ -28,11 +28,11 @@ typedef struct {
     double fullest_cost; /* the most that one lane has of prompts, counting those in flight */
 } gl_demand;
 
-/* The cost up to which each lane fills this step with prompts. *pace is the prompts' part of it,
- * kept from step to step. */
+/* Returns the cost up to which each lane fills this step with prompts. *pace is the prompts' part
+ * of it, which the caller keeps from step to step. */
 double gl_step_level(const gl_demand *demand, double *pace);
-/* Whether to plan a step beyond one a stage. It keeps the first stage from waiting for the last,
- * and would delay any sequence that is decoding. */
+/* Returns whether to plan a step beyond one a stage. Such a step keeps the first stage from waiting
+ * for the last, but would delay any sequence that is decoding. */
 bool gl_wants_spare_step(const gl_demand *demand);
 
 #endif

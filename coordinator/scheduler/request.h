@@ -27,8 +27,8 @@ typedef struct {
 
 /* A recording. Invariant: gl_frames_of(mel_frames) is at most the engine's max_context. */
 typedef struct {
-    float *features;     /* normalised, [mel_frames, mel_bins]; not read with under 2 mel frames, */
-    uint32_t mel_frames; /* which give an empty transcript */
+    float *features;     /* normalised, [mel_frames, mel_bins] */
+    uint32_t mel_frames; /* fewer than 2 give an empty transcript */
     bool has_mask;       /* otherwise its length chooses one */
     gl_key_mask mask;
 } gl_clip_request;
@@ -44,7 +44,7 @@ typedef struct {
     uint32_t stop_token_count;
     char **stop; /* UTF-8, none empty */
     uint32_t stop_count;
-    uint32_t min_tokens; /* no stop string counts that one of this many first tokens completes */
+    uint32_t min_tokens;        /* a stop string that ends within this many tokens is ignored */
     bool keeps_special_tokens;  /* in the text */
     gl_logit_rule *logit_rules; /* for distinct tokens, at most GL_MAX_BIASES */
     uint32_t logit_rule_count;

@@ -9,6 +9,7 @@
 #include "coordinator/scheduler/clip_steps.h"
 #include "coordinator/scheduler/token_steps.h"
 
+/* Creates all that depends on the grid, which is made anew after a recovery. */
 static void open_lanes(gl_scheduler *scheduler) {
     const gl_scheduler_config *config = &scheduler->config;
     scheduler->step.n_lanes = config->lanes;
@@ -179,32 +180,35 @@ uint32_t gl_scheduler_steps_in_flight(const gl_scheduler *scheduler) {
  * have some in common each time, and the count is cleared once it gets past them. admission.c runs
  * a sequence with repeated failures alone, so that its neighbours are not blamed with it. */
 
-static void add_strike(gl_sequence *sequence, uint32_t first, uint32_t end) {
-    bool again = sequence->strikes && first < sequence->struck_end && sequence->struck_first < end;
-    sequence->struck_first = again ? GL_MAX(first, sequence->struck_first) : first;
-    sequence->struck_end = again ? GL_MIN(end, sequence->struck_end) : end;
-    sequence->strikes = again ? sequence->strikes + 1 : 1;
+/* Counts a failure at the positions [first, end). If those do not overlap the earlier failures',
+ * the count starts again. */
+static void add_failure(gl_sequence *sequence, uint32_t first, uint32_t end) {
+    bool again = sequence->failures && first < sequence->failed_end && sequence->failed_first < end;
+    sequence->failed_first = again ? GL_MAX(first, sequence->failed_first) : first;
+    sequence->failed_end = again ? GL_MIN(end, sequence->failed_end) : end;
+    sequence->failures = again ? sequence->failures + 1 : 1;
 }
 
-/* Call it before the step is dropped. A sequence's last span in flight brings its strike. */
-static void strike(const gl_lane_step *step) {
+/* Call this before the step is dropped. A sequence may have spans in several steps, and its last
+ * one counts the failure for them all. */
+static void count_failures(const gl_lane_step *step) {
     for (uint32_t i = 0; i < step->count; i++) {
-        const gl_span_request *asked = &step->questions[i];
-        gl_sequence *sequence = asked->sequence;
-        sequence->lost_tokens += asked->end - asked->first;
-        if (asked->targets) /* their scores are lost, and must be asked for again */
-            sequence->reached = GL_MIN(sequence->reached, asked->first);
+        const gl_span_request *span_request = &step->span_requests[i];
+        gl_sequence *sequence = span_request->sequence;
+        sequence->lost_tokens += span_request->end - span_request->first;
+        if (span_request->scored) /* their scores are lost, and must be asked for again */
+            sequence->reached = GL_MIN(sequence->reached, span_request->first);
         if (sequence->spans_in_flight == 1) {
-            add_strike(sequence, asked->end - sequence->lost_tokens, asked->end);
+            add_failure(sequence, span_request->end - sequence->lost_tokens, span_request->end);
             sequence->lost_tokens = 0;
         }
     }
 }
 
-static bool is_guilty(const gl_sequence *sequence, void *found) {
-    bool guilty = sequence->strikes >= GL_FATAL_FAILURES;
-    *(bool *)found |= guilty;
-    return guilty;
+static bool keeps_failing(const gl_sequence *sequence, void *found) {
+    bool fatal = sequence->failures >= GL_FATAL_FAILURES;
+    *(bool *)found |= fatal;
+    return fatal;
 }
 
 bool gl_scheduler_abandon_steps(gl_scheduler *scheduler, const gl_error *cause) {
@@ -213,17 +217,17 @@ bool gl_scheduler_abandon_steps(gl_scheduler *scheduler, const gl_error *cause) 
         while (!TAILQ_EMPTY(&state->lane.running))
             gl_waiting_requeue(&scheduler->waiting,
                                TAILQ_LAST(&state->lane.running, gl_sequence_queue));
-        while (state->steps.answered < state->steps.planned) {
-            strike(gl_in_flight_oldest(&state->steps));
+        while (state->steps.completed < state->steps.planned) {
+            count_failures(gl_in_flight_oldest(&state->steps));
             gl_in_flight_drop_oldest(&state->steps);
         }
     }
     scheduler->has_suspects = true;
-    gl_error verdict;
-    gl_fail(&verdict, GL_INTERNAL, "the workers kept failing while they ran this request: %s",
+    gl_error error;
+    gl_fail(&error, GL_INTERNAL, "the workers kept failing while they ran this request: %s",
             cause->message);
     bool found = false;
-    fail_where(scheduler, is_guilty, &found, &verdict);
+    fail_where(scheduler, keeps_failing, &found, &error);
     return found;
 }
 

@@ -14,7 +14,7 @@ static uint32_t alternatives(int32_t logprobs) {
     return logprobs == GL_NO_LOGPROBS ? 0 : (uint32_t)logprobs;
 }
 
-static void note_pick(gl_sequence *sequence, int32_t token) {
+static void count_generated(gl_sequence *sequence, int32_t token) {
     uint32_t at = 0;
     for (uint32_t end = sequence->seen_count; at < end;) {
         uint32_t middle = at + (end - at) / 2;
@@ -38,8 +38,9 @@ static int compare_tokens(const void *a, const void *b) {
     return *(const int32_t *)a - *(const int32_t *)b;
 }
 
-/* Noting a long prompt's tokens one by one would hold up the engine for seconds. */
-static void note_prompt(gl_sequence *sequence) {
+/* Sorts the prompt into `seen` at once. Inserting a long one's tokens one by one would hold up the
+ * engine for seconds. */
+static void list_prompt_tokens(gl_sequence *sequence) {
     int32_t *seen = memcpy(sequence->seen, sequence->tokens, sequence->length * sizeof *seen);
     qsort(seen, sequence->length, sizeof *seen, compare_tokens);
     for (uint32_t i = 0; i < sequence->length; i++)
@@ -84,7 +85,7 @@ gl_sequence *gl_sequence_create(const gl_submission *submitted, const gl_tokeniz
         sequence->seen = gl_resize(NULL, longest, sizeof *sequence->seen);
         sequence->seen_generated = gl_resize(NULL, longest, sizeof *sequence->seen_generated);
         if (prompt_counts)
-            note_prompt(sequence);
+            list_prompt_tokens(sequence);
     }
     return sequence;
 }
@@ -96,12 +97,12 @@ void gl_sequence_destroy(gl_sequence *sequence) {
     free(sequence->seen_generated);
     free(sequence->biased_tokens);
     free(sequence->biases);
-    free(sequence->heard);
+    free(sequence->emissions);
     free(sequence->pages);
     free(sequence);
 }
 
-/* The positions whose next token is the prompt's, and is to be scored. */
+/* Returns how many positions have a next token that is the prompt's and is to be scored. */
 static uint32_t scored_positions(const gl_sequence *sequence) {
     const gl_request *request = &sequence->submitted.request;
     return request->prompt_logprobs == GL_NO_LOGPROBS ? 0 : request->prompt_length - 1;
@@ -116,7 +117,9 @@ uint32_t gl_sequence_reusable(const gl_sequence *sequence) {
                                                           : gl_sequence_goal(sequence) - 1;
 }
 
-static void describe_pick(const gl_sequence *sequence, gl_sampling_message *sampling) {
+/* The random number depends only on the seed and the position, so a recomputation draws the same
+ * token. */
+static void describe_sampling(const gl_sequence *sequence, gl_sampling_message *sampling) {
     const gl_request *request = &sequence->submitted.request;
     *sampling = (gl_sampling_message)GRAMLINE__CONTROL__SAMPLING__INIT;
     sampling->random = (uint32_t)(gl_random(request->seed, sequence->length) >> 32);
@@ -131,7 +134,7 @@ static void describe_pick(const gl_sequence *sequence, gl_sampling_message *samp
     sampling->top_logprobs = alternatives(request->logprobs);
 }
 
-void gl_sequence_show(const gl_sequence *sequence, uint32_t first, uint32_t end, uint32_t history,
+void gl_sequence_view(const gl_sequence *sequence, uint32_t first, uint32_t end, uint32_t history,
                       gl_span_message *span) {
     *span = (gl_span_message)GRAMLINE__CONTROL__SPAN__INIT;
     span->first_position = first;
@@ -147,10 +150,11 @@ void gl_sequence_next_span(gl_sequence *sequence, uint32_t most, uint32_t histor
     uint32_t first = sequence->scheduled;
     uint32_t end = GL_MIN(first + most, gl_sequence_goal(sequence));
     bool scoring = sequence->reached < scored_positions(sequence);
-    /* Targets start with their span, so a recomputation stops where the new ones begin. */
+    /* Scored tokens start at their span's first row, so a recomputation stops where the unscored
+     * positions begin. */
     if (scoring && first < sequence->reached)
         end = GL_MIN(end, sequence->reached);
-    gl_sequence_show(sequence, first, end, history, span);
+    gl_sequence_view(sequence, first, end, history, span);
     if (scoring && first == sequence->reached) {
         span->n_targets = GL_MIN(end, scored_positions(sequence)) - first;
         span->targets = sequence->tokens + first + 1;
@@ -161,7 +165,7 @@ void gl_sequence_next_span(gl_sequence *sequence, uint32_t most, uint32_t histor
     span->state_slot = sequence->state_slot;
     span->adapter = request->adapter;
     if (end == sequence->length) {
-        describe_pick(sequence, sampling);
+        describe_sampling(sequence, sampling);
         span->sampling = sampling;
     }
     sequence->scheduled = end;
@@ -169,14 +173,14 @@ void gl_sequence_next_span(gl_sequence *sequence, uint32_t most, uint32_t histor
 }
 
 gl_span_request gl_span_request_of(gl_sequence *sequence, const gl_span_message *span) {
-    uint32_t targets = (uint32_t)span->n_targets;
+    uint32_t scored = (uint32_t)span->n_targets;
     return (gl_span_request){.sequence = sequence,
                              .first = span->first_position,
                              .end = span->first_position + (uint32_t)span->n_tokens,
-                             .targets = targets,
-                             .tops = targets * span->target_top_logprobs +
+                             .scored = scored,
+                             .tops = scored * span->target_top_logprobs +
                                      (span->sampling ? span->sampling->top_logprobs : 0),
-                             .picks = span->sampling != NULL,
+                             .samples = span->sampling != NULL,
                              .completes = span->sampling || gl_sequence_unscheduled(sequence) == 0};
 }
 
@@ -197,24 +201,24 @@ void gl_sequence_end(gl_sequence *sequence, gl_finish finish, const gl_error *er
                                  .error = error});
 }
 
-static gl_scored_token read_answer(gl_span_results *answers, int32_t logprobs) {
-    const gl_step_result *result = answers->result;
-    gl_scored_token scored = {.token = result->tokens[answers->entry],
-                              .logprob = result->logprobs[answers->entry],
+static gl_scored_token read_entry(gl_span_results *results, int32_t logprobs) {
+    const gl_step_result *result = results->result;
+    gl_scored_token scored = {.token = result->tokens[results->entry],
+                              .logprob = result->logprobs[results->entry],
                               .top_count = alternatives(logprobs)};
     if (scored.top_count) {
-        scored.top_tokens = result->top_tokens + answers->top;
-        scored.top_logprobs = result->top_logprobs + answers->top;
+        scored.top_tokens = result->top_tokens + results->top;
+        scored.top_logprobs = result->top_logprobs + results->top;
     }
-    answers->entry++;
-    answers->top += scored.top_count;
+    results->entry++;
+    results->top += scored.top_count;
     return scored;
 }
 
-static void report_prompt(const gl_sequence *sequence, uint32_t count, gl_span_results *answers) {
+static void report_prompt(const gl_sequence *sequence, uint32_t count, gl_span_results *results) {
     gl_scored_token *scored = gl_alloc(count, sizeof *scored);
     for (uint32_t i = 0; i < count; i++)
-        scored[i] = read_answer(answers, sequence->submitted.request.prompt_logprobs);
+        scored[i] = read_entry(results, sequence->submitted.request.prompt_logprobs);
     report(sequence, (gl_update){.prompt = scored, .prompt_count = count});
     free(scored);
 }
@@ -226,19 +230,19 @@ static bool is_stop_token(const gl_request *request, int32_t token) {
     return false;
 }
 
-static void append_pick(gl_sequence *sequence, gl_span_results *answers) {
+static void append_sampled_token(gl_sequence *sequence, gl_span_results *results) {
     const gl_request *request = &sequence->submitted.request;
-    gl_scored_token pick = read_answer(answers, request->logprobs);
-    sequence->tokens[sequence->length++] = pick.token;
+    gl_scored_token sampled = read_entry(results, request->logprobs);
+    sequence->tokens[sequence->length++] = sampled.token;
     if (sequence->seen)
-        note_pick(sequence, pick.token);
+        count_generated(sequence, sampled.token);
     if (sequence->bias_count > 0)
         choose_biases(sequence);
 
-    gl_update update = {.generated = &pick};
-    bool stop_token = is_stop_token(request, pick.token);
+    gl_update update = {.generated = &sampled};
+    bool stop_token = is_stop_token(request, sampled.token);
     if (!stop_token)
-        update.text = gl_detokenizer_push(sequence->text, pick.token);
+        update.text = gl_detokenizer_push(sequence->text, sampled.token);
     report(sequence, update);
     if (stop_token || gl_detokenizer_stopped(sequence->text))
         gl_sequence_end(sequence, GL_FINISH_STOP, NULL);
@@ -252,12 +256,12 @@ static void prefetch_bytes(const void *from, size_t size) {
         __builtin_prefetch((const char *)from + at);
 }
 
-void gl_span_requests_prefetch(const gl_span_request *questions, size_t left) {
+void gl_span_requests_prefetch(const gl_span_request *span_requests, size_t left) {
     enum { NEAR = 4, FAR = 8, MOST_PAGES = 128 };
     if (left > FAR)
-        prefetch_bytes(questions[FAR].sequence, sizeof(gl_sequence));
+        prefetch_bytes(span_requests[FAR].sequence, sizeof(gl_sequence));
     if (left > NEAR) {
-        const gl_sequence *near = questions[NEAR].sequence;
+        const gl_sequence *near = span_requests[NEAR].sequence;
         __builtin_prefetch(near->tokens + near->length);
         __builtin_prefetch(near->submitted.context);
         __builtin_prefetch(near->text);
@@ -265,17 +269,17 @@ void gl_span_requests_prefetch(const gl_span_request *questions, size_t left) {
     }
 }
 
-void gl_sequence_take_results(const gl_span_request *question, gl_span_results answers) {
-    gl_sequence *sequence = question->sequence;
-    for (uint32_t i = 0; i < question->targets + question->picks; i++)
-        if (isnan(answers.result->logprobs[answers.entry + i])) {
+void gl_sequence_take_results(const gl_span_request *span_request, gl_span_results results) {
+    gl_sequence *sequence = span_request->sequence;
+    for (uint32_t i = 0; i < span_request->scored + span_request->samples; i++)
+        if (isnan(results.result->logprobs[results.entry + i])) {
             gl_sequence_end(sequence, GL_FINISH_ERROR, &gl_nan_error);
             return;
         }
-    if (question->targets)
-        report_prompt(sequence, question->targets, &answers);
-    if (question->picks)
-        append_pick(sequence, &answers);
-    else if (question->completes)
+    if (span_request->scored)
+        report_prompt(sequence, span_request->scored, &results);
+    if (span_request->samples)
+        append_sampled_token(sequence, &results);
+    else if (span_request->completes)
         gl_sequence_end(sequence, GL_FINISH_LENGTH, NULL);
 }

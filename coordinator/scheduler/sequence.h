@@ -1,5 +1,5 @@
-/* sequence.h: one request inside the scheduler: its tokens, what a step must ask for it, and the
- * updates that the answers become. */
+/* sequence.h: one request inside the scheduler: its tokens, the spans that steps compute for it,
+ * and the updates that their results become. */
 #ifndef GL_COORDINATOR_SCHEDULER_SEQUENCE_H
 #define GL_COORDINATOR_SCHEDULER_SEQUENCE_H
 #include <sys/queue.h>
@@ -25,35 +25,36 @@ typedef struct gl_sequence {
     int32_t *tokens; /* the prompt, then the output */
     uint32_t length;
     uint32_t scheduled; /* positions whose KV is written, or will be by a step already planned */
-    uint32_t reached;   /* the most that `scheduled` has been: a preemption resets only that */
+    uint32_t reached;   /* the most that `scheduled` has been, which a preemption keeps */
     uint32_t cached_tokens;
     gl_detokenizer *text;
     double admitted; /* see gl_update */
     bool ended;
 
-    /* For penalties: the distinct tokens in order, and the times that each was generated. */
+    /* For penalties, these list the distinct tokens, sorted, and how often each was generated. */
     int32_t *seen;
     uint32_t *seen_generated;
     uint32_t seen_count;
 
-    /* What the request's logit rules come to for the next token. */
+    /* These are the biases that the request's logit rules give the next token. */
     uint32_t bias_count;
     int32_t *biased_tokens;
     float *biases;
 
-    /* Of a clip, so far; see clip.h. */
-    gl_emission *heard;
-    uint32_t heard_count;
+    /* A clip collects its emissions here; see clip.h. */
+    gl_emission *emissions;
+    uint32_t emission_count;
 
-    /* The scheduler's. */
+    /* `queue` links it among the waiting or among its lane's running. `run_link` links it in
+     * `run_queue`. */
     TAILQ_ENTRY(gl_sequence) queue;
-    TAILQ_ENTRY(gl_sequence) turn;
-    struct gl_sequence_queue *turns; /* which of its lane's it is in; NULL while it awaits a pick */
-    uint64_t round;                  /* of admission, in which it is due */
-    bool may_displace;               /* a bulk call's request, once */
+    TAILQ_ENTRY(gl_sequence) run_link;
+    struct gl_sequence_queue *run_queue; /* prefilling or ready; NULL while it awaits a result */
+    uint64_t round;                      /* of admission, in which it is due */
+    bool may_displace;                   /* it may preempt bulk calls' requests, once */
     bool decoding;
-    uint32_t announced;   /* positions that steps have told of in advance */
-    struct gl_lane *lane; /* NULL while it waits */
+    uint32_t read_ahead_end; /* positions that steps have listed for reading ahead */
+    struct gl_lane *lane;    /* NULL while it waits */
     int32_t *pages;
     uint32_t page_count, published_pages;
     gl_prefix prefix; /* of the published pages */
@@ -61,36 +62,38 @@ typedef struct gl_sequence {
     uint32_t fork;             /* where it parts from the longest prefix whose pages are cached */
     gl_prefix output_snapshot; /* the latest that it took past its prompt */
     uint32_t spans_in_flight;
-    uint32_t strikes, struck_first, struck_end, lost_tokens; /* see scheduler_restart.c */
+    uint32_t failures, failed_first, failed_end, lost_tokens; /* see Recovery in scheduler.c */
 } gl_sequence;
 
-/* Takes the request's arrays. */
+/* Takes over the request's arrays. */
 gl_sequence *gl_sequence_create(const gl_submission *submitted, const gl_tokenizer *tokenizer);
 void gl_sequence_destroy(gl_sequence *sequence);
 
-/* The positions that must be computed before the request can have its next token, or its end. */
+/* Returns how many positions must be computed before the request can have its next token, or its
+ * end. */
 uint32_t gl_sequence_goal(const gl_sequence *sequence);
 static inline uint32_t gl_sequence_unscheduled(const gl_sequence *sequence) {
     return gl_sequence_goal(sequence) - sequence->scheduled;
 }
-/* How many positions the prefix cache may supply. */
+/* Returns how many positions the prefix cache may supply. It cannot supply one whose logits are
+ * needed. */
 uint32_t gl_sequence_reusable(const gl_sequence *sequence);
 
-/* A span with just the tokens [first, end) and their history. It points into the sequence. */
-void gl_sequence_show(const gl_sequence *sequence, uint32_t first, uint32_t end, uint32_t history,
+/* Fills a span with just the tokens [first, end) and their history. It points into the sequence. */
+void gl_sequence_view(const gl_sequence *sequence, uint32_t first, uint32_t end, uint32_t history,
                       gl_span_message *span);
 /* Schedules up to `most` more positions. The span points into the sequence and at `sampling`. */
 void gl_sequence_next_span(gl_sequence *sequence, uint32_t most, uint32_t history,
                            gl_span_message *span, gl_sampling_message *sampling);
 
-/* What a span asked for. */
+/* What a span asked for, which is kept until its result comes. */
 typedef struct {
     gl_sequence *sequence;
     uint32_t first, end; /* its positions */
-    uint32_t targets;
-    uint32_t tops; /* the alternatives of all its answers */
-    bool picks;
-    bool completes; /* it reaches the goal */
+    uint32_t scored;     /* prompt tokens whose log-probability it wants */
+    uint32_t tops;       /* the alternatives, over all its scored and sampled tokens */
+    bool samples;        /* it wants the next token */
+    bool completes;      /* it reaches the goal */
 } gl_span_request;
 
 /* The part of a lane's result that is yet to be read. */
@@ -99,14 +102,14 @@ typedef struct {
     size_t entry, top;
 } gl_span_results;
 
-/* For the sequence's newest span. */
+/* Describes `span`, which must be the sequence's newest. */
 gl_span_request gl_span_request_of(gl_sequence *sequence, const gl_span_message *span);
-/* A step leaves the coordinator's caches cold. Call this for each of a step's questions in turn,
- * and it fetches what the answers to the later ones will touch. */
-void gl_span_requests_prefetch(const gl_span_request *questions, size_t left);
-/* Reports the answers to one span, which may end the sequence. */
-void gl_sequence_take_results(const gl_span_request *question, gl_span_results answers);
-/* `error` goes with GL_FINISH_ERROR. */
+/* A step leaves the coordinator's CPU caches cold. Call this for each of a step's span requests in
+ * turn, and it prefetches what the results of the later ones will touch. */
+void gl_span_requests_prefetch(const gl_span_request *span_requests, size_t left);
+/* Turns one span's results into updates, which may end the sequence. */
+void gl_sequence_take_results(const gl_span_request *span_request, gl_span_results results);
+/* Sends the last update. `error` goes with GL_FINISH_ERROR. */
 void gl_sequence_end(gl_sequence *sequence, gl_finish finish, const gl_error *error);
 extern const gl_error gl_nan_error;
 

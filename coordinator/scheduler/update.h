@@ -12,7 +12,7 @@ typedef struct {
     const float *top_logprobs;
 } gl_scored_token;
 
-/* What was heard in a clip. Each array has `count` entries, special tokens included. */
+/* A clip's transcript. Each array has `count` entries, special tokens included. */
 typedef struct {
     uint32_t count;
     const int32_t *tokens;
@@ -44,7 +44,7 @@ typedef struct {
     /* A clip gets one update: an error, or GL_FINISH_STOP with this and no text. Its frames count
      * as prompt tokens. */
     const gl_transcript *transcript;
-    /* speech/clips.h adds these and the text. `seconds` is the recording's length. */
+    /* The API layer adds these, and the text. `seconds` is the recording's length. */
     const gl_word *words;
     size_t word_count;
     float seconds;
@@ -57,7 +57,8 @@ typedef struct {
     /* Summed over lanes: total = used + cached + free. */
     uint64_t total_pages, used_pages, cached_pages, free_pages;
     uint64_t total_states, used_states, cached_states, free_states;
-    /* Since the start. A recomputation after preemption adds to none of the token counts. */
+    /* These count from the start. A recomputation after preemption adds to none of the token
+     * counts. */
     uint64_t prompt_tokens, completion_tokens, cached_tokens, preemptions;
     uint64_t restarts; /* of the workers, before the latest ones started */
 } gl_engine_status;

@@ -10,7 +10,8 @@ static gl_sequence *nearer(gl_sequence *a, gl_sequence *b, uint64_t round) {
     return a && llabs((int64_t)(a->round - round)) <= llabs((int64_t)(b->round - round)) ? a : b;
 }
 
-/* A request nearly always belongs at an end of the queue, or beside the one that came before. */
+/* A request nearly always belongs at an end of the queue or beside the last one added, so the
+ * search starts from the nearest of those three. */
 static void insert(gl_waiting *waiting, gl_sequence *sequence) {
     struct gl_sequence_queue *sequences = &waiting->queue;
     gl_sequence *at = TAILQ_LAST(sequences, gl_sequence_queue);

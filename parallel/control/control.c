@@ -15,7 +15,8 @@
 
 enum { HEADER_BYTES = 4, READ_BYTES = 64 << 10, MAX_JOIN_BYTES = 4096, MAX_BYTES = 1 << 30 };
 enum { MAX_OFFER_BYTES = 512 };
-/* Long enough for the coordinator to turn a result into the next step. */
+/* A worker spins this long for a message, which is enough for the coordinator to turn a result into
+ * the next step. */
 static const double SPIN_SECONDS = 200e-6;
 
 /* The bytes that count are [start, end). */
@@ -28,7 +29,7 @@ struct gl_control {
     int socket;
     uint32_t max_bytes;
     byte_queue in, out;
-    bool stirred;
+    bool received;
     pthread_mutex_t sending;
 };
 
@@ -115,7 +116,8 @@ static void keep_unsent(byte_queue *out, const struct iovec *parts, size_t count
     }
 }
 
-/* Call it with `sending`. */
+/* Sends a message after its length, and queues what the socket does not take. Call it with
+ * `sending`. */
 static gl_status write_frame(gl_control *link, const struct iovec *parts, size_t count, int flags,
                              gl_error *err) {
     assert(count <= GL_CONTROL_MOST_PARTS);
@@ -187,7 +189,7 @@ static gl_status take(gl_control *link, const ProtobufCMessageDescriptor *type,
             return GL_OK;
         ssize_t got =
             recv(link->socket, make_room(&link->in, READ_BYTES), READ_BYTES, MSG_DONTWAIT);
-        link->stirred |= got > 0;
+        link->received |= got > 0;
         if (got > 0)
             link->in.end += (size_t)got;
         else if (got == 0)
@@ -264,7 +266,7 @@ gl_status gl_control_post_packed(gl_control *link, const struct iovec *parts, si
 
 gl_status gl_control_collect(gl_control *link, gl_from_worker **out, gl_error *err) {
     ProtobufCMessage *message = NULL;
-    /* Read first: a worker's last words say more than the failure to write to it. */
+    /* Reading comes first, because a worker's Failure says more than a failure to write to it. */
     gl_status status = take(link, &gramline__control__from_worker__descriptor, &message, err);
     *out = (gl_from_worker *)message;
     if (status != GL_OK || message)
@@ -280,9 +282,9 @@ struct pollfd gl_control_interest(const gl_control *link) {
     return (struct pollfd){.fd = link->socket, .events = unsent ? POLLIN | POLLOUT : POLLIN};
 }
 
-bool gl_control_has_stirred(gl_control *link) {
-    bool stirred =
-        link->stirred || poll(&(struct pollfd){.fd = link->socket, .events = POLLIN}, 1, 0) > 0;
-    link->stirred = false;
-    return stirred;
+bool gl_control_has_received(gl_control *link) {
+    bool received =
+        link->received || poll(&(struct pollfd){.fd = link->socket, .events = POLLIN}, 1, 0) > 0;
+    link->received = false;
+    return received;
 }

@@ -31,15 +31,15 @@ bool gl_control_send_failure(gl_control *link, const gl_error *failure);
 /* Blocks until a message comes, spinning briefly first. A closed link is GL_UNAVAILABLE.
  * Release the message with gl_control_free. */
 gl_status gl_control_receive(gl_control *link, gl_to_worker **out, gl_error *err);
-/* The same without waiting: *out is NULL unless a whole message has come. */
+/* Receives without waiting: *out is NULL unless a whole message has come. */
 gl_status gl_control_try_receive(gl_control *link, gl_to_worker **out, gl_error *err);
 /* Sends a short message only if that needs no wait and nothing else is being sent. */
 void gl_control_offer(gl_control *link, const gl_from_worker *message);
 /* Waits up to `timeout_ms`, or for ever if that is -1, and reads nothing. Returns whether the other
  * end has closed. */
 bool gl_control_await_close(gl_control *link, int timeout_ms);
-/* For how long the other host has acknowledged nothing, though it has had something to. The host of
- * a suspended process still does. */
+/* Returns for how long the other host has left sent data unacknowledged. That tells a host that is
+ * gone from a suspended process, whose host still acknowledges. */
 double gl_control_unanswered_seconds(const gl_control *link);
 
 /* ---- The coordinator's end, which never blocks on one worker. */
@@ -48,21 +48,21 @@ double gl_control_unanswered_seconds(const gl_control *link);
  * *failed is the link's index. */
 gl_status gl_control_post(gl_control *const *links, uint32_t count, const gl_to_worker *message,
                           uint32_t *failed, gl_error *err);
-/* The same for one link, and a message that is packed in `count` parts. */
+/* Posts to one link a message that is already packed, in `count` parts. */
 gl_status gl_control_post_packed(gl_control *link, const struct iovec *parts, size_t count,
                                  gl_error *err);
 /* Sends what is kept, and reads what has come: *out is NULL unless that is a whole message. */
 gl_status gl_control_collect(gl_control *link, gl_from_worker **out, gl_error *err);
-/* What to wait for once gl_control_collect has given NULL. */
+/* Returns what to poll for once gl_control_collect has given NULL. */
 struct pollfd gl_control_interest(const gl_control *link);
-/* Whether any bytes have come since the last call, or are there to be read. */
-bool gl_control_has_stirred(gl_control *link);
+/* Returns whether any bytes have come since the last call, or are there to be read. */
+bool gl_control_has_received(gl_control *link);
 
-/* ---- Both. */
+/* ---- Either end. */
 
 int gl_control_socket(const gl_control *link);
-/* As poll, but spins for a time before it sleeps, since waking a thread costs more than a message.
- */
+/* Works like poll, but spins for a time before it sleeps, since waking a thread costs more than a
+ * message. */
 int gl_control_poll(struct pollfd *fds, size_t count, double spin_seconds, int timeout_ms);
 /* Takes over a connected socket. */
 gl_control *gl_control_adopt(int socket);

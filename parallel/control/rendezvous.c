@@ -1,5 +1,5 @@
 /* A ticket reads "JOB SECRET PORT ADDRESS...". One of the coordinator's addresses may mean another
- * machine where the worker is, so the listener first says JOB, and only then hears SECRET. */
+ * machine where the worker is, so the listener first says JOB, and only then is sent SECRET. */
 #include "parallel/control/rendezvous.h"
 
 #include <arpa/inet.h>
@@ -18,12 +18,12 @@
 #include "base/memory.h"
 #include "parallel/transport/mpi_job.h"
 
-enum { WORD_CHARS = 32, MAX_CALLERS = 256, GREETING_SECONDS = 5 };
+enum { WORD_CHARS = 32, MAX_PENDING = 256, GREETING_SECONDS = 5 };
 
 struct gl_rendezvous {
     int listener;
     char job[WORD_CHARS + 1], secret[WORD_CHARS + 1];
-    gl_control *callers[MAX_CALLERS]; /* yet to send Join; a newcomer displaces the oldest */
+    gl_control *pending[MAX_PENDING]; /* yet to send Join; a newcomer displaces the oldest */
     size_t accepted;
     bool out_of_files;
 };
@@ -82,25 +82,25 @@ gl_status gl_rendezvous_open(bool other_hosts, gl_rendezvous **out, gl_ticket *t
 void gl_rendezvous_close(gl_rendezvous *place) {
     if (!place)
         return;
-    for (size_t i = 0; i < MAX_CALLERS; i++)
-        gl_control_close(place->callers[i]);
+    for (size_t i = 0; i < MAX_PENDING; i++)
+        gl_control_close(place->pending[i]);
     if (place->listener >= 0)
         close(place->listener);
     free(place);
 }
 
-static void greet_caller(gl_rendezvous *place) {
+static void accept_connection(gl_rendezvous *place) {
     int socket = accept4(place->listener, NULL, NULL, SOCK_CLOEXEC);
     place->out_of_files = socket < 0 && (errno == EMFILE || errno == ENFILE);
     if (socket < 0)
         return;
     send(socket, place->job, WORD_CHARS, MSG_NOSIGNAL | MSG_DONTWAIT);
-    gl_control **slot = &place->callers[place->accepted++ % MAX_CALLERS];
+    gl_control **slot = &place->pending[place->accepted++ % MAX_PENDING];
     gl_control_close(*slot);
     *slot = gl_control_adopt(socket);
 }
 
-/* Takes the same time wherever the first difference is. */
+/* This takes the same time wherever the first difference is, so timing reveals nothing. */
 static bool knows_secret(const gl_rendezvous *place, const gl_from_worker *message) {
     if (message->kind_case != GL_FROM_WORKER(JOIN) || message->join->secret.len != WORD_CHARS)
         return false;
@@ -110,12 +110,12 @@ static bool knows_secret(const gl_rendezvous *place, const gl_from_worker *messa
     return difference == 0;
 }
 
-static gl_control *hear_caller(gl_rendezvous *place, size_t slot, gl_from_worker **join) {
-    gl_control *link = place->callers[slot];
+static gl_control *read_join(gl_rendezvous *place, size_t slot, gl_from_worker **join) {
+    gl_control *link = place->pending[slot];
     gl_error ignored;
     if (gl_control_collect(link, join, &ignored) == GL_OK && !*join)
         return NULL;
-    place->callers[slot] = NULL;
+    place->pending[slot] = NULL;
     if (*join && knows_secret(place, *join)) {
         gl_control_trust(link);
         return link;
@@ -128,23 +128,23 @@ static gl_control *hear_caller(gl_rendezvous *place, size_t slot, gl_from_worker
 
 gl_control *gl_rendezvous_accept(gl_rendezvous *place, int timeout_ms, gl_from_worker **join) {
     /* Only open links are listed, since poll refuses a list longer than the limit on open files. */
-    struct pollfd fds[1 + MAX_CALLERS] = {{.fd = place->listener, .events = POLLIN}};
-    size_t slots[1 + MAX_CALLERS], count = 1;
+    struct pollfd fds[1 + MAX_PENDING] = {{.fd = place->listener, .events = POLLIN}};
+    size_t slots[1 + MAX_PENDING], count = 1;
     *join = NULL;
-    for (size_t slot = 0; slot < MAX_CALLERS; slot++)
-        if (place->callers[slot]) {
+    for (size_t slot = 0; slot < MAX_PENDING; slot++)
+        if (place->pending[slot]) {
             slots[count] = slot;
-            fds[count++] = gl_control_interest(place->callers[slot]);
+            fds[count++] = gl_control_interest(place->pending[slot]);
         }
     if (poll(fds, count, timeout_ms) < 1)
         return NULL;
     for (size_t i = 1; i < count; i++) {
-        gl_control *link = fds[i].revents ? hear_caller(place, slots[i], join) : NULL;
+        gl_control *link = fds[i].revents ? read_join(place, slots[i], join) : NULL;
         if (link)
             return link;
     }
     if (fds[0].revents)
-        greet_caller(place);
+        accept_connection(place);
     return NULL;
 }
 
@@ -162,22 +162,22 @@ static void limit_waits(int socket, time_t seconds) {
 }
 
 /* Returns a socket whose other end has said `job`, or -1. */
-static int dial(const char *host, const char *port, const char *job) {
+static int connect_to(const char *host, const char *port, const char *job) {
     struct sockaddr_in address = {.sin_family = AF_INET,
                                   .sin_port = htons((uint16_t)strtoul(port, NULL, 10))};
-    int line = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
-    if (line < 0)
+    int fd = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    if (fd < 0)
         return -1;
     char greeting[WORD_CHARS + 1] = {0};
-    limit_waits(line, GREETING_SECONDS);
+    limit_waits(fd, GREETING_SECONDS);
     if (inet_pton(AF_INET, host, &address.sin_addr) != 1 ||
-        connect(line, (struct sockaddr *)&address, sizeof address) != 0 ||
-        recv(line, greeting, WORD_CHARS, MSG_WAITALL) != WORD_CHARS || strcmp(greeting, job) != 0) {
-        close(line);
+        connect(fd, (struct sockaddr *)&address, sizeof address) != 0 ||
+        recv(fd, greeting, WORD_CHARS, MSG_WAITALL) != WORD_CHARS || strcmp(greeting, job) != 0) {
+        close(fd);
         return -1;
     }
-    limit_waits(line, 0);
-    return line;
+    limit_waits(fd, 0);
+    return fd;
 }
 
 gl_status gl_control_connect(const gl_ticket *ticket, uint32_t rank, gl_control **out,
@@ -191,10 +191,10 @@ gl_status gl_control_connect(const gl_ticket *ticket, uint32_t rank, gl_control 
     if (!rest)
         return gl_fail(err, GL_INVALID_ARGUMENT, "the coordinator's ticket is damaged");
     const char *hosts = ticket->text + (rest - words.text);
-    int line = -1;
-    while (line < 0 && rest)
-        line = dial(strsep(&rest, " "), port, job);
-    if (line < 0)
+    int fd = -1;
+    while (fd < 0 && rest)
+        fd = connect_to(strsep(&rest, " "), port, job);
+    if (fd < 0)
         return gl_fail(err, GL_UNAVAILABLE, "cannot reach the coordinator on port %s of any of: %s",
                        port, hosts);
 
@@ -208,7 +208,7 @@ gl_status gl_control_connect(const gl_ticket *ticket, uint32_t rank, gl_control 
     body.host = host;
     body.pid = (uint32_t)getpid();
     body.secret = (ProtobufCBinaryData){strlen(secret), (uint8_t *)secret};
-    gl_control *link = gl_control_adopt(line);
+    gl_control *link = gl_control_adopt(fd);
     gl_control_trust(link);
     gl_status status = gl_control_send(link, GL_TO_COORDINATOR(JOIN, join, &body), err);
     if (status == GL_OK)

@@ -6,9 +6,10 @@
 #include "base/memory.h"
 #include "proto/wire.h"
 
-/* The numbers below are the fields' in control.proto. */
+/* The field numbers in this file are those of control.proto. test_step_pack.c fails if a field is
+ * missing. */
 
-enum { SPAN_FIELDS = 18 }; /* itself, its own and those of its Sampling, besides snapshots */
+enum { SPAN_FIELDS = 18 }; /* the span, its fields and its Sampling's, without snapshots */
 
 static uint8_t *put_list(uint8_t *at, int field, const void *items, size_t count) {
     return gl_wire_bytes(at, field, items, count * sizeof(int32_t));

@@ -1,5 +1,7 @@
-/* step_pack.h: a Step as bytes. A worker gets its own lane in full, and of the others only the
- * tokens, from which it counts rows and finds table rows. */
+/* step_pack.h: writes a Step's bytes directly, since protobuf-c is too slow for the engine's
+ * thread. A worker gets its own lane in full, and the others in brief: only their tokens, from
+ * which it counts rows and finds table rows. Each lane is written once in each form, and a worker's
+ * message is put together from ranges of those bytes. */
 #ifndef GL_PARALLEL_CONTROL_STEP_PACK_H
 #define GL_PARALLEL_CONTROL_STEP_PACK_H
 #include <sys/uio.h>
@@ -8,7 +10,7 @@
 
 enum { GL_STEP_PARTS = 3 };
 
-/* Starts zeroed, and keeps its memory from step to step. */
+/* Zero it to start. It keeps its memory from step to step. */
 typedef struct {
     uint8_t *bytes; /* the head, each lane in brief, then each lane in full */
     size_t capacity;
@@ -17,7 +19,8 @@ typedef struct {
 } gl_packed_step;
 
 void gl_step_pack(gl_packed_step *packed, const gl_step_message *step);
-/* Joined, the parts are the ToWorker for `lane`. They last until the next call of either. */
+/* Gives the parts that, joined, are the ToWorker for `lane`. They last until the next call of this
+ * or of gl_step_pack. */
 void gl_packed_step_parts(gl_packed_step *packed, size_t lane, struct iovec parts[GL_STEP_PARTS]);
 void gl_packed_step_free(gl_packed_step *packed);
 

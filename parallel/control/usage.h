@@ -6,14 +6,14 @@
 
 typedef enum {
     GL_USED_STEPS,
-    /* Seconds, divided as in StepTime. */
+    /* These five are seconds, divided as in StepTime. */
     GL_USED_COMPUTE,
     GL_USED_RECEIVE,
     GL_USED_TABLE,
     GL_USED_EXCHANGE,
     GL_USED_SEND,
     GL_USED_TABLE_ROWS, /* by its layers */
-    /* Of the rows that it owns on disk. */
+    /* These count the table rows that it owns on disk. */
     GL_USED_DISK_HITS,
     GL_USED_DISK_MISSES,
     GL_USED_DISK_READS,

@@ -6,7 +6,7 @@
 
 #include "base/status.h"
 
-/* One direction, for one GPU. */
+/* A link's speed in one direction, for one GPU. */
 typedef struct {
     double bytes_per_second;
     double latency_seconds; /* typical of a small NCCL message */
@@ -25,8 +25,8 @@ typedef struct {
     gl_link_rate host_link; /* to the host's memory */
 } gl_gpu;
 
-/* What a worker finds free on an idle GPU with so much memory in all: the CUDA context takes some,
- * and the back end keeps some for graphs and NCCL. */
+/* Returns what a worker finds free on an idle GPU with so much memory in all. The CUDA context
+ * takes some, and the back end keeps some for graphs and NCCL. */
 uint64_t gl_usable_gpu_bytes(uint64_t memory_bytes);
 /* Ignores case. A failure lists the known names. */
 gl_status gl_find_gpu(const char *name, const gl_gpu **out, gl_error *err);

@@ -10,7 +10,7 @@
 enum { MOST_SUGGESTED_WORKERS = 256, USUAL_GPUS_PER_HOST = 8 };
 static const double GIB = 1 << 30;
 
-/* A layout without its shares. */
+/* Returns the layout that a request would get, without its shares. */
 static gl_layout outcome(const gl_layout_request *request) {
     gl_layout layout = gl_layout_choose(request);
     free(layout.shares);

@@ -9,7 +9,7 @@
 
 /* Of a host's free memory, the part that is left for the processes themselves. */
 static const double HOST_RESERVE = 0.03;
-/* From the most wanted to the least. */
+/* The places for tables, from the most wanted to the least. */
 static const gl_table_place PLACES[] = {GL_TABLES_HOST, GL_TABLES_DEVICE, GL_TABLES_DISK};
 
 const char *gl_table_place_name(gl_table_place place) {
@@ -50,7 +50,7 @@ static void place_stage(const gl_layout_request *request, const gl_layout_layer 
     }
 }
 
-/* Places all but the table rows. */
+/* Gives each worker its layers and experts. Table rows come later, into the room that is left. */
 static gl_layout place_weights(const gl_layout_request *request, uint32_t stages) {
     const gl_layout_model *model = &request->model;
     uint32_t count = request->worker_count, lanes = count / stages;
@@ -101,8 +101,9 @@ static uint64_t rows_held(const gl_layout_request *request, const gl_layout *lay
     return rows;
 }
 
-/* Leaves the largest KV cache that it can, and is as even as that allows. Returns whether the rows
- * fit at all. */
+/* Shares the table rows among the GPUs. One binary search finds the largest KV cache that leaves
+ * room for them, and a second the most even shares at that size. Returns whether the rows fit at
+ * all. */
 static bool fill_gpus(const gl_layout_request *request, const gl_layout *layout, uint64_t *counts) {
     uint64_t rows = request->model.table_rows, tokens = 0, level = 0;
     if (rows_held(request, layout, 0, rows) < rows)
@@ -202,10 +203,11 @@ gl_tightest gl_find_tightest(const gl_layout_request *request, const gl_layout *
     return tightest;
 }
 
+/* One layout that was tried, with what is needed to rank it. */
 typedef struct {
     gl_layout layout;
     double lack;
-    size_t preference; /* its table place's in PLACES */
+    size_t preference; /* the index in PLACES of where its tables are */
     bool lanes_span_hosts;
     uint64_t kv_tokens; /* that it has room for, up to the ample number */
 } attempt;

@@ -4,9 +4,9 @@
 #include "base/status.h"
 #include "parallel/planner/request.h"
 
-/* As --tables spells it. */
+/* Returns the place as --tables spells it. */
 const char *gl_table_place_name(gl_table_place place);
-/* "on disk", and so on. */
+/* Returns the place as a sentence has it, such as "on disk". */
 const char *gl_table_place_phrase(gl_table_place place);
 
 /* The memory, a GPU's or a CPU host's, from which a worker takes its KV cache and state pool. */
@@ -15,7 +15,7 @@ typedef struct {
     double kv_bytes, state_bytes; /* of a token and of a slot, for all the workers that share it */
 } gl_cache_room;
 
-/* Each range is [first, end). */
+/* What one worker holds. Each range is [first, end). */
 typedef struct {
     uint32_t first_layer, end_layer, first_expert, end_expert;
     uint64_t first_table_row, end_table_row;
@@ -34,15 +34,16 @@ typedef struct {
     gl_layout_share *shares; /* by rank, which is stage * lanes + lane; the caller frees them */
 } gl_layout;
 
-/* What every lane has room for, given the other and a part of each room. A cache that no layer
- * uses has room for GL_ANY_NUMBER. */
+/* Each of these returns how much of one cache every lane has room for, given the size of the other,
+ * if the caches may use the fraction `part` of each room. A cache that no layer uses has room for
+ * GL_ANY_NUMBER. */
 #define GL_ANY_NUMBER (UINT64_C(1) << 40)
 uint64_t gl_layout_kv_tokens(const gl_layout *layout, double part, uint64_t state_slots);
 uint64_t gl_layout_state_slots(const gl_layout *layout, double part, uint64_t kv_tokens);
 
 /* Refuses a grid that no amount of memory would allow. `stages` may be 0. */
 gl_status gl_layout_check_grid(uint32_t workers, uint32_t stages, uint32_t layers, gl_error *err);
-/* The best layout, or else the nearest miss. The grid has been checked. */
+/* Returns the best layout, or else the nearest miss. The grid must have been checked. */
 gl_layout gl_layout_choose(const gl_layout_request *request);
 
 /* The GPU or host that is the furthest from having room for the request. */

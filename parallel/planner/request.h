@@ -7,7 +7,7 @@
 
 typedef enum { GL_TABLES_AUTO, GL_TABLES_DEVICE, GL_TABLES_HOST, GL_TABLES_DISK } gl_table_place;
 
-/* The first layer includes the embedding, and the last the head. */
+/* The cost of one layer. The first includes the embedding, and the last the head. */
 typedef struct {
     uint64_t bytes;        /* without experts */
     uint64_t expert_bytes; /* of one */

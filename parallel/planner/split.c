@@ -41,7 +41,8 @@ static double worst_shortfall(const problem *p, double earlier, uint32_t stage, 
     return fmax(earlier, shortfall(p, stage, first, end));
 }
 
-/* The slowest stage rules a sum of high powers, and among equals the others are evened out too. */
+/* Sums the 16th powers of the stages' times. The slowest stage dominates such a sum, and among
+ * splits that tie on it the other stages are evened out too. */
 static double unevenness(const problem *p, double earlier, uint32_t stage, uint32_t first,
                          uint32_t end) {
     if (shortfall(p, stage, first, end) > p->allowed)
@@ -53,7 +54,8 @@ static double unevenness(const problem *p, double earlier, uint32_t stage, uint3
     return earlier + power;
 }
 
-/* Returns the least cost of any split, and writes that split. */
+/* Returns the least cost of any split, by dynamic programming over (stage, end layer), and writes
+ * that split. */
 static double solve(const problem *p, extend_fn *extend, uint32_t *ends) {
     size_t width = p->request->model.layers + 1;
     double *costs = gl_alloc((p->stages + 1) * width, sizeof *costs);
@@ -96,6 +98,8 @@ void gl_split_layers(const gl_layout_request *request, const gl_layout_layer *la
                                          request->state_slots * layers[i].state_bytes),
             p.before[i].expert_bytes + (double)layers[i].expert_bytes,
             p.before[i].time + layers[i].time};
+    /* The first pass finds the least shortfall of memory that any split has, and the second the
+     * most even split within it. */
     p.allowed = solve(&p, worst_shortfall, ends);
     solve(&p, unevenness, ends);
     free(p.before);

@@ -1,4 +1,13 @@
-/* links.h: moves device memory between workers, beside compute. NCCL on GPUs, MPI on CPUs.
+/* links.h: moves device memory between workers while they compute, through NCCL on GPUs and MPI on
+ * CPUs.
+ *
+ * A step uses three channels, in this order. GL_FROM_STAGE brings its activations from the stage
+ * before. GL_AMONG_LANES carries the expert exchange, twice in each layer that has experts: the
+ * lanes' rows go out to the other lanes, and the sums of those lanes' experts come back
+ * (model/blocks/moe.c). GL_TO_STAGE takes the activations to the stage after. Each exchange is a
+ * `start` and a later `join`, so that the caller can queue other work between them. Neither reports
+ * a failure: the first one is kept for `finish`, so that a forward pass needs no error handling.
+ * Sizes are never sent, since every worker works them out from the step.
  *
  * No order of calls can deadlock if, in each step, a worker receives from the stage before, then
  * makes the same exchanges as the other lanes of its stage, then sends to the stage after: every
@@ -47,7 +56,7 @@ typedef struct {
 
 typedef gl_status gl_open_links_fn(const gl_links_options *, gl_links **, gl_error *);
 
-/* Lives in the CUDA module. All workers call it together; a single worker needs no NCCL. */
+/* This lives in the CUDA module. All workers call it together; a single worker needs no NCCL. */
 gl_open_links_fn gl_nccl_links_open;
 
 #endif

@@ -17,11 +17,12 @@ typedef struct gl_exchange gl_exchange;
 
 /* `job` may be NULL if nothing will be added. */
 gl_exchange *gl_exchange_create(gl_job *job, gl_traffic traffic);
-/* Starts one transfer. Its memory is left alone until the exchange is done. */
+/* Starts one transfer. The caller must leave its memory alone until the exchange is done. */
 gl_status gl_exchange_add(gl_exchange *exchange, gl_transfer transfer, gl_error *err);
 /* MPI moves data only while it is called, so keep testing until done. It is then empty again. */
 gl_status gl_exchange_test(gl_exchange *exchange, bool *done, gl_error *err);
-/* A failure names the peers that were still awaited. */
+/* Tests until the exchange is done, and sleeps between tests after a brief spin. A failure names
+ * the peers that were still awaited. */
 gl_status gl_exchange_wait(gl_exchange *exchange, double timeout_seconds, gl_error *err);
 /* Accepts NULL, and waits for no peer: unfinished transfers are abandoned. */
 void gl_exchange_destroy(gl_exchange *exchange);

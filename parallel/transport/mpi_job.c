@@ -1,5 +1,5 @@
-/* mpi_job.c. A blocking MPI call spins, which starves the ranks that share its core. So all calls
- * here are nonblocking, and workers are an offset in the world rather than a split of it. */
+/* A blocking MPI call spins, which starves the ranks that share its core. So all calls here are
+ * nonblocking, and workers are an offset in the world rather than a split of it. */
 #include "parallel/transport/mpi_job.h"
 
 #include <glob.h>
@@ -152,10 +152,10 @@ gl_status gl_job_broadcast(gl_job *job, void *data, size_t bytes, gl_error *err)
 typedef struct {
     char host[MPI_MAX_PROCESSOR_NAME];
     cpu_set_t cores;
-} whereabouts;
+} location;
 
-static gl_status gather_whereabouts(const gl_job *job, whereabouts *all, gl_error *err) {
-    whereabouts *own = &all[job->rank];
+static gl_status gather_locations(const gl_job *job, location *all, gl_error *err) {
+    location *own = &all[job->rank];
     int length = 0;
     GL_TRY_MPI(MPI_Get_processor_name, own->host, &length);
     if (sched_getaffinity(0, sizeof own->cores, &own->cores) != 0)
@@ -166,8 +166,8 @@ static gl_status gather_whereabouts(const gl_job *job, whereabouts *all, gl_erro
     return await(&request, (double)job->seconds, err);
 }
 
-static gl_worker_place find_place(const gl_job *job, const whereabouts *all) {
-    const whereabouts *own = &all[job->rank];
+static gl_worker_place find_place(const gl_job *job, const location *all) {
+    const location *own = &all[job->rank];
     gl_worker_place place = {.rank = (uint32_t)(job->rank - job->peers.first_worker),
                              .workers = (uint32_t)(job->size - job->peers.first_worker)};
     for (int rank = job->peers.first_worker; rank < job->size; rank++) {
@@ -185,8 +185,8 @@ static gl_worker_place find_place(const gl_job *job, const whereabouts *all) {
 gl_status gl_job_form_workers(gl_job *job, bool rank_0_coordinates, gl_worker_place *place,
                               gl_error *err) {
     job->peers.first_worker = rank_0_coordinates;
-    whereabouts *all = gl_alloc((size_t)job->size, sizeof *all);
-    gl_status status = gather_whereabouts(job, all, err);
+    location *all = gl_alloc((size_t)job->size, sizeof *all);
+    gl_status status = gather_locations(job, all, err);
     if (status == GL_OK && job->rank >= job->peers.first_worker)
         *place = job->place = find_place(job, all);
     for (int rank = 1; rank < job->size; rank++)

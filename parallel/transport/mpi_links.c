@@ -6,7 +6,11 @@
 #include "kernels/backends.h"
 #include "parallel/transport/mpi_progress.h"
 
-/* The device runs its work at once, so a stream needs no waiting for, and joining simply blocks. */
+/* Links for a CPU. `start` posts a nonblocking MPI send or receive for each transfer, and `join`
+ * polls until all are done; the device runs its work at once, so there is no stream to order. MPI
+ * moves data only while it is called. An expert exchange is joined within its layer, but the send
+ * to the next stage stays open while the next step computes, so a progress thread calls MPI for
+ * that one. */
 typedef struct {
     gl_links base;
     gl_device *device;

@@ -4,8 +4,8 @@
 #include "parallel/transport/links.h"
 #include "parallel/transport/mpi_job.h"
 
-/* NCCL, introduced through MPI, for a GPU; MPI itself for a device whose memory is the host's.
- * All workers call it together. `job` is NULL for a single worker. */
+/* Opens NCCL links for a GPU, which find each other through MPI, or MPI links for a device whose
+ * memory is the host's. All workers call it together. `job` is NULL for a single worker. */
 gl_status gl_links_open(gl_job *job, gl_device *device, uint32_t lanes, double timeout_seconds,
                         gl_links **out, gl_error *err);
 

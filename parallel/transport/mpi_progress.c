@@ -12,9 +12,9 @@ struct gl_mpi_progress {
     pthread_t thread;
     bool started;
 
-    pthread_mutex_t lock; /* for the rest, and the exchange while it is carried */
+    pthread_mutex_t lock; /* guards the rest, and the exchange while `active` */
     pthread_cond_t changed;
-    bool carrying, ending;
+    bool active, ending;
     double since;
     gl_error failure;
 };
@@ -27,16 +27,16 @@ gl_mpi_progress *gl_mpi_progress_create(gl_exchange *exchange) {
     return progress;
 }
 
-static void *keep_testing(void *context) {
+static void *run_progress(void *context) {
     gl_mpi_progress *progress = context;
     pthread_mutex_lock(&progress->lock);
     while (!progress->ending) {
         bool done = false;
-        if (!progress->carrying) {
+        if (!progress->active) {
             pthread_cond_wait(&progress->changed, &progress->lock);
         } else if (gl_exchange_test(progress->exchange, &done, &progress->failure) != GL_OK ||
                    done) {
-            progress->carrying = false;
+            progress->active = false;
         } else {
             double pause = gl_poll_pause(gl_seconds() - progress->since);
             pthread_mutex_unlock(&progress->lock);
@@ -54,12 +54,12 @@ gl_status gl_mpi_progress_start(gl_mpi_progress *progress, gl_error *err) {
     if (done)
         return GL_OK;
     int code =
-        progress->started ? 0 : pthread_create(&progress->thread, NULL, keep_testing, progress);
+        progress->started ? 0 : pthread_create(&progress->thread, NULL, run_progress, progress);
     if (code != 0)
         return gl_fail(err, GL_RESOURCE_EXHAUSTED, "cannot start a thread: %s", strerror(code));
     progress->started = true;
     pthread_mutex_lock(&progress->lock);
-    progress->carrying = true;
+    progress->active = true;
     progress->since = gl_seconds();
     pthread_mutex_unlock(&progress->lock);
     pthread_cond_signal(&progress->changed);
@@ -68,7 +68,7 @@ gl_status gl_mpi_progress_start(gl_mpi_progress *progress, gl_error *err) {
 
 gl_status gl_mpi_progress_stop(gl_mpi_progress *progress, gl_error *err) {
     pthread_mutex_lock(&progress->lock);
-    progress->carrying = false;
+    progress->active = false;
     pthread_mutex_unlock(&progress->lock);
     if (progress->failure.status != GL_OK)
         *err = progress->failure;

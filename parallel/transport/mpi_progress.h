@@ -8,11 +8,11 @@ typedef struct gl_mpi_progress gl_mpi_progress;
 
 /* The exchange must outlive it. */
 gl_mpi_progress *gl_mpi_progress_create(gl_exchange *exchange);
-/* Takes over the exchange. Leave that alone until it is recalled. */
+/* Takes over the exchange, which the caller must leave alone until gl_mpi_progress_stop. */
 gl_status gl_mpi_progress_start(gl_mpi_progress *progress, gl_error *err);
-/* Gives it back at once, done or not, and reports any failure on the way. */
+/* Gives the exchange back at once, done or not, and reports any failure that the thread met. */
 gl_status gl_mpi_progress_stop(gl_mpi_progress *progress, gl_error *err);
-/* Waits for no peer. */
+/* Ends the thread without waiting for any peer. */
 void gl_mpi_progress_destroy(gl_mpi_progress *progress);
 
 #endif

@@ -1,5 +1,9 @@
-/* nccl_links.c: links between GPUs. All traffic takes one communicator and one stream, so every
- * worker's transfers run in the order in which it starts them. */
+/* nccl_links.c: links between GPUs. `start` makes the link stream wait for the caller's stream,
+ * queues the transfers on it as one NCCL group, and records an event. `join` makes the caller's
+ * stream wait for that event. The host waits for neither, so an expert exchange overlaps other
+ * kernels and can be recorded in a graph; only `finish` blocks, and it watches for a dead peer
+ * meanwhile. All traffic takes one communicator and one stream, so every worker's transfers run in
+ * the order in which it starts them. */
 #include <nccl.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -14,8 +18,8 @@ typedef struct {
     gl_links_options options;
     gl_cuda *cuda;
     ncclUniqueId id;
-    char *greetings; /* a byte of device memory for each lane */
-    ncclComm_t comm; /* NULL for a single worker, and once aborted */
+    char *warm_up_bytes; /* a byte of device memory for each lane */
+    ncclComm_t comm;     /* NULL for a single worker, and once aborted */
     cudaEvent_t done[GL_CHANNEL_COUNT];
     bool open[GL_CHANNEL_COUNT];
     uint32_t stage_peer[GL_CHANNEL_COUNT]; /* of the last exchange with another stage */
@@ -64,7 +68,8 @@ static void join(gl_links *links, gl_channel channel, gl_stream stream) {
     self->open[channel] = false;
 }
 
-/* An exchange among lanes may be inside a graph, where its event cannot be asked. */
+/* An exchange among lanes may be inside a graph, where its event cannot be queried. So the other
+ * lanes are named unless the worker is still receiving from the stage before. */
 static void name_awaited_peers(const nccl_links *self, char *text, size_t size) {
     uint32_t lanes = self->options.lanes;
     uint32_t first_lane = self->options.rank / lanes * lanes;
@@ -142,12 +147,12 @@ static void close_links(gl_links *links) {
     free(self);
 }
 
-/* NCCL connects two workers at their first transfer, blocking the host and taking memory.
- * So each worker greets its neighbours now, in the order of a step. */
-static void greet_peers(nccl_links *self) {
+/* NCCL connects two workers at their first transfer, which blocks the host and takes memory. So
+ * each worker exchanges one byte with its neighbours now, in the order of a step. */
+static void warm_up_links(nccl_links *self) {
     uint32_t rank = self->options.rank;
     uint32_t lanes = self->options.lanes;
-    char *bytes = self->greetings;
+    char *bytes = self->warm_up_bytes;
     gl_transfer *transfers = gl_alloc(2 * (size_t)lanes, sizeof *transfers);
     size_t count = 0;
     for (uint32_t peer = rank / lanes * lanes; peer < (rank / lanes + 1) * lanes; peer++)
@@ -169,13 +174,13 @@ static void greet_peers(nccl_links *self) {
 
 /* Both calls block until the peers have made theirs. A non-blocking communicator would allow a
  * deadline too, but would let NCCL hand every later transfer to a thread. */
-static void meet_peers(void *context) {
+static void init_communicator(void *context) {
     nccl_links *self = context;
     const gl_links_options *options = &self->options;
     if (check(self,
               ncclCommInitRank(&self->comm, (int)options->workers, self->id, (int)options->rank),
               "connecting the workers"))
-        greet_peers(self);
+        warm_up_links(self);
 }
 
 static gl_status connect_workers(nccl_links *self, gl_error *err) {
@@ -186,12 +191,12 @@ static gl_status connect_workers(nccl_links *self, gl_error *err) {
         snprintf(host, sizeof host, "gramline-%u-%ld", options->rank, (long)getpid());
         setenv("NCCL_HOSTID", host, 1);
     }
-    self->greetings = gl_cuda_scratch(self->cuda, options->lanes, 1);
+    self->warm_up_bytes = gl_cuda_scratch(self->cuda, options->lanes, 1);
     if (options->rank == 0)
         check(self, ncclGetUniqueId(&self->id), "starting");
     GL_TRY(gl_cuda_status(self->cuda, err));
     GL_TRY(options->broadcast(options->context, &self->id, sizeof self->id, err));
-    if (!gl_cuda_run_within(self->cuda, options->timeout_seconds, meet_peers, self))
+    if (!gl_cuda_run_within(self->cuda, options->timeout_seconds, init_communicator, self))
         return gl_fail(err, GL_UNAVAILABLE,
                        "NCCL has not connected the workers in %g s; NCCL_DEBUG=INFO shows which "
                        "interface it tries, and NCCL_SOCKET_IFNAME names another",

@@ -37,7 +37,7 @@ static gl_text frame_of(gl_text message) {
     return (gl_text){message.bytes - HEADER_BYTES, message.size + HEADER_BYTES};
 }
 
-static gl_to_worker *unpack_order(gl_text message) {
+static gl_to_worker *unpack_request(gl_text message) {
     return gramline__control__to_worker__unpack(NULL, message.size, (const uint8_t *)message.bytes);
 }
 
@@ -61,12 +61,12 @@ static fuzz_outcome run_fixture(const char *fixture, const gl_model_options *opt
 /* ---- To a worker. */
 
 /* A coordinator may rightly name any folder, and ask for much memory or time. */
-static bool is_modest(const gl_to_worker *order) {
-    if (order->kind_case == GRAMLINE__CONTROL__TO_WORKER__KIND_START)
-        return order->start->kv_pages <= MOST_SIZE / 16 && order->start->state_slots <= 64;
-    if (order->kind_case != GRAMLINE__CONTROL__TO_WORKER__KIND_SETUP)
-        return order->kind_case != GRAMLINE__CONTROL__TO_WORKER__KIND_MEASURE;
-    const Gramline__Control__Setup *setup = order->setup;
+static bool is_modest(const gl_to_worker *request) {
+    if (request->kind_case == GRAMLINE__CONTROL__TO_WORKER__KIND_START)
+        return request->start->kv_pages <= MOST_SIZE / 16 && request->start->state_slots <= 64;
+    if (request->kind_case != GRAMLINE__CONTROL__TO_WORKER__KIND_SETUP)
+        return request->kind_case != GRAMLINE__CONTROL__TO_WORKER__KIND_MEASURE;
+    const Gramline__Control__Setup *setup = request->setup;
     bool modest = fuzz_stays_inside(setup->model) && setup->max_batch_tokens <= MOST_SIZE &&
                   setup->max_context <= MOST_SIZE && setup->max_sequences <= MOST_SIZE;
     for (size_t i = 0; i < setup->n_adapters; i++)
@@ -80,12 +80,12 @@ static void *discard_replies(void *socket) {
     return NULL;
 }
 
-static void give_to_worker(gl_text orders) {
+static void give_to_worker(gl_text requests) {
     bool modest = true;
-    for (gl_text rest = orders, message; (message = next_message(&rest)).bytes;) {
-        gl_to_worker *order = unpack_order(message);
-        modest &= !order || is_modest(order);
-        gl_control_free(order);
+    for (gl_text rest = requests, message; (message = next_message(&rest)).bytes;) {
+        gl_to_worker *request = unpack_request(message);
+        modest &= !request || is_modest(request);
+        gl_control_free(request);
     }
     int sockets[2];
     pthread_t thread;
@@ -93,7 +93,7 @@ static void give_to_worker(gl_text orders) {
         return;
     assert(socketpair(AF_UNIX, SOCK_STREAM, 0, sockets) == 0);
     assert(pthread_create(&thread, NULL, discard_replies, &sockets[0]) == 0);
-    send_all(sockets[0], orders);
+    send_all(sockets[0], requests);
     shutdown(sockets[0], SHUT_WR);
     fuzz_work(sockets[1]);
     pthread_join(thread, NULL);
@@ -115,15 +115,15 @@ static bool is_heartbeat(gl_text message) {
 /* Sends the first message, and then one more for each that it gets. */
 static void play_worker(int socket) {
     gl_control *link = gl_control_adopt(socket);
-    gl_to_worker *order = NULL;
+    gl_to_worker *request = NULL;
     gl_error closed;
     for (gl_text message; (message = next_message(&replies)).bytes;) {
         send_all(socket, frame_of(message));
         if (is_heartbeat(message))
             continue;
-        if (gl_control_receive(link, &order, &closed) != GL_OK)
+        if (gl_control_receive(link, &request, &closed) != GL_OK)
             break;
-        gl_control_free(order);
+        gl_control_free(request);
     }
     send_all(socket, replies);
     gl_control_close(link);
@@ -196,8 +196,8 @@ static void drop_fixtures_folder(char *path) {
 }
 
 /* With paths from the fixtures' folder, so that a kept input works in any checkout. */
-static void add_orders_seed(gl_text rest, bool tables_on_disk) {
-    gl_to_worker *first = unpack_order(next_message(&rest));
+static void add_coordinator_seed(gl_text rest, bool tables_on_disk) {
+    gl_to_worker *first = unpack_request(next_message(&rest));
     drop_fixtures_folder(first->setup->model);
     for (size_t i = 0; i < first->setup->n_adapters; i++)
         drop_fixtures_folder(first->setup->adapters[i]->folder);
@@ -216,9 +216,9 @@ static void record(const char *fixture, const char *adapter) {
     gl_model_options options = {.lora_count = adapter != NULL, .loras = {{"adapter", adapter}}};
     gl_text_append(&recorded[1], fuzz_text("W"));
     assert(run_fixture(fixture, &options, work_and_record) == FUZZ_SERVED);
-    add_orders_seed(gl_text_of(&recorded[0]), false);
+    add_coordinator_seed(gl_text_of(&recorded[0]), false);
     if (strcmp(fixture, ENGINE_MODEL) == 0) {
-        add_orders_seed(gl_text_of(&recorded[0]), true);
+        add_coordinator_seed(gl_text_of(&recorded[0]), true);
         fuzz_add_seed(gl_text_of(&recorded[1]));
     }
     recorded[0].size = recorded[1].size = 0;

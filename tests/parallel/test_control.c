@@ -74,13 +74,13 @@ static void *talk_before_listening(void *context) {
     gl_from_worker message = GRAMLINE__CONTROL__FROM_WORKER__INIT;
     message.kind_case = GRAMLINE__CONTROL__FROM_WORKER__KIND_RESULT;
     message.result = &result;
-    gl_to_worker *heard = NULL;
+    gl_to_worker *received = NULL;
     gl_error err;
     if (gl_control_send(link, &message, &err) == GL_OK &&
-        gl_control_receive(link, &heard, &err) == GL_OK)
-        gl_fail(&err, GL_NOT_FOUND, "%zu", strlen(heard->setup->model));
+        gl_control_receive(link, &received, &err) == GL_OK)
+        gl_fail(&err, GL_NOT_FOUND, "%zu", strlen(received->setup->model));
     gl_control_send_failure(link, &err);
-    gl_control_free(heard);
+    gl_control_free(received);
     gl_control_close(link);
     free(result.logprobs);
     return NULL;
@@ -97,7 +97,7 @@ static gl_from_worker *await_message(gl_control *link) {
     }
 }
 
-static void huge_messages_cross_and_last_words_arrive(void **state) {
+static void huge_messages_cross_and_a_final_failure_arrives(void **state) {
     (void)state;
     gl_rendezvous *place;
     caller worker = {0};
@@ -131,7 +131,7 @@ static void huge_messages_cross_and_last_words_arrive(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(only_the_right_ticket_opens_a_link),
-        cmocka_unit_test(huge_messages_cross_and_last_words_arrive),
+        cmocka_unit_test(huge_messages_cross_and_a_final_failure_arrives),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

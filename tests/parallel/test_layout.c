@@ -140,7 +140,7 @@ static void auto_prefers_host_then_device_then_disk(void **state) {
     assert_refused(request, "GiB", "--workers 2");
 }
 
-static void the_head_counts_as_time_and_the_word_table_does_not(void **state) {
+static void the_head_counts_as_time_and_the_embedding_does_not(void **state) {
     (void)state;
     gl_layout_request request = request_for(lite, 2, 2, 0, 2048);
     gl_model_costs *costs = sizing.costs;
@@ -258,7 +258,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(lite_fits_one_h100_with_tables_in_host_memory),
         cmocka_unit_test(every_grid_gives_each_part_one_owner),
-        cmocka_unit_test(the_head_counts_as_time_and_the_word_table_does_not),
+        cmocka_unit_test(the_head_counts_as_time_and_the_embedding_does_not),
         cmocka_unit_test(auto_prefers_host_then_device_then_disk),
         cmocka_unit_test(stages_are_balanced_when_layers_differ),
         cmocka_unit_test(a_host_holds_the_rows_that_wait_to_be_sent),

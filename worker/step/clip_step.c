@@ -30,7 +30,7 @@ void gl_clip_step_free(gl_clip_step *self) {
     free(self->result.emissions.data);
 }
 
-static bool part_is_sound(const gl_worker_context *ctx, gl_clip_part part) {
+static bool part_is_valid(const gl_worker_context *ctx, gl_clip_part part) {
     uint32_t frames = gl_frames_of(part.mel_frames);
     return frames > 0 && frames <= ctx->setup->max_context && part.mask.kind <= GL_MASK_CHUNKED &&
            (part.mask.left | part.mask.right) <= INT32_MAX &&
@@ -62,7 +62,7 @@ static gl_status read_clips(gl_clip_step *self, const Gramline__Control__ClipSte
                            {(gl_mask_kind)sent->mask, sent->left, sent->right},
                            sent->piece_start,
                            sent->piece_frames};
-        if (!part_is_sound(ctx, part) || (part.piece_frames > 0 && pass->count > 1) ||
+        if (!part_is_valid(ctx, part) || (part.piece_frames > 0 && pass->count > 1) ||
             (ctx->plan.embedding && !has_features(ctx, clips, i, part)))
             return gl_fail(err, GL_INTERNAL, "clip %u of a step is invalid", i);
         pass->features[i] = ctx->plan.embedding ? (const float *)clips->features[i].data : NULL;
@@ -73,17 +73,17 @@ static gl_status read_clips(gl_clip_step *self, const Gramline__Control__ClipSte
     return GL_OK;
 }
 
-static void collect_heard(gl_clip_step *self, uint64_t id) {
+static void collect_emissions(gl_clip_step *self, uint64_t id) {
     gl_step_result *result = &self->result;
     free(result->emissions.data);
     gramline__control__step_result__init(result);
     size_t total = 0;
     for (uint32_t i = 0; i < self->pass.count; i++)
-        total += self->counts[i] = self->heard[i].count;
+        total += self->counts[i] = self->emitted[i].count;
     gl_emission *all = gl_alloc(total, sizeof *all), *next = all;
     for (uint32_t i = 0; i < self->pass.count; next += self->counts[i++])
         if (self->counts[i] > 0)
-            memcpy(next, self->heard[i].emissions, self->counts[i] * sizeof *next);
+            memcpy(next, self->emitted[i].emissions, self->counts[i] * sizeof *next);
     result->id = id;
     result->n_emission_counts = self->pass.count;
     result->emission_counts = self->counts;
@@ -104,8 +104,8 @@ gl_status gl_clip_step_run(gl_clip_step *self, const gl_step_message *step, gl_s
         gl_stage_io_send(self->stage_io, out.x, out.count);
         return pass->links->finish(pass->links, GL_STREAM_MAIN, err);
     }
-    GL_TRY(family->decode(self->weights, pass, self->heard, err));
-    collect_heard(self, step->id);
+    GL_TRY(family->decode(self->weights, pass, self->emitted, err));
+    collect_emissions(self, step->id);
     *result = &self->result;
     return GL_OK;
 }

@@ -1,4 +1,4 @@
-/* clip_step.h: a speech model's step on one stage: its clips, and what was heard in them. */
+/* clip_step.h: a speech model's step on one stage: its clips, and the tokens that they emit. */
 #ifndef GL_WORKER_STEP_CLIP_STEP_H
 #define GL_WORKER_STEP_CLIP_STEP_H
 #include "worker/step/stage_io.h"
@@ -9,7 +9,7 @@ typedef struct {
     gl_stage_io *stage_io;
     uint32_t long_frames; /* the most in a whole clip that is alone in its step */
     gl_speech_pass pass;
-    gl_heard heard[GL_MAX_CLIPS];
+    gl_heard emitted[GL_MAX_CLIPS];
     uint32_t counts[GL_MAX_CLIPS];
     gl_step_result result;
 } gl_clip_step;
@@ -17,7 +17,7 @@ typedef struct {
 void gl_clip_step_init(gl_clip_step *self, const gl_worker_context *ctx, void *weights,
                        gl_stage_io *stage_io);
 gl_status gl_clip_step_allocate(gl_clip_step *self, const gl_start_message *sizes, gl_error *err);
-/* As gl_stage_run. */
+/* This is gl_stage_run for a speech model. */
 gl_status gl_clip_step_run(gl_clip_step *self, const gl_step_message *step, gl_step_result **result,
                            gl_error *err);
 void gl_clip_step_free(gl_clip_step *self);

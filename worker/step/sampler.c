@@ -28,10 +28,12 @@ void gl_sampler_queue(gl_sampler *sampler, const void *stage, const gl_step_inpu
     gl_device *device = sampler->ctx->device;
     const gl_model *model = sampler->ctx->model;
     uint32_t samples = input->shape.samples;
-    const int32_t *picks = input->shape.decode ? NULL : input->device.picks;
+    /* A decode step samples every row, so it needs no list. Logits are made a few rows at a time,
+     * since a row of them is as long as the vocabulary. */
+    const int32_t *sample_rows = input->shape.decode ? NULL : input->device.sample_rows;
     for (uint32_t first = 0; first < samples; first += GL_MAX_LOGIT_ROWS) {
         uint32_t count = GL_MIN(samples - first, GL_MAX_LOGIT_ROWS);
-        float *logits = model->family->logits(stage, device, picks, first, count);
+        float *logits = model->family->logits(stage, device, sample_rows, first, count);
         device->sample(device, GL_STREAM_MAIN,
                        &(gl_sample_op){.samples = sampler->on_device + first,
                                        .logits = logits,

@@ -1,4 +1,5 @@
-/* stage_io.h: takes a step's rows from the stage before, and passes them to the stage after. */
+/* stage_io.h: receives a step's activations from the stage before, and sends them to the stage
+ * after. */
 #ifndef GL_WORKER_STEP_STAGE_IO_H
 #define GL_WORKER_STEP_STAGE_IO_H
 #include "worker/context.h"
@@ -9,6 +10,7 @@ typedef struct {
     /* A CPU sends a copy from here, and so may run a step ahead of the next stage. A GPU sends x
      * itself, since its next transfer would queue behind the send. */
     float *outgoing;
+    /* The open send reads x itself, so the next step must wait for it before it writes there. */
     bool sending_x;
 } gl_stage_io;
 

@@ -26,7 +26,7 @@ void gl_state_pool_free(gl_state_pool *pool) {
     free(pool->piece_spans);
 }
 
-static bool span_is_sound(const gl_state_pool *pool, const gl_span_message *span) {
+static bool span_is_valid(const gl_state_pool *pool, const gl_span_message *span) {
     uint32_t done = 0;
     for (size_t i = 0; i < span->n_snapshots; done = span->snapshots[i++]->tokens)
         if (span->snapshots[i]->tokens <= done || span->snapshots[i]->slot >= pool->slots)
@@ -36,12 +36,12 @@ static bool span_is_sound(const gl_state_pool *pool, const gl_span_message *span
 
 gl_status gl_state_pool_check(const gl_state_pool *pool, const gl_lane_message *lane,
                               gl_error *err) {
-    bool sound = true;
+    bool valid = true;
     for (size_t i = 0; i < lane->n_spans; i++)
-        sound &= span_is_sound(pool, lane->spans[i]);
+        valid &= span_is_valid(pool, lane->spans[i]);
     for (size_t i = 0; i < lane->n_state_copies; i++)
-        sound &= GL_MAX(lane->state_copies[i]->from, lane->state_copies[i]->to) < pool->slots;
-    return sound ? GL_OK
+        valid &= GL_MAX(lane->state_copies[i]->from, lane->state_copies[i]->to) < pool->slots;
+    return valid ? GL_OK
                  : gl_fail(err, GL_INTERNAL, "a step misuses the %u state slots", pool->slots);
 }
 
@@ -67,7 +67,7 @@ void gl_state_pool_save(const gl_state_pool *pool, const gl_lane_message *lane) 
     }
 }
 
-/* The empty batch that follows the rows and spans of `batch`. */
+/* Returns the empty batch that follows the rows and spans of `batch`. */
 static gl_batch batch_after(gl_batch batch) {
     return (gl_batch){.positions = batch.positions + batch.rows,
                       .page_starts = batch.page_starts + batch.rows,

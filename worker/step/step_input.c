@@ -10,7 +10,8 @@ enum { ALIGNMENT = 16 };
 
 static_assert(sizeof(gl_token_bias) == sizeof(gl_seen_token), "both are counted in one list");
 
-/* 1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192 and so on. */
+/* Rounds a number of rows up to one of 1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192 and so on, so
+ * that few graphs cover all decode steps. */
 static uint32_t bucket_of(uint32_t rows) {
     uint32_t power = 1;
     while (power < rows)
@@ -22,7 +23,7 @@ static void find_shape(gl_step_shape *shape, const gl_worker_context *ctx,
                        const gl_step_message *step) {
     uint32_t most = 0;
     shape->decode = true;
-    shape->adapted = false;
+    shape->has_lora = false;
     shape->samples = 0;
     for (uint32_t lane = 0; lane < ctx->plan.lanes; lane++) {
         uint32_t rows = 0;
@@ -33,7 +34,7 @@ static void find_shape(gl_step_shape *shape, const gl_worker_context *ctx,
             if (lane != ctx->plan.lane)
                 continue;
             shape->samples += (uint32_t)span->n_targets + (span->sampling != NULL);
-            shape->adapted |= span->adapter != 0;
+            shape->has_lora |= span->adapter != 0;
         }
         shape->lane_rows[lane] = rows;
         most = GL_MAX(most, rows);
@@ -51,6 +52,8 @@ static void *take(uintptr_t *next, size_t count, size_t size) {
     return array;
 }
 
+/* Places the arrays from `base` on. `lists` comes last because only its size is not fixed by the
+ * shape. */
 static gl_step_arrays lay_out(const gl_worker_context *ctx, void *base, uint32_t rows,
                               uint32_t samples) {
     uintptr_t next = (uintptr_t)base;
@@ -61,7 +64,7 @@ static gl_step_arrays lay_out(const gl_worker_context *ctx, void *base, uint32_t
     arrays.state_slots = take(&next, rows, sizeof(int32_t));
     arrays.loras = take(&next, rows, sizeof(int32_t));
     arrays.table_index = take(&next, (size_t)rows * ctx->tables.count, sizeof(int32_t));
-    arrays.picks = take(&next, samples, sizeof(int32_t));
+    arrays.sample_rows = take(&next, samples, sizeof(int32_t));
     arrays.sampling = take(&next, samples, sizeof(gl_sampling));
     arrays.lists = (void *)next;
     return arrays;
@@ -92,16 +95,19 @@ typedef struct {
 } filling;
 
 static void add_sample(filling *fill, uint32_t row, gl_sampling sampling) {
-    fill->arrays->picks[fill->samples] = (int32_t)row;
+    fill->arrays->sample_rows[fill->samples] = (int32_t)row;
     fill->arrays->sampling[fill->samples++] = sampling;
 }
 
+/* Returns a sampling row that only reports the log-probability of `token`. It also fills the rows
+ * of a decode step whose sample nobody wants. */
 static gl_sampling scoring(int32_t token, uint32_t top_logprobs) {
     return (gl_sampling){
         .forced_token = token, .top_p = 1, .repetition_penalty = 1, .top_logprobs = top_logprobs};
 }
 
-static void add_pick(filling *fill, uint32_t row, const gl_sampling_message *wanted) {
+/* Makes the kernel's row for a sampled token, with its seen tokens and biases in `lists`. */
+static void add_sampled_row(filling *fill, uint32_t row, const gl_sampling_message *wanted) {
     size_t start = GL_CEIL_DIV(fill->list_bytes, sizeof(gl_seen_token));
     gl_seen_token *seen = (gl_seen_token *)fill->arrays->lists + start;
     for (size_t i = 0; i < wanted->n_seen_tokens; i++)
@@ -155,6 +161,7 @@ static gl_status add_rows(filling *fill, const gl_span_message *span, uint32_t k
     return GL_OK;
 }
 
+/* Adds a row that only fills a bucket. Its position of -1 keeps it out of the caches. */
 static void add_padding(filling *fill) {
     const gl_step_arrays *arrays = fill->arrays;
     arrays->tokens[fill->rows] = arrays->positions[fill->rows] = -1;
@@ -181,7 +188,7 @@ gl_status gl_step_input_fill(gl_step_input *input, const gl_step_message *step, 
         for (uint32_t j = 0; j < span->n_targets; j++)
             add_sample(&fill, first + j, scoring(span->targets[j], span->target_top_logprobs));
         if (span->sampling)
-            add_pick(&fill, fill.rows - 1, span->sampling);
+            add_sampled_row(&fill, fill.rows - 1, span->sampling);
         else if (shape->decode)
             add_sample(&fill, first, scoring(0, 0));
     }

@@ -4,20 +4,22 @@
 #include "worker/context.h"
 
 typedef struct {
-    /* Every span of every lane is one token with no target. All rows are then sampled, and the
-     * step's work and addresses depend on `lane_rows` alone. */
+    /* In a decode step, every span of every lane is one token and scores none. All rows are then
+     * sampled, and the step's work and addresses depend on `lane_rows` alone, which is what lets a
+     * graph replay it. */
     bool decode;
-    bool padded;  /* a decode step in which every lane has the rows of one bucket */
-    bool adapted; /* some row of this lane has an adapter */
+    bool padded;   /* a decode step in which every lane has the rows of one bucket */
+    bool has_lora; /* some row of this lane uses a LoRA */
     uint32_t lane_rows[GL_MAX_LANES];
     uint32_t rows, samples; /* of this lane, padding included */
 } gl_step_shape;
 
+/* The arrays within one buffer. The host's and the device's have the same layout. */
 typedef struct {
     int32_t *tokens, *positions, *page_starts, *state_slots, *loras, *table_index;
-    int32_t *picks; /* the row of each sample */
+    int32_t *sample_rows; /* the row of each sample */
     gl_sampling *sampling;
-    void *lists; /* each span's pages and seen tokens, which are counted from here */
+    void *lists; /* each span's pages, seen tokens and biases; offsets count from here */
 } gl_step_arrays;
 
 typedef struct {

@@ -43,6 +43,8 @@ void gl_token_step_free(gl_token_step *self) {
     free(self->graphs);
 }
 
+/* Checks the step, and queues the upload of its inputs and then of its table rows. The inputs go
+ * first so that they travel while the host waits for rows from other workers. */
 static gl_status upload_step(gl_token_step *self, const gl_step_message *step, gl_error *err) {
     const gl_worker_context *ctx = self->ctx;
     gl_step_input *input = &self->input;
@@ -63,6 +65,9 @@ static gl_status upload_step(gl_token_step *self, const gl_step_message *step, g
     return GL_OK;
 }
 
+/* Queues the forward pass and, on the last stage, the sampling. It reads nothing back from the
+ * device, so it can be recorded as a graph. A decode step gives the pass no spans, since those
+ * would differ from one replay to the next. */
 static void queue_compute(gl_token_step *self, const gl_lane_message *lane) {
     const gl_worker_context *ctx = self->ctx;
     const gl_step_input *input = &self->input;
@@ -80,8 +85,8 @@ static void queue_compute(gl_token_step *self, const gl_lane_message *lane) {
                     .x = self->x,
                     .cache = self->cache,
                     .cache_pages = self->cache_pages,
-                    .loras = input->shape.adapted ? input->device.loras : NULL,
-                    .host_loras = input->shape.adapted ? input->host.loras : NULL,
+                    .loras = input->shape.has_lora ? input->device.loras : NULL,
+                    .host_loras = input->shape.has_lora ? input->host.loras : NULL,
                     .tokens = input->device.tokens,
                     .tables = {.model = ctx->model,
                                .rows = self->shard->device_rows,
@@ -94,14 +99,17 @@ static void queue_compute(gl_token_step *self, const gl_lane_message *lane) {
         gl_sampler_queue(&self->sampler, self->weights, input);
 }
 
+/* A graph fixes the kernels and their sizes. So only a padded decode step can replay, and not if
+ * the model cuts its batch by LoRA, which differs from step to step. */
 static bool can_replay(const gl_token_step *self) {
     const gl_step_shape *shape = &self->input.shape;
-    return shape->padded && !(shape->adapted && self->ctx->model->info.split_by_lora);
+    return shape->padded && !(shape->has_lora && self->ctx->model->info.split_by_lora);
 }
 
+/* Records the graph for this shape the first time that it is met. */
 static void replay_compute(gl_token_step *self, const gl_lane_message *lane) {
     gl_device *device = self->ctx->device;
-    gl_graph **graph = &self->graphs[self->input.shape.rows][self->input.shape.adapted];
+    gl_graph **graph = &self->graphs[self->input.shape.rows][self->input.shape.has_lora];
     if (!*graph) {
         device->begin_graph(device);
         queue_compute(self, lane);
@@ -110,6 +118,23 @@ static void replay_compute(gl_token_step *self, const gl_lane_message *lane) {
     device->replay(device, *graph);
 }
 
+/* Runs one step. Nearly all of it is queued on the main stream, in this order.
+ *
+ * 1. The inputs and the table rows are uploaded, and snapshots of recurrent state are restored.
+ * None of that needs the stage before, so it is done while that stage still computes.
+ *
+ * 2. The host waits until the table server has finished with the device for this step. That must
+ * come before the first transfer; see gl_table_shard_await_gather.
+ *
+ * 3. The activations are received from the stage before.
+ *
+ * 4. The layers run, with their expert exchanges, and the last stage samples.
+ *
+ * 5. Snapshots that fall at the end of a span are saved, and the activations are sent on. The send
+ * is not waited for.
+ *
+ * Then the host waits for the stream, which is where a failure of the device or a peer shows, and
+ * the last stage reads out the result. */
 gl_status gl_token_step_run(gl_token_step *self, const gl_step_message *step,
                             gl_step_result **result, gl_error *err) {
     const gl_stage_plan *plan = &self->ctx->plan;

@@ -1,4 +1,4 @@
-/* token_step.h: a text model's step on one stage: its inputs, caches, forward pass and picks. */
+/* token_step.h: a text model's step on one stage: its inputs, caches, forward pass and sampling. */
 #ifndef GL_WORKER_STEP_TOKEN_STEP_H
 #define GL_WORKER_STEP_TOKEN_STEP_H
 #include "worker/step/sampler.h"
@@ -14,18 +14,20 @@ typedef struct {
     gl_table_reader table_reader; /* if the stage's layers read tables */
     gl_step_input input;
     gl_sampler sampler;
+    /* `x` is the activations, a row for each token, and `cache` is the KV cache. */
     float *x;
     void *cache;
     uint32_t cache_pages;
     gl_state_pool states;
-    gl_graph *(*graphs)[2]; /* of a padded decode step, by its rows and whether it is adapted */
+    gl_graph *(*graphs)[2]; /* of padded decode steps, by rows and by has_lora */
 } gl_token_step;
 
 /* Free it even after a failure. */
 gl_status gl_token_step_init(gl_token_step *self, const gl_worker_context *ctx, const void *weights,
                              const gl_table_shard *shard, gl_stage_io *stage_io, gl_error *err);
+/* Allocates the KV cache and the state pool, in the sizes that Start gives. */
 gl_status gl_token_step_allocate(gl_token_step *self, const gl_start_message *sizes, gl_error *err);
-/* As gl_stage_run. */
+/* This is gl_stage_run for a text model. */
 gl_status gl_token_step_run(gl_token_step *self, const gl_step_message *step,
                             gl_step_result **result, gl_error *err);
 void gl_token_step_free(gl_token_step *self);

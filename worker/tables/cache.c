@@ -34,7 +34,7 @@ void gl_table_cache_free(gl_table_cache *cache) {
     free(cache->rows);
 }
 
-/* The link that leads to the row, or else the end of its chain. */
+/* Returns the link that leads to the row, or else the end of its chain. */
 static uint32_t *link_to(const gl_table_cache *cache, uint64_t row) {
     uint32_t *link = &cache->buckets[(gl_mix(row) >> 32) * cache->capacity >> 32];
     while (*link && cache->entries[*link].row != row)
@@ -55,7 +55,7 @@ const char *gl_table_cache_find(gl_table_cache *cache, uint64_t row, bool use) {
     return row_at(cache, place);
 }
 
-/* A clock's hand goes round, and takes the first row that was not used again. */
+/* This is CLOCK eviction: the hand goes round, and takes the first row that was not used again. */
 static uint32_t evict(gl_table_cache *cache) {
     for (;;) {
         cache->hand = cache->hand % cache->capacity + 1;

@@ -8,7 +8,8 @@
 
 #include "base/status.h"
 
-/* Places count from 1, so that zeroed memory is an empty cache and stays untouched until used. */
+/* Entries are numbered from 1, so that zeroed memory is an empty cache and stays untouched until it
+ * is used. */
 typedef struct {
     size_t row_bytes;
     uint32_t capacity, used, hand;
@@ -21,8 +22,8 @@ typedef struct {
 gl_status gl_table_cache_init(gl_table_cache *cache, uint64_t bytes, uint64_t most_rows,
                               size_t row_bytes, gl_error *err);
 void gl_table_cache_free(gl_table_cache *cache);
-/* NULL if it is absent. `use` is false for a row that is only expected to be used. The bytes of
- * both calls last until the next is added. */
+/* Returns the row, or NULL if it is absent. `use` is false for a row that is only expected to be
+ * used. The bytes that this and gl_table_cache_add give last until the next row is added. */
 const char *gl_table_cache_find(gl_table_cache *cache, uint64_t row, bool use);
 /* Makes room for an absent row, which the caller writes there. */
 char *gl_table_cache_add(gl_table_cache *cache, uint64_t row, bool use);

@@ -40,13 +40,12 @@ struct gl_table_disk {
     gl_table_io *io;
     gl_table_cache cache;
     gl_table_disk_counts counts;
-    gl_error changed; /* a file has, and the cache may hold rows of the new one */
+    gl_error changed; /* set once a file has changed, since the cache may then hold its new rows */
     miss misses[BATCH_ROWS];
     gl_io_read reads[BATCH_ROWS];
     extent extents[BATCH_ROWS + 1];
 
-    /* `queue_lock` guards this one. `queued` and `served` only grow. It may be taken after `lock`.
-     */
+    /* `queue_lock` guards this group, and may be taken after `lock`. `expected` is a ring. */
     pthread_mutex_t queue_lock;
     pthread_cond_t queue_changed;
     uint64_t expected[MOST_EXPECTED];
@@ -107,7 +106,8 @@ static void take_rows(void *context, size_t read, const char *bytes) {
     disk->counts.bytes += disk->reads[read].bytes;
 }
 
-/* Reads are sorted, so those of one file are together. */
+/* Notices a file that has changed since it was opened. Reads are sorted, so those of one file are
+ * together. */
 static void check_files(gl_table_disk *disk, size_t read_count) {
     for (size_t i = 0; i < read_count && disk->changed.status == GL_OK; i++) {
         gl_table_file *file = disk->extents[i].file;
@@ -117,7 +117,9 @@ static void check_files(gl_table_disk *disk, size_t read_count) {
     }
 }
 
-/* With no `out` it only fills the cache, and stops early for a caller: *whole says whether not. */
+/* Copies rows to `out` from the cache, and reads those that it lacks. With no `out` it is reading
+ * ahead: it only fills the cache, and stops early if a caller is waiting. *whole says whether it
+ * finished. */
 static gl_status read_batch(gl_table_disk *disk, const uint64_t *rows, size_t count, char *out,
                             bool *whole, gl_error *err) {
     size_t miss_count = 0, row_bytes = disk->cache.row_bytes;

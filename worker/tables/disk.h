@@ -30,7 +30,7 @@ gl_status gl_table_disk_read(gl_table_disk *disk, const uint64_t *rows, size_t c
 /* Says that these will be asked for soon, and returns at once. It is a hint: what does not fit its
  * queue is dropped, and a failure is left for gl_table_disk_read to find. */
 void gl_table_disk_expect(gl_table_disk *disk, const uint64_t *rows, size_t count);
-/* As of the last batch of reads that ended. It waits for none. */
+/* Returns the counts as of the last batch of reads that ended, so it waits for no read. */
 gl_table_disk_counts gl_table_disk_count(gl_table_disk *disk);
 /* Accepts NULL. */
 void gl_table_disk_close(gl_table_disk *disk);

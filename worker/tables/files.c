@@ -11,7 +11,7 @@
 
 enum { SMALLEST_SECTOR = 512 };
 
-/* The very file whose header was checked, even if its name has since gone to another. */
+/* Opens the very file whose header was checked, even if its name has since gone to another. */
 static int reopen(const gl_shard *shard, int flags) {
     char *link = gl_format("/proc/self/fd/%d", shard->descriptor);
     int descriptor =
@@ -20,7 +20,7 @@ static int reopen(const gl_shard *shard, int flags) {
     return descriptor;
 }
 
-/* The smallest read that the file takes, or 0. */
+/* Returns the smallest size of read that the file takes with O_DIRECT, or 0. */
 static uint32_t find_alignment(int descriptor) {
     alignas(GL_IO_ALIGNMENT) char buffer[GL_IO_ALIGNMENT];
     for (uint32_t size = SMALLEST_SECTOR; size <= GL_IO_ALIGNMENT; size *= 2)

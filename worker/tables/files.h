@@ -20,8 +20,8 @@ typedef struct {
     size_t count;
 } gl_table_files;
 
-/* Opens them anew, past the page cache where the file system allows. Close them even after a
- * failure. */
+/* Opens the files again, with O_DIRECT where the file system allows it, so that random reads do not
+ * fill the page cache. Close them even after a failure. */
 gl_status gl_table_files_open(gl_table_files *files, const gl_model *model, uint64_t first_row,
                               uint64_t end_row, gl_error *err);
 void gl_table_files_close(gl_table_files *files);

@@ -95,7 +95,8 @@ static gl_status start_threads(gl_table_io *io, gl_error *err) {
     return GL_OK;
 }
 
-/* Containers often forbid it, and kernels before 5.6 have no plain read. */
+/* Returns whether io_uring can be used. Containers often forbid it, and kernels before 5.6 have no
+ * plain read. */
 static bool open_ring(gl_table_io *io) {
     if (io_uring_queue_init(GL_IO_MOST_DEPTH, &io->ring, IORING_SETUP_COOP_TASKRUN) != 0 &&
         io_uring_queue_init(GL_IO_MOST_DEPTH, &io->ring, 0) != 0)
@@ -136,7 +137,7 @@ const char *gl_table_io_method(const gl_table_io *io) {
 }
 
 /* Each of these two starts the reads of `batch`, waits, and fills it with reads that have ended. */
-static void trade_with_ring(gl_table_io *io, slot_queue *batch) {
+static void submit_to_ring(gl_table_io *io, slot_queue *batch) {
     while (batch->count > 0) {
         slot *item = pop(batch);
         struct io_uring_sqe *entry = io_uring_get_sqe(&io->ring);
@@ -157,7 +158,7 @@ static void trade_with_ring(gl_table_io *io, slot_queue *batch) {
     io_uring_cq_advance(&io->ring, count);
 }
 
-static void trade_with_threads(gl_table_io *io, slot_queue *batch) {
+static void submit_to_threads(gl_table_io *io, slot_queue *batch) {
     pthread_mutex_lock(&io->lock);
     while (batch->count > 0) {
         push(&io->waiting, pop(batch));
@@ -197,7 +198,7 @@ gl_status gl_table_io_run(gl_table_io *io, gl_io_job *job, gl_error *err) {
         }
         if (io->idle.count == io->depth)
             return status;
-        (io->has_ring ? trade_with_ring : trade_with_threads)(io, &batch);
+        (io->has_ring ? submit_to_ring : submit_to_threads)(io, &batch);
         while (batch.count > 0) {
             slot *item = pop(&batch);
             if (status == GL_OK)

@@ -9,7 +9,7 @@
 
 #include "base/status.h"
 
-/* No file asks for more, with or without O_DIRECT. */
+/* No file needs a larger alignment, with or without O_DIRECT. */
 enum { GL_IO_ALIGNMENT = 4096, GL_IO_MOST_DEPTH = 128 };
 
 typedef struct {
@@ -36,7 +36,7 @@ typedef struct gl_table_io gl_table_io;
 /* `most_bytes` is of one read. Setting GRAMLINE_DISK_IO to "threads" keeps io_uring out. Destroy
  * *out even after a failure. */
 gl_status gl_table_io_create(size_t most_bytes, gl_table_io **out, gl_error *err);
-/* "io_uring" or "threads". */
+/* Returns "io_uring" or "threads". */
 const char *gl_table_io_method(const gl_table_io *io);
 /* Returns once no read is in flight. A read that is short or fails is never taken. */
 gl_status gl_table_io_run(gl_table_io *io, gl_io_job *job, gl_error *err);

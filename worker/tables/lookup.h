@@ -21,7 +21,8 @@ typedef struct {
 
 gl_lookup gl_lookup_create(const gl_worker_context *ctx);
 void gl_lookup_free(gl_lookup *lookup);
-/* `lane` is of a step that has been checked. With `only_own`, other workers' rows are left out. */
+/* Lists the rows of `tables` that a lane of a checked step reads. With `only_own`, other workers'
+ * rows are left out. */
 void gl_lookup_find(gl_lookup *lookup, const gl_lane_message *lane, gl_table_range tables,
                     bool only_own);
 /* Tells `disk` of this worker's rows for the prompt tokens that the step says are due next. */

@@ -10,7 +10,7 @@ typedef struct {
     const gl_table_shard *shard;
     gl_lookup lookup;
     gl_exchange *receives;
-    char *landed; /* pinned */
+    char *received; /* pinned */
 } gl_table_reader;
 
 /* Free it even after a failure. */
@@ -22,7 +22,7 @@ void gl_table_reader_free(gl_table_reader *reader);
  * counts padding too. */
 void gl_table_reader_locate(gl_table_reader *reader, const gl_lane_message *lane, uint32_t tokens,
                             int32_t *index);
-/* Waits for those rows, and queues their upload on MAIN. */
+/* Receives or reads the rows that were located, and queues their upload on the main stream. */
 gl_status gl_table_reader_fetch(gl_table_reader *reader, const gl_step_message *step,
                                 gl_error *err);
 

@@ -10,14 +10,15 @@
 #include "parallel/transport/mpi_progress.h"
 #include "worker/tables/lookup.h"
 
-/* One step's rows, on their way. A courier moves them, because this thread may block on the GPU
- * for the next step while a peer that the GPU waits for still needs them. */
+/* One step's rows, while they are being sent. A progress thread moves them, because the server's
+ * thread may block on the GPU for the next step while a peer that the GPU waits for still needs
+ * them. */
 typedef struct {
     char *rows;
     size_t capacity;
     gl_exchange *send;
-    gl_mpi_progress *courier;
-} parcel;
+    gl_mpi_progress *progress;
+} send_buffer;
 
 struct gl_table_server {
     const gl_worker_context *ctx;
@@ -30,10 +31,10 @@ struct gl_table_server {
     /* The rows of the step being served; those for worker w end at ends[w]. */
     uint64_t *wanted;
     size_t wanted_capacity, *ends;
-    /* As many as were ever on their way at once, which the steps in flight bound. */
-    parcel *parcels;
-    size_t parcel_count;
-    /* For rows on the device, which are fetched `gather_rows` at a time. */
+    /* There are as many buffers as were ever in use at once, which the steps in flight bound. */
+    send_buffer *buffers;
+    size_t buffer_count;
+    /* Rows on the device are fetched through these, `gather_rows` at a time. */
     uint32_t gather_rows;
     int32_t *pinned_index, *device_index;
     void *gathered, *pinned_rows;
@@ -74,25 +75,27 @@ static gl_status read_rows(gl_table_server *server, const uint64_t *rows, size_t
     return GL_OK;
 }
 
-static gl_status is_delivered(parcel *item, bool *delivered, gl_error *err) {
-    GL_TRY(gl_mpi_progress_stop(item->courier, err));
+static gl_status is_delivered(send_buffer *item, bool *delivered, gl_error *err) {
+    GL_TRY(gl_mpi_progress_stop(item->progress, err));
     GL_TRY(gl_exchange_test(item->send, delivered, err));
-    return *delivered ? GL_OK : gl_mpi_progress_start(item->courier, err);
+    return *delivered ? GL_OK : gl_mpi_progress_start(item->progress, err);
 }
 
-static gl_status take_parcel(gl_table_server *server, size_t bytes, parcel **out, gl_error *err) {
+/* Gives a buffer whose rows have been delivered, or else a new one. */
+static gl_status take_buffer(gl_table_server *server, size_t bytes, send_buffer **out,
+                             gl_error *err) {
     size_t i = 0;
-    for (bool delivered = false; i < server->parcel_count; i++) {
-        GL_TRY(is_delivered(&server->parcels[i], &delivered, err));
+    for (bool delivered = false; i < server->buffer_count; i++) {
+        GL_TRY(is_delivered(&server->buffers[i], &delivered, err));
         if (delivered)
             break;
     }
-    if (i == server->parcel_count) {
-        server->parcels = gl_resize(server->parcels, ++server->parcel_count, sizeof(parcel));
+    if (i == server->buffer_count) {
+        server->buffers = gl_resize(server->buffers, ++server->buffer_count, sizeof(send_buffer));
         gl_exchange *send = gl_exchange_create(server->ctx->job, GL_TRAFFIC_TABLE_ROWS);
-        server->parcels[i] = (parcel){.send = send, .courier = gl_mpi_progress_create(send)};
+        server->buffers[i] = (send_buffer){.send = send, .progress = gl_mpi_progress_create(send)};
     }
-    parcel *taken = *out = &server->parcels[i];
+    send_buffer *taken = *out = &server->buffers[i];
     if (bytes > taken->capacity)
         taken->rows = gl_resize(taken->rows, taken->capacity = bytes, 1);
     return GL_OK;
@@ -103,7 +106,8 @@ static gl_table_range tables_of(const gl_worker_context *ctx, uint32_t rank) {
     return gl_tables_of_layers(&ctx->model->info, share->first_layer, share->end_layer);
 }
 
-/* Returns how many of this worker's rows `reader` needs, which start the lookup's distinct ones. */
+/* Returns how many of this worker's rows `reader` needs. They are the first in the lookup's
+ * `distinct`. */
 static size_t find_rows(gl_table_server *server, const gl_step_message *step, uint32_t reader) {
     const gl_worker_context *ctx = server->ctx;
     gl_table_range tables = tables_of(ctx, reader);
@@ -131,15 +135,15 @@ static size_t list_wanted_rows(gl_table_server *server, const gl_step_message *s
 /* All readers' rows are read at once, so that the disk or the device is waited for once. */
 static gl_status send_rows(gl_table_server *server, size_t count, gl_error *err) {
     size_t row_bytes = server->shard->row_bytes, first = 0;
-    parcel *next = NULL;
-    GL_TRY(take_parcel(server, count * row_bytes, &next, err));
+    send_buffer *next = NULL;
+    GL_TRY(take_buffer(server, count * row_bytes, &next, err));
     GL_TRY(read_rows(server, server->wanted, count, next->rows, err));
     for (uint32_t reader = 0; first < count; first = server->ends[reader++])
         GL_TRY(gl_exchange_add(next->send,
                                (gl_transfer){reader, true, next->rows + first * row_bytes,
                                              (server->ends[reader] - first) * row_bytes},
                                err));
-    return gl_mpi_progress_start(next->courier, err);
+    return gl_mpi_progress_start(next->progress, err);
 }
 
 static gl_status serve_step(gl_table_server *server, const gl_step_message *step, gl_error *err) {
@@ -158,11 +162,12 @@ static gl_status serve_step(gl_table_server *server, const gl_step_message *step
     return GL_OK;
 }
 
+/* After Stop, waits until the readers have taken the last rows. */
 static gl_status await_delivery(gl_table_server *server, gl_error *err) {
     double start = gl_seconds();
-    for (size_t i = 0; i < server->parcel_count;) {
+    for (size_t i = 0; i < server->buffer_count;) {
         bool delivered = false;
-        GL_TRY(is_delivered(&server->parcels[i], &delivered, err));
+        GL_TRY(is_delivered(&server->buffers[i], &delivered, err));
         double waited = gl_seconds() - start;
         if (delivered)
             i++;
@@ -177,6 +182,13 @@ static gl_status await_delivery(gl_table_server *server, gl_error *err) {
     return GL_OK;
 }
 
+/* The table server's loop. It reads each step from the inbox as it arrives, which may be several
+ * steps before this worker's own stage gets to it. It hashes the step's tokens just as each reader
+ * will, so it knows which of its rows they need without being asked. It reads those rows, starts
+ * sending them, and lets its own stage begin that step's transfers. Last, since no reader is
+ * waiting for it, it tells the disk which rows come next. It never waits for a send before taking
+ * the next step, because a reader in a late stage takes its rows long after the first stage needs
+ * more. */
 static gl_status serve(gl_table_server *server, gl_error *err) {
     const gl_to_worker *message = NULL;
     do {
@@ -248,12 +260,12 @@ void gl_table_server_join(gl_table_server *server) {
         gl_log("the table server is stuck");
         gl_job_abort(server->ctx->job, EXIT_FAILURE);
     }
-    for (size_t i = 0; i < server->parcel_count; i++) {
-        gl_mpi_progress_destroy(server->parcels[i].courier);
-        gl_exchange_destroy(server->parcels[i].send);
-        free(server->parcels[i].rows);
+    for (size_t i = 0; i < server->buffer_count; i++) {
+        gl_mpi_progress_destroy(server->buffers[i].progress);
+        gl_exchange_destroy(server->buffers[i].send);
+        free(server->buffers[i].rows);
     }
-    free(server->parcels);
+    free(server->buffers);
     free(server->wanted);
     free(server->ends);
     gl_lookup_free(&server->lookup);

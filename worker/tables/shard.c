@@ -122,11 +122,11 @@ void gl_table_shard_load(gl_table_shard *shard, const gl_worker_context *ctx, gl
         shard->gathered = gl_alloc(1, sizeof *shard->gathered);
         sem_init(shard->gathered, 0, 0);
     }
-    uint64_t landing = (uint64_t)ctx->plan.rows * ctx->tables.count;
-    if (gl_loader_ok(loader) && shard->resident + landing > INT32_MAX)
+    uint64_t step_rows = (uint64_t)ctx->plan.rows * ctx->tables.count;
+    if (gl_loader_ok(loader) && shard->resident + step_rows > INT32_MAX)
         gl_fail(&loader->error, GL_RESOURCE_EXHAUSTED,
                 "a device can index only 2^31 table rows; use --tables host, or more workers");
-    shard->device_rows = gl_load_buffer(loader, shard->resident + landing, shard->row_bytes);
+    shard->device_rows = gl_load_buffer(loader, shard->resident + step_rows, shard->row_bytes);
     loader->weight_bytes += shard->resident * shard->row_bytes;
     if (rows == 0 || !gl_loader_ok(loader))
         return;
@@ -142,7 +142,7 @@ void gl_table_shard_load(gl_table_shard *shard, const gl_worker_context *ctx, gl
     gl_pool_destroy(pool);
 }
 
-/* For choosing --table-cache. */
+/* Logs the cache's counts, which help the user to choose --table-cache. */
 static void log_disk_use(gl_table_disk *disk) {
     gl_table_disk_counts counts = gl_table_disk_count(disk);
     if (counts.hits + counts.misses > 0)

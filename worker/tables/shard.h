@@ -6,7 +6,7 @@
 #include "worker/context.h"
 #include "worker/tables/disk.h"
 
-/* Immutable once loaded, but for the landing rows. */
+/* Once a shard is loaded, only the room for a step's received rows changes. */
 typedef struct {
     uint64_t first_row, end_row;
     gl_dtype dtype;
@@ -14,12 +14,13 @@ typedef struct {
     char *host_rows; /* NULL unless they are in host memory */
     size_t host_bytes;
     gl_table_disk *disk; /* NULL unless they are on disk */
-    /* The `resident` rows that are kept on the device, and if the stage reads tables room after
-     * them for one step's other rows to land. So one gather reads both. */
+    /* This has the `resident` rows that are kept on the device. If the stage reads tables, room for
+     * one step's other rows follows them, so that one gather reads both. */
     char *device_rows;
     uint64_t resident;
     bool others_read; /* some other worker's layers read tables */
-    /* Posted by the table server once for each step. NULL unless that reads the device. */
+    /* The table server posts this once for each step. It is NULL unless the server reads rows from
+     * the device. */
     sem_t *gathered;
 } gl_table_shard;
 

@@ -13,7 +13,7 @@ typedef struct page_entry {
     gl_prefix before, name; /* `name` is GL_NO_PREFIX unless the page is published */
     int32_t tokens[GL_PAGE_TOKENS];
     TAILQ_ENTRY(page_entry) idle;
-    LIST_ENTRY(page_entry) alike;
+    LIST_ENTRY(page_entry) in_bucket;
 } page_entry;
 
 LIST_HEAD(bucket, page_entry);
@@ -68,7 +68,7 @@ static void hold_to_write(gl_kv_pages *pool, int32_t page) {
     page_entry *entry = &pool->entries[page];
     gl_kv_pages_share(pool, page);
     if (entry->name != GL_NO_PREFIX)
-        LIST_REMOVE(entry, alike);
+        LIST_REMOVE(entry, in_bucket);
     entry->name = GL_NO_PREFIX;
 }
 
@@ -115,7 +115,7 @@ static struct bucket *bucket_of(const gl_kv_pages *pool, gl_prefix before, const
 
 int32_t gl_kv_pages_find(const gl_kv_pages *pool, gl_prefix *prefix, const int32_t *tokens) {
     const page_entry *entry;
-    LIST_FOREACH(entry, bucket_of(pool, *prefix, tokens), alike)
+    LIST_FOREACH(entry, bucket_of(pool, *prefix, tokens), in_bucket)
     if (entry->before == *prefix && memcmp(entry->tokens, tokens, sizeof entry->tokens) == 0) {
         *prefix = entry->name;
         return (int32_t)(entry - pool->entries);
@@ -136,5 +136,5 @@ void gl_kv_pages_publish(gl_kv_pages *pool, int32_t page, gl_prefix *prefix,
     entry->before = *prefix;
     entry->name = *prefix = ++pool->last_name;
     memcpy(entry->tokens, tokens, sizeof entry->tokens);
-    LIST_INSERT_HEAD(bucket, entry, alike);
+    LIST_INSERT_HEAD(bucket, entry, in_bucket);
 }

@@ -9,8 +9,8 @@
 typedef uint64_t gl_prefix;
 enum { GL_NO_PREFIX = 0, GL_NO_PAGE = -1 };
 
-/* Each adapter has an empty run of its own in each scope, so no two of those share a longer one.
- * Longer runs are numbered from 1, and never reach the top bit. */
+/* Returns the name of the empty run. Each LoRA has its own in each cache scope, so no two of those
+ * share a longer run. Longer runs are numbered from 1, and never reach the top bit. */
 static inline gl_prefix gl_empty_prefix(uint64_t scope, uint32_t adapter) {
     return (scope + adapter) | UINT64_C(1) << 63;
 }
@@ -38,7 +38,8 @@ void gl_kv_pages_forget(gl_kv_pages *pool, int32_t page);
 /* Finds the page for the GL_PAGE_TOKENS `tokens` that follow *prefix, and extends *prefix by
  * them. Otherwise gives GL_NO_PAGE. Tokens are compared, so a clash of hashes does no harm. */
 int32_t gl_kv_pages_find(const gl_kv_pages *pool, gl_prefix *prefix, const int32_t *tokens);
-/* Lets gl_kv_pages_find give a held page, unless it has one for these tokens. Extends *prefix. */
+/* Puts a held page in the prefix cache, unless that has one for these tokens already. Either way it
+ * extends *prefix. */
 void gl_kv_pages_publish(gl_kv_pages *pool, int32_t page, gl_prefix *prefix, const int32_t *tokens);
 
 #endif

@@ -9,13 +9,15 @@
 typedef Gramline__Control__StateCopy copy_message;
 typedef Gramline__Control__Snapshot snapshot_message;
 
-/* Slots are kept as pages are: a snapshot is the page of these tokens that follows its prefix. */
+/* Slots reuse the page pool for its counts and its order of eviction. A snapshot is published there
+ * as the page of these dummy tokens that follows its prefix. */
 static const int32_t NO_TOKENS[GL_PAGE_TOKENS];
 
 struct gl_state_slots {
     gl_kv_pages *slots;
 
-    /* Of the step being planned. It holds the slot of each snapshot, so those are few. */
+    /* These belong to the step being planned. It holds the slot of each snapshot, so there are no
+     * more snapshots than slots. */
     snapshot_message *snapshots, **snapshot_list;
     copy_message *copies, **copy_list;
     size_t snapshot_count, copy_count, copy_capacity;

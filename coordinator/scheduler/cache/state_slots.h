@@ -15,15 +15,17 @@ gl_state_slots *gl_state_slots_create(uint32_t slots);
 void gl_state_slots_destroy(gl_state_slots *pool);
 gl_page_counts gl_state_slots_count(const gl_state_slots *pool);
 
-/* The snapshot after `prefix`, or GL_NO_SLOT. */
+/* Returns the slot of the snapshot after `prefix`, or GL_NO_SLOT. */
 int32_t gl_state_slots_find(const gl_state_slots *pool, gl_prefix prefix);
-/* Whether the step being planned takes this snapshot, so that only a later one can restore it. */
+/* Returns whether the step being planned takes this snapshot, so that only a later step can restore
+ * it. */
 bool gl_state_slots_is_pending(const gl_state_slots *pool, int32_t snapshot);
 
 /* Holds a slot for a sequence, with the contents of `snapshot` unless that is GL_NO_SLOT. One must
  * be free or cached; if the snapshot is the only one, the sequence gets the snapshot itself. */
 int32_t gl_state_slots_take(gl_state_slots *pool, int32_t snapshot);
 void gl_state_slots_release(gl_state_slots *pool, int32_t slot);
+/* Has the step being planned copy a snapshot into a sequence's slot. */
 void gl_state_slots_restore(gl_state_slots *pool, int32_t snapshot, int32_t slot);
 
 /* Has the newest span keep its state after `tokens` of its tokens, where it reaches `prefix`.

@@ -48,7 +48,7 @@ int32_t fake_alternative(uint64_t digest, uint32_t place) {
     return (int32_t)(gl_random(digest + 1, place) % FAKE_VOCAB);
 }
 
-int32_t fake_pick(uint64_t digest, uint32_t random, const int generated[FAKE_VOCAB]) {
+int32_t fake_sample(uint64_t digest, uint32_t random, const int generated[FAKE_VOCAB]) {
     for (int token = 0; token < FAKE_VOCAB; token++)
         digest = extend(digest, generated[token]);
     return (int32_t)(gl_random(digest, random) % FAKE_VOCAB);
@@ -189,7 +189,7 @@ static void recur(const fake_worker *worker, const gl_span_message *span, const 
         worker->states[span->snapshots[i]->slot] = digests[span->snapshots[i]->tokens - 1];
 }
 
-static void add_answer(gl_step_result *result, uint64_t digest, int32_t token, uint32_t tops) {
+static void add_entry(gl_step_result *result, uint64_t digest, int32_t token, uint32_t tops) {
     assert_true(tops <= MOST_TOPS);
     result->tokens[result->n_tokens++] = token;
     result->logprobs[result->n_logprobs++] = fake_logprob(digest, token);
@@ -200,10 +200,10 @@ static void add_answer(gl_step_result *result, uint64_t digest, int32_t token, u
     }
 }
 
-static void answer_span(const gl_span_message *span, const uint64_t *digests,
-                        gl_step_result *result) {
+static void compute_results(const gl_span_message *span, const uint64_t *digests,
+                            gl_step_result *result) {
     for (size_t i = 0; i < span->n_targets; i++)
-        add_answer(result, digests[i], span->targets[i], span->target_top_logprobs);
+        add_entry(result, digests[i], span->targets[i], span->target_top_logprobs);
     const gl_sampling_message *sampling = span->sampling;
     if (!sampling)
         return;
@@ -215,8 +215,8 @@ static void answer_span(const gl_span_message *span, const uint64_t *digests,
         generated[sampling->seen_tokens[i]] = (int)sampling->seen_generated[i];
     }
     uint64_t digest = digests[span->n_tokens - 1];
-    add_answer(result, digest, fake_pick(digest, sampling->random, generated),
-               sampling->top_logprobs);
+    add_entry(result, digest, fake_sample(digest, sampling->random, generated),
+              sampling->top_logprobs);
 }
 
 void fake_grid_advance(fake_grid *grid, uint32_t stage, uint32_t lane, gl_scheduler *scheduler) {
@@ -247,7 +247,7 @@ void fake_grid_advance(fake_grid *grid, uint32_t stage, uint32_t lane, gl_schedu
             assert_memory_equal(found, first_found, work->spans[i]->n_tokens * sizeof *found);
         if (grid->config.state_slots)
             recur(worker, work->spans[i], first_found);
-        answer_span(work->spans[i], first_found, &result);
+        compute_results(work->spans[i], first_found, &result);
     }
     gl_error err;
     if (stage + 1 == grid->config.stages)

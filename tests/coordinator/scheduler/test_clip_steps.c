@@ -1,4 +1,4 @@
-/* The scheduler's steps for a speech model, against workers that hear one token in every frame. */
+/* The scheduler's steps for a speech model, against workers that emit one token in every frame. */
 #include <math.h>
 #include <stdlib.h>
 
@@ -14,7 +14,7 @@ static const gl_key_mask FULL = {GL_MASK_FULL, 0, 0}, LOCAL = {GL_MASK_LOCAL, 30
 
 typedef struct {
     uint32_t ends, frames;
-    uint32_t answers_before; /* steps that had been answered when it ended */
+    uint32_t results_before; /* steps that had been completed when it ended */
     gl_error error;
     gl_key_mask mask;
 } outcome;
@@ -29,7 +29,7 @@ static struct {
     gl_scheduler *scheduler;
     gl_scheduler_config config;
     sent_step steps[MOST_LANES][MOST_STEPS]; /* in flight, oldest first */
-    uint32_t in_flight[MOST_LANES], answers, clips;
+    uint32_t in_flight[MOST_LANES], results, clips;
     uint32_t nan_frames; /* a clip this long gives NaN */
     outcome outcomes[MOST_CLIPS];
 } grid;
@@ -56,20 +56,20 @@ static int close_grid(void **state) {
 /* A transcript must have each run of RUN frames once, wherever the clip was cut. */
 static void on_update(void *context, const gl_update *update) {
     outcome *out = context;
-    const gl_transcript *heard = update->transcript;
+    const gl_transcript *transcript = update->transcript;
     out->ends++;
-    out->answers_before = grid.answers;
+    out->results_before = grid.results;
     if (update->finish == GL_FINISH_ERROR) {
         out->error = *update->error;
         return;
     }
-    out->mask = heard->mask;
-    assert_int_equal(heard->clip_frames, out->frames);
-    assert_int_equal(heard->count, GL_CEIL_DIV(out->frames, RUN));
-    for (uint32_t i = 0; i < heard->count; i++) {
-        assert_int_equal(heard->tokens[i], i);
-        assert_int_equal(heard->frames[i], i * RUN);
-        assert_int_equal(heard->durations[i], GL_MIN(RUN, out->frames - i * RUN));
+    out->mask = transcript->mask;
+    assert_int_equal(transcript->clip_frames, out->frames);
+    assert_int_equal(transcript->count, GL_CEIL_DIV(out->frames, RUN));
+    for (uint32_t i = 0; i < transcript->count; i++) {
+        assert_int_equal(transcript->tokens[i], i);
+        assert_int_equal(transcript->frames[i], i * RUN);
+        assert_int_equal(transcript->durations[i], GL_MIN(RUN, out->frames - i * RUN));
     }
 }
 
@@ -115,7 +115,7 @@ static void plan(void) {
     }
 }
 
-static void answer(uint32_t lane) {
+static void complete_step(uint32_t lane) {
     static gl_emission emissions[GL_MOST_FULL_FRAMES];
     const sent_step *step = grid.steps[lane];
     uint32_t counts[MOST_CLIPS], total = 0;
@@ -135,7 +135,7 @@ static void answer(uint32_t lane) {
     assert_int_equal(gl_scheduler_complete(grid.scheduler, lane, &result, &err), GL_OK);
     assert_int_equal(gl_scheduler_complete(grid.scheduler, lane, &result, &err), GL_INTERNAL);
     memmove(grid.steps[lane], step + 1, --grid.in_flight[lane] * sizeof *step);
-    grid.answers++;
+    grid.results++;
     plan();
 }
 
@@ -143,7 +143,7 @@ static void drain(void) {
     plan();
     for (uint32_t turn = 0; gl_scheduler_steps_in_flight(grid.scheduler) > 0; turn++)
         if (grid.in_flight[turn % MOST_LANES] > 0)
-            answer(turn % MOST_LANES);
+            complete_step(turn % MOST_LANES);
 }
 
 static void restart_workers(void) {
@@ -179,8 +179,8 @@ static void a_long_clip_fills_the_pipeline_and_lets_short_ones_pass(void **state
     assert_int_equal(grid.in_flight[0], 4);
     const outcome *brief = submit(10, NULL);
     drain();
-    assert_int_equal(brief->answers_before, 4);
-    assert_true(first->answers_before < second->answers_before);
+    assert_int_equal(brief->results_before, 4);
+    assert_true(first->results_before < second->results_before);
 }
 
 static void a_short_clip_does_not_wait_behind_a_whole_long_one(void **state) {
@@ -227,7 +227,7 @@ static void cancelled_and_overdue_clips_end_at_once(void **state) {
     assert_int_equal(waiting->error.status, GL_DEADLINE_EXCEEDED);
     drain();
     assert_int_equal(next->error.status, GL_OK);
-    assert_int_equal(grid.answers, 3 + 3);
+    assert_int_equal(grid.results, 3 + 3);
 }
 
 static void clips_start_again_on_new_workers(void **state) {
@@ -237,7 +237,7 @@ static void clips_start_again_on_new_workers(void **state) {
         submit(i % 6 ? 90 : 9 * STEP_FRAMES, &LOCAL);
     plan();
     for (int i = 0; i < 3; i++)
-        answer(0);
+        complete_step(0);
     grid.config.lanes = 1;
     restart_workers();
     drain();
@@ -253,7 +253,7 @@ static void a_clip_that_kills_workers_fails_alone(void **state) {
     for (int i = 0; i < GL_FATAL_FAILURES; i++) {
         assert_int_equal(grid.steps[0]->count, i < 2 ? 2 : 1);
         while (grid.steps[0]->parts[0].mel_frames > killer->frames * GL_SUBSAMPLING) {
-            answer(0); /* it is the bystander's turn */
+            complete_step(0); /* it is the bystander's turn */
             plan();
         }
         restart_workers();

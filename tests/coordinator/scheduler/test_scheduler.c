@@ -50,7 +50,7 @@ static void check_failures(const world *w, double now, double next_deadline) {
     }
 }
 
-/* The workers die with whatever they had not answered. Returns whether a request was blamed. */
+/* The workers die with the steps that they have in flight. Returns whether a request was blamed. */
 static bool replace_workers(world *w, uint32_t stages, uint32_t lanes) {
     bool blamed = gl_scheduler_abandon_steps(w->scheduler, &(gl_error){GL_UNAVAILABLE, "it died"});
     gl_engine_status status = gl_scheduler_status(w->scheduler);
@@ -144,7 +144,7 @@ static void a_request_that_keeps_killing_workers_fails_alone(void **state) {
         for (const gl_step_message *step; (step = gl_scheduler_plan(w->scheduler)) ||
                                           gl_scheduler_steps_in_flight(w->scheduler) > 0;) {
             if (!step) {
-                answer_oldest_step(w);
+                complete_oldest_step(w);
             } else if (has_poison(step, position)) {
                 blamed += replace_workers(w, w->config.stages, w->config.lanes);
                 assert_true(++failures <= 4 * GL_FATAL_FAILURES);
@@ -169,7 +169,7 @@ static void failures_at_other_places_blame_nobody(void **state) {
     for (int steps = 30; steps >= 0; steps -= 2) {
         for (int i = 0; i < steps; i++) {
             assert_true(post_step(w));
-            answer_oldest_step(w);
+            complete_oldest_step(w);
         }
         assert_true(post_step(w));
         assert_false(replace_workers(w, 1, 1));

@@ -26,7 +26,7 @@ static void decoding_keeps_every_stage_evenly_busy(void **state) {
                     assert_in_range(rows, sequences / 4, GL_CEIL_DIV(sequences, 4));
             if (step > 12)
                 assert_int_equal(gl_scheduler_steps_in_flight(w->scheduler), 4);
-            answer_oldest_step(w);
+            complete_oldest_step(w);
         }
         finish_world(w);
     }
@@ -62,7 +62,7 @@ static void a_prompt_is_spread_over_the_steps_of_many_decoders(void **state) {
         world *w = roomy_world(stages, 1);
         for (uint32_t i = 0; i < 24; i++)
             submit(w, new_client(w, i, 2, 50));
-        for (int step = 0; step < 12; step++, answer_oldest_step(w))
+        for (int step = 0; step < 12; step++, complete_oldest_step(w))
             while (post_step(w) > 0)
                 continue;
         submit(w, new_client(w, 99, 500, 1));
@@ -89,7 +89,7 @@ static void prompt_tokens_are_announced_once_before_their_step(void **state) {
         submit(w, new_client(w, i, 250, 1));
     uint32_t announced = 100, computed = 0; /* nothing comes before the first step */
     for (const gl_step_message *step; (step = gl_scheduler_plan(w->scheduler));
-         answer_oldest_step(w)) {
+         complete_oldest_step(w)) {
         for (size_t i = 0; i < step->n_ahead; announced += step->ahead[i++]->n_tokens) {
             const gl_span_message *span = step->ahead[i];
             const int32_t *tokens = w->clients[announced / 250].tokens + announced % 250;
@@ -125,7 +125,7 @@ static uint32_t count_ended(const client *first, uint32_t count) {
 static void run_steps(world *w, int steps) {
     for (; steps > 0; steps--) {
         post_step(w);
-        answer_oldest_step(w);
+        complete_oldest_step(w);
     }
 }
 

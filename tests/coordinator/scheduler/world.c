@@ -19,7 +19,7 @@ static void check_scored(const client *c, uint32_t position, const gl_scored_tok
     }
 }
 
-static int32_t expected_pick(const client *c) {
+static int32_t expected_sample(const client *c) {
     bool repetition = c->asked.sampling.repetition_penalty != 1;
     bool penalised = repetition || c->asked.sampling.frequency_penalty != 0;
     int generated[FAKE_VOCAB];
@@ -27,8 +27,8 @@ static int32_t expected_pick(const client *c) {
     for (uint32_t i = repetition ? 0 : c->asked.prompt_length; penalised && i < c->length; i++)
         generated[c->tokens[i]] =
             GL_MAX(generated[c->tokens[i]], 0) + (i >= c->asked.prompt_length);
-    return fake_pick(fake_digest(c->asked.adapter, c->tokens, c->length),
-                     (uint32_t)(gl_random(c->asked.seed, c->length) >> 32), generated);
+    return fake_sample(fake_digest(c->asked.adapter, c->tokens, c->length),
+                       (uint32_t)(gl_random(c->asked.seed, c->length) >> 32), generated);
 }
 
 static bool hit_stop_token(const client *c) {
@@ -52,7 +52,7 @@ static void on_update(void *context, const gl_update *update) {
         check_scored(c, ++c->scored, &update->prompt[i], c->asked.prompt_logprobs);
     if (update->generated) {
         assert_false(hit_stop_token(c) || c->cancelled);
-        c->tokens[c->length] = expected_pick(c);
+        c->tokens[c->length] = expected_sample(c);
         check_scored(c, c->length++, update->generated, c->asked.logprobs);
     }
     assert_int_equal(update->completion_tokens, c->length - c->asked.prompt_length);
@@ -120,7 +120,7 @@ size_t post_step(world *w) {
     return rows;
 }
 
-void answer_oldest_step(world *w) {
+void complete_oldest_step(world *w) {
     for (uint32_t stage = 0; stage < w->config.stages; stage++)
         for (uint32_t lane = 0; lane < w->config.lanes; lane++)
             fake_grid_advance(w->grid, stage, lane, w->scheduler);
@@ -129,7 +129,7 @@ void answer_oldest_step(world *w) {
 void run_until_idle(world *w) {
     for (int steps = 0; post_step(w), gl_scheduler_steps_in_flight(w->scheduler) > 0; steps++) {
         assert_true(steps < 100000);
-        answer_oldest_step(w);
+        complete_oldest_step(w);
     }
 }
 

@@ -32,7 +32,7 @@ client *new_client(world *w, uint64_t theme, uint32_t prompt_length, uint32_t ma
 client *submit(world *w, client *c);
 /* Returns the rows in lane 0 of the step that it posted, or 0 if there was none. */
 size_t post_step(world *w);
-void answer_oldest_step(world *w);
+void complete_oldest_step(world *w);
 void run_until_idle(world *w);
 /* Checks that every request ends and every page and slot comes back, and frees the world. */
 gl_engine_status finish_world(world *w);
