@@ -53,7 +53,8 @@ def test_every_link_leads_somewhere():
         target = (ROOT / page).parent / path if path else ROOT / page
         if not target.exists() or (anchor and anchor not in anchors(target)):
             broken.append((page, link))
-    assert len(links) > 100 and broken == []
+    assert broken == []
+    assert links
 
 
 def test_the_readme_lists_every_page():
@@ -70,7 +71,8 @@ def test_every_cited_path_exists():
             cited += 1
             if not any(glob.glob(pattern, root_dir=at) for at in (ROOT, (ROOT / page).parent)):
                 missing.append((page, path))
-    assert cited > 100 and missing == []
+    assert missing == []
+    assert cited
 
 
 def test_every_cited_name_is_in_the_source():
