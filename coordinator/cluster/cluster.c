@@ -201,7 +201,8 @@ gl_status gl_cluster_gather(gl_cluster *cluster, gl_rendezvous *place, gl_error 
     return refusal.status;
 }
 
-gl_status gl_cluster_post(gl_cluster *cluster, const gl_to_worker *message, gl_error *err) {
+/* Sends a message to every worker, without waiting. */
+static gl_status post_to_all(gl_cluster *cluster, const gl_to_worker *message, gl_error *err) {
     uint32_t rank;
     if (gl_control_post(cluster->links, cluster->worker_count, message, &rank, err) != GL_OK)
         return blame_link(cluster, rank, err);
@@ -320,7 +321,7 @@ static gl_status await_replies(gl_cluster *cluster, int kind, gl_from_worker **r
 gl_status gl_cluster_ask(gl_cluster *cluster, const gl_to_worker *request, int expected_kind,
                          gl_from_worker ***replies, gl_error *err) {
     if (request)
-        GL_TRY(gl_cluster_post(cluster, request, err));
+        GL_TRY(post_to_all(cluster, request, err));
     *replies = gl_alloc(cluster->worker_count, sizeof **replies);
     struct pollfd *fds = gl_alloc(cluster->worker_count, sizeof *fds);
     gl_status status = await_replies(cluster, expected_kind, *replies, fds, err);
@@ -360,7 +361,7 @@ bool gl_cluster_stop(gl_cluster *cluster, double seconds) {
     Gramline__Control__Empty nothing = GRAMLINE__CONTROL__EMPTY__INIT;
     gl_error closed;
     if (cluster->failed ||
-        gl_cluster_post(cluster, GL_TO_WORKER(STOP, stop, &nothing), &closed) != GL_OK)
+        post_to_all(cluster, GL_TO_WORKER(STOP, stop, &nothing), &closed) != GL_OK)
         return false;
     /* Every link is read, since a worker may be blocked on sending a late result while another
      * waits for it. */

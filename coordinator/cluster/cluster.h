@@ -84,8 +84,6 @@ gl_status gl_cluster_gather(gl_cluster *cluster, gl_rendezvous *place, gl_error 
 gl_status gl_cluster_blame(gl_cluster *cluster, uint32_t rank, gl_error *err);
 /* Fails if a worker has been silent for too long. Call it by `next_check`, or more often. */
 gl_status gl_cluster_check_heartbeats(gl_cluster *cluster, gl_error *err);
-/* Sends a message to every worker, without waiting. */
-gl_status gl_cluster_post(gl_cluster *cluster, const gl_to_worker *message, gl_error *err);
 /* Sends each worker its view of a step, without waiting. A step of clips goes only to the workers
  * of its lane. */
 gl_status gl_cluster_post_step(gl_cluster *cluster, const gl_step_message *step, gl_error *err);

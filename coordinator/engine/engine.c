@@ -172,8 +172,7 @@ static void resume(gl_engine *engine, gl_cluster *cluster) {
     gl_scheduler_regrid(engine->scheduler, &config);
 }
 
-/* Gives the scheduler what other threads have asked for. Returns false once the engine is to end.
- */
+/* Gives the scheduler what other threads have asked for. Returns false once it is time to end. */
 static bool read_inbox(gl_engine *engine, double *drain_until) {
     pthread_mutex_lock(&engine->lock);
     engine_inbox taken = engine->inbox;
