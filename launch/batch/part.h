@@ -3,7 +3,7 @@
 #ifndef GL_LAUNCH_BATCH_PART_H
 #define GL_LAUNCH_BATCH_PART_H
 #include "coordinator/api/result.h"
-#include "launch/batch/line.h"
+#include "launch/batch/input/line.h"
 #include "launch/batch/target.h"
 #include "launch/cli/progress.h"
 

@@ -2,7 +2,7 @@
 
 #include "base/memory.h"
 #include "coordinator/api/json_text.h"
-#include "coordinator/api/openai/openai.h"
+#include "coordinator/api/openai/request.h"
 
 /* Nothing predicts the prompt's first token, so its lists start with null. */
 static void open_list(gl_text_buffer *out, const char *name, bool of_prompt) {

@@ -2,7 +2,7 @@
 #ifndef GL_LAUNCH_BATCH_PRINTER_H
 #define GL_LAUNCH_BATCH_PRINTER_H
 #include "coordinator/api/result.h"
-#include "launch/batch/line.h"
+#include "launch/batch/input/line.h"
 #include "launch/batch/target.h"
 
 /* `results` has one for each of the line's requests, and all have ended.

@@ -5,7 +5,7 @@
 #include <sys/types.h>
 
 #include "coordinator/cluster/identity.h"
-#include "launch/batch/checksums.h"
+#include "launch/batch/checksum_file.h"
 #include "launch/batch/input/input.h"
 
 /* Starts zeroed. */

@@ -1,7 +1,7 @@
 /* model_name.h: what the `model` of a line in OpenAI's format chooses. */
 #ifndef GL_COORDINATOR_API_OPENAI_MODEL_NAME_H
 #define GL_COORDINATOR_API_OPENAI_MODEL_NAME_H
-#include "launch/batch/line.h"
+#include "launch/batch/input/line.h"
 #include "launch/batch/target.h"
 
 /* Gives the line's requests the adapter that it names. While adapters are loaded, a name that is

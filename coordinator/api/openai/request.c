@@ -3,7 +3,7 @@
 
 #include "base/json.h"
 #include "base/memory.h"
-#include "coordinator/api/openai/openai.h"
+#include "coordinator/api/openai/request.h"
 #include "coordinator/api/request/json.h"
 #include "coordinator/api/request/unknown_field.h"
 #include "kernels/ops.h"

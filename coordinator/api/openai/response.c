@@ -6,7 +6,7 @@
 
 #include "base/memory.h"
 #include "coordinator/api/json_text.h"
-#include "coordinator/api/openai/openai.h"
+#include "coordinator/api/openai/request.h"
 
 typedef struct {
     gl_text_buffer *out;

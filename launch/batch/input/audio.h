@@ -2,7 +2,7 @@
 #ifndef GL_LAUNCH_BATCH_INPUT_AUDIO_H
 #define GL_LAUNCH_BATCH_INPUT_AUDIO_H
 #include "base/status.h"
-#include "launch/batch/line.h"
+#include "launch/batch/input/line.h"
 
 /* The rest of a message is for the other fields. */
 enum { GL_MAX_AUDIO_BYTES = GL_RPC_MAX_REQUEST_BYTES - (1 << 20) };

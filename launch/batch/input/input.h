@@ -4,8 +4,8 @@
 #include <stdbool.h>
 
 #include "base/status.h"
+#include "launch/batch/input/line.h"
 #include "launch/batch/input/records.h"
-#include "launch/batch/line.h"
 
 typedef enum { GL_INPUT_LINE, GL_INPUT_PAUSED, GL_INPUT_ENDED, GL_INPUT_FAILED } gl_input_event;
 

@@ -5,9 +5,9 @@
 #include <string.h>
 
 #include "base/memory.h"
-#include "coordinator/api/openai/openai.h"
+#include "coordinator/api/openai/request.h"
 #include "coordinator/api/request/json.h"
-#include "launch/batch/checksums.h"
+#include "launch/batch/checksum_file.h"
 
 /* Results are matched by position, so the id stays here, where a number can remain a number.
  * Data frames write 4.0 for 4. */

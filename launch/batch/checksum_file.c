@@ -1,4 +1,4 @@
-#include "launch/batch/checksums.h"
+#include "launch/batch/checksum_file.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -1,6 +1,6 @@
 /* line.h: what one record of a batch asks for, in Gramline's format or OpenAI's. */
-#ifndef GL_LAUNCH_BATCH_LINE_H
-#define GL_LAUNCH_BATCH_LINE_H
+#ifndef GL_LAUNCH_BATCH_INPUT_LINE_H
+#define GL_LAUNCH_BATCH_INPUT_LINE_H
 #include <stdbool.h>
 #include <sys/types.h>
 

@@ -1,4 +1,4 @@
-#include "launch/batch/line.h"
+#include "launch/batch/input/line.h"
 
 #include <stdlib.h>
 

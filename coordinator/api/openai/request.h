@@ -1,10 +1,10 @@
 /* openai.h: the lines of OpenAI's Batch API, for completions and chat completions. */
-#ifndef GL_COORDINATOR_API_OPENAI_OPENAI_H
-#define GL_COORDINATOR_API_OPENAI_OPENAI_H
+#ifndef GL_COORDINATOR_API_OPENAI_REQUEST_H
+#define GL_COORDINATOR_API_OPENAI_REQUEST_H
 #include <jansson.h>
 
 #include "coordinator/api/result.h"
-#include "launch/batch/line.h"
+#include "launch/batch/input/line.h"
 #include "launch/batch/target.h"
 
 /* It drops those of the format's fields that are null. */

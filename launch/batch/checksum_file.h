@@ -1,11 +1,11 @@
-/* checksums.h: which model and which request each line of an output answers. Ids cannot tell, since
- * they default to line numbers. It is the hidden file .NAME.resume.
+/* checksum_file.h: which model and which request each line of an output answers. Ids cannot tell,
+ * since they default to line numbers. It is the hidden file .NAME.resume.
  *
  * Format 2 is the line "gramline resume 2", a line with the parts of the model's identity, and a
  * gl_ledger_entry for each line of the output. Format 1 is the entries alone, without `recording`.
  * An entry counts only if its `result` matches, so a torn or stale one is harmless. */
-#ifndef GL_LAUNCH_BATCH_CHECKSUMS_H
-#define GL_LAUNCH_BATCH_CHECKSUMS_H
+#ifndef GL_LAUNCH_BATCH_CHECKSUM_FILE_H
+#define GL_LAUNCH_BATCH_CHECKSUM_FILE_H
 #include <jansson.h>
 #include <stdbool.h>
 #include <stdio.h>
