@@ -13,5 +13,3 @@ target_link_libraries(gl_coordinator PUBLIC gl_base gl_proto PkgConfig::PCRE2 Pk
 
 add_subdirectory(audio/decoder)
 add_dependencies(gl_coordinator gramline-decode)
-# The OpenAI code calls the batch client.
-target_link_libraries(gl_coordinator INTERFACE gl_launch)

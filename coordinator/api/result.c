@@ -16,7 +16,7 @@ static void append(ProtobufCBuffer *buffer, size_t size, const uint8_t *bytes) {
     gl_text_append(((appender *)buffer)->bytes, (gl_text){(const char *)bytes, size});
 }
 
-void gl_batch_result_add(gl_batch_result *result, const gl_api_update *update) {
+void gl_api_result_add(gl_api_result *result, const gl_api_update *update) {
     bool is_last = update->usage || update->error;
     gl_text_append(&result->text, (gl_text){(const char *)update->text.data, update->text.len});
     gl_api_update piece = *update;
@@ -30,28 +30,28 @@ void gl_batch_result_add(gl_batch_result *result, const gl_api_update *update) {
     gl_api_update *whole =
         gramline__v1__update__unpack(NULL, result->packed.size, (uint8_t *)result->packed.bytes);
     assert(whole);
-    gl_batch_result_clear(result);
+    gl_api_result_clear(result);
     result->whole = whole;
 }
 
-void gl_batch_result_fail(gl_batch_result *result, gl_status status, const char *message) {
+void gl_api_result_fail(gl_api_result *result, gl_status status, const char *message) {
     Gramline__V1__Error error = GRAMLINE__V1__ERROR__INIT;
     error.code = (char *)gl_status_name(status);
     error.message = (char *)message;
     gl_api_update update = GRAMLINE__V1__UPDATE__INIT;
     update.error = &error;
-    gl_batch_result_clear(result);
-    gl_batch_result_add(result, &update);
+    gl_api_result_clear(result);
+    gl_api_result_add(result, &update);
 }
 
-void gl_batch_result_clear(gl_batch_result *result) {
+void gl_api_result_clear(gl_api_result *result) {
     free(result->text.bytes);
     free(result->packed.bytes);
     gl_message_free(result->whole);
-    *result = (gl_batch_result){0};
+    *result = (gl_api_result){0};
 }
 
-gl_status gl_passing_status(const char *code) {
+gl_status gl_transient_status(const char *code) {
     static const gl_status passing[] = {GL_UNAVAILABLE, GL_RESOURCE_EXHAUSTED};
     for (size_t i = 0; i < GL_COUNT(passing); i++)
         if (strcmp(code, gl_status_name(passing[i])) == 0)

@@ -5,9 +5,8 @@
 
 #include "base/memory.h"
 #include "coordinator/api/call.h"
-#include "coordinator/api/clip_call.h"
+#include "coordinator/api/served_model.h"
 #include "coordinator/cluster/cluster.h"
-#include "coordinator/text/chat_template.h"
 #include "kernels/ops.h"
 
 static void interrupt(void *generation) {
@@ -144,34 +143,9 @@ static gl_status get_model_info(gl_rpc_call *call, const gl_inference *service, 
     GL_TRY(gl_rpc_read_one(call, &gramline__v1__get_model_info_request__descriptor, &request, err));
     bool with_tokens = ((Gramline__V1__GetModelInfoRequest *)request)->with_tokens;
     gl_message_free(request);
-    const gl_engine_info *engine = service->rules.engine;
-    Gramline__V1__ModelInfo reply = GRAMLINE__V1__MODEL_INFO__INIT;
-    reply.path = (char *)engine->model->path;
-    reply.name = (char *)engine->name;
-    reply.system_fingerprint = (char *)engine->identity->fingerprint;
-    reply.identity = engine->identity->parts;
-    reply.architecture = (char *)engine->model->architecture;
-    reply.version = GL_VERSION;
-    reply.vocab_size = engine->model->vocab;
-    reply.max_context = GL_MIN(engine->max_context, engine->kv_tokens);
-    reply.max_audio_seconds = (float)gl_longest_recording(engine);
-    reply.has_tokenizer = engine->tokenizer != NULL;
-    if (engine->chat)
-        reply.chat_config = (char *)gl_chat_config(engine->chat);
-    int32_t ends[GL_MAX_END_IDS];
-    reply.n_eos_token_ids = gl_end_of_text_ids(engine, ends);
-    reply.eos_token_ids = ends;
-    reply.n_adapters = engine->model->loras;
-    reply.adapters = (char **)engine->model->lora_names;
-    reply.defaults = (gl_api_request *)&service->rules.defaults;
-    reply.n_tokens = with_tokens && engine->tokenizer ? engine->model->vocab : 0;
-    reply.tokens = gl_alloc(reply.n_tokens, sizeof *reply.tokens);
-    for (size_t id = 0; id < reply.n_tokens; id++) {
-        gl_text token = gl_tokenizer_token(engine->tokenizer, (int32_t)id);
-        reply.tokens[id] = (ProtobufCBinaryData){token.size, (uint8_t *)token.bytes};
-    }
-    gl_status status = gl_rpc_write(call, &reply.base, err);
-    free(reply.tokens);
+    gl_served_model *model = gl_served_model_describe(&service->rules, with_tokens);
+    gl_status status = gl_rpc_write(call, &model->base, err);
+    gl_served_model_destroy(model);
     return status;
 }
 

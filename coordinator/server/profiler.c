@@ -1,55 +1,7 @@
 #include "coordinator/server/profiler.h"
 
-#include <stdlib.h>
-
 #include "base/clock.h"
-#include "base/memory.h"
 #include "coordinator/api/request/clip_fields.h"
-#include "kernels/ops.h"
-
-gl_deployment gl_describe_deployment(const gl_cluster *cluster) {
-    const gl_sizing *sizing = &cluster->sizing;
-    const gl_model_info *model = sizing->costs->info;
-    gl_deployment deployment = GRAMLINE__V1__DEPLOYMENT__INIT;
-    deployment.device = cluster->workers[0].device;
-    deployment.gpus = sizing->gpus;
-    deployment.dtype = sizing->options.dtype == GL_BF16 ? "bf16" : "f32";
-    deployment.quantize = (char *[]){"none", "int8", "fp8"}[model->options.quantize];
-    deployment.tables = (char *)gl_table_place_name(cluster->layout.tables);
-    deployment.deterministic = sizing->options.deterministic || !sizing->gpus;
-    deployment.stages = cluster->layout.stages;
-    deployment.lanes = cluster->layout.lanes;
-    deployment.threads = cluster->workers[0].threads;
-    deployment.max_batch_tokens = sizing->max_batch_tokens;
-    deployment.max_sequences = sizing->max_sequences;
-    deployment.kv_tokens = cluster->pages * GL_PAGE_TOKENS;
-    for (uint32_t rank = 0; rank < cluster->worker_count; rank++)
-        deployment.weight_bytes += cluster->workers[rank].bytes;
-    if (cluster->layout.tables == GL_TABLES_HOST)
-        deployment.host_table_bytes = model->table_rows * sizing->costs->table_row_bytes;
-    deployment.state_slots = cluster->state_slots;
-    return deployment;
-}
-
-gl_step_limit gl_count_step_limit(const gl_model_costs *costs,
-                                  const gl_step_limit_request *request) {
-    gl_span_shape *spans = gl_alloc(request->n_spans, sizeof *spans);
-    for (size_t i = 0; i < request->n_spans; i++) {
-        const Gramline__V1__SpanShape *span = request->spans[i];
-        spans[i] = (gl_span_shape){span->sequences, span->tokens, span->cached, 1};
-    }
-    gl_step_cost cost = gl_share_cost(costs, &(gl_step_share){.end_layer = costs->info->layers,
-                                                              .experts = costs->info->experts,
-                                                              .spans = spans,
-                                                              .span_count = request->n_spans});
-    free(spans);
-    gl_step_limit limit = GRAMLINE__V1__STEP_LIMIT__INIT;
-    limit.bytes = cost.bytes;
-    limit.flops = cost.flops;
-    limit.seconds = gl_step_limit_seconds(
-        &cost, (gl_effort){request->peaks->bytes_per_second, request->peaks->flops});
-    return limit;
-}
 
 static gl_status get_deployment(gl_rpc_call *call, const gl_inference *service, gl_error *err) {
     GL_TRY(gl_rpc_skip_one(call, &gramline__v1__get_deployment_request__descriptor, err));
@@ -90,8 +42,8 @@ static gl_status ask_times(gl_cluster *cluster, void *context, gl_error *err) {
 static gl_status get_step_times(gl_rpc_call *call, const gl_inference *service, gl_error *err) {
     void *request;
     GL_TRY(gl_rpc_read_one(call, &gramline__v1__get_step_times_request__descriptor, &request, err));
-    /* Only the known fields go on: a message too long for the control link would end the workers.
-     */
+    /* Only the known fields are passed on, because a message that is too long for the control link
+     * would end the workers. */
     times_operation operation = {GRAMLINE__V1__GET_STEP_TIMES_REQUEST__INIT, .called = gl_seconds(),
                                  .call = call};
     operation.request.first_step = ((gl_step_times_request *)request)->first_step;
@@ -145,7 +97,7 @@ static gl_status measure_peaks(gl_rpc_call *call, const gl_inference *service, g
     return gl_rpc_write(call, &peaks.base, err);
 }
 
-/* An encoder is bound by arithmetic. */
+/* A speech encoder is bound by arithmetic, so its limit counts no bytes. */
 static gl_status answer_for_clips(gl_rpc_call *call, const gl_model_costs *costs,
                                   const gl_step_limit_request *request, gl_error *err) {
     gl_step_limit limit = GRAMLINE__V1__STEP_LIMIT__INIT;

@@ -17,7 +17,6 @@
 #include "launch/batch/printer.h"
 #include "launch/batch/retry.h"
 #include "launch/cli/exit_status.h"
-#include "launch/job/job.h"
 
 /* A part weighs its number of requests, or more if they are long. Each takes a thread of the
  * server, so even one line from a slow pipe has a weight that limits their number. */
@@ -73,7 +72,10 @@ static size_t weigh(const gl_part *part) {
 
 /* Adds what the line itself does not hold: a recording's bytes, and the adapter that it means. */
 static void complete_line(const gl_batch_job *batch, gl_batch_line *line) {
-    gl_batch_choose_model(line, &batch->target);
+    char *refusal = gl_openai_choose_model(&line->openai, batch->target.model);
+    if (refusal)
+        gl_batch_line_break(line, refusal);
+    free(refusal);
     gl_batch_audio_load(line, batch->input_path);
 }
 
@@ -129,20 +131,21 @@ static gl_part *take_part(gl_batch_job *batch) {
     return part;
 }
 
-static gl_status record(gl_batch_job *batch, gl_batch_line *line, gl_batch_result *results) {
+static gl_status record(gl_batch_job *batch, gl_batch_line *line, gl_api_result *results) {
     gl_text_buffer text = {0};
-    gl_progress_count_end(&batch->progress, gl_batch_print(line, results, &batch->target, &text));
+    gl_progress_count_end(&batch->progress,
+                          gl_batch_print(line, results, batch->target.model, &text));
     gl_status status =
         gl_journal_record(&batch->journal, line, gl_text_of(&text), &batch->write_fault);
     free(text.bytes);
     for (uint32_t i = 0; i < line->request_count; i++)
-        gl_batch_result_clear(&results[i]);
+        gl_api_result_clear(&results[i]);
     return status;
 }
 
 /* Writes the results that the order of the input allows. Returns whether the output took them. */
 static bool write_ready(gl_batch_job *batch, gl_part *part) {
-    gl_batch_result *results;
+    gl_api_result *results;
     bool written = true;
     for (gl_batch_line *line; written && (line = gl_part_take(part, &results));) {
         gl_progress_hide(&batch->progress);
@@ -187,7 +190,7 @@ static void handle_failure(gl_batch_job *batch, gl_part *part, gl_error *fault) 
         gl_retry_await(&batch->retry, &batch->target, asked, &batch->progress, fault) == GL_OK)
         return;
     if (goes_on && fault->status == GL_RESOURCE_EXHAUSTED) { /* one request, too large to send */
-        gl_batch_result_fail(&part->results[part->asked[0]], GL_INVALID_ARGUMENT, fault->message);
+        gl_api_result_fail(&part->results[part->asked[0]], GL_INVALID_ARGUMENT, fault->message);
         part->unanswered--;
         return;
     }
@@ -250,7 +253,8 @@ static bool start_thread(pthread_t *thread, void *(*run)(void *), gl_batch_job *
 
 static int process(gl_batch_job *batch) {
     gl_error err;
-    if (gl_batch_check_model(batch, &batch->target.identity, &err) != GL_OK)
+    if (gl_target_fetch_tokens(&batch->target, &err) != GL_OK ||
+        gl_batch_check_model(batch, &batch->target.identity, &err) != GL_OK)
         return gl_failed_to_start(&err);
     batch->progress = gl_progress_start();
     batch->progress.ended = batch->journal.earlier.kept;
@@ -289,8 +293,7 @@ int gl_batch_run(gl_batch_job *batch, gl_engine *engine, const gl_api_request *d
 int gl_batch_submit(gl_batch_job *batch, gl_rpc_client *client, uint32_t reconnect_seconds) {
     batch->retry = gl_retry_start(reconnect_seconds);
     gl_error err;
-    if (gl_retry_connect(&batch->retry, client, &batch->target, &err) != GL_OK ||
-        gl_target_fetch_tokens(&batch->target, &err) != GL_OK)
+    if (gl_retry_connect(&batch->retry, client, &batch->target, &err) != GL_OK)
         return gl_failed_to_start(&err);
     return process(batch);
 }

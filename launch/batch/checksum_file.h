@@ -12,6 +12,7 @@
 
 #include "base/status.h"
 #include "base/text.h"
+#include "launch/batch/input/checksum.h"
 
 typedef struct {
     uint32_t request, result; /* checksums */
@@ -27,9 +28,6 @@ typedef struct {
     off_t first_entry;   /* in the file */
     uint64_t next_place; /* of the line whose entry is at the file's position, from 1 */
 } gl_ledger;
-
-/* Continues `sum` over more bytes. */
-uint32_t gl_checksum(uint32_t sum, gl_text bytes);
 
 /* `output` must exist. This creates and changes nothing. */
 gl_ledger gl_ledger_open(const char *output);

@@ -4,7 +4,7 @@
 #define GL_LAUNCH_BATCH_JOURNAL_H
 #include <stdatomic.h>
 
-#include "launch/batch/batch.h"
+#include "launch/batch/files.h"
 #include "launch/batch/output.h"
 #include "launch/batch/resume.h"
 

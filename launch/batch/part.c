@@ -19,7 +19,7 @@ void gl_part_add(gl_part *part, gl_batch_line line) {
         part->requests = gl_make_room(part->requests, place, sizeof *part->requests);
         part->results = gl_make_room(part->results, place, sizeof *part->results);
         part->requests[place] = line.requests[i];
-        part->results[place] = (gl_batch_result){0};
+        part->results[place] = (gl_api_result){0};
         part->bytes += size_of(line.requests[i]);
     }
     part->unanswered += line.request_count;
@@ -29,7 +29,7 @@ void gl_part_destroy(gl_part *part) {
     for (uint32_t i = 0; i < part->line_count; i++)
         gl_batch_line_clear(&part->lines[i]);
     for (uint32_t i = 0; i < part->request_count; i++)
-        gl_batch_result_clear(&part->results[i]);
+        gl_api_result_clear(&part->results[i]);
     free(part->lines);
     free(part->requests);
     free(part->results);
@@ -59,7 +59,7 @@ void gl_part_start_call(gl_part *part, const gl_batch_target *target, uint32_t m
         bytes += size_of(part->requests[place]);
         if (bytes > GL_RPC_MAX_MESSAGE_BYTES && call->n_requests > 0)
             break;
-        gl_batch_result_clear(&part->results[place]);
+        gl_api_result_clear(&part->results[place]);
         part->asked[call->n_requests] = place;
         call->requests[call->n_requests++] = part->requests[place];
     }
@@ -70,13 +70,13 @@ void gl_part_start_call(gl_part *part, const gl_batch_target *target, uint32_t m
 static void add_update(gl_part *part, const gl_api_update *update, gl_progress *progress) {
     if (update->index >= part->call.n_requests || !is_unanswered(part, part->asked[update->index]))
         return;
-    gl_status passing = update->error ? gl_passing_status(update->error->code) : GL_OK;
+    gl_status passing = update->error ? gl_transient_status(update->error->code) : GL_OK;
     if (passing != GL_OK) {
         gl_fail(&part->setback, passing, "%s", update->error->message);
         return;
     }
-    gl_batch_result *result = &part->results[part->asked[update->index]];
-    gl_batch_result_add(result, update);
+    gl_api_result *result = &part->results[part->asked[update->index]];
+    gl_api_result_add(result, update);
     gl_progress_count_tokens(progress, update);
     part->unanswered -= result->whole != NULL;
 }
@@ -112,11 +112,11 @@ gl_status gl_part_finish_call(gl_part *part, const gl_batch_target *target, gl_e
 void gl_part_fail(gl_part *part, gl_status status, const char *message) {
     for (uint32_t place = 0; place < part->request_count; place++)
         if (is_unanswered(part, place))
-            gl_batch_result_fail(&part->results[place], status, message);
+            gl_api_result_fail(&part->results[place], status, message);
     part->unanswered = 0;
 }
 
-gl_batch_line *gl_part_take(gl_part *part, gl_batch_result **results) {
+gl_batch_line *gl_part_take(gl_part *part, gl_api_result **results) {
     if (part->lines_taken == part->line_count)
         return NULL;
     gl_batch_line *line = &part->lines[part->lines_taken];

@@ -15,7 +15,7 @@ typedef struct gl_part {
     size_t bytes;
 
     gl_api_request **requests; /* of all the lines, which own them */
-    gl_batch_result *results;
+    gl_api_result *results;
     uint32_t request_count, requests_taken, unanswered;
 
     void *stream; /* NULL between calls */
@@ -41,6 +41,6 @@ gl_status gl_part_finish_call(gl_part *part, const gl_batch_target *target, gl_e
 void gl_part_fail(gl_part *part, gl_status status, const char *message);
 
 /* Returns the next line, once it has all its results. */
-gl_batch_line *gl_part_take(gl_part *part, gl_batch_result **results);
+gl_batch_line *gl_part_take(gl_part *part, gl_api_result **results);
 
 #endif

@@ -1,8 +1,10 @@
 #include "launch/batch/printer.h"
 
+#include <inttypes.h>
+
 #include "base/memory.h"
 #include "coordinator/api/json_text.h"
-#include "coordinator/api/openai/request.h"
+#include "coordinator/api/openai/response.h"
 
 /* Nothing predicts the prompt's first token, so its lists start with null. */
 static void open_list(gl_text_buffer *out, const char *name, bool of_prompt) {
@@ -88,8 +90,25 @@ static void put_error(gl_text_buffer *out, const Gramline__V1__Error *error) {
     gl_put(out, "}");
 }
 
-bool gl_batch_print(const gl_batch_line *line, const gl_batch_result *results,
-                    const gl_batch_target *target, gl_text_buffer *out) {
+/* Opens a line of OpenAI's Batch API, which wraps the response that HTTP would have carried. */
+static void put_openai_fields(gl_text_buffer *out, const gl_batch_line *line,
+                              const gl_api_result *results, const Gramline__V1__Error *error,
+                              const gl_served_model *served) {
+    gl_put_format(out, "{\"id\": \"batch_req_%" PRIu64 "\", \"custom_id\": ", line->place);
+    gl_put_value(out, line->id);
+    gl_put_format(out,
+                  ", \"response\": {\"status_code\": %d, \"request_id\": \"req_%" PRIu64
+                  "\", \"body\": ",
+                  gl_openai_http_status(error), line->place);
+    if (error)
+        gl_openai_put_error(out, error);
+    else
+        gl_openai_put_response(out, &line->openai, results, served, line->place);
+    gl_put(out, error ? "}" : "}, \"error\": null");
+}
+
+bool gl_batch_print(const gl_batch_line *line, const gl_api_result *results,
+                    const gl_served_model *served, gl_text_buffer *out) {
     Gramline__V1__Error broken = GRAMLINE__V1__ERROR__INIT;
     broken.code = (char *)gl_status_name(GL_INVALID_ARGUMENT);
     broken.message = line->fault;
@@ -103,9 +122,7 @@ bool gl_batch_print(const gl_batch_line *line, const gl_batch_result *results,
         if (!error)
             put_answer(out, line->requests[0], results[0].whole);
     } else {
-        gl_put(out, "{");
-        gl_openai_put_response(out, line, results, error, target);
-        gl_put(out, error ? "" : ", \"error\": null");
+        put_openai_fields(out, line, results, error, served);
     }
     if (error)
         put_error(out, error);

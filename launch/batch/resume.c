@@ -97,8 +97,8 @@ static void keep(reader *r, const json_t *result, const gl_batch_line *line, boo
     so_far->bytes = r->end;
     so_far->lacks_line_feed = r->is_torn;
     so_far->gaps = so_far->reruns_left;
-    if (line->model && !has_failed)
-        json_object_set_new(so_far->models, line->model, json_true());
+    if (line->openai.model && !has_failed)
+        json_object_set_new(so_far->models, line->openai.model, json_true());
     const json_t *body = json_object_get(json_object_get(result, "response"), "body");
     const char *fingerprint = json_string_value(json_object_get(body, "system_fingerprint"));
     if (fingerprint && !is_confirmed)

@@ -21,10 +21,17 @@ static gl_status finish_here(void *stream, gl_error *err) {
     return gl_call_finish(stream, err);
 }
 
-gl_batch_target gl_target_of_engine(gl_engine *engine, const gl_api_request *defaults) {
-    return (gl_batch_target){start_here,       read_here,
-                             finish_here,      .identity = *gl_engine_describe(engine)->identity,
-                             .engine = engine, .rules = {gl_engine_describe(engine), *defaults}};
+/* The copy owns all its parts, as a server's answer does. */
+static gl_status describe_here(const gl_batch_target *target, bool with_tokens, void **model,
+                               gl_error *err) {
+    (void)err;
+    gl_served_model *served = gl_served_model_describe(&target->rules, with_tokens);
+    uint8_t *packed = gl_alloc(protobuf_c_message_get_packed_size(&served->base), 1);
+    size_t size = protobuf_c_message_pack(&served->base, packed);
+    *model = gramline__v1__model_info__unpack(NULL, size, packed);
+    free(packed);
+    gl_served_model_destroy(served);
+    return GL_OK;
 }
 
 typedef struct {
@@ -82,12 +89,17 @@ static gl_status finish_remote(void *stream, gl_error *err) {
     return status;
 }
 
-static gl_status describe_model(gl_batch_target *target, bool with_tokens, gl_error *err) {
+static gl_status describe_remote(const gl_batch_target *target, bool with_tokens, void **model,
+                                 gl_error *err) {
     Gramline__V1__GetModelInfoRequest request = GRAMLINE__V1__GET_MODEL_INFO_REQUEST__INIT;
     request.with_tokens = with_tokens;
+    return gl_rpc_unary(target->client, GL_GET_MODEL_INFO, &request.base,
+                        &gramline__v1__model_info__descriptor, model, err);
+}
+
+static gl_status fetch_model(gl_batch_target *target, bool with_tokens, gl_error *err) {
     void *model;
-    GL_TRY(gl_rpc_unary(target->client, GL_GET_MODEL_INFO, &request.base,
-                        &gramline__v1__model_info__descriptor, &model, err));
+    GL_TRY(target->describe(target, with_tokens, &model, err));
     gl_message_free(target->model);
     target->model = model;
     target->identity.parts = *target->model->identity ? target->model->identity : "{}";
@@ -96,28 +108,26 @@ static gl_status describe_model(gl_batch_target *target, bool with_tokens, gl_er
     return GL_OK;
 }
 
+gl_batch_target gl_target_of_engine(gl_engine *engine, const gl_api_request *defaults) {
+    gl_batch_target target = {start_here,       read_here,
+                              finish_here,      describe_here,
+                              .engine = engine, .rules = {gl_engine_describe(engine), *defaults}};
+    gl_error unused; /* describe_here cannot fail */
+    fetch_model(&target, false, &unused);
+    return target;
+}
+
 gl_status gl_target_of_server(gl_rpc_client *client, gl_batch_target *target, gl_error *err) {
-    *target = (gl_batch_target){start_remote, read_remote, finish_remote, .client = client};
-    return describe_model(target, false, err);
+    *target = (gl_batch_target){start_remote, read_remote, finish_remote, describe_remote,
+                                .client = client};
+    return fetch_model(target, false, err);
 }
 
 gl_status gl_target_fetch_tokens(gl_batch_target *target, gl_error *err) {
-    return target->model->has_tokenizer ? describe_model(target, true, err) : GL_OK;
+    return target->model->has_tokenizer ? fetch_model(target, true, err) : GL_OK;
 }
 
 void gl_target_clear(gl_batch_target *target) {
     gl_message_free(target->model);
     target->model = NULL;
-}
-
-const char *gl_target_model(const gl_batch_target *target) {
-    return target->model ? target->model->path : target->rules.engine->model->path;
-}
-
-gl_text gl_target_token(const gl_batch_target *target, int32_t id) {
-    const Gramline__V1__ModelInfo *remote = target->model;
-    if (remote && (size_t)id < remote->n_tokens)
-        return (gl_text){(const char *)remote->tokens[id].data, remote->tokens[id].len};
-    const gl_tokenizer *tokenizer = remote ? NULL : target->rules.engine->tokenizer;
-    return tokenizer ? gl_tokenizer_token(tokenizer, id) : (gl_text){0};
 }

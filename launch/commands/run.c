@@ -1,7 +1,9 @@
+/* run.c: runs a batch on a model that it loads itself, with no server. */
 #include "base/memory.h"
 #include "launch/batch/batch.h"
 #include "launch/cli/exit_status.h"
 #include "launch/cli/options.h"
+#include "launch/commands/commands.h"
 #include "launch/job/job.h"
 
 static int run(gl_launch *launch, void *context) {

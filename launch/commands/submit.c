@@ -14,7 +14,7 @@
 #include "launch/cli/options.h"
 #include "launch/cli/plain_text.h"
 #include "launch/cli/progress.h"
-#include "launch/job/job.h"
+#include "launch/commands/commands.h"
 
 static int submit_batch(gl_rpc_client *client, gl_batch_files files, uint32_t reconnect_seconds) {
     gl_batch_job *batch;
@@ -46,7 +46,7 @@ static gl_status write_updates(const gl_api_response *response, gl_batch_output 
             write_text(output, (gl_text){(const char *)update->text.data, update->text.len}, err));
         if (!update->error)
             continue;
-        gl_status passing = gl_passing_status(update->error->code);
+        gl_status passing = gl_transient_status(update->error->code);
         return gl_fail(err, passing == GL_OK ? GL_INVALID_ARGUMENT : passing, "%s: %s",
                        update->error->code, update->error->message);
     }

@@ -9,6 +9,7 @@
 #include "launch/batch/retry.h"
 #include "launch/cli/connection.h"
 #include "launch/cli/exit_status.h"
+#include "launch/commands/commands.h"
 #include "launch/job/job.h"
 #include "launch/transcribe/runner.h"
 
@@ -56,7 +57,9 @@ static int transcribe_here(gl_launch *launch, void *context) {
         return conclude(j, gl_failed_to_start(&err));
     gl_batch_target target =
         gl_target_of_engine(gl_launch_engine(launch), gl_launch_defaults(launch));
-    return conclude(j, gl_transcription_run(j->transcription, &target));
+    int status = gl_transcription_run(j->transcription, &target);
+    gl_target_clear(&target);
+    return conclude(j, status);
 }
 
 static int transcribe_on_server(job *j) {

@@ -19,7 +19,7 @@ typedef struct {
     gl_api_request request;
     size_t size; /* of the file */
     bool is_read, is_done;
-    gl_batch_result result;
+    gl_api_result result;
 } recording;
 
 struct gl_transcription {
@@ -39,7 +39,7 @@ struct gl_transcription {
 static void read_recording(recording *r, const char *path) {
     gl_error err;
     if (gl_read_recording(path, &r->request.audio, &err) != GL_OK)
-        gl_batch_result_fail(&r->result, err.status, err.message);
+        gl_api_result_fail(&r->result, err.status, err.message);
     r->is_read = true;
 }
 
@@ -71,7 +71,7 @@ void gl_transcription_destroy(gl_transcription *t) {
         return;
     for (size_t i = 0; i < t->count; i++) {
         free(t->recordings[i].request.audio.data);
-        gl_batch_result_clear(&t->recordings[i].result);
+        gl_api_result_clear(&t->recordings[i].result);
     }
     free(t->recordings);
     free(t);
@@ -85,11 +85,11 @@ static gl_status call_once(const gl_batch_target *target, recording *r, gl_error
     void *stream = target->start(target, &batch);
     for (gl_api_response *response; (response = target->read(stream)); gl_message_free(response))
         for (size_t i = 0; i < response->n_updates && !r->result.whole; i++)
-            gl_batch_result_add(&r->result, response->updates[i]);
+            gl_api_result_add(&r->result, response->updates[i]);
     gl_status status = target->finish(stream, err);
     if (r->result.whole && (status == GL_OK || !r->result.whole->error))
         return GL_OK;
-    gl_batch_result_clear(&r->result);
+    gl_api_result_clear(&r->result);
     return status != GL_OK ? status : gl_fail(err, GL_INTERNAL, "the call ended without a result");
 }
 
@@ -102,7 +102,7 @@ static gl_status transcribe(gl_transcription *t, size_t index, gl_error *err) {
         if (gl_rpc_was_busy(err))
             gl_sleep(BUSY_PAUSE_SECONDS);
         else
-            gl_batch_result_fail(&r->result, status, err->message);
+            gl_api_result_fail(&r->result, status, err->message);
     }
     free(r->request.audio.data);
     r->request.audio = (ProtobufCBinaryData){0};
@@ -122,7 +122,7 @@ static void write_ready(gl_transcription *t) {
             t->succeeded++;
             t->seconds += whole->duration;
         }
-        gl_batch_result_clear(&r->result);
+        gl_api_result_clear(&r->result);
     }
 }
 

@@ -82,7 +82,7 @@ gl_status gl_transcript_writer_open(gl_transcript_writer *writer, gl_error *err)
 }
 
 static void put_json(gl_text_buffer *out, gl_text name, gl_api_request *request,
-                     const gl_batch_result *result) {
+                     const gl_api_result *result) {
     gl_text_buffer id = {0};
     gl_put_string(&id, name);
     gl_batch_line line = {.id = id.bytes, .requests = &request, .request_count = 1};
@@ -91,7 +91,7 @@ static void put_json(gl_text_buffer *out, gl_text name, gl_api_request *request,
 }
 
 static void put_transcript(gl_text_buffer *out, const gl_transcript_writer *writer, size_t file,
-                           gl_api_request *request, const gl_batch_result *result) {
+                           gl_api_request *request, const gl_api_result *result) {
     gl_text name = {writer->files.items[file], strlen(writer->files.items[file])};
     if (writer->format == GL_AS_JSON) {
         put_json(out, name, request, result);
@@ -118,7 +118,7 @@ static gl_status write_file(const char *path, bool overwrite, gl_text text, gl_e
 }
 
 gl_status gl_transcript_write(gl_transcript_writer *writer, size_t file, gl_api_request *request,
-                              const gl_batch_result *result, gl_error *err) {
+                              const gl_api_result *result, gl_error *err) {
     if (result->whole->error && (writer->format != GL_AS_JSON || writer->folder))
         return GL_OK;
     gl_text_buffer out = {0};

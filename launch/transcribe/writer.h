@@ -23,7 +23,7 @@ typedef struct {
 gl_status gl_transcript_writer_open(gl_transcript_writer *writer, gl_error *err);
 /* Of a result that has ended. An error is written only as a line of JSON among the others. */
 gl_status gl_transcript_write(gl_transcript_writer *writer, size_t file, gl_api_request *request,
-                              const gl_batch_result *result, gl_error *err);
+                              const gl_api_result *result, gl_error *err);
 gl_status gl_transcript_writer_close(gl_transcript_writer *writer, gl_error *err);
 
 #endif

@@ -173,16 +173,16 @@ static void expect_result(gl_api_request *request, const gl_update *updates, siz
         gl_update_pack(&batch, 0, &updates[i], &packed);
     gl_api_response *response =
         gramline__v1__generate_response__unpack(NULL, packed.size, (uint8_t *)packed.bytes);
-    gl_batch_result result = {0};
+    gl_api_result result = {0};
     for (size_t i = 0; i < response->n_updates; i++) {
         assert_null(result.whole);
-        gl_batch_result_add(&result, response->updates[i]);
+        gl_api_result_add(&result, response->updates[i]);
     }
     assert_non_null(result.whole);
     gl_batch_line line = {"\"a\"", .requests = &request, .request_count = 1};
     gl_batch_print(&line, &result, NULL, &printed);
     assert_string_equal(printed.bytes, expected);
-    gl_batch_result_clear(&result);
+    gl_api_result_clear(&result);
     gl_message_free(response);
     free(packed.bytes);
     free(printed.bytes);

@@ -1,27 +1,10 @@
 #include "coordinator/api/openai/model_name.h"
 
-#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/memory.h"
 #include "coordinator/api/json_text.h"
-
-typedef struct {
-    const char *typed, *path;
-    const char *const *adapters;
-    size_t lora_count;
-} choices;
-
-static choices choices_of(const gl_batch_target *target) {
-    const Gramline__V1__ModelInfo *remote = target->model;
-    if (remote)
-        return (choices){remote->name, remote->path, (const char *const *)remote->adapters,
-                         remote->n_adapters};
-    const gl_engine_info *engine = target->rules.engine;
-    return (choices){engine->name, engine->model->path, engine->model->lora_names,
-                     engine->model->loras};
-}
 
 static gl_text without_last_slashes(const char *path) {
     gl_text text = gl_text_of_string(path);
@@ -50,41 +33,37 @@ static bool is_hub_id(const char *name, const char *path) {
     return found;
 }
 
-static void refuse(gl_batch_line *line, choices known) {
+static char *refuse(const char *name, const gl_served_model *served) {
     gl_text_buffer message = {0};
-    gl_put_format(&message, "line %" PRIu64 ": model is ", line->number);
-    gl_put_string(&message, gl_text_of_string(line->model));
+    gl_put(&message, "model is ");
+    gl_put_string(&message, gl_text_of_string(name));
     gl_put(&message, ", but must be ");
-    gl_put_string(&message, gl_text_of_string(*known.typed ? known.typed : known.path));
+    gl_put_string(&message, gl_text_of_string(*served->name ? served->name : served->path));
     gl_put(&message, " or an adapter that --lora loaded: ");
-    for (size_t i = 0; i < known.lora_count; i++) {
+    for (size_t i = 0; i < served->n_adapters; i++) {
         gl_put_separator(&message, i);
-        gl_put_string(&message, gl_text_of_string(known.adapters[i]));
+        gl_put_string(&message, gl_text_of_string(served->adapters[i]));
     }
-    line->fault = message.bytes;
-    gl_batch_line_drop_requests(line);
+    return message.bytes;
 }
 
-void gl_batch_choose_model(gl_batch_line *line, const gl_batch_target *target) {
-    const char *name = line->model;
-    choices known = choices_of(target);
-    if (known.lora_count == 0 || line->request_count == 0)
-        return;
-    if (line->has_bad_model) {
-        line->fault = gl_format("line %" PRIu64 ": model must be a string without NUL characters",
-                                line->number);
-        gl_batch_line_drop_requests(line);
-    }
-    if (!name || line->fault)
-        return;
-    bool is_adapter = false;
-    for (size_t i = 0; i < known.lora_count; i++)
-        is_adapter |= strcmp(name, known.adapters[i]) == 0;
-    if (!is_adapter && !ends_path(name, known.typed) && !ends_path(name, known.path) &&
-        !is_hub_id(name, known.path))
-        refuse(line, known);
-    for (uint32_t i = 0; is_adapter && i < line->request_count; i++)
-        if (!line->requests[i]->adapter.data)
-            line->requests[i]->adapter =
+char *gl_openai_choose_model(gl_openai_request *request, const gl_served_model *served) {
+    const char *name = request->model;
+    if (served->n_adapters == 0 || request->request_count == 0)
+        return NULL;
+    if (request->has_bad_model)
+        return gl_format("model must be a string without NUL characters");
+    if (!name)
+        return NULL;
+    bool is_lora = false;
+    for (size_t i = 0; i < served->n_adapters; i++)
+        is_lora |= strcmp(name, served->adapters[i]) == 0;
+    if (!is_lora && !ends_path(name, served->name) && !ends_path(name, served->path) &&
+        !is_hub_id(name, served->path))
+        return refuse(name, served);
+    for (uint32_t i = 0; is_lora && i < request->request_count; i++)
+        if (!request->requests[i]->adapter.data)
+            request->requests[i]->adapter =
                 (ProtobufCBinaryData){strlen(name), (uint8_t *)gl_format("%s", name)};
+    return NULL;
 }

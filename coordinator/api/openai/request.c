@@ -1,17 +1,19 @@
-/* A body is rewritten into the fields of a native line, which are then read as usual. */
+/* A body is rewritten into the fields of a native request, which are then read as usual. So every
+ * field of inference.proto's Request may stand in a body, with no change to this file. */
+#include "coordinator/api/openai/request.h"
+
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/json.h"
 #include "base/memory.h"
-#include "coordinator/api/openai/request.h"
 #include "coordinator/api/request/json.h"
 #include "coordinator/api/request/unknown_field.h"
 #include "kernels/ops.h"
-#include "launch/batch/input/records.h"
 
-enum { MOST_CHOICES = 1024, DEFAULT_COMPLETION_TOKENS = 16 };
+enum { MOST_CHOICES = 1024, MOST_CHOICE_BYTES = 32 << 20, DEFAULT_COMPLETION_TOKENS = 16 };
 
-static const char *const line_fields[] = {"custom_id", "method", "url", "body"};
+/* These are OpenAI's own, and are turned into native fields. */
 static const char *const translated[] = {"model", "n", "max_completion_tokens", "top_logprobs",
                                          "echo"};
 /* These have no bearing on the answer. */
@@ -25,7 +27,7 @@ static const char *const ignored[] = {"user",
                                       "safety_identifier",
                                       "parallel_tool_calls",
                                       "return_token_ids"};
-/* Each with the values, in JSON, that ask for nothing. */
+/* These are refused, unless they have one of the listed values, which ask for nothing. */
 static const char *const unsupported[][2] = {
     {"best_of", "[1, 1.0]"},
     {"suffix", "[\"\"]"},
@@ -47,42 +49,15 @@ static bool is_among(const char *name, const char *const *names, size_t count) {
     return false;
 }
 
-/* A data frame that holds both formats gives each line the other's fields too, as null. */
-bool gl_openai_recognise(json_t *object) {
-    for (size_t i = 0; i < GL_COUNT(line_fields); i++)
-        if (json_is_null(json_object_get(object, line_fields[i])))
-            json_object_del(object, line_fields[i]);
-    return json_object_get(object, "custom_id") || json_is_object(json_object_get(object, "body"));
-}
-
 /* Azure's files leave out the version. */
-static gl_status read_url(const json_t *object, gl_batch_line *line, gl_error *err) {
-    const char *url = json_string_value(json_object_get(object, "url"));
+gl_status gl_openai_find_endpoint(const char *url, gl_openai_endpoint *endpoint, gl_error *err) {
     const char *path = !url ? "" : strncmp(url, "/v1/", 4) == 0 ? url + 3 : url;
-    line->format = strcmp(path, "/chat/completions") == 0 ? GL_FORMAT_CHAT : GL_FORMAT_COMPLETION;
-    if (line->format == GL_FORMAT_CHAT || strcmp(path, "/completions") == 0)
+    *endpoint = strcmp(path, "/chat/completions") == 0 ? GL_OPENAI_CHAT : GL_OPENAI_COMPLETION;
+    if (*endpoint == GL_OPENAI_CHAT || strcmp(path, "/completions") == 0)
         return GL_OK;
     return gl_fail(err, GL_INVALID_ARGUMENT,
                    "url is %.100s, but must be /v1/completions or /v1/chat/completions",
                    url ? url : "missing");
-}
-
-static gl_status read_envelope(json_t *object, gl_batch_line *line, gl_error *err) {
-    if (!json_is_object(json_object_get(object, "body")))
-        return gl_fail(err, GL_INVALID_ARGUMENT,
-                       "a line in OpenAI's format needs custom_id, url and an object as its body");
-    const char *name;
-    json_t *value;
-    json_object_foreach(object, name, value) {
-        if (!json_is_null(value) && !is_among(name, line_fields, GL_COUNT(line_fields)))
-            return gl_refuse_unknown_field(name, NULL, line_fields, GL_COUNT(line_fields), err);
-    }
-    if (gl_json_field(object, "custom_id")) /* a good one has been taken out */
-        return gl_fail(err, GL_INVALID_ARGUMENT, "custom_id must be a string");
-    value = gl_json_field(object, "method");
-    if (value && !(json_is_string(value) && strcasecmp(json_string_value(value), "POST") == 0))
-        return gl_fail(err, GL_INVALID_ARGUMENT, "method must be POST");
-    return read_url(object, line, err);
 }
 
 static bool is_listed(const json_t *value, const char *list_as_json) {
@@ -94,7 +69,7 @@ static bool is_listed(const json_t *value, const char *list_as_json) {
     return found;
 }
 
-static gl_status drop_idle_fields(json_t *body, gl_error *err) {
+static gl_status drop_ignored_fields(json_t *body, gl_error *err) {
     for (size_t i = 0; i < GL_COUNT(ignored); i++)
         json_object_del(body, ignored[i]);
     for (size_t i = 0; i < GL_COUNT(unsupported); i++) {
@@ -116,10 +91,10 @@ static gl_status drop_idle_fields(json_t *body, gl_error *err) {
     return GL_OK;
 }
 
-static gl_status translate_chat(json_t *body, const gl_batch_line *line, gl_error *err) {
-    if (!json_object_get(body, "messages") || line->echo)
+static gl_status translate_chat(json_t *body, const gl_openai_request *out, gl_error *err) {
+    if (!json_object_get(body, "messages") || out->echo)
         return gl_fail(err, GL_INVALID_ARGUMENT, "a chat completion %s",
-                       line->echo ? "has no echo" : "needs messages");
+                       out->echo ? "has no echo" : "needs messages");
     bool logprobs = false;
     uint32_t alternatives = 0;
     GL_TRY(gl_json_optional_flag(body, "logprobs", &logprobs, err));
@@ -132,7 +107,7 @@ static gl_status translate_chat(json_t *body, const gl_batch_line *line, gl_erro
     return GL_OK;
 }
 
-static gl_status translate_completion(json_t *body, const gl_batch_line *line, gl_error *err) {
+static gl_status translate_completion(json_t *body, const gl_openai_request *out, gl_error *err) {
     if (!json_object_get(body, "prompt"))
         return gl_fail(err, GL_INVALID_ARGUMENT, "a completion needs a prompt");
     if (json_object_get(body, "top_logprobs"))
@@ -140,53 +115,53 @@ static gl_status translate_completion(json_t *body, const gl_batch_line *line, g
                        "top_logprobs is for chat; a completion gives that number as logprobs");
     if (!json_object_get(body, "max_tokens"))
         json_object_set_new(body, "max_tokens", json_integer(DEFAULT_COMPLETION_TOKENS));
-    if (line->echo && json_object_get(body, "logprobs"))
+    if (out->echo && json_object_get(body, "logprobs"))
         json_object_set(body, "prompt_logprobs", json_object_get(body, "logprobs"));
     return GL_OK;
 }
 
-static gl_status translate(json_t *body, gl_batch_line *line, gl_error *err) {
+static gl_status translate(json_t *body, gl_openai_request *out, gl_error *err) {
     const json_t *model = json_object_get(body, "model");
     if (json_is_string(model))
-        line->model = gl_format("%s", json_string_value(model));
-    line->has_bad_model =
-        model && (!line->model || strlen(line->model) < json_string_length(model));
-    line->choices_per_prompt = 1;
+        out->model = gl_format("%s", json_string_value(model));
+    out->has_bad_model = model && (!out->model || strlen(out->model) < json_string_length(model));
+    out->choices_per_prompt = 1;
     if (json_object_get(body, "n"))
-        GL_TRY(gl_json_count(body, "n", 1, MOST_CHOICES, &line->choices_per_prompt, err));
-    GL_TRY(gl_json_optional_flag(body, "echo", &line->echo, err));
+        GL_TRY(gl_json_count(body, "n", 1, MOST_CHOICES, &out->choices_per_prompt, err));
+    GL_TRY(gl_json_optional_flag(body, "echo", &out->echo, err));
     json_t *length = json_object_get(body, "max_completion_tokens");
     if (length)
         json_object_set(body, "max_tokens", length);
-    GL_TRY(line->format == GL_FORMAT_CHAT ? translate_chat(body, line, err)
-                                          : translate_completion(body, line, err));
+    GL_TRY(out->endpoint == GL_OPENAI_CHAT ? translate_chat(body, out, err)
+                                           : translate_completion(body, out, err));
     for (size_t i = 0; i < GL_COUNT(translated); i++)
         json_object_del(body, translated[i]);
     return GL_OK;
 }
 
-/* As in vLLM, a prompt's choices take consecutive seeds. `bytes` totals the line's requests. */
-static gl_status add_choices(json_t *body, gl_batch_line *line, size_t *bytes, gl_error *err) {
-    for (uint32_t choice = 0; choice < line->choices_per_prompt; choice++) {
+/* As in vLLM, a prompt's choices take consecutive seeds. `bytes` totals the requests so far. */
+static gl_status add_choices(json_t *body, gl_openai_request *out, size_t *bytes, gl_error *err) {
+    for (uint32_t choice = 0; choice < out->choices_per_prompt; choice++) {
         gl_api_request *request;
         GL_TRY(gl_request_from_json(body, &request, err));
-        gl_batch_line_add(line, request);
+        out->requests = gl_make_room(out->requests, out->request_count, sizeof *out->requests);
+        out->requests[out->request_count++] = request;
         if (request->seed_set_case)
             request->seed = (int64_t)((uint64_t)request->seed + choice);
         if (request->prompt_logprobs_set_case && request->prompt_set_case)
             return gl_fail(err, GL_INVALID_ARGUMENT,
                            "echo with logprobs needs the prompt as token ids");
         *bytes += protobuf_c_message_get_packed_size(&request->base);
-        if (line->request_count > MOST_CHOICES || *bytes > GL_MAX_LINE_BYTES)
+        if (out->request_count > MOST_CHOICES || *bytes > MOST_CHOICE_BYTES)
             return gl_fail(err, GL_INVALID_ARGUMENT,
                            "a line may ask for %d choices, whose requests take %d bytes in all",
-                           MOST_CHOICES, GL_MAX_LINE_BYTES);
+                           MOST_CHOICES, MOST_CHOICE_BYTES);
     }
     return GL_OK;
 }
 
 /* `prompt` is text, token ids, or a list of either. */
-static gl_status add_prompts(json_t *body, json_t *prompt, gl_batch_line *line, gl_error *err) {
+static gl_status add_prompts(json_t *body, json_t *prompt, gl_openai_request *out, gl_error *err) {
     const json_t *first = json_array_get(prompt, 0);
     bool several = json_is_string(first) || json_is_array(first);
     size_t bytes = 0;
@@ -195,21 +170,41 @@ static gl_status add_prompts(json_t *body, json_t *prompt, gl_batch_line *line, 
         const char *name = json_is_array(one) ? "prompt_ids" : "prompt";
         json_object_del(body, "prompt");
         json_object_set(body, name, one);
-        GL_TRY(add_choices(body, line, &bytes, err));
+        GL_TRY(add_choices(body, out, &bytes, err));
         json_object_del(body, name);
     }
     return GL_OK;
 }
 
-gl_status gl_openai_read(json_t *object, gl_batch_line *line, gl_error *err) {
-    json_t *body = json_object_get(object, "body");
-    GL_TRY(read_envelope(object, line, err));
-    GL_TRY(drop_idle_fields(body, err));
-    GL_TRY(translate(body, line, err));
-    if (line->format == GL_FORMAT_CHAT)
-        return add_choices(body, line, &(size_t){0}, err);
+static gl_status read_body(json_t *body, gl_openai_request *out, gl_error *err) {
+    GL_TRY(drop_ignored_fields(body, err));
+    GL_TRY(translate(body, out, err));
+    if (out->endpoint == GL_OPENAI_CHAT)
+        return add_choices(body, out, &(size_t){0}, err);
     json_t *prompt = json_incref(json_object_get(body, "prompt"));
-    gl_status status = add_prompts(body, prompt, line, err);
+    gl_status status = add_prompts(body, prompt, out, err);
     json_decref(prompt);
     return status;
+}
+
+gl_status gl_openai_request_read(json_t *body, gl_openai_endpoint endpoint, gl_openai_request *out,
+                                 gl_error *err) {
+    *out = (gl_openai_request){.endpoint = endpoint};
+    gl_status status = read_body(body, out, err);
+    if (status != GL_OK)
+        gl_openai_request_drop_choices(out);
+    return status;
+}
+
+void gl_openai_request_drop_choices(gl_openai_request *request) {
+    while (request->request_count > 0)
+        gl_message_free(request->requests[--request->request_count]);
+    free(request->requests);
+    request->requests = NULL;
+}
+
+void gl_openai_request_clear(gl_openai_request *request) {
+    gl_openai_request_drop_choices(request);
+    free(request->model);
+    *request = (gl_openai_request){0};
 }

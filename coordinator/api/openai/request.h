@@ -1,19 +1,33 @@
-/* openai.h: the lines of OpenAI's Batch API, for completions and chat completions. */
+/* request.h: reads the body of an OpenAI completion or chat completion. It knows nothing of how
+ * the body arrived, so any front end can use it. */
 #ifndef GL_COORDINATOR_API_OPENAI_REQUEST_H
 #define GL_COORDINATOR_API_OPENAI_REQUEST_H
 #include <jansson.h>
+#include <stdbool.h>
 
-#include "coordinator/api/result.h"
-#include "launch/batch/input/line.h"
-#include "launch/batch/target.h"
+#include "base/status.h"
+#include "proto/inference.h"
 
-/* It drops those of the format's fields that are null. */
-bool gl_openai_recognise(json_t *object);
-/* Gives the line its format and requests. It may change `object`. */
-gl_status gl_openai_read(json_t *object, gl_batch_line *line, gl_error *err);
-/* The fields id, custom_id and response. With an `error`, the results are not read. */
-void gl_openai_put_response(gl_text_buffer *out, const gl_batch_line *line,
-                            const gl_batch_result *results, const Gramline__V1__Error *error,
-                            const gl_batch_target *target);
+typedef enum { GL_OPENAI_COMPLETION, GL_OPENAI_CHAT } gl_openai_endpoint;
+
+typedef struct {
+    gl_openai_endpoint endpoint;
+    char *model;        /* NULL unless the body has a string there */
+    bool has_bad_model; /* the body's `model` is no string, or has a NUL */
+    uint32_t choices_per_prompt;
+    bool echo;
+    gl_api_request **requests; /* one for each choice, prompt after prompt */
+    uint32_t request_count;
+} gl_openai_request;
+
+/* Takes a path such as /v1/completions. NULL fails as a missing one. */
+gl_status gl_openai_find_endpoint(const char *url, gl_openai_endpoint *endpoint, gl_error *err);
+/* Checks names and types, and leaves ranges to the call. It changes `body`. After a failure *out
+ * has the fields that were read before it, and no requests. Clear it in either case. */
+gl_status gl_openai_request_read(json_t *body, gl_openai_endpoint endpoint, gl_openai_request *out,
+                                 gl_error *err);
+/* Frees the requests, and keeps the other fields. */
+void gl_openai_request_drop_choices(gl_openai_request *request);
+void gl_openai_request_clear(gl_openai_request *request);
 
 #endif

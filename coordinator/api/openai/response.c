@@ -1,3 +1,5 @@
+#include "coordinator/api/openai/response.h"
+
 #include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
@@ -6,11 +8,10 @@
 
 #include "base/memory.h"
 #include "coordinator/api/json_text.h"
-#include "coordinator/api/openai/request.h"
 
 typedef struct {
     gl_text_buffer *out;
-    const gl_batch_target *target;
+    const gl_served_model *served;
     const gl_api_request *request;
     const gl_api_update *answer;
     size_t echoed; /* of the prompt's token ids, which then come before the answer's */
@@ -44,7 +45,7 @@ static position position_at(const choice *c, size_t index) {
     return p;
 }
 
-/* OpenAI's number for a token that cannot occur. */
+/* JSON has no infinity, so OpenAI gives -9999 for a token that cannot occur. */
 static void put_logprob(const choice *c, const float *logprob) {
     if (logprob)
         gl_put_float(c->out, isfinite(*logprob) ? *logprob : -9999);
@@ -52,10 +53,10 @@ static void put_logprob(const choice *c, const float *logprob) {
         gl_put(c->out, "null");
 }
 
-/* Names must differ, since they are keys. So part of a character is spelled as OpenAI spells it,
- * and a token with no text as vLLM can. */
+/* Tokens' names must differ, since they are keys. So a token that is part of a character is spelled
+ * as bytes, as OpenAI does, and a token with no text by its id, as vLLM can. */
 static void put_token_name(const choice *c, int32_t token) {
-    gl_text text = gl_target_token(c->target, token);
+    gl_text text = gl_served_model_token(c->served, token);
     size_t valid = 0;
     while (valid < text.size && gl_text_next(text, &valid) >= 0)
         continue;
@@ -72,7 +73,7 @@ static void put_token_name(const choice *c, int32_t token) {
 }
 
 static void put_chat_token(const choice *c, int32_t token, const float *logprob) {
-    gl_text text = gl_target_token(c->target, token);
+    gl_text text = gl_served_model_token(c->served, token);
     gl_put(c->out, "{\"token\": ");
     put_token_name(c, token);
     gl_put(c->out, ", \"logprob\": ");
@@ -145,7 +146,7 @@ static void put_completion_logprobs(const choice *c) {
                 put_likeliest(c, p);
             } else {
                 gl_put_format(c->out, "%zu", offset);
-                offset += count_characters(gl_target_token(c->target, p.token));
+                offset += count_characters(gl_served_model_token(c->served, p.token));
             }
         }
     }
@@ -157,17 +158,17 @@ static void put_text(const choice *c, bool echo) {
     if (echo && c->request->prompt_set_case)
         gl_text_append(&text, gl_text_of_field(c->request->prompt));
     for (size_t i = 0; i < c->echoed; i++)
-        gl_text_append(&text, gl_target_token(c->target, c->request->prompt_ids[i]));
+        gl_text_append(&text, gl_served_model_token(c->served, c->request->prompt_ids[i]));
     gl_text_append(&text, gl_text_of_field(c->answer->text));
     gl_put_string(c->out, gl_text_of(&text));
     free(text.bytes);
 }
 
-static void put_choice(const choice *c, const gl_batch_line *line, uint32_t index) {
-    bool is_chat = line->format == GL_FORMAT_CHAT;
+static void put_choice(const choice *c, const gl_openai_request *request, uint32_t index) {
+    bool is_chat = request->endpoint == GL_OPENAI_CHAT;
     gl_put_format(c->out, "{\"index\": %u, %s", index,
                   is_chat ? "\"message\": {\"role\": \"assistant\", \"content\": " : "\"text\": ");
-    put_text(c, line->echo);
+    put_text(c, request->echo);
     gl_put(c->out, is_chat ? ", \"refusal\": null}, \"logprobs\": " : ", \"logprobs\": ");
     if (!c->request->logprobs_set_case)
         gl_put(c->out, "null");
@@ -182,57 +183,44 @@ static void put_choice(const choice *c, const gl_batch_line *line, uint32_t inde
     gl_put(c->out, "}");
 }
 
-static void put_body(gl_text_buffer *out, const gl_batch_line *line, const gl_batch_result *results,
-                     const gl_batch_target *target) {
-    bool is_chat = line->format == GL_FORMAT_CHAT;
-    gl_put_format(out, "\"id\": \"%s-%" PRIu64 "\", \"object\": \"%s\", \"created\": %lld",
-                  is_chat ? "chatcmpl" : "cmpl", line->place,
+void gl_openai_put_response(gl_text_buffer *out, const gl_openai_request *request,
+                            const gl_api_result *results, const gl_served_model *served,
+                            uint64_t number) {
+    bool is_chat = request->endpoint == GL_OPENAI_CHAT;
+    gl_put_format(out, "{\"id\": \"%s-%" PRIu64 "\", \"object\": \"%s\", \"created\": %lld",
+                  is_chat ? "chatcmpl" : "cmpl", number,
                   is_chat ? "chat.completion" : "text_completion", (long long)time(NULL));
     gl_put(out, ", \"model\": ");
-    gl_put_string(out, gl_text_of_string(line->model ? line->model : gl_target_model(target)));
+    gl_put_string(out, gl_text_of_string(request->model ? request->model : served->path));
     gl_put(out, ", \"system_fingerprint\": ");
-    gl_put_string(out, gl_text_of_string(target->identity.fingerprint));
+    gl_put_string(out, gl_text_of_string(served->system_fingerprint));
     gl_put(out, ", \"choices\": [");
     uint64_t prompt_tokens = 0, completion_tokens = 0;
-    for (uint32_t i = 0; i < line->request_count; i++) {
-        const gl_api_request *request = line->requests[i];
-        choice c = {out, target, request, results[i].whole, line->echo ? request->n_prompt_ids : 0};
+    for (uint32_t i = 0; i < request->request_count; i++) {
+        const gl_api_request *asked = request->requests[i];
+        choice c = {out, served, asked, results[i].whole, request->echo ? asked->n_prompt_ids : 0};
         gl_put_separator(out, i);
-        put_choice(&c, line, i);
-        prompt_tokens += i % line->choices_per_prompt ? 0 : c.answer->usage->prompt_tokens;
+        put_choice(&c, request, i);
+        prompt_tokens += i % request->choices_per_prompt ? 0 : c.answer->usage->prompt_tokens;
         completion_tokens += c.answer->usage->completion_tokens;
     }
     gl_put_format(out,
                   "], \"usage\": {\"prompt_tokens\": %" PRIu64 ", \"completion_tokens\": %" PRIu64
-                  ", \"total_tokens\": %" PRIu64 "}",
+                  ", \"total_tokens\": %" PRIu64 "}}",
                   prompt_tokens, completion_tokens, prompt_tokens + completion_tokens);
 }
 
-static int http_status(const Gramline__V1__Error *error) {
+int gl_openai_http_status(const Gramline__V1__Error *error) {
     if (!error)
         return 200;
     if (strcmp(error->code, gl_status_name(GL_INVALID_ARGUMENT)) == 0)
         return 400;
-    return gl_passing_status(error->code) == GL_OK ? 500 : 503;
+    return gl_transient_status(error->code) == GL_OK ? 500 : 503;
 }
 
-void gl_openai_put_response(gl_text_buffer *out, const gl_batch_line *line,
-                            const gl_batch_result *results, const Gramline__V1__Error *error,
-                            const gl_batch_target *target) {
-    int status = http_status(error);
-    gl_put_format(out, "\"id\": \"batch_req_%" PRIu64 "\", \"custom_id\": ", line->place);
-    gl_put_value(out, line->id);
-    gl_put_format(out,
-                  ", \"response\": {\"status_code\": %d, \"request_id\": \"req_%" PRIu64
-                  "\", \"body\": {",
-                  status, line->place);
-    if (error) {
-        gl_put(out, "\"error\": {\"message\": ");
-        gl_put_string(out, gl_text_of_string(error->message));
-        gl_put_format(out, ", \"type\": \"%s\", \"param\": null, \"code\": null}",
-                      status == 400 ? "invalid_request_error" : "server_error");
-    } else {
-        put_body(out, line, results, target);
-    }
-    gl_put(out, "}}");
+void gl_openai_put_error(gl_text_buffer *out, const Gramline__V1__Error *error) {
+    gl_put(out, "{\"error\": {\"message\": ");
+    gl_put_string(out, gl_text_of_string(error->message));
+    gl_put_format(out, ", \"type\": \"%s\", \"param\": null, \"code\": null}}",
+                  gl_openai_http_status(error) == 400 ? "invalid_request_error" : "server_error");
 }

@@ -2,7 +2,6 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <inttypes.h>
 #include <limits.h>
 #include <stdbool.h>
 #include <stdlib.h>
@@ -99,8 +98,7 @@ void gl_batch_audio_load(gl_batch_line *line, const char *batch_path) {
     for (uint32_t i = 0; i < line->request_count; i++) {
         gl_error fault;
         if (load(line->requests[i], batch_path, &fault) != GL_OK) {
-            line->fault = gl_format("line %" PRIu64 ": %s", line->number, fault.message);
-            gl_batch_line_drop_requests(line);
+            gl_batch_line_break(line, fault.message);
         } else if (line->requests[i]->audio_set_case) {
             ProtobufCBinaryData audio = line->requests[i]->audio;
             line->recording = gl_digest_bytes(line->recording, audio.data, audio.len) | 1;

@@ -4,8 +4,9 @@
 #include <stdbool.h>
 #include <sys/types.h>
 
-#include "proto/inference.h"
+#include "coordinator/api/openai/request.h"
 
+/* These numbers are part of the checksums that --resume compares. */
 typedef enum { GL_FORMAT_NATIVE, GL_FORMAT_COMPLETION, GL_FORMAT_CHAT } gl_line_format;
 
 typedef struct {
@@ -13,25 +14,20 @@ typedef struct {
     uint64_t number; /* of the line where it starts */
     uint64_t place;  /* among the batch's lines, from 1; blank ones do not count */
     gl_line_format format;
-    /* Without the id. A broken line has none, and an OpenAI line one for each choice. */
+    /* What the line sends, without its id. A broken line has no requests, and a native line has
+     * one. An OpenAI line's are those of `openai`, which owns them. */
     gl_api_request **requests;
     uint32_t request_count;
-    char *fault;        /* why it is broken */
-    uint32_t checksum;  /* of what it asks for, however that was spelled */
-    uint64_t recording; /* a digest of its audio file, once that has been read; else 0 */
-
-    /* OpenAI's: */
-    char *model;        /* may be NULL */
-    bool has_bad_model; /* it is no string, or has a NUL */
-    uint32_t choices_per_prompt;
-    bool echo;
+    gl_openai_request openai; /* zeroed in a native line */
+    char *fault;              /* why it is broken, or NULL */
+    uint32_t checksum;        /* of what it asks for, however that was spelled */
+    uint64_t recording;       /* a digest of its audio file, once that has been read; else 0 */
 
     off_t old_start, old_end; /* of an earlier run's result in the output, which it replaces */
 } gl_batch_line;
 
-/* Takes the request. */
-void gl_batch_line_add(gl_batch_line *line, gl_api_request *request);
-void gl_batch_line_drop_requests(gl_batch_line *line);
+/* Drops the line's requests, and gives it a fault that names the line and `cause`. */
+void gl_batch_line_break(gl_batch_line *line, const char *cause);
 void gl_batch_line_clear(gl_batch_line *line);
 
 #endif

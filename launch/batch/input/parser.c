@@ -4,10 +4,14 @@
 #include <math.h>
 #include <string.h>
 
+#include "base/json.h"
 #include "base/memory.h"
-#include "coordinator/api/openai/request.h"
 #include "coordinator/api/request/json.h"
-#include "launch/batch/checksum_file.h"
+#include "coordinator/api/request/unknown_field.h"
+#include "launch/batch/input/checksum.h"
+
+/* In OpenAI's Batch API, a line has these fields around the body of a request. */
+static const char *const envelope[] = {"custom_id", "method", "url", "body"};
 
 /* Results are matched by position, so the id stays here, where a number can remain a number.
  * Data frames write 4.0 for 4. */
@@ -44,7 +48,50 @@ static gl_status parse_object(const gl_record *record, json_t **object, gl_error
 static gl_status read_native(json_t *object, gl_batch_line *line, gl_error *err) {
     gl_api_request *request;
     GL_TRY(gl_request_from_json(object, &request, err));
-    gl_batch_line_add(line, request);
+    line->requests = gl_duplicate(&request, 1, sizeof *line->requests);
+    line->request_count = 1;
+    return GL_OK;
+}
+
+/* A data frame that holds both formats gives each line the other's fields too, as null. So this
+ * drops those of the envelope that are null. */
+static bool recognise_openai(json_t *object) {
+    for (size_t i = 0; i < GL_COUNT(envelope); i++)
+        if (json_is_null(json_object_get(object, envelope[i])))
+            json_object_del(object, envelope[i]);
+    return json_object_get(object, "custom_id") || json_is_object(json_object_get(object, "body"));
+}
+
+static gl_status check_envelope(json_t *object, gl_error *err) {
+    if (!json_is_object(json_object_get(object, "body")))
+        return gl_fail(err, GL_INVALID_ARGUMENT,
+                       "a line in OpenAI's format needs custom_id, url and an object as its body");
+    const char *name;
+    json_t *value;
+    json_object_foreach(object, name, value) {
+        bool is_known = json_is_null(value);
+        for (size_t i = 0; i < GL_COUNT(envelope); i++)
+            is_known |= strcmp(name, envelope[i]) == 0;
+        if (!is_known)
+            return gl_refuse_unknown_field(name, NULL, envelope, GL_COUNT(envelope), err);
+    }
+    if (gl_json_field(object, "custom_id")) /* take_id has removed a good one */
+        return gl_fail(err, GL_INVALID_ARGUMENT, "custom_id must be a string");
+    value = gl_json_field(object, "method");
+    if (value && !(json_is_string(value) && strcasecmp(json_string_value(value), "POST") == 0))
+        return gl_fail(err, GL_INVALID_ARGUMENT, "method must be POST");
+    return GL_OK;
+}
+
+static gl_status read_openai(json_t *object, gl_batch_line *line, gl_error *err) {
+    gl_openai_endpoint endpoint;
+    GL_TRY(check_envelope(object, err));
+    GL_TRY(
+        gl_openai_find_endpoint(json_string_value(json_object_get(object, "url")), &endpoint, err));
+    line->format = endpoint == GL_OPENAI_CHAT ? GL_FORMAT_CHAT : GL_FORMAT_COMPLETION;
+    GL_TRY(gl_openai_request_read(json_object_get(object, "body"), endpoint, &line->openai, err));
+    line->requests = line->openai.requests;
+    line->request_count = line->openai.request_count;
     return GL_OK;
 }
 
@@ -57,11 +104,10 @@ static gl_status parse(const gl_record *record, gl_batch_line *line, gl_error *e
             line->format = GL_FORMAT_COMPLETION;
         return err->status;
     }
-    bool is_openai = gl_openai_recognise(object);
+    bool is_openai = recognise_openai(object);
     line->format = is_openai ? GL_FORMAT_COMPLETION : GL_FORMAT_NATIVE;
     take_id(object, is_openai ? "custom_id" : "id", line);
-    gl_status status =
-        is_openai ? gl_openai_read(object, line, err) : read_native(object, line, err);
+    gl_status status = is_openai ? read_openai(object, line, err) : read_native(object, line, err);
     json_decref(object);
     return status;
 }
@@ -69,31 +115,33 @@ static gl_status parse(const gl_record *record, gl_batch_line *line, gl_error *e
 typedef struct {
     ProtobufCBuffer base;
     uint32_t sum;
-} summer;
+} checksum_buffer;
 
 static void add_to_sum(ProtobufCBuffer *buffer, size_t size, const uint8_t *bytes) {
-    summer *s = (summer *)buffer;
+    checksum_buffer *s = (checksum_buffer *)buffer;
     s->sum = gl_checksum(s->sum, (gl_text){(const char *)bytes, size});
 }
 
-static uint32_t sum_up(const gl_batch_line *line) {
-    summer s = {{add_to_sum}, line->format * 2 + line->echo};
+/* It sums the packed requests and not their JSON, so that spaces and the order of keys do not
+ * count. */
+static uint32_t checksum_of(const gl_batch_line *line) {
+    checksum_buffer s = {{add_to_sum}, line->format * 2 + line->openai.echo};
     for (uint32_t i = 0; i < line->request_count; i++)
         protobuf_c_message_pack_to_buffer(&line->requests[i]->base, &s.base);
-    return line->model ? gl_checksum(s.sum, gl_text_of_string(line->model)) : s.sum;
+    const char *model = line->openai.model;
+    return model ? gl_checksum(s.sum, gl_text_of_string(model)) : s.sum;
 }
 
 gl_batch_line gl_batch_parse(const gl_record *record, gl_line_format usual) {
     gl_batch_line line = {.number = record->line, .format = usual};
     gl_error fault;
     if (parse(record, &line, &fault) != GL_OK) {
-        gl_batch_line_drop_requests(&line);
         if (record->kind == GL_RECORD_ITEM)
             gl_fail_within(&fault, "item %" PRIu64, record->number);
-        line.fault = gl_format("line %" PRIu64 ": %s", record->line, fault.message);
+        gl_batch_line_break(&line, fault.message);
     }
     if (!line.id)
         line.id = gl_format("\"%" PRIu64 "\"", record->number);
-    line.checksum = sum_up(&line);
+    line.checksum = checksum_of(&line);
     return line;
 }
