@@ -4,7 +4,7 @@
 
 #include "base/host/cores.h"
 #include "base/memory.h"
-#include "coordinator/server/profiler.h"
+#include "coordinator/api/deployment.h"
 #include "launch/bench/simulator/event_loop.h"
 
 typedef struct {
