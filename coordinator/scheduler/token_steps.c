@@ -176,12 +176,13 @@ gl_step_message *gl_plan_tokens(gl_scheduler *scheduler) {
     if (in_flight == gl_scheduler_depth(config) || is_between_results(scheduler))
         return NULL;
     gl_demand demand = measure_demand(scheduler, gl_admit_sequences(scheduler));
-    if (in_flight >= config->stages && !gl_wants_spare_step(&demand))
+    bool spare = in_flight >= config->stages; /* wanted only while nothing is decoding */
+    if (spare && !gl_wants_spare_step(&demand))
         return NULL;
 
     for (gl_lane_state *state = lanes; state < end; state++) {
         gl_in_flight_begin(&state->steps);
-        if (state->lane.ready_count > 0)
+        if (!spare && state->lane.ready_count > 0)
             plan_decoding(config, state, config->stages - in_flight);
         demand.decode_cost += state->steps.decode_cost;
     }
