@@ -15,7 +15,8 @@
 /* Tokenising goes this far past the limit, so that a near miss is told its length. */
 enum { COUNTED_EXCESS = 4096 };
 
-/* As in vLLM. Dividing by less could overflow, and would pick the same token. */
+/* A lower temperature is greedy, as in vLLM. Dividing by it could overflow, and would pick the same
+ * token. */
 static const float LEAST_TEMPERATURE = 1e-5F;
 
 static const char *prompt_field(const gl_api_request *request) {
@@ -52,7 +53,8 @@ static void trace_spans(const gl_api_request *request, const int32_t *offsets, s
         memset(origins->bytes + offsets[i], origin, offsets[i + 1] - offsets[i]);
 }
 
-/* A chat template writes out the special tokens that it wants. */
+/* By default a conversation gets no leading tokens, since its template writes those that it wants.
+ */
 static gl_status tokenize(const gl_request_rules *rules, const gl_api_request *request, size_t most,
                           gl_traced_text *traced, gl_int_list *ids, gl_error *err) {
     const gl_tokenizer *tokenizer = rules->engine->tokenizer;
@@ -207,8 +209,8 @@ static gl_status take_alternatives(const char *name, bool is_set, int32_t count,
     return GL_OK;
 }
 
-static gl_status take_adapter(const gl_model_info *model, ProtobufCBinaryData name, uint32_t *out,
-                              gl_error *err) {
+static gl_status take_lora(const gl_model_info *model, ProtobufCBinaryData name, uint32_t *out,
+                           gl_error *err) {
     for (uint32_t i = 0; name.len > 0 && i < model->loras; i++)
         if (strlen(model->lora_names[i]) == name.len &&
             memcmp(model->lora_names[i], name.data, name.len) == 0)
@@ -230,18 +232,12 @@ static gl_status take_adapter(const gl_model_info *model, ProtobufCBinaryData na
 
 static gl_sampling_params choose_sampling(const gl_request_rules *rules,
                                           const gl_api_request *request) {
-#define CHOOSE(field) (request->field##_set_case ? request->field : rules->defaults.field)
-    int32_t top_k = CHOOSE(top_k);
-    return (gl_sampling_params){
-        .temperature = CHOOSE(temperature) < LEAST_TEMPERATURE ? 0 : CHOOSE(temperature),
-        .top_p = CHOOSE(top_p),
-        .min_p = CHOOSE(min_p),
-        .top_k = top_k > 0 && (uint32_t)top_k < rules->engine->model->vocab ? top_k : 0,
-        .repetition_penalty = CHOOSE(repetition_penalty),
-        .presence_penalty = CHOOSE(presence_penalty),
-        .frequency_penalty = CHOOSE(frequency_penalty),
-    };
-#undef CHOOSE
+    gl_sampling_params params = gl_fields_sampling(request, &rules->defaults);
+    if (params.temperature < LEAST_TEMPERATURE)
+        params.temperature = 0;
+    if (params.top_k >= rules->engine->model->vocab) /* a request's -1 has wrapped round */
+        params.top_k = 0;
+    return params;
 }
 
 static gl_status take_request(const gl_request_rules *rules, const gl_api_request *request,
@@ -258,7 +254,7 @@ static gl_status take_request(const gl_request_rules *rules, const gl_api_reques
                              &out->logprobs, err));
     GL_TRY(take_alternatives("prompt_logprobs", request->prompt_logprobs_set_case,
                              request->prompt_logprobs, vocab, &out->prompt_logprobs, err));
-    GL_TRY(take_adapter(rules->engine->model, request->adapter, &out->adapter, err));
+    GL_TRY(take_lora(rules->engine->model, request->adapter, &out->adapter, err));
     GL_TRY(take_prompt(rules, request, out, err));
     GL_TRY(take_length(rules, request, out, err));
     GL_TRY(take_stops(rules, request, out, err));
@@ -281,7 +277,8 @@ gl_status gl_request_check(const gl_request_rules *rules, const gl_api_request *
     return status;
 }
 
-/* The factors cover the text's origins, its normal form and, for variables, their JSON tree. */
+/* The factors allow for the text's origins and its normal form, and for the JSON tree of the
+ * template's variables. */
 size_t gl_request_scratch(const gl_request_rules *rules, const gl_api_request *request) {
     enum { PER_TEXT_BYTE = 4, PER_JSON_BYTE = 48, PER_MESSAGE = 512, RENDERED_COPIES = 16 };
     size_t rendered = request->chat_template_kwargs.len * RENDERED_COPIES;

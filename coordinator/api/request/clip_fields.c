@@ -49,38 +49,22 @@ static gl_status refuse_mask(const char *text, gl_error *err) {
     return gl_field_refuse("attention", "attention", shown, err);
 }
 
-/* Decoding is greedy, so a temperature of 0 or a seed is harmless. */
-static const char *find_text_field(const gl_api_request *r) {
-    const struct {
-        const char *name;
-        bool is_set;
-    } fields[] = {
-        {"max_tokens", r->max_tokens_set_case},
-        {"fill_context", r->fill_context},
-        {"ignore_eos", r->ignore_eos},
-        {"stop", r->n_stop > 0},
-        {"stop_token_ids", r->n_stop_token_ids > 0},
-        {"min_tokens", r->min_tokens_set_case},
-        {"min_length", r->min_length_set_case},
-        {"max_length", r->max_length_set_case},
-        {"skip_special_tokens: false", r->skip_special_tokens_set_case && !r->skip_special_tokens},
-        {"logit_bias", r->n_logit_bias > 0},
-        {"suppress_tokens", r->n_suppress_tokens > 0},
-        {"begin_suppress_tokens", r->n_begin_suppress_tokens > 0},
-        {"a temperature above 0", r->temperature_set_case && r->temperature > 0},
-        {"top_p", r->top_p_set_case},
-        {"top_k", r->top_k_set_case},
-        {"min_p", r->min_p_set_case},
-        {"repetition_penalty", r->repetition_penalty_set_case},
-        {"presence_penalty", r->presence_penalty_set_case},
-        {"frequency_penalty", r->frequency_penalty_set_case},
-        {"logprobs above 0", r->logprobs_set_case && r->logprobs > 0},
-        {"prompt_logprobs", r->prompt_logprobs_set_case},
-        {"adapter", r->adapter.len > 0},
-    };
-    for (size_t i = 0; i < GL_COUNT(fields); i++)
-        if (fields[i].is_set)
-            return fields[i].name;
+/* Names the first field that has no meaning for audio, or returns NULL. Three fields are harmless
+ * at one value, since a transcript is decoded greedily, with no alternatives or special tokens. */
+static const char *find_text_field(const gl_api_request *request) {
+    for (const gl_field *field = gl_fields; field < gl_fields + gl_field_count; field++) {
+        if (field->with_audio || !gl_field_is_set(request, field))
+            continue;
+        const char *shown = field->name;
+        if (strcmp(field->name, "skip_special_tokens") == 0)
+            shown = request->skip_special_tokens ? NULL : "skip_special_tokens: false";
+        else if (strcmp(field->name, "temperature") == 0)
+            shown = request->temperature > 0 ? "a temperature above 0" : NULL;
+        else if (strcmp(field->name, "logprobs") == 0)
+            shown = request->logprobs > 0 ? "logprobs above 0" : NULL;
+        if (shown)
+            return shown;
+    }
     return NULL;
 }
 

@@ -9,7 +9,7 @@ typedef struct {
     char text[32];
 } gl_mask_name;
 
-/* Such as "local:128,128". */
+/* Spells a mask as the field `attention` does, such as "local:128,128". */
 gl_mask_name gl_name_mask(gl_key_mask mask);
 /* Returns whether `text` is such a name. */
 bool gl_parse_mask(const char *text, gl_key_mask *mask);

@@ -3,6 +3,8 @@
 #include <assert.h>
 #include <float.h>
 #include <math.h>
+#include <pthread.h>
+#include <stddef.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -11,82 +13,158 @@
 #include "base/text.h"
 #include "kernels/ops.h"
 
-typedef struct {
-    const char *name;
-    const char *expected;
-    float least, most; /* both 0 where there is no range to check */
-} field_rule;
+static_assert(GL_MAX_TOP_LOGPROBS == 20, "the table and the manual spell this limit out");
 
-static_assert(GL_MAX_TOP_LOGPROBS == 20, "the rules and docs/api.md spell this limit out");
-
+#define FLAG "true or false"
+#define IDS "a list of integers, each from 0 to the vocabulary's last id"
 #define SPANS "a list of starts and ends in turn: ascending byte offsets of characters in prompt"
 
-static const field_rule rules[] = {
-    {"id", "a string or an integer", 0, 0},
-    {"prompt", "a string", 0, 0},
-    {"prompt_ids", "a list of integers, each from 0 to the vocabulary's last id", 0, 0},
-    {"messages", "a list of objects, each with a role and a content that are strings", 0, 0},
-    {"chat_template_kwargs", "an object, such as {\"enable_thinking\": false}", 0, 0},
-    {"audio", "a string: the path of a file", 0, 0},
-    {"attention", "\"full\", \"local:L,R\" or \"chunked:L,R\", with counts of frames", 0, 0},
-    {"add_special_tokens", "true or false", 0, 0},
-    {"max_tokens", "an integer from 0 to the room left in the context", 0, FLT_MAX},
-    {"fill_context", "true or false", 0, 0},
-    {"ignore_eos", "true or false", 0, 0},
-    {"stop", "a string or a list of strings", 0, 0},
-    {"stop_token_ids", "a list of integers, each from 0 to the vocabulary's last id", 0, 0},
-    {"min_tokens", "an integer from 0 to max_tokens", 0, FLT_MAX},
-    {"min_length", "an integer from 0 to 2147483647", 0, FLT_MAX},
-    {"max_length", "an integer from 1 to 2147483647", 1, FLT_MAX},
-    {"skip_special_tokens", "true or false", 0, 0},
-    {"logit_bias", "an object of token ids and numbers from -100 to 100, such as {\"17\": -5}", 0,
-     0},
-    {"suppress_tokens", "a list of integers, each from 0 to the vocabulary's last id", 0, 0},
-    {"begin_suppress_tokens", "a list of integers, each from 0 to the vocabulary's last id", 0, 0},
-    {"user_spans", SPANS, 0, 0},
-    {"assistant_spans", SPANS, 0, 0},
-    {"temperature", "a number from 0 to 1000000", 0, 1e6F},
-    {"top_p", "a number above 0 and at most 1", FLT_TRUE_MIN, 1},
-    {"top_k", "an integer from -1 to 2147483647", -1, FLT_MAX},
-    {"min_p", "a number from 0 to 1", 0, 1},
-    {"seed", "an integer from -2^63 to 2^63 - 1", 0, 0},
-    /* Bounded so that no penalised logit overflows. */
-    {"repetition_penalty", "a number from 0.001 to 1000", 0.001F, 1000},
-    {"presence_penalty", "a number from -2 to 2", -2, 2},
-    {"frequency_penalty", "a number from -2 to 2", -2, 2},
-    {"logprobs", "an integer from 0 to 20", 0, GL_MAX_TOP_LOGPROBS},
-    {"prompt_logprobs", "an integer from 0 to 20", 0, GL_MAX_TOP_LOGPROBS},
-    {"adapter", "a string: the name of an adapter that --lora loaded", 0, 0},
-    {"cache_salt", "a string", 0, 0},
-};
+/* A sampling option has the same name in a request, in gl_sampling_params, in a checkpoint's
+ * generation_config.json and in vLLM. */
+// clang-format off
+#define SAMPLING(member, neutral)                                                                  \
+    .config_key = #member, .in_vllm = true,                                                        \
+    .sampling = {true, _Generic((gl_sampling_params){0}.member, float: true, uint32_t: false),     \
+                 offsetof(gl_sampling_params, member), (neutral)}
+// clang-format on
 
-gl_status gl_field_refuse(const char *name, const char *label, const char *shown, gl_error *err) {
-    size_t row = 0;
-    while (strcmp(rules[row].name, name) != 0) {
-        row++;
-        assert(row < GL_COUNT(rules));
-    }
-    return gl_fail(err, GL_INVALID_ARGUMENT, "%s is %s, but %s%smust be %s", label, shown,
-                   strcmp(name, label) != 0 ? name : "", strcmp(name, label) != 0 ? " " : "",
-                   rules[row].expected);
+const gl_field gl_fields[] = {
+    {"id", "a string or an integer", .longest = GL_MAX_ID_BYTES, .with_audio = true},
+    {"prompt", "a string", .longest = GL_MAX_PROMPT_BYTES},
+    {"prompt_ids", .expected = IDS},
+    {"messages", "a list of objects, each with a role and a content that are strings",
+     .longest = GL_MAX_MESSAGES},
+    {"chat_template_kwargs", .expected = "an object, such as {\"enable_thinking\": false}"},
+    {"audio", "a string: the path of a file", .with_audio = true},
+    {"attention", "\"full\", \"local:L,R\" or \"chunked:L,R\", with counts of frames",
+     .with_audio = true},
+    {"add_special_tokens", FLAG, .with_audio = true},
+    {"max_tokens", "an integer from 0 to the room left in the context", 0, FLT_MAX,
+     .config_key = "max_new_tokens", .in_vllm = true},
+    {"fill_context", .expected = FLAG},
+    {"ignore_eos", FLAG, .in_vllm = true},
+    {"stop", "a string or a list of strings", .longest = GL_MAX_STOPS, .config_key = "stop_strings",
+     .in_vllm = true},
+    {"stop_token_ids", IDS, .longest = GL_MAX_STOP_TOKENS, .in_vllm = true},
+    {"min_tokens", "an integer from 0 to max_tokens", 0, FLT_MAX, .config_key = "min_new_tokens",
+     .in_vllm = true},
+    {"min_length", "an integer from 0 to 2147483647", 0, FLT_MAX, .config_key = "min_length"},
+    {"max_length", "an integer from 1 to 2147483647", 1, FLT_MAX, .config_key = "max_length"},
+    {"skip_special_tokens", FLAG, .in_vllm = true},
+    {"logit_bias", "an object of token ids and numbers from -100 to 100, such as {\"17\": -5}",
+     .longest = GL_MAX_LOGIT_BIASES, .in_vllm = true},
+    {"suppress_tokens", IDS, .longest = GL_MAX_STOP_TOKENS, .config_key = "suppress_tokens"},
+    {"begin_suppress_tokens", IDS, .longest = GL_MAX_STOP_TOKENS,
+     .config_key = "begin_suppress_tokens"},
+    {"user_spans", .expected = SPANS},
+    {"assistant_spans", .expected = SPANS},
+    {"temperature", "a number from 0 to 1000000", 0, 1e6F, SAMPLING(temperature, 1),
+     .always_in_defaults = true},
+    {"top_p", "a number above 0 and at most 1", FLT_TRUE_MIN, 1, SAMPLING(top_p, 1),
+     .always_in_defaults = true},
+    {"top_k", "an integer from -1 to 2147483647", -1, FLT_MAX, SAMPLING(top_k, 0),
+     .always_in_defaults = true},
+    {"min_p", "a number from 0 to 1", 0, 1, SAMPLING(min_p, 0), .always_in_defaults = true},
+    {"seed", "an integer from -2^63 to 2^63 - 1", .in_vllm = true, .with_audio = true},
+    /* The penalties are bounded so that no penalised logit overflows. */
+    {"repetition_penalty", "a number from 0.001 to 1000", 0.001F, 1000,
+     SAMPLING(repetition_penalty, 1), .always_in_defaults = true},
+    {"presence_penalty", "a number from -2 to 2", -2, 2, SAMPLING(presence_penalty, 0),
+     .always_in_defaults = true},
+    {"frequency_penalty", "a number from -2 to 2", -2, 2, SAMPLING(frequency_penalty, 0),
+     .always_in_defaults = true},
+    {"logprobs", "an integer from 0 to 20", 0, GL_MAX_TOP_LOGPROBS, .in_vllm = true},
+    {"prompt_logprobs", "an integer from 0 to 20", .most = GL_MAX_TOP_LOGPROBS},
+    {"adapter", "a string: the name of an adapter that --lora loaded", .longest = GL_MAX_ID_BYTES},
+    {"cache_salt", "a string", .longest = GL_MAX_ID_BYTES, .in_vllm = true, .with_audio = true},
+};
+const size_t gl_field_count = GL_COUNT(gl_fields);
+
+const gl_field *gl_field_find(const char *name) {
+    for (const gl_field *field = gl_fields; field < gl_fields + gl_field_count; field++)
+        if (strcmp(field->name, name) == 0)
+            return field;
+    return NULL;
 }
 
-/* Every field with a range is a float or an int32, in a oneof. */
-static gl_status check_range(const gl_api_request *request, const field_rule *rule, gl_error *err) {
-    const ProtobufCFieldDescriptor *field =
-        protobuf_c_message_descriptor_get_field_by_name(request->base.descriptor, rule->name);
-    const void *is_set = (const char *)request + field->quantifier_offset;
-    const void *value = (const char *)request + field->offset;
-    if (!*(const uint32_t *)is_set)
-        return GL_OK;
-    bool is_float = field->type == PROTOBUF_C_TYPE_FLOAT;
+/* Every request reads most of these, so they are looked up by name only once. */
+static const ProtobufCFieldDescriptor *descriptors[GL_COUNT(gl_fields)];
+
+static void find_descriptors(void) {
+    for (size_t i = 0; i < gl_field_count; i++) {
+        descriptors[i] = protobuf_c_message_descriptor_get_field_by_name(
+            &gramline__v1__request__descriptor, gl_fields[i].name);
+        assert(descriptors[i]);
+    }
+}
+
+const ProtobufCFieldDescriptor *gl_field_descriptor(const gl_field *field) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, find_descriptors);
+    return descriptors[field - gl_fields];
+}
+
+static const void *value_of(const gl_api_request *request, const gl_field *field) {
+    return (const char *)request + gl_field_descriptor(field)->offset;
+}
+
+/* This is a list's size_t count, or a oneof's uint32_t case. */
+static const void *quantifier_of(const gl_api_request *request, const gl_field *field) {
+    return (const char *)request + gl_field_descriptor(field)->quantifier_offset;
+}
+
+bool gl_field_is_set(const gl_api_request *request, const gl_field *field) {
+    const ProtobufCFieldDescriptor *descriptor = gl_field_descriptor(field);
+    if (descriptor->label == PROTOBUF_C_LABEL_REPEATED)
+        return *(const size_t *)quantifier_of(request, field) > 0;
+    if (descriptor->flags & PROTOBUF_C_FIELD_FLAG_ONEOF)
+        return *(const uint32_t *)quantifier_of(request, field) == descriptor->id;
+    const void *value = value_of(request, field);
+    if (descriptor->type == PROTOBUF_C_TYPE_BYTES)
+        return ((const ProtobufCBinaryData *)value)->len > 0;
+    if (descriptor->type == PROTOBUF_C_TYPE_STRING)
+        return **(char *const *)value;
+    assert(descriptor->type == PROTOBUF_C_TYPE_BOOL); /* numbers are in oneofs */
+    return *(const protobuf_c_boolean *)value;
+}
+
+gl_sampling_params gl_fields_sampling(const gl_api_request *request,
+                                      const gl_api_request *defaults) {
+    gl_sampling_params params = {0};
+    for (const gl_field *field = gl_fields; field < gl_fields + gl_field_count; field++) {
+        if (!field->sampling.is_option)
+            continue;
+        void *member = (char *)&params + field->sampling.offset;
+        const gl_api_request *source = gl_field_is_set(request, field) ? request : defaults;
+        if (gl_field_is_set(source, field))
+            memcpy(member, value_of(source, field), sizeof(uint32_t));
+        else if (field->sampling.is_float)
+            *(float *)member = field->sampling.neutral;
+        else
+            *(uint32_t *)member = (uint32_t)field->sampling.neutral;
+    }
+    return params;
+}
+
+gl_status gl_field_refuse(const char *name, const char *label, const char *shown, gl_error *err) {
+    const gl_field *field = gl_field_find(name);
+    assert(field);
+    return gl_fail(err, GL_INVALID_ARGUMENT, "%s is %s, but %s%smust be %s", label, shown,
+                   strcmp(name, label) != 0 ? name : "", strcmp(name, label) != 0 ? " " : "",
+                   field->expected);
+}
+
+/* Every field with a range is a float or an int32. */
+static gl_status check_range(const gl_api_request *request, const gl_field *field, gl_error *err) {
+    const void *value = value_of(request, field);
+    bool is_float = gl_field_descriptor(field)->type == PROTOBUF_C_TYPE_FLOAT;
     float number = is_float ? *(const float *)value : (float)*(const int32_t *)value;
-    if (number >= rule->least && number <= rule->most)
+    if (number >= field->least && number <= field->most)
         return GL_OK;
     gl_decimal shown = gl_decimal_of(number);
     if (!is_float)
         snprintf(shown.text, sizeof shown.text, "%d", *(const int32_t *)value);
-    return gl_field_refuse(rule->name, rule->name, shown.text, err);
+    return gl_field_refuse(field->name, field->name, shown.text, err);
 }
 
 static gl_status check_text(const char *label, ProtobufCBinaryData text, size_t most,
@@ -100,10 +178,14 @@ static gl_status check_text(const char *label, ProtobufCBinaryData text, size_t 
     return GL_OK;
 }
 
-static gl_status check_count(const char *name, size_t count, size_t most, gl_error *err) {
-    if (count > most)
+static gl_status check_length(const gl_api_request *request, const gl_field *field, gl_error *err) {
+    if (gl_field_descriptor(field)->label != PROTOBUF_C_LABEL_REPEATED)
+        return check_text(field->name, *(const ProtobufCBinaryData *)value_of(request, field),
+                          field->longest, err);
+    size_t count = *(const size_t *)quantifier_of(request, field);
+    if (count > field->longest)
         return gl_fail(err, GL_INVALID_ARGUMENT, "%s has %zu entries, but may have at most %zu",
-                       name, count, most);
+                       field->name, count, field->longest);
     return GL_OK;
 }
 
@@ -141,7 +223,6 @@ static gl_status check_message(size_t index, const Gramline__V1__Message *messag
 }
 
 static gl_status check_biases(const gl_api_request *request, gl_error *err) {
-    GL_TRY(check_count("logit_bias", request->n_logit_bias, GL_MAX_LOGIT_BIASES, err));
     for (size_t i = 0; i < request->n_logit_bias; i++) {
         const gl_api_bias *entry = request->logit_bias[i];
         if (fabsf(entry->value) <= 100)
@@ -150,9 +231,7 @@ static gl_status check_biases(const gl_api_request *request, gl_error *err) {
         snprintf(label, sizeof label, "logit_bias[%d]", entry->key);
         return gl_field_refuse("logit_bias", label, gl_decimal_of(entry->value).text, err);
     }
-    GL_TRY(check_count("suppress_tokens", request->n_suppress_tokens, GL_MAX_STOP_TOKENS, err));
-    return check_count("begin_suppress_tokens", request->n_begin_suppress_tokens,
-                       GL_MAX_STOP_TOKENS, err);
+    return GL_OK;
 }
 
 static gl_status check_spans(const char *name, const int32_t *offsets, size_t count,
@@ -179,27 +258,23 @@ gl_status gl_fields_check(const gl_api_request *request, gl_error *err) {
     if (request->base.n_unknown_fields > 0)
         return gl_fail(err, GL_INVALID_ARGUMENT, "field number %u is unknown to this server",
                        request->base.unknown_fields[0].tag);
-    for (const field_rule *rule = rules; rule < rules + GL_COUNT(rules); rule++)
-        if (rule->least < rule->most)
-            GL_TRY(check_range(request, rule, err));
-    GL_TRY(check_text("id", request->id, GL_MAX_ID_BYTES, err));
-    GL_TRY(check_text("adapter", request->adapter, GL_MAX_ID_BYTES, err));
-    GL_TRY(check_text("cache_salt", request->cache_salt, GL_MAX_ID_BYTES, err));
-    if (request->prompt_set_case)
-        GL_TRY(check_text("prompt", request->prompt, GL_MAX_PROMPT_BYTES, err));
+    for (const gl_field *field = gl_fields; field < gl_fields + gl_field_count; field++)
+        if (field->least < field->most && gl_field_is_set(request, field))
+            GL_TRY(check_range(request, field, err));
+    for (const gl_field *field = gl_fields; field < gl_fields + gl_field_count; field++)
+        if (field->longest > 0 && gl_field_is_set(request, field))
+            GL_TRY(check_length(request, field, err));
     GL_TRY(check_spans("user_spans", request->user_spans, request->n_user_spans, request, err));
     GL_TRY(check_spans("assistant_spans", request->assistant_spans, request->n_assistant_spans,
                        request, err));
     GL_TRY(check_biases(request, err));
-    GL_TRY(check_count("messages", request->n_messages, GL_MAX_MESSAGES, err));
     for (size_t i = 0; i < request->n_messages; i++)
         GL_TRY(check_message(i, request->messages[i], err));
     if (request->chat_template_kwargs.len > 0 && request->n_messages == 0)
         return gl_fail(err, GL_INVALID_ARGUMENT, "chat_template_kwargs needs messages");
-    GL_TRY(check_count("stop", request->n_stop, GL_MAX_STOPS, err));
     for (size_t i = 0; i < request->n_stop; i++)
         GL_TRY(check_stop(i, request->stop[i], err));
-    return check_count("stop_token_ids", request->n_stop_token_ids, GL_MAX_STOP_TOKENS, err);
+    return GL_OK;
 }
 
 gl_status gl_token_ids_check(const char *name, const int32_t *ids, size_t count, uint32_t vocab,

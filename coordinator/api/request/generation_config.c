@@ -12,28 +12,11 @@
 /* Old releases of transformers wrote their default max_length into every config. */
 enum { DEFAULT_MAX_TOKENS = 256, NEUTRAL_MAX_LENGTH = 20 };
 
-/* Each key, and the request field that it is the default of. */
-static const char *const applied[][2] = {
-    {"max_new_tokens", "max_tokens"},
-    {"max_length", "max_length"},
-    {"min_new_tokens", "min_tokens"},
-    {"min_length", "min_length"},
-    {"stop_strings", "stop"},
-    {"suppress_tokens", "suppress_tokens"},
-    {"begin_suppress_tokens", "begin_suppress_tokens"},
-    {"temperature", "temperature"},
-    {"top_p", "top_p"},
-    {"top_k", "top_k"},
-    {"min_p", "min_p"},
-    {"repetition_penalty", "repetition_penalty"},
-    {"presence_penalty", "presence_penalty"},
-    {"frequency_penalty", "frequency_penalty"},
-};
-
 typedef enum { ALWAYS, IF_SAMPLING, IF_GREEDY } condition;
 
-/* The other keys by which transformers' generate changes its output. Each does nothing while it is
- * false, an empty list or its neutral number. Those of beam search need num_beams. */
+/* These keys change the output of transformers' generate, and no field in gl_fields applies them.
+ * Each does nothing while it is false, an empty list or its neutral number. The keys of beam search
+ * are not listed, since they do nothing without num_beams. */
 static const struct {
     const char *key;
     double neutral;
@@ -143,11 +126,13 @@ static gl_status check_fields(json_t *fields, gl_api_request **out, gl_error *er
     return gl_fields_check(*out, err);
 }
 
-/* Each is tried alone, so that a refusal can name the file's key as well as the field. */
+/* Each key is checked alone, so that a refusal can name the file's key as well as the field. */
 static gl_status add_applied(const json_t *config, json_t *fields, gl_error *err) {
-    for (size_t i = 0; i < GL_COUNT(applied); i++) {
-        const char *key = applied[i][0], *field = applied[i][1];
-        json_t *value = gl_json_field(config, key);
+    for (const gl_field *row = gl_fields; row < gl_fields + gl_field_count; row++) {
+        const char *key = row->config_key, *field = row->name;
+        if (row->always_in_defaults)
+            json_object_set_new(fields, field, json_real(row->sampling.neutral));
+        json_t *value = key ? gl_json_field(config, key) : NULL;
         if (!value)
             continue;
         json_t *alone = json_pack("{sO}", field, value);
@@ -196,9 +181,7 @@ gl_status gl_request_defaults_load(const char *folder, gl_api_request *defaults,
         path = gl_format("%s/config.json", folder);
         status = gl_json_load(path, &config, err);
     }
-    json_t *fields =
-        json_pack("{si si si si si si si}", "temperature", 1, "top_p", 1, "top_k", 0, "min_p", 0,
-                  "repetition_penalty", 1, "presence_penalty", 0, "frequency_penalty", 0);
+    json_t *fields = json_object();
     gl_api_request *request = NULL;
     if (status == GL_OK || status == GL_NOT_FOUND) {
         status = read_defaults(config, fields, &request, err);

@@ -150,7 +150,7 @@ static json_t *unquoted(json_t *value) {
     return parsed ? parsed : json_incref(value);
 }
 
-/* vLLM has these, and we do only what it does by default. */
+/* vLLM has these parameters, and only their default values are supported. */
 static gl_status check_neutral(const char *name, const json_t *value, gl_error *err) {
     static const struct {
         const char *name;
@@ -170,36 +170,17 @@ static gl_status check_neutral(const char *name, const json_t *value, gl_error *
                    name);
 }
 
-static bool is_ours_too(const char *name) {
-    static const char *const names[] = {"max_tokens",
-                                        "temperature",
-                                        "top_p",
-                                        "top_k",
-                                        "min_p",
-                                        "seed",
-                                        "ignore_eos",
-                                        "logprobs",
-                                        "presence_penalty",
-                                        "frequency_penalty",
-                                        "stop",
-                                        "stop_token_ids",
-                                        "cache_salt",
-                                        "min_tokens",
-                                        "logit_bias",
-                                        "skip_special_tokens",
-                                        "repetition_penalty"};
-    for (size_t i = 0; i < GL_COUNT(names); i++)
-        if (strcmp(name, names[i]) == 0)
-            return true;
-    return false;
+/* Text such as a stop string "128" must stay text. */
+static bool takes_text(const char *name) {
+    const gl_field *field = gl_field_find(strcmp(name, "lora_name") == 0 ? "adapter" : name);
+    return field && gl_field_descriptor(field)->type == PROTOBUF_C_TYPE_BYTES;
 }
 
 static gl_status translate(json_t *parameters, json_t *fields, gl_error *err) {
     const char *name;
     json_t *value;
     json_object_foreach(parameters, name, value) {
-        if (strcmp(name, "stop") != 0 && strcmp(name, "lora_name") != 0 &&
-            strcmp(name, "cache_salt") != 0)
+        if (!takes_text(name))
             json_object_set_new(parameters, name, unquoted(value));
     }
     /* This is how benchmarks ask for an output of fixed length. */
@@ -212,9 +193,10 @@ static gl_status translate(json_t *parameters, json_t *fields, gl_error *err) {
     json_object_foreach(parameters, name, value) {
         if (json_is_null(value))
             continue;
+        const gl_field *field = gl_field_find(name);
         if (strcmp(name, "lora_name") == 0)
             json_object_set(fields, "adapter", value);
-        else if (is_ours_too(name))
+        else if (field && field->in_vllm)
             json_object_set(fields, name, value);
         else
             GL_TRY(check_neutral(name, value, err));

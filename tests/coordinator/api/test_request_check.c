@@ -5,6 +5,7 @@
 
 #include "base/memory.h"
 #include "coordinator/api/request/check.h"
+#include "coordinator/api/request/clip_fields.h"
 #include "coordinator/api/request/fields.h"
 #include "coordinator/api/request/json.h"
 #include "tests/support/expect.h"
@@ -206,16 +207,84 @@ static void messages_are_limited(void **state) {
     free(request.messages);
 }
 
-/* A field that is added to the .proto needs a rule before it can be refused. */
-static void every_field_has_a_rule(void **state) {
+/* A field that is added to the .proto needs a row in gl_fields. */
+static void every_field_has_a_row(void **state) {
     (void)state;
     const ProtobufCMessageDescriptor *type = &gramline__v1__request__descriptor;
+    assert_int_equal(gl_field_count, type->n_fields);
     for (size_t i = 0; i < type->n_fields; i++) {
         char line[64];
         snprintf(line, sizeof line, "{\"%s\": NaN}", type->fields[i].name);
         assert_int_equal(check(line), GL_INVALID_ARGUMENT);
         assert_contains(err.message, "is NaN, but must be");
     }
+}
+
+/* The table's users read a request through these descriptors, so each must have the type that its
+ * row implies. A member of gl_sampling_params that had no row would always be 0. */
+static void rows_agree_with_the_proto_and_the_kernel(void **state) {
+    (void)state;
+    gl_api_request unset;
+    gramline__v1__request__init(&unset);
+    bool is_filled[sizeof(gl_sampling_params) / sizeof(uint32_t)] = {0};
+    for (const gl_field *field = gl_fields; field < gl_fields + gl_field_count; field++) {
+        const ProtobufCFieldDescriptor *descriptor = gl_field_descriptor(field);
+        ProtobufCType type = descriptor->type;
+        assert_false(gl_field_is_set(&unset, field));
+        if (field->least < field->most)
+            assert_true(type == PROTOBUF_C_TYPE_FLOAT || type == PROTOBUF_C_TYPE_INT32);
+        if (field->longest > 0)
+            assert_true(type == PROTOBUF_C_TYPE_BYTES ||
+                        descriptor->label == PROTOBUF_C_LABEL_REPEATED);
+        if (!field->sampling.is_option)
+            continue;
+        assert_int_equal(type,
+                         field->sampling.is_float ? PROTOBUF_C_TYPE_FLOAT : PROTOBUF_C_TYPE_INT32);
+        assert_string_equal(field->config_key, field->name);
+        is_filled[field->sampling.offset / sizeof(uint32_t)] = true;
+    }
+    for (size_t i = 0; i < GL_COUNT(is_filled); i++)
+        assert_true(is_filled[i]);
+}
+
+static void options_that_no_default_lists_are_neutral(void **state) {
+    (void)state;
+    gl_api_request unset;
+    gramline__v1__request__init(&unset);
+    assert_int_equal(load_rules(NULL), GL_OK);
+    gl_sampling_params listed = gl_fields_sampling(&unset, &rules.defaults);
+    gl_sampling_params unlisted = gl_fields_sampling(&unset, &unset);
+    assert_memory_equal(&listed, &unlisted, sizeof listed);
+}
+
+/* `refused` is NULL if the fields are taken. */
+static void expect_beside_audio(const char *fields, const char *refused) {
+    json_t *object = json_loads(fields, 0, NULL);
+    json_object_set_new(object, "audio", json_string("a.wav"));
+    gl_api_request *request;
+    assert_int_equal(gl_request_from_json(object, &request, &err), GL_OK);
+    gl_status status = gl_clip_fields_take(request, &(gl_clip_request){0}, &err);
+    assert_int_equal(status, refused ? GL_INVALID_ARGUMENT : GL_OK);
+    if (refused)
+        assert_contains(err.message, refused);
+    gl_message_free(request);
+    json_decref(object);
+}
+
+static void audio_takes_only_the_fields_that_are_harmless(void **state) {
+    (void)state;
+    expect_beside_audio(
+        "{\"id\": \"a\", \"attention\": \"full\", \"seed\": 1, \"cache_salt\": \"s\", "
+        "\"temperature\": 0, \"logprobs\": 0, \"skip_special_tokens\": true, "
+        "\"add_special_tokens\": true, \"ignore_eos\": false, \"stop\": []}",
+        NULL);
+    expect_beside_audio("{\"temperature\": 1}", "a temperature above 0 does not apply");
+    expect_beside_audio("{\"logprobs\": 1}", "logprobs above 0 does not apply");
+    expect_beside_audio("{\"skip_special_tokens\": false}", "skip_special_tokens: false does not");
+    expect_beside_audio("{\"top_k\": 0}", "top_k does not apply");
+    expect_beside_audio("{\"ignore_eos\": true}", "ignore_eos does not apply");
+    expect_beside_audio("{\"stop\": \"a\"}", "stop does not apply");
+    expect_beside_audio("{\"adapter\": \"a\"}", "adapter does not apply");
 }
 
 int main(void) {
@@ -226,7 +295,10 @@ int main(void) {
         cmocka_unit_test(lengths_fit_the_context_and_the_cache),
         cmocka_unit_test(bad_fields_are_named),
         cmocka_unit_test(messages_are_limited),
-        cmocka_unit_test(every_field_has_a_rule),
+        cmocka_unit_test(every_field_has_a_row),
+        cmocka_unit_test(audio_takes_only_the_fields_that_are_harmless),
+        cmocka_unit_test(rows_agree_with_the_proto_and_the_kernel),
+        cmocka_unit_test(options_that_no_default_lists_are_neutral),
     };
     if (!mkdtemp(folder))
         return 1;
