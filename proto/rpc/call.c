@@ -69,7 +69,7 @@ static bool perform_send(gl_rpc_call *call, grpc_op op) {
     return call->writer.ok;
 }
 
-static gl_status check_credentials(gl_rpc_call *call, gl_error *err) {
+gl_status gl_rpc_call_authenticate(gl_rpc_call *call, gl_error *err) {
     gl_rpc_server *server = call->server;
     if (call->is_health)
         return GL_OK;
@@ -156,7 +156,7 @@ static gl_status await_message(gl_rpc_call *call, bool is_due, progress *p, gl_e
             GL_TRY(check_progress(call, p, err));
     }
     if (call->reloads != call->server->reloads)
-        GL_TRY(check_credentials(call, err));
+        GL_TRY(gl_rpc_call_authenticate(call, err));
     *p = (progress){now, gl_seconds()};
     if (now.messages != call->messages + 1) /* if a later one has begun, this one is in already */
         return GL_OK;
@@ -353,7 +353,6 @@ void gl_rpc_call_free(gl_rpc_call *call) {
 
 static gl_status dispatch(gl_rpc_call *call, gl_error *err) {
     gl_rpc_server *server = call->server;
-    GL_TRY(check_credentials(call, err));
     char *path = grpc_slice_to_c_string(call->details.method);
     gl_status status = server->handle(call, path, server->context, err);
     gpr_free(path);

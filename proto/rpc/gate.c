@@ -22,6 +22,7 @@
 
 enum { PIECE_BYTES = 64 << 10, TURNS = 16, EVENTS = 64, TICK_MS = 1000, STOPPING_TICK_MS = 10 };
 enum { HANDSHAKE_SECONDS = 10, STALL_SECONDS = 90, STOP_SECONDS = 1, LOG_SECONDS = 60 };
+enum { EVICTION_SECONDS = 1 };
 /* What a read or a write gives, if not a count of bytes. */
 enum { BLOCKED = 0, ENDED = -1 };
 
@@ -59,6 +60,18 @@ static void drop(gl_connection *c) {
         shutdown(c->inner, SHUT_WR);
         watch(c->gate, EPOLL_CTL_MOD, c->inner, c);
     }
+}
+
+/* A stall that begins before an evicted call has ended keeps that call's thread, so it is not
+ * waited out. A client with credentials still gets a moment, since it may only be on a slow link.
+ */
+static void drop_if_stalled(gl_connection *c) {
+    if (c->outer < 0 || c->stalled == 0)
+        return;
+    bool blocks_eviction = c->stalled < c->evicted + EVICTION_SECONDS;
+    double allowed = !blocks_eviction ? STALL_SECONDS : c->admitted ? EVICTION_SECONDS : 0;
+    if (gl_seconds() >= c->stalled + allowed)
+        drop(c);
 }
 
 /* ---- Moving bytes. */
@@ -177,6 +190,7 @@ static bool move_outward(gl_connection *c, uint8_t *piece) {
     c->stalled = sent != BLOCKED ? 0 : c->stalled > 0 ? c->stalled : gl_seconds();
     if (sent == ENDED)
         drop(c);
+    drop_if_stalled(c);
     return sent != BLOCKED;
 }
 
@@ -275,10 +289,10 @@ static void sweep(gl_gate *gate) {
     double now = gl_seconds();
     for (gl_connection *c = TAILQ_FIRST(&gate->connections), *next; c; c = next) {
         next = TAILQ_NEXT(c, link);
-        if (c->outer >= 0 &&
-            ((!c->in.has_begun && now > c->accepted + HANDSHAKE_SECONDS) ||
-             (c->stalled > 0 && now > c->stalled + STALL_SECONDS) || (c->inner < 0 && !gate->core)))
+        if (c->outer >= 0 && ((!c->in.has_begun && now > c->accepted + HANDSHAKE_SECONDS) ||
+                              (c->inner < 0 && !gate->core)))
             drop(c);
+        drop_if_stalled(c);
         if (gate->stop_until > 0 && now > gate->stop_until) {
             close_watched(gate, &c->inner);
             drop(c);
@@ -420,6 +434,15 @@ void gl_gate_turn_away(gl_gate_stream *stream) {
     if (stream->connection)
         want_goaway(stream->connection, stream->id > 2 ? stream->id - 2 : 0);
     pthread_mutex_unlock(&gate->lock);
+}
+
+void gl_gate_note_evicted(gl_gate_stream *stream) {
+    pthread_mutex_lock(&stream->gate->lock);
+    if (stream->connection) {
+        stream->connection->evicted = gl_seconds();
+        drop_if_stalled(stream->connection);
+    }
+    pthread_mutex_unlock(&stream->gate->lock);
 }
 
 void gl_gate_close(gl_gate *gate) {

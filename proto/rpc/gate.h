@@ -57,6 +57,9 @@ void gl_gate_admit(gl_gate_stream *stream);
 void gl_gate_set_idle(gl_gate_stream *stream, bool idle);
 /* In gl_seconds, or 0 if it is not idle. */
 double gl_gate_idle_since(const gl_gate_stream *stream);
+/* The stream's call has been cancelled to make way. It cannot end while its client reads nothing,
+ * so the gate then drops the connection. */
+void gl_gate_note_evicted(gl_gate_stream *stream);
 /* Closes the port, and tells the client that this call was never seen. gRPC's clients then send it
  * again on a new connection, which a balancer gives to another server. */
 void gl_gate_turn_away(gl_gate_stream *stream);

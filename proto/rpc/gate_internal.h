@@ -32,6 +32,7 @@ typedef struct gl_connection {
     gl_flow in, out;
     double accepted;
     double stalled; /* since when the client has taken none of our bytes, or 0 */
+    double evicted; /* when one of its calls last had to make way, or 0 */
     bool admitted;
     bool waits;     /* to go on, after it opened a stream that was one too many for now */
     uint8_t *early; /* the bytes that came after that */

@@ -60,6 +60,7 @@ static bool evict_idle_call(gl_call_pool *pool) {
     grpc_call_cancel_with_status(victim->core, GRPC_STATUS_RESOURCE_EXHAUSTED,
                                  GL_BUSY ": it has too many open calls, and this one was idle",
                                  NULL);
+    gl_gate_note_evicted(victim->stream);
     return true;
 }
 
@@ -125,27 +126,37 @@ static bool is_health(grpc_slice path) {
     return grpc_slice_buf_start_eq(path, prefix, strlen(prefix));
 }
 
+/* Credentials come first, so that a call without them takes no thread and evicts nobody. */
+static gl_status admit_call(gl_rpc_call *call, gl_error *err) {
+    gl_rpc_server *server = call->server;
+    call->is_health = is_health(call->details.method);
+    call->stream = gl_gate_claim(server->gate, &call->headers);
+    if (!call->stream)
+        return gl_fail(err, GL_CANCELLED, "the call was cancelled");
+    GL_TRY(gl_rpc_call_authenticate(call, err));
+    gl_status status = GL_OK;
+    pthread_mutex_lock(&server->lock);
+    if (server->stopping)
+        status = gl_fail(err, GL_UNAVAILABLE, "the server is stopping");
+    else if (!start_call(call))
+        status = gl_fail(err, GL_RESOURCE_EXHAUSTED, GL_BUSY ": it has too many open calls");
+    pthread_mutex_unlock(&server->lock);
+    return status;
+}
+
 static void on_arrived(void *owner, bool ok) {
     gl_rpc_call *call = owner;
     gl_rpc_server *server = call->server;
-    call->is_health = ok && is_health(call->details.method);
-    call->stream = ok ? gl_gate_claim(server->gate, &call->headers) : NULL;
     pthread_mutex_lock(&server->lock);
     if (!server->stopping)
         await_call(server);
-    bool started = call->stream && !server->stopping && start_call(call);
-    if (ok && !call->stream) {
-        grpc_call_cancel(call->core, NULL);
-    } else if (ok && server->stopping) {
-        grpc_call_cancel_with_status(call->core, GRPC_STATUS_UNAVAILABLE, "the server is stopping",
-                                     NULL);
-    } else if (ok && !started) {
-        grpc_call_cancel_with_status(call->core, GRPC_STATUS_RESOURCE_EXHAUSTED,
-                                     GL_BUSY ": it has too many open calls", NULL);
-    }
     pthread_mutex_unlock(&server->lock);
-    if (!started)
-        gl_rpc_call_free(call);
+    gl_error err;
+    if (ok && admit_call(call, &err) == GL_OK)
+        return;
+    if (ok)
+        gl_rpc_cancel(call, &err);
+    gl_rpc_call_free(call);
 }
 
 static void on_shut_down(void *owner, bool ok) {

@@ -78,7 +78,10 @@ struct gl_rpc_call {
 };
 
 gl_rpc_call *gl_rpc_call_create(gl_rpc_server *server);
-/* Checks its credentials, runs the handler, and returns once the call is over. */
+/* Checks the call's token and certificate, unless it is to health. It does not wait for the client.
+ */
+gl_status gl_rpc_call_authenticate(gl_rpc_call *call, gl_error *err);
+/* Runs the handler, and returns once the call is over. */
 void gl_rpc_call_serve(gl_rpc_call *call);
 void gl_rpc_call_free(gl_rpc_call *call);
 /* Returns free memory to the system, if much has been given back since the last time. */
