@@ -7,14 +7,10 @@
 #include <sys/queue.h>
 
 #include "base/memory.h"
-#include "proto/health.pb-c.h"
 #include "proto/rpc/address.h"
 #include "proto/rpc/credentials.h"
 
 static const double UNARY_TIMEOUT = 20;
-/* A call with no deadline may be silent for hours, so after this long we ask if the server lives.
- */
-static const double SILENT_SECONDS = 10;
 
 struct gl_rpc_client {
     grpc_channel *channel;
@@ -31,7 +27,7 @@ struct gl_rpc_stream {
     grpc_completion_queue *queue;
     grpc_call *call;
     grpc_metadata_array headers;
-    bool has_deadline, drained;
+    bool drained;
 };
 
 static grpc_channel *create_channel(const gl_address *server, const gl_credentials *credentials,
@@ -114,30 +110,10 @@ void gl_rpc_client_cancel_calls(gl_rpc_client *client) {
     pthread_mutex_unlock(&client->lock);
 }
 
-/* Any answer will do, even a refusal. */
-static bool is_frozen(gl_rpc_client *client) {
-    Grpc__Health__V1__HealthCheckRequest request = GRPC__HEALTH__V1__HEALTH_CHECK_REQUEST__INIT;
-    void *reply;
-    gl_error unused;
-    gl_status status =
-        gl_rpc_unary(client, "/grpc.health.v1.Health/Check", &request.base,
-                     &grpc__health__v1__health_check_response__descriptor, &reply, &unused);
-    gl_message_free(reply);
-    return status == GL_DEADLINE_EXCEEDED;
-}
-
-static bool completes_within(gl_rpc_stream *stream, double seconds) {
-    return grpc_completion_queue_next(stream->queue, gl_rpc_deadline(seconds), NULL).type !=
-           GRPC_QUEUE_TIMEOUT;
-}
-
 /* A batch fails only with its call, whose status then says why. */
 static void perform(gl_rpc_stream *stream, const grpc_op *ops, size_t count) {
     gl_rpc_start_batch(stream->call, ops, count, stream);
-    while (!completes_within(stream, stream->has_deadline ? 0 : SILENT_SECONDS))
-        if (is_frozen(stream->client))
-            grpc_call_cancel_with_status(stream->call, GRPC_STATUS_UNAVAILABLE,
-                                         "the server has stopped answering", NULL);
+    grpc_completion_queue_next(stream->queue, gl_rpc_deadline(0), NULL);
 }
 
 gl_rpc_stream *gl_rpc_stream_start(gl_rpc_client *client, const char *path,
@@ -145,7 +121,6 @@ gl_rpc_stream *gl_rpc_stream_start(gl_rpc_client *client, const char *path,
     gl_rpc_stream *stream = gl_alloc(1, sizeof *stream);
     grpc_slice method = grpc_slice_from_copied_string(path);
     stream->client = client;
-    stream->has_deadline = timeout > 0;
     stream->queue = grpc_completion_queue_create_for_next(NULL);
     stream->call =
         grpc_channel_create_call(client->channel, NULL, GRPC_PROPAGATE_DEFAULTS, stream->queue,
@@ -186,8 +161,10 @@ void *gl_rpc_stream_read(gl_rpc_stream *stream, const ProtobufCMessageDescriptor
     return reply;
 }
 
-/* gRPC tells of a failed handshake only in the words of the libraries under it. */
+/* gRPC tells of a failed ping or handshake only in its own words, or those of its libraries. */
 static const char *advise(const gl_rpc_client *client, const char *details) {
+    if (strstr(details, "keepalive") || strstr(details, "ping timeout"))
+        return " (the server has stopped answering)";
     if (!strstr(details, "failed to connect"))
         return "";
     if (strstr(details, "certificate verify failed"))

@@ -29,7 +29,7 @@ void gl_rpc_client_cancel_calls(gl_rpc_client *client);
 
 /* Calls `path`, such as "/package.Service/Method", and returns once the server has acknowledged
  * the request or the call has failed. `timeout` is in seconds. With 0 the call may take any time,
- * but fails with GL_UNAVAILABLE if the server answers nothing at all for half a minute. */
+ * but fails with GL_UNAVAILABLE if the server stops answering pings. */
 gl_rpc_stream *gl_rpc_stream_start(gl_rpc_client *client, const char *path,
                                    const ProtobufCMessage *request, double timeout);
 /* The next reply, for gl_message_free, or NULL once there are no more. */
