@@ -117,9 +117,15 @@ typedef struct {
     size_t size; /* the latest that it asked for */
 } unpacking;
 
-static bool may_take(void *context, size_t bytes) {
+static bool may_take(void *context, gl_rpc_growth step, size_t bytes) {
     unpacking *u = context;
+    uint64_t most = u->call->server->max_message;
     u->size = bytes;
+    if (step == GL_RPC_INFLATING && bytes > most)
+        u->status = gl_fail(u->err, GL_RESOURCE_EXHAUSTED,
+                            "the message is larger than max once it is decompressed: "
+                            "--max-message is %" PRIu64,
+                            most);
     if (u->status == GL_OK)
         u->status = make_room(u->call, bytes, 0, u->err);
     return u->status == GL_OK;

@@ -57,7 +57,8 @@ static void *allocate_within(void *context, size_t size) {
     if (size > b->most - b->taken)
         return NULL;
     b->taken = GL_MIN(b->taken + size + MALLOC_OVERHEAD, b->most);
-    return !b->may_take || b->may_take(b->context, b->taken) ? malloc(size) : NULL;
+    return !b->may_take || b->may_take(b->context, GL_RPC_UNPACKING, b->taken) ? malloc(size)
+                                                                               : NULL;
 }
 
 static void release(void *context, void *memory) {
@@ -76,7 +77,8 @@ static bool inflate_within(grpc_slice *slice, gl_rpc_may_take *may_take, void *c
         bytes = gl_resize(bytes, z.total_out + z.avail_out, 1);
         z.next_out = bytes + z.total_out;
         result = inflate(&z, Z_NO_FLUSH);
-        if (z.total_out > INT32_MAX || (may_take && !may_take(context, z.total_out)))
+        if (z.total_out > INT32_MAX ||
+            (may_take && !may_take(context, GL_RPC_INFLATING, z.total_out)))
             result = Z_MEM_ERROR;
     }
     grpc_slice_unref(*slice);

@@ -32,9 +32,10 @@ static inline struct timespec gl_rpc_timespec(double seconds) {
 void gl_rpc_start_batch(grpc_call *call, const grpc_op *ops, size_t count, void *tag);
 
 grpc_byte_buffer *gl_rpc_pack(const ProtobufCMessage *message);
-/* Is asked before each allocation, with the size that the message then has: inflated if it came
- * compressed, and then unpacked. */
-typedef bool gl_rpc_may_take(void *context, size_t bytes);
+/* A message is inflated if it came compressed, and then unpacked. */
+typedef enum { GL_RPC_INFLATING, GL_RPC_UNPACKING } gl_rpc_growth;
+/* Says whether a message may grow to `bytes` in that step. It is asked at each allocation. */
+typedef bool gl_rpc_may_take(void *context, gl_rpc_growth step, size_t bytes);
 /* Destroys `buffer`. Returns NULL if it does not hold a `type`, grows past the limit, or is refused
  * by `may_take`, which may be NULL. */
 void *gl_rpc_unpack(grpc_byte_buffer *buffer, const ProtobufCMessageDescriptor *type,

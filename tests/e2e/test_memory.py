@@ -64,11 +64,15 @@ def test_a_message_beyond_a_limit_is_never_taken_in(serve):
 
 
 @pytest.mark.parametrize("compression", [grpc.Compression.Gzip, grpc.Compression.Deflate])
-def test_a_compressed_message_is_read(serve, compression):
+def test_a_compressed_message_is_read_up_to_the_limit(serve, compression):
     options = {"grpc.default_compression_algorithm": int(compression)}
-    with connect(serve(TINY).address, options) as channel:
-        results = Client(channel).generate([{**SHORT, "id": "x" * 1000}] * 100)
+    with connect(serve(TINY, "--max-message", "128K").address, options) as channel:
+        request = {**SHORT, "id": "x" * 1000}
+        results = Client(channel).generate([request] * 100)
         assert [(result.id, len(result.token_ids)) for result in results] == [("x" * 1000, 2)] * 100
+        assert "--max-message" in refusal(
+            Client(channel).call("Generate", requests=[request] * 200)
+        )
 
 
 def test_clients_that_do_not_read_share_one_limit(serve):
