@@ -15,7 +15,6 @@
 #include "base/host/installed.h"
 #include "base/memory.h"
 #include "coordinator/audio/decoder_protocol.h"
-#include "coordinator/audio/joined.h"
 #include "coordinator/audio/memory_budget.h"
 
 #define PROGRAM "gramline-decode"
@@ -171,22 +170,19 @@ static void release(decoder *d) {
 
 /* Serves the decoder until it is done. It reads what clients send, so nothing it says is trusted.
  */
-static gl_status converse(const job *j, gl_text rest, double most_seconds, float *samples,
+static gl_status converse(const job *j, gl_text file, double most_seconds, float *samples,
                           gl_decoder_result *result, gl_error *err) {
-    GL_TRY(transfer(j, POLLOUT, &most_seconds, sizeof most_seconds, err));
-    gl_text part = {"", 0};
+    gl_decoder_request request = {file.size, most_seconds};
+    GL_TRY(transfer(j, POLLOUT, &request, sizeof request, err));
     for (uint64_t room = (uint64_t)(most_seconds * GL_SAMPLE_RATE + 0.5);;) {
         gl_decoder_message said;
         GL_TRY(transfer(j, POLLIN, &said, sizeof said, err));
         size_t count = 0;
         if (said.kind == GL_DECODER_DONE)
             return transfer(j, POLLIN, result, sizeof *result, err);
-        if (said.kind == GL_DECODER_WANTS_PART) {
-            GL_TRY(gl_joined_next(&rest, &part, err));
-            GL_TRY(transfer(j, POLLOUT, &(uint64_t){part.size}, sizeof(uint64_t), err));
-        } else if (said.kind == GL_DECODER_WANTS_BYTES && said.offset <= part.size &&
-                   said.count <= part.size - said.offset) {
-            GL_TRY(transfer(j, POLLOUT, part.bytes + said.offset, said.count, err));
+        if (said.kind == GL_DECODER_WANTS_BYTES && said.offset <= file.size &&
+            said.count <= file.size - said.offset) {
+            GL_TRY(transfer(j, POLLOUT, file.bytes + said.offset, said.count, err));
         } else if (said.kind == GL_DECODER_HAS_SAMPLES && said.count <= GL_DECODER_SAMPLES) {
             GL_TRY(transfer(j, POLLIN, samples, said.count * sizeof *samples, err));
             count = GL_MIN(said.count, room); /* resampling may round up past the limit */

@@ -220,6 +220,21 @@ def test_joined_files_are_all_read():
         assert likeness(got[300:], twice) > 0.8, form
 
 
+def test_joined_files_of_different_formats_are_all_read():
+    """Each format comes once before another and once after another."""
+    x, forms = speech(), ffmpeg_forms()
+    names = "phone.m4a cover.mp3 fragments.mp4 browser.webm voice.opus windows.wma film.avi pcm.caf"
+    files = [forms[name] for name in names.split()]
+    files += [save(x, "FLAC"), wav(x), save(x, "AIFF"), wav(x, size=0), amr(25, 50), files[0]]
+    assert seconds(b"".join(files)) == pytest.approx(sum(map(seconds, files)), abs=0.001)
+
+
+def test_a_signature_among_the_samples_starts_no_file():
+    samples = np.frombuffer(b"RIFFfLaCID3\4ftypFORM", "<i2") / 32768
+    x = np.concatenate([speech(), samples, speech()])
+    assert np.array_equal(features(wav(x, size=0)), features(wav(x)))
+
+
 def test_an_inverted_channel_does_not_cancel_the_others():
     x = speech()
     original = features(wav(x))
@@ -283,6 +298,7 @@ def test_damage_is_refused_with_its_cause():
     mp3 = save(x, "MP3", "MPEG_LAYER_III")
     forms = ffmpeg_forms()
     cut = "moov-first.mp4 fragments.mp4 browser.webm bare.aac pcm.caf film.avi variable-mp3.wav"
+    before_bare_mp3 = "phone.m4a voice.opus adpcm.wav pcm.caf"
     holed = "phone.m4a fragments.mp4 browser.webm bare.aac film.avi constant-mp3.wav"
     for file, cause in (
         *((forms[name][: len(forms[name]) * 2 // 3], "is cut short") for name in cut.split()),
@@ -292,7 +308,8 @@ def test_damage_is_refused_with_its_cause():
         (forms["unknown-codec.mkv"], "a codec that cannot be read: tta"),
         (amr(25, 50)[:-5], "the AMR file is cut short"),
         (save(x, subtype="ULAW", endian="BIG")[:20000], "the WAV file is cut short"),
-        (wav(x) + flac, "joined to one of flac format"),
+        *((forms[name] + mp3, "joined to one of mp3 format") for name in before_bare_mp3.split()),
+        (wav(x) + save(x, "AU"), "joined to one of au format"),
         (wav(x) + wav(x)[:50000], "joined file 2: the WAV file is cut short"),
         (b"just some text", "unknown format; the formats that can be read are WAV"),
         (b"\0\0\0\x20ftypM4A " + bytes(40), "the MP4 file cannot be read"),

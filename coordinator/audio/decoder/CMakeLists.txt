@@ -6,5 +6,5 @@ set_source_files_properties(sound.c track.c PROPERTIES COMPILE_OPTIONS -O3)
 # This is all of the program but the codecs, which the GPU bundle does without.
 add_library(gl_decoder OBJECT link.c main.c sound.c)
 target_link_libraries(gl_decoder PUBLIC gl_base PkgConfig::SOXR)
-add_executable(gramline-decode container.c rare.c track.c)
+add_executable(gramline-decode container.c formats.c part.c rare.c track.c)
 target_link_libraries(gramline-decode PRIVATE gl_decoder PkgConfig::CODECS)

@@ -1,43 +1,20 @@
 #include "coordinator/audio/decoder/container.h"
 
 #include <errno.h>
-#include <libavcodec/avcodec.h>
 #include <libavutil/avstring.h>
-#include <libavutil/intreadwrite.h>
 #include <libavutil/opt.h>
 
 #include "base/memory.h"
-#include "coordinator/audio/decoder/link.h"
+#include "coordinator/audio/decoder_protocol.h"
 
-/* Playlists and other formats that name further files are not among these. */
-static const gl_container_kind KINDS[] = {
-    {"wav", "WAV", .counts_samples = true},
-    {"aiff", "AIFF", .counts_samples = true},
-    {"caf", "CAF", .counts_samples = true},
-    {"flac", "FLAC", .counts_samples = true},
-    {"mp3", "MP3", .counts_samples = true},
-    {.demuxer = "ogg", "Ogg"},
-    {"ac3", "AC-3", .has_whole_packets = true},
-    {"eac3", "E-AC-3", .has_whole_packets = true},
-    {"amr", "AMR", .has_whole_packets = true},
-    {"aac", "AAC", .has_whole_packets = true},
-    {"mov", "MP4", .has_whole_packets = true, .has_timeline = true},
-    {"matroska", "WebM or Matroska", .has_whole_packets = true, .has_timeline = true},
-    {"avi", "AVI", .has_whole_packets = true, .has_timeline = true},
-    {"asf", "Windows Media", .has_whole_packets = true, .has_timeline = true},
-    {"flv", "FLV", .has_whole_packets = true, .has_timeline = true},
-    {"mpegts", "MPEG-TS", .has_timeline = true},
-    {"mpeg", "MPEG-PS", .has_timeline = true},
+enum { BUFFER_BYTES = 1 << 16, MOST_STREAMS = 256 };
+enum {
+    CHUNK_HEADER = 8,
+    OGG_HEADER = 27,
+    LEAST_SURPLUS = 4096,
+    WAV_NMS_ADPCM = 0x38,
+    WAV_G721 = 0x40
 };
-
-static const char DECODERS[] =
-    "pcm_u8,pcm_s8,pcm_s16le,pcm_s16be,pcm_s24le,pcm_s24be,pcm_s32le,pcm_s32be,pcm_f32le,pcm_f32be,"
-    "pcm_f64le,pcm_f64be,pcm_alaw,pcm_mulaw,pcm_bluray,pcm_dvd,adpcm_ima_wav,adpcm_ima_qt,adpcm_ms,"
-    "g722,g726,g726le,gsm,gsm_ms,flac,alac,mp1float,mp2float,mp3float,aac,aac_latm,opus,"
-    "vorbis,speex,amrnb,amrwb,ac3,eac3,dca,truehd,wmav1,wmav2,wmapro,wmavoice,wmalossless";
-
-enum { BUFFER_BYTES = 1 << 16, MOST_STREAMS = 256, PROBE_BYTES = 16384 };
-enum { CHUNK_HEADER = 8, LEAST_SURPLUS = 4096, WAV_NMS_ADPCM = 0x38, WAV_G721 = 0x40 };
 /* Programs that write to a pipe give a size of 0, or one from about here up. */
 enum { LEAST_UNKNOWN_SIZE = 0x7F000000 };
 
@@ -72,10 +49,10 @@ gl_status gl_container_fail(const gl_container *c, int code, double seconds, gl_
 
 static int read_bytes(void *context, uint8_t *out, int most) {
     gl_container *c = context;
-    int64_t count = GL_MIN(most, c->size - c->position);
+    int64_t count = GL_MIN(most, c->part.size - c->position);
     if (count <= 0)
         return AVERROR_EOF;
-    gl_link_fetch((uint64_t)c->position, out, (uint32_t)count);
+    gl_part_read(c->part, c->position, out, (int)count);
     c->position += count;
     return (int)count;
 }
@@ -84,7 +61,7 @@ static int read_bytes(void *context, uint8_t *out, int most) {
 static int64_t seek(void *context, int64_t offset, int whence) {
     gl_container *c = context;
     if (whence == AVSEEK_SIZE)
-        return c->size;
+        return c->part.size;
     return whence == SEEK_SET && offset >= 0 ? c->position = offset : AVERROR(EINVAL);
 }
 
@@ -97,9 +74,7 @@ static int refuse_to_open(AVFormatContext *format, AVIOContext **io, const char 
 static gl_status open_demuxer(gl_container *c, gl_error *err) {
     const AVInputFormat *demuxer = NULL;
     int score = av_probe_input_buffer2(c->io, &demuxer, "", NULL, 0, 0);
-    for (size_t i = 0; score >= 0 && i < GL_COUNT(KINDS); i++)
-        if (av_match_name(KINDS[i].demuxer, demuxer->name))
-            c->kind = &KINDS[i];
+    c->kind = score >= 0 ? gl_container_kind_of(demuxer) : NULL;
     if (!c->kind)
         return gl_fail(err, GL_INVALID_ARGUMENT,
                        "this is a file of %s format; the formats that can be read are WAV, FLAC, "
@@ -109,13 +84,14 @@ static gl_status open_demuxer(gl_container *c, gl_error *err) {
     c->format->io_open = refuse_to_open;
     c->format->max_streams = MOST_STREAMS;
     av_opt_set(c->format, "protocol_whitelist", "", 0);
-    av_opt_set(c->format, "codec_whitelist", DECODERS, 0);
+    av_opt_set(c->format, "codec_whitelist", GL_AUDIO_DECODERS, 0);
     if (!c->kind->has_timeline) /* or it would search plain samples for other codecs */
         c->format->max_probe_packets = 1;
     errno = 0;
     int code = avformat_open_input(&c->format, "", demuxer, NULL);
     if (errno == ENOMEM) /* a demuxer may go on with an empty index */
         code = AVERROR(ENOMEM);
+    c->known_end = code < 0 ? 1 : GL_MAX(avio_tell(c->io), 1);
     c->has_header = true; /* what it could read past so far is tags and pictures */
     if (code >= 0 && c->kind->has_timeline &&
         (c->format->nb_streams != 1 || (c->format->ctx_flags & AVFMTCTX_NOHEADER))) {
@@ -126,14 +102,6 @@ static gl_status open_demuxer(gl_container *c, gl_error *err) {
     return code < 0 ? gl_container_fail(c, code, 0, err) : GL_OK;
 }
 
-static const AVCodec *find_codec(enum AVCodecID id) {
-    void *place = NULL;
-    for (const AVCodec *codec; (codec = av_codec_iterate(&place));)
-        if (codec->id == id && av_codec_is_decoder(codec) && av_match_name(codec->name, DECODERS))
-            return codec;
-    return NULL;
-}
-
 /* As a player does, it takes the default track, or else the first. */
 static gl_status choose_track(gl_container *c, gl_error *err) {
     int best = 0;
@@ -142,7 +110,8 @@ static gl_status choose_track(gl_container *c, gl_error *err) {
         stream->discard = AVDISCARD_ALL;
         if (stream->codecpar->codec_type != AVMEDIA_TYPE_AUDIO)
             continue;
-        const AVCodec *codec = find_codec(stream->codecpar->codec_id);
+        c->audio_tracks++;
+        const AVCodec *codec = gl_audio_decoder_of(stream->codecpar->codec_id);
         int rank = !codec ? 1 : stream->disposition & AV_DISPOSITION_DEFAULT ? 3 : 2;
         if (rank > best) {
             best = rank;
@@ -169,37 +138,23 @@ static gl_status cut_short(const gl_container *c, int64_t needed, gl_error *err)
     return gl_fail(err, GL_INVALID_ARGUMENT,
                    "the %s file is cut short: it has %" PRId64
                    " bytes, but its header needs %" PRId64,
-                   c->kind->name, c->size, needed);
+                   c->kind->name, c->part.size, needed);
 }
 
-/* A recorder that was stopped abruptly leaves samples past those that its header counts. */
-static gl_status read_surplus(gl_container *c, int64_t from, gl_error *err) {
-    unsigned char bytes[PROBE_BYTES + AVPROBE_PADDING_SIZE] = {0};
-    AVProbeData probe = {"", bytes, (int)GL_MIN(c->size - from, PROBE_BYTES), NULL};
-    gl_link_fetch((uint64_t)from, bytes, (uint32_t)probe.buf_size);
-    const AVInputFormat *other = av_probe_input_format2(&probe, 1, &(int){AVPROBE_SCORE_EXTENSION});
-    if (other)
-        return gl_fail(err, GL_INVALID_ARGUMENT,
-                       "the WAV file is joined to one of %s format; send them apart", other->name);
-    if (memcmp(bytes, "ID3", 3) != 0 && memcmp(bytes, "APETAGEX", 8) != 0)
-        av_opt_set_int(c->format->priv_data, "ignore_length", 1, 0);
-    return GL_OK;
-}
-
-static int64_t size_at(int64_t offset, bool is_big_endian) {
-    uint8_t bytes[4];
-    gl_link_fetch((uint64_t)offset, bytes, sizeof bytes);
-    return is_big_endian ? AV_RB32(bytes) : AV_RL32(bytes);
+static gl_status joined_to(const gl_container *c, const AVInputFormat *other, gl_error *err) {
+    return gl_fail(err, GL_INVALID_ARGUMENT,
+                   "the %s file is joined to one of %s format; send them apart", c->kind->name,
+                   other->name);
 }
 
 /* FFmpeg reads as much of a WAV file as both the header and the file have, and says nothing. */
 static gl_status check_wav(gl_container *c, gl_error *err) {
-    char mark[4];
-    gl_link_fetch(0, mark, sizeof mark);
+    char mark[4], after[8];
+    gl_part_read(c->part, 0, mark, sizeof mark);
     unsigned tag = c->stream->codecpar->codec_tag;
     bool is_big_endian = mark[3] == 'X', is_rf64 = mark[3] == '4';
     c->is_rare = is_big_endian || tag == WAV_NMS_ADPCM || tag == WAV_G721;
-    int64_t start = avio_tell(c->io), size = size_at(start - 4, is_big_endian);
+    int64_t start = c->known_end, size = gl_part_number(c->part, start - 4, is_big_endian);
     bool is_unknown = is_rf64 ? c->promised == 0 : size == 0 || size >= LEAST_UNKNOWN_SIZE;
     /* Writers disagree about how compressed samples are counted. */
     if (is_unknown || !av_strstart(c->codec->name, "pcm_", NULL))
@@ -207,35 +162,79 @@ static gl_status check_wav(gl_container *c, gl_error *err) {
     av_opt_set_int(c->format->priv_data, "ignore_length", is_unknown, 0);
     if (is_unknown || is_rf64)
         return GL_OK;
-    if (start + size > c->size + GL_MIN(start, size / 2)) /* some writers count the header in */
+    if (start + size >
+        c->part.size + GL_MIN(start, size / 2)) /* some writers count the header in */
         return cut_short(c, start + size, err);
-    int64_t riff_end = CHUNK_HEADER + size_at(4, is_big_endian),
-            end = GL_MAX(start + size, riff_end);
-    return c->size - end > LEAST_SURPLUS ? read_surplus(c, end, err) : GL_OK;
+    int64_t end = GL_MAX(start + size, CHUNK_HEADER + gl_part_number(c->part, 4, is_big_endian));
+    c->known_end = end > c->part.size ? start + size : end;
+    if (c->part.size - end <= LEAST_SURPLUS)
+        return GL_OK;
+    /* A recorder that was stopped abruptly leaves samples past those that its header counts. */
+    const AVInputFormat *other = gl_part_probe(c->part, end, GL_PROBE_SURE);
+    gl_part_read(c->part, end, after, sizeof after);
+    if (memcmp(after, "ID3", 3) != 0 && memcmp(after, "APETAGEX", 8) != 0)
+        av_opt_set_int(c->format->priv_data, "ignore_length", 1, 0);
+    return other && memcmp(after, "ID3", 3) != 0 ? joined_to(c, other, err) : GL_OK;
 }
 
 /* This is for AIFF, and for the big-endian WAV files that FFmpeg cannot open. */
 static gl_status check_form(gl_container *c, gl_error *err) {
-    int64_t size = size_at(4, true);
-    if (size >= LEAST_UNKNOWN_SIZE)
+    int64_t size = gl_part_number(c->part, 4, true);
+    if (size >= LEAST_UNKNOWN_SIZE) {
         c->promised = 0;
-    return size < LEAST_UNKNOWN_SIZE && size > c->size ? cut_short(c, CHUNK_HEADER + size, err)
-                                                       : GL_OK;
+        return GL_OK;
+    }
+    c->known_end = CHUNK_HEADER + size;
+    return size > c->part.size ? cut_short(c, c->known_end, err) : GL_OK;
+}
+
+/* FFmpeg reads on into a second MP4 file, and takes a damaged box among fragments for the end. */
+static gl_status check_boxes(gl_container *c, gl_error *err) {
+    bool has_fragments = false;
+    for (int64_t at = 0, size; (c->known_end = GL_MAX(at, 1)) < c->part.size; at += size) {
+        int64_t type = gl_part_number(c->part, at + 4, false);
+        has_fragments |= type == MKTAG('m', 'o', 'o', 'f');
+        size = gl_part_number(c->part, at, true);
+        size =
+            size == 1 ? gl_part_number(c->part, at + 12, true) : size; /* the low half of 64 bits */
+        if (size < CHUNK_HEADER || size > c->part.size - at ||
+            (at && type == MKTAG('f', 't', 'y', 'p')))
+            return has_fragments
+                       ? gl_fail(err, GL_INVALID_ARGUMENT,
+                                 "the MP4 file is cut short or damaged at byte %" PRId64, at)
+                       : GL_OK;
+    }
+    return GL_OK;
+}
+
+/* FFmpeg takes half a page for the proper end. A packet's position is that of its page. */
+static gl_status check_last_pages(gl_container *c, gl_error *err) {
+    int64_t at = c->last_packet;
+    uint8_t page[OGG_HEADER + UINT8_MAX];
+    while (gl_part_read(c->part, at, page, sizeof page), memcmp(page, "OggS", 4) == 0) {
+        at += OGG_HEADER;
+        for (int i = 0; i < page[OGG_HEADER - 1]; i++)
+            at += 1 + page[OGG_HEADER + i];
+    }
+    c->known_end = at;
+    return at > c->part.size ? cut_short(c, at, err) : GL_OK;
 }
 
 /* FFmpeg says nothing of packets that lie past the end of the file, in another file, or in a
  * damaged chunk of an AVI file. */
 static gl_status check_index(gl_container *c, gl_error *err) {
-    int64_t needed = is(c, "avi") && size_at(4, false) < LEAST_UNKNOWN_SIZE ? size_at(4, false) : 0;
+    int64_t needed = is(c, "avi") ? gl_part_number(c->part, 4, false) : 0;
+    needed = needed < LEAST_UNKNOWN_SIZE ? needed : 0;
     for (int i = 0; i < avformat_index_get_entries_count(c->stream); i++) {
         const AVIndexEntry *entry = avformat_index_get_entry(c->stream, i);
         c->promised_bytes += entry->size;
         needed = GL_MAX(needed, av_sat_add64(entry->pos, entry->size));
     }
-    return needed > c->size ? cut_short(c, needed, err) : GL_OK;
+    return needed > c->part.size ? cut_short(c, needed, err) : GL_OK;
 }
 
-gl_status gl_container_open(gl_container *c, gl_error *err) {
+static gl_status open_part(gl_container *c, gl_part part, gl_error *err) {
+    *c = (gl_container){.part = part};
     current = c;
     av_log_set_callback(note_complaint);
     c->io = avio_alloc_context(av_malloc(BUFFER_BYTES), BUFFER_BYTES, 0, c, read_bytes, NULL, seek);
@@ -245,10 +244,12 @@ gl_status gl_container_open(gl_container *c, gl_error *err) {
         status = choose_track(c, err);
     if (!c->kind)
         return status;
+    if (is(c, "mov"))
+        GL_TRY(check_boxes(c, err));
     bool is_aiff = is(c, "aiff");
-    c->is_rare = status == GL_OK
-                     ? is_aiff && c->codec->id == AV_CODEC_ID_GSM
-                     : is_aiff || (is(c, "wav") && size_at(0, true) == MKBETAG('R', 'I', 'F', 'X'));
+    c->is_rare = status == GL_OK ? is_aiff && c->codec->id == AV_CODEC_ID_GSM
+                                 : is_aiff || (is(c, "wav") && gl_part_number(part, 0, true) ==
+                                                                   MKBETAG('R', 'I', 'F', 'X'));
     if (c->is_rare)
         return check_form(c, err);
     GL_TRY(status);
@@ -259,6 +260,36 @@ gl_status gl_container_open(gl_container *c, gl_error *err) {
     if (is(c, "mov") || is(c, "avi"))
         return check_index(c, err);
     return is_aiff ? check_form(c, err) : is(c, "wav") ? check_wav(c, err) : GL_OK;
+}
+
+/* The search starts after the header, which may hold another file or its signature. */
+gl_status gl_container_open(gl_container *c, gl_part rest, gl_error *err) {
+    gl_status status = open_part(c, rest, err);
+    int64_t next = c->kind ? gl_part_find_next(rest, c->known_end, c->kind) : rest.size;
+    if (next == rest.size)
+        return status;
+    gl_container_close(c);
+    return open_part(c, (gl_part){rest.start, next}, err);
+}
+
+/* A file with no signature is known by its frames, which go on to the very end. So do those of a
+ * second track. */
+gl_status gl_container_check_leftover(gl_container *c, gl_error *err) {
+    if (is(c, "ogg"))
+        GL_TRY(check_last_pages(c, err));
+    int64_t from = GL_MAX(c->known_end, c->part.size - GL_PROBE_BYTES);
+    if (from >= c->part.size || c->audio_tracks > 1)
+        return GL_OK;
+    const AVInputFormat *other = gl_part_probe(c->part, from, AVPROBE_SCORE_RETRY);
+    const gl_container_kind *kind = gl_container_kind_of(other);
+    return kind && kind != c->kind ? joined_to(c, other, err) : GL_OK;
+}
+
+/* In a film, a packet's size leaves out the framing around it, or the rest of its block. */
+void gl_container_note_decoded(gl_container *c, const AVPacket *packet) {
+    c->last_packet = GL_MAX(c->last_packet, packet->pos);
+    int64_t end = c->kind->has_timeline ? avio_tell(c->io) : c->last_packet + packet->size;
+    c->known_end = GL_MAX(c->known_end, end);
 }
 
 void gl_container_close(gl_container *c) {

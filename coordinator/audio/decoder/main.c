@@ -53,16 +53,13 @@ static bool confine(void) {
     return lower_limit(RLIMIT_NOFILE, 0);
 }
 
-static gl_status decode(gl_sound *sound, gl_audio_times *times, gl_error *err) {
-    for (int part = 1;; part++) {
-        uint64_t size;
-        gl_link_send((gl_decoder_message){.kind = GL_DECODER_WANTS_PART}, NULL, 0);
-        gl_link_receive(&size, sizeof size);
-        if (size == 0)
-            return gl_sound_finish(sound, times, err);
-        if (gl_track_decode(size, sound, err) != GL_OK)
-            return part > 1 ? gl_fail_within(err, "joined file %d", part) : err->status;
-    }
+static gl_status decode(gl_decoder_request request, gl_audio_times *times, gl_error *err) {
+    gl_sound *sound = gl_sound_create(request.most_seconds);
+    gl_status status = request.bytes > 0 ? gl_track_decode(request.bytes, sound, err) : GL_OK;
+    if (status == GL_OK)
+        status = gl_sound_finish(sound, times, err);
+    gl_sound_destroy(sound);
+    return status;
 }
 
 int main(void) {
@@ -77,14 +74,12 @@ int main(void) {
     }
     gl_link_send((gl_decoder_message){.kind = GL_DECODER_READY}, NULL, 0);
     for (;;) {
-        double most_seconds;
-        gl_link_receive(&most_seconds, sizeof most_seconds);
-        time_t allowed = LEAST_SECONDS + (time_t)(most_seconds / SLOWEST_TIMES_REAL_TIME);
+        gl_decoder_request request;
+        gl_link_receive(&request, sizeof request);
+        time_t allowed = LEAST_SECONDS + (time_t)(request.most_seconds / SLOWEST_TIMES_REAL_TIME);
         setitimer(ITIMER_PROF, &(struct itimerval){.it_value.tv_sec = allowed}, NULL);
-        gl_sound *sound = gl_sound_create(most_seconds);
         gl_decoder_result result = {0};
-        result.error.status = decode(sound, &result.times, &result.error);
-        gl_sound_destroy(sound);
+        result.error.status = decode(request, &result.times, &result.error);
         gl_link_send((gl_decoder_message){.kind = GL_DECODER_DONE}, &result, sizeof result);
     }
 }

@@ -20,6 +20,8 @@ enum { LONGEST_BROADCAST_GAP = 10 };
 enum { MOST_MP3_JUNK = 1024 };
 /* An AMR frame as short as this marks a pause, which FFmpeg's decoders do not read. */
 enum { AMR_PAUSE_BYTES = 7, AMR_FRAMES_PER_SECOND = 50 };
+/* A program that cannot seek back to its header may write it once more at the end. */
+enum { LEAST_FILE_BYTES = 64 };
 
 typedef struct {
     gl_container file;
@@ -148,6 +150,8 @@ static gl_status decode_packet(track *t, const AVPacket *packet, gl_error *err) 
     if (code != AVERROR(EAGAIN) && code != AVERROR_EOF) {
         t->fault = code;
         t->junk += packet ? packet->size : 0;
+    } else if (packet) {
+        gl_container_note_decoded(&t->file, packet);
     }
     return GL_OK;
 }
@@ -185,11 +189,11 @@ static int open_decoder(track *t) {
     return code < 0 ? code : avcodec_open2(decoder, t->file.codec, NULL);
 }
 
-static gl_status decode(track *t, gl_error *err) {
+static gl_status decode(track *t, gl_part rest, gl_error *err) {
     gl_container *file = &t->file;
-    GL_TRY(gl_container_open(file, err));
+    GL_TRY(gl_container_open(file, rest, err));
     if (file->is_rare)
-        return gl_rare_decode(file->size, file->kind->name, t->sound, err);
+        return gl_rare_decode(file->part, file->kind->name, t->sound, err);
     int code = open_decoder(t);
     while (code >= 0 && (code = av_read_frame(file->format, t->packet)) >= 0 && !file->is_damaged) {
         if (t->packet->stream_index == file->stream->index && t->packet->size > 0) {
@@ -201,15 +205,29 @@ static gl_status decode(track *t, gl_error *err) {
     if (code != AVERROR_EOF || file->is_damaged || !avcodec_is_open(t->decoder))
         return gl_container_fail(file, code < 0 ? code : AVERROR_INVALIDDATA, t->seconds, err);
     GL_TRY(decode_packet(t, NULL, err));
+    GL_TRY(gl_container_check_leftover(file, err));
     return check_end(t, err);
 }
 
-gl_status gl_track_decode(uint64_t size, gl_sound *sound, gl_error *err) {
-    track t = {.file.size = (int64_t)size, .sound = sound};
-    gl_status status = decode(&t, err);
+/* Decodes the first file in `rest`, and leaves the others there. */
+static gl_status decode_next(gl_part *rest, gl_sound *sound, gl_error *err) {
+    track t = {.sound = sound};
+    gl_status status = decode(&t, *rest, err);
     av_frame_free(&t.frame);
     av_packet_free(&t.packet);
     avcodec_free_context(&t.decoder);
     gl_container_close(&t.file);
+    *rest =
+        gl_part_skip_tags((gl_part){rest->start + t.file.part.size, rest->size - t.file.part.size});
     return status;
+}
+
+gl_status gl_track_decode(uint64_t size, gl_sound *sound, gl_error *err) {
+    gl_part whole = {0, (int64_t)size}, rest = gl_part_skip_tags(whole);
+    rest = rest.size > 0 ? rest : whole; /* tags alone are for FFmpeg to refuse */
+    GL_TRY(decode_next(&rest, sound, err));
+    for (int number = 2; rest.size >= LEAST_FILE_BYTES; number++)
+        if (decode_next(&rest, sound, err) != GL_OK)
+            return gl_fail_within(err, "joined file %d", number);
+    return GL_OK;
 }
