@@ -271,6 +271,17 @@ def test_digital_silence_at_the_ends_changes_no_feature():
     assert np.abs(features(wav(paused)) - by_definition(paused, 80)).max() < 1e-3
 
 
+def test_a_quiet_recording_loses_its_padding_and_none_of_its_speech():
+    for gain in (2**-11, 2**-12, 2**-20):
+        x = speech() * gain
+        hiss = np.random.default_rng(4).integers(-1, 2, RATE) * gain / 32768
+        got, length, lead = timed_features(save(np.concatenate([hiss, x, 0 * x]), subtype="FLOAT"))
+        assert (len(got), length, lead) == (300, 7, 1), gain
+        assert np.array_equal(got, features(save(x, subtype="FLOAT"))), gain
+    late = np.concatenate([speech() / 32, speech()])  # its peak shows only after 3 s
+    assert np.abs(features(wav(late)) - by_definition(late, 80)).max() < 1e-3
+
+
 def test_silence_and_the_shortest_clips_have_no_nan():
     got, length, _ = timed_features(wav(np.zeros(RATE)))
     assert (got.size, length) == (0, 1)

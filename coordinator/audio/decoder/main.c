@@ -54,11 +54,16 @@ static bool confine(void) {
 }
 
 static gl_status decode(gl_decoder_request request, gl_audio_times *times, gl_error *err) {
-    gl_sound *sound = gl_sound_create(request.most_seconds);
-    gl_status status = request.bytes > 0 ? gl_track_decode(request.bytes, sound, err) : GL_OK;
-    if (status == GL_OK)
-        status = gl_sound_finish(sound, times, err);
-    gl_sound_destroy(sound);
+    gl_status status;
+    float peak = 0;
+    do {
+        gl_sound *sound = gl_sound_create(request.most_seconds, peak);
+        status = request.bytes > 0 ? gl_track_decode(request.bytes, sound, err) : GL_OK;
+        if (status == GL_OK)
+            status = gl_sound_finish(sound, times, err);
+        peak = gl_sound_restart_peak(sound);
+        gl_sound_destroy(sound);
+    } while (peak > 0);
     return status;
 }
 

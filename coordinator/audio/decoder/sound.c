@@ -17,9 +17,11 @@ enum { BLOCK = 4096, LANES = 16, MOST_HELD = 1 << 20 };
 
 /* Floats on the scale of 32-bit integers pass. Far above this, a frame's power would overflow. */
 static const float LOUDEST = 1e12F;
-/* Dither, a lossy codec's idea of zero and A-law's smallest value are no louder than this, which is
- * about the floor of the features. A shorter run of such samples is part of the sound. */
-static const float QUIET = 0x1p-12F;
+/* A sample is quiet if it is 48 dB below the recording's peak. A peak above USUAL_PEAK counts as
+ * that, which gives 2^-12: about the floor of the features, and no less than dither, a lossy
+ * codec's idea of zero and A-law's smallest value. */
+static const float QUIET_OVER_PEAK = 0x1p-8F, USUAL_PEAK = 0x1p-4F;
+/* A shorter run of quiet samples is part of the sound. */
 static const double LEAST_QUIET_SECONDS = 0.02;
 /* A channel is inverted from when its correlation with the others falls below this until it is
  * positive again. The correlation is over about the last second. */
@@ -39,7 +41,11 @@ struct gl_sound {
     float *block; /* [channels][BLOCK] */
     polarity *polarities;
 
-    bool has_begun; /* with a sample above QUIET */
+    float peak, quiet; /* the peak so far, up to USUAL_PEAK, and the largest quiet sample */
+    bool knows_peak;   /* if not, `quiet` assumes USUAL_PEAK */
+    bool must_restart; /* samples were due while that was in doubt, so none are sent */
+
+    bool has_begun; /* with a sample above `quiet` */
     double lead;
     /* The quiet samples since the last loud one wait until it is known whether the sound goes on.
      * They are those in `held`, and then zeros. Any beyond MOST_HELD count as zeros. */
@@ -53,9 +59,12 @@ struct gl_sound {
 
 static const float ZEROS[BLOCK];
 
-gl_sound *gl_sound_create(double most_seconds) {
+gl_sound *gl_sound_create(double most_seconds, float peak) {
     gl_sound *s = gl_alloc(1, sizeof *s);
     s->most_seconds = most_seconds;
+    s->knows_peak = peak > 0;
+    s->peak = peak;
+    s->quiet = QUIET_OVER_PEAK * (s->knows_peak ? peak : USUAL_PEAK);
     s->held = gl_resize(NULL, MOST_HELD, sizeof *s->held);
     return s;
 }
@@ -73,8 +82,10 @@ static double seconds_at(const gl_sound *s, uint64_t frame) {
 }
 
 static void send_ready(gl_sound *s) {
-    gl_link_send((gl_decoder_message){GL_DECODER_HAS_SAMPLES, (uint32_t)s->ready, 0}, s->out,
-                 s->ready * sizeof *s->out);
+    s->must_restart |= !s->knows_peak && s->peak > 0 && s->peak < USUAL_PEAK;
+    if (!s->must_restart)
+        gl_link_send((gl_decoder_message){GL_DECODER_HAS_SAMPLES, (uint32_t)s->ready, 0}, s->out,
+                     s->ready * sizeof *s->out);
     s->ready = 0;
 }
 
@@ -138,6 +149,19 @@ GL_WIDEST_VECTORS static bool are_within(const float *samples, size_t count, flo
     return within;
 }
 
+/* The bits of finite floats order as their sizes do, and a maximum of integers vectorises. */
+GL_WIDEST_VECTORS static float peak_of(const float *samples, size_t count) {
+    int32_t most = 0;
+    for (size_t i = 0; i < count; i++) {
+        int32_t bits;
+        memcpy(&bits, &samples[i], sizeof bits);
+        most = GL_MAX(most, bits & INT32_MAX);
+    }
+    float peak;
+    memcpy(&peak, &most, sizeof peak);
+    return peak;
+}
+
 static size_t first_above(const float *samples, float most) {
     size_t i = 0;
     while (fabsf(samples[i]) <= most)
@@ -147,9 +171,9 @@ static size_t first_above(const float *samples, float most) {
 
 static void trim(gl_sound *s, const float *mono, size_t count) {
     size_t end = 0;
-    if (!are_within(mono, count, QUIET)) {
-        size_t first = first_above(mono, QUIET);
-        for (end = count; fabsf(mono[end - 1]) <= QUIET;)
+    if (!are_within(mono, count, s->quiet)) {
+        size_t first = first_above(mono, s->quiet);
+        for (end = count; fabsf(mono[end - 1]) <= s->quiet;)
             end--;
         hold(s, mono, first);
         pass(s, mono, first, end);
@@ -204,7 +228,12 @@ static gl_status take_block(gl_sound *s, gl_error *err) {
             seconds_at(s, i), channel[i], LOUDEST);
     }
     mix(s);
-    trim(s, s->block, s->filled);
+    if (s->peak < USUAL_PEAK)
+        s->peak = fminf(fmaxf(s->peak, peak_of(s->block, s->filled)), USUAL_PEAK);
+    if (!s->must_restart)
+        trim(s, s->block, s->filled);
+    else if (s->peak == USUAL_PEAK)
+        return gl_fail(err, GL_CANCELLED, "the rest cannot change the peak");
     s->frames += s->filled;
     s->filled = 0;
     return GL_OK;
@@ -276,6 +305,10 @@ gl_status gl_sound_add(gl_sound *s, uint32_t rate, uint32_t channels, size_t fra
             GL_TRY(take_block(s, err));
     }
     return GL_OK;
+}
+
+float gl_sound_restart_peak(const gl_sound *s) {
+    return s->must_restart ? s->peak : 0;
 }
 
 gl_status gl_sound_finish(gl_sound *s, gl_audio_times *times, gl_error *err) {

@@ -12,7 +12,12 @@ typedef struct gl_sound gl_sound;
 typedef void gl_channel_reader(const void *source, uint32_t channel, size_t first, size_t count,
                                float *out);
 
-gl_sound *gl_sound_create(double most_seconds);
+/* What counts as silence depends on the recording's peak. Pass 0 for `peak` at first. Most
+ * recordings show at once that they are loud enough for it not to matter. Any other sends no
+ * samples, and may stop early with an error. gl_sound_restart_peak is then above 0, and the
+ * recording must be decoded again with that peak. */
+gl_sound *gl_sound_create(double most_seconds, float peak);
+float gl_sound_restart_peak(const gl_sound *sound);
 void gl_sound_destroy(gl_sound *sound);
 /* Fails if the recording would be too long with so many seconds more. */
 gl_status gl_sound_expect(const gl_sound *sound, double seconds, gl_error *err);
