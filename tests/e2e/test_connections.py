@@ -1,6 +1,7 @@
 """Clients that flood or stall, a server that drains or freezes, and SIGHUP."""
 
 import contextlib
+import queue
 import resource
 import signal
 import socket
@@ -127,6 +128,47 @@ def test_calls_that_send_nothing_lock_nobody_out(serve, dial, path):
         assert len(wait_until(get_in, "a call to get in")[0].token_ids) == 2
 
 
+def flood_without_reading(server, path):
+    """Opens calls until the server, whose answers have nowhere to go, takes no more."""
+    flood = socket.socket()
+    flood.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    flood.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+    flood.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 536)  # so the server buffers less
+    flood.connect(endpoint(server.address))
+    flood.settimeout(1)
+    flood.sendall(PREFACE)
+    with contextlib.suppress(TimeoutError, ConnectionError):
+        for stream in range(1, 200_000, 2):
+            flood.sendall(call_headers(stream, path))
+    return flood
+
+
+def test_a_client_with_no_token_that_never_reads_locks_nobody_out(serve, tmp_path):
+    """With this memory the server has 64 places for each kind of call."""
+    (tmp_path / "token").write_text("secret")
+    headers = [("authorization", "Bearer secret")]
+    server = serve(TINY, "--queue-memory", "24M", "--token-file", tmp_path / "token")
+    with connect(server.address) as channel:
+        waiting = queue.SimpleQueue()
+        stream = channel.stream_stream("/inference.GRPCInferenceService/ModelStreamInfer")
+        idle = stream(iter(waiting.get, None), metadata=headers)
+        client = Client(channel, headers=headers)
+        client.call("GetStatus")
+        with flood_without_reading(server, f"/{SERVICE}/Generate"):
+            assert len(client.generate([SHORT])[0].token_ids) == 2
+            assert idle.is_active()
+        waiting.put(None)
+
+        def is_healthy():
+            with contextlib.suppress(grpc.RpcError):
+                return health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
+
+        # Health needs no token, so these calls do take places, until their connection is dropped.
+        with flood_without_reading(server, "/grpc.health.v1.Health/Check"):
+            wait_until(is_healthy, "a health check", 20)
+
+
+@pytest.mark.slow
 def test_silent_clients_time_out_but_slow_and_idle_ones_do_not(serve, dial):
     server = serve(DEMO)
     generate = f"/{SERVICE}/Generate"
@@ -209,18 +251,24 @@ def test_the_python_client_does_not_finish_a_batch_on_another_model(serve, gl): 
     assert new.status()["counters"]["prompt_tokens"] == 0
 
 
-def test_a_frozen_server_hangs_no_command(serve):
-    """Pings alone would take 90 s to notice."""
-    server = serve(TINY, *PATIENT)
+@pytest.mark.slow
+def test_commands_give_up_on_a_frozen_server_but_not_on_a_slow_link(serve):
+    """Both take long, and so they run at once. The upload takes 40 s."""
+    server, healthy = serve(TINY, *PATIENT), serve(TINY)
     submit = server.submit(ENDLESS[:4])
     wait_until(lambda: server.status()["queue"]["running"], "the batch")
     frozen = psutil.Process(server.popen.pid)
     frozen.suspend()
     try:
         status = start("status", "--server", server.address)
-        assert (
-            submit.wait(60).returncode != 0 and "stopped answering" in submit.stderr + submit.stdout
-        )
+        with Balancer(healthy, rate=10_000) as slow_link:
+            batch = as_batch([{"prompt_ids": [200] * 200_000}, SHORT])
+            options = ("--server", slow_link.address, "--input", "-", "--reconnect", 0)
+            too_long, short = start("submit", *options, stdin=batch).wait(120).results
+        assert too_long["error"]["code"] == "INVALID_ARGUMENT"
+        assert len(short["token_ids"]) == 2
+        assert submit.wait(120).returncode != 0
+        assert "stopped answering" in submit.stderr + submit.stdout
         assert status.wait(60).returncode == 2
     finally:
         frozen.resume()
