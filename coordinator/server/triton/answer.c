@@ -1,11 +1,11 @@
-/* answer.c: turns a request's updates into Triton's responses. */
+#include "coordinator/server/triton/answer.h"
+
 #include <jansson.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/memory.h"
-#include "coordinator/server/triton/parts.h"
 
 /* So much of a response is part of what the request's thread counts. */
 enum { ALLOWANCE_BYTES = 32 << 10 };

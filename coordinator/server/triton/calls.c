@@ -1,10 +1,12 @@
-/* calls.c: ModelInfer and ModelStreamInfer. Each open request has a thread, as a call does. */
+/* Each open request has a thread of its own, as each gRPC call does, and is an API call of one. */
+#include "coordinator/server/triton/calls.h"
+
 #include <pthread.h>
 #include <stdlib.h>
 #include <sys/queue.h>
 
 #include "base/memory.h"
-#include "coordinator/server/triton/parts.h"
+#include "coordinator/server/triton/answer.h"
 
 /* A stream with this many open, or with no memory for another, is not read until one ends. Beyond
  * the second, requests fail. */

@@ -1,4 +1,5 @@
-/* request.c: turns Triton's tensors, and vLLM's sampling parameters, into one of our requests. */
+#include "coordinator/server/triton/request.h"
+
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
@@ -8,7 +9,6 @@
 #include "coordinator/api/request/fields.h"
 #include "coordinator/api/request/json.h"
 #include "coordinator/api/request_memory.h"
-#include "coordinator/server/triton/parts.h"
 
 enum { MAX_PARAMETER_BYTES = 1 << 20 };
 /* Parsed JSON takes up to so many times its text, as "[{},{}]" does. The allowance is part of what

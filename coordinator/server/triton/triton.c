@@ -1,42 +1,10 @@
-/* triton.c: the methods that describe the server and its model. */
+/* triton.c: lists the service's methods, and has those that describe the server and its model. */
 #include "coordinator/server/triton/triton.h"
 
-#include "coordinator/server/triton/parts.h"
+#include "coordinator/server/triton/calls.h"
+#include "coordinator/server/triton/tensors.h"
 
-#define BYTES "BYTES", INFERENCE__DATA_TYPE__TYPE_STRING
-#define TYPE(name) #name, INFERENCE__DATA_TYPE__TYPE_##name
-
-const gl_triton_tensor gl_triton_inputs[GL_TRITON_INPUTS] = {
-    {"text_input", BYTES, 1},
-    {"stream", TYPE(BOOL), 1},
-    {"sampling_parameters", BYTES, 1},
-    {"exclude_input_in_output", TYPE(BOOL), 1},
-    {"return_finish_reason", TYPE(BOOL), 1},
-    {"return_cumulative_logprob", TYPE(BOOL), 1},
-    {"return_logprobs", TYPE(BOOL), 1},
-    {"return_num_input_tokens", TYPE(BOOL), 1},
-    {"return_num_output_tokens", TYPE(BOOL), 1},
-};
-
-const gl_triton_tensor gl_triton_outputs[GL_TRITON_OUTPUTS] = {
-    {"text_output", BYTES, -1},
-    {"finish_reason", BYTES, -1},
-    {"cumulative_logprob", TYPE(FP32), -1},
-    {"logprobs", BYTES, -1},
-    {"num_input_tokens", TYPE(UINT32), 1},
-    {"num_output_tokens", TYPE(UINT32), -1},
-};
-
-Inference__Tensor gl_triton_describe(const gl_triton_tensor *tensor) {
-    Inference__Tensor message = INFERENCE__TENSOR__INIT;
-    message.name = tensor->name;
-    message.datatype = tensor->datatype;
-    message.n_shape = 1;
-    message.shape = (int64_t *)&tensor->size;
-    return message;
-}
-
-/* Answers a question whose fields do not matter. */
+/* Replies to a request whose fields do not matter. */
 static gl_status answer(gl_rpc_call *call, const ProtobufCMessageDescriptor *type,
                         const ProtobufCMessage *reply, gl_error *err) {
     GL_TRY(gl_rpc_skip_one(call, type, err));
@@ -50,7 +18,7 @@ static gl_status server_live(gl_rpc_call *call, const gl_inference *inference, g
     return answer(call, &inference__server_live_request__descriptor, &reply.base, err);
 }
 
-/* As health says: not while the workers restart. */
+/* This agrees with gRPC's health service, so it is false while the workers restart. */
 static bool is_ready(const gl_inference *inference) {
     return inference && gl_engine_get_phase(inference->engine) == GL_ENGINE_SERVING;
 }
@@ -77,8 +45,8 @@ static gl_status server_metadata(gl_rpc_call *call, const gl_inference *inferenc
 
 static gl_status model_metadata(gl_rpc_call *call, const gl_inference *inference, gl_error *err) {
     (void)inference;
-    void *question;
-    GL_TRY(gl_rpc_read_one(call, &inference__model_metadata_request__descriptor, &question, err));
+    void *request;
+    GL_TRY(gl_rpc_read_one(call, &inference__model_metadata_request__descriptor, &request, err));
     Inference__Tensor tensors[GL_TRITON_INPUTS + GL_TRITON_OUTPUTS];
     Inference__Tensor *rows[GL_TRITON_INPUTS + GL_TRITON_OUTPUTS];
     for (size_t i = 0; i < GL_TRITON_INPUTS + GL_TRITON_OUTPUTS; i++) {
@@ -87,7 +55,7 @@ static gl_status model_metadata(gl_rpc_call *call, const gl_inference *inference
         rows[i] = &tensors[i];
     }
     Inference__ModelMetadataResponse reply = INFERENCE__MODEL_METADATA_RESPONSE__INIT;
-    reply.name = ((Inference__ModelMetadataRequest *)question)->name;
+    reply.name = ((Inference__ModelMetadataRequest *)request)->name;
     reply.n_versions = 1;
     reply.versions = (char *[]){"1"};
     reply.platform = "gramline";
@@ -96,14 +64,14 @@ static gl_status model_metadata(gl_rpc_call *call, const gl_inference *inference
     reply.n_outputs = GL_TRITON_OUTPUTS;
     reply.outputs = rows + GL_TRITON_INPUTS;
     gl_status status = gl_rpc_write(call, &reply.base, err);
-    gl_message_free(question);
+    gl_message_free(request);
     return status;
 }
 
 static gl_status model_config(gl_rpc_call *call, const gl_inference *inference, gl_error *err) {
     (void)inference;
-    void *question;
-    GL_TRY(gl_rpc_read_one(call, &inference__model_config_request__descriptor, &question, err));
+    void *request;
+    GL_TRY(gl_rpc_read_one(call, &inference__model_config_request__descriptor, &request, err));
     Inference__ModelInput inputs[GL_TRITON_INPUTS], *input_rows[GL_TRITON_INPUTS];
     for (size_t i = 0; i < GL_TRITON_INPUTS; i++) {
         inference__model_input__init(input_rows[i] = &inputs[i]);
@@ -124,7 +92,7 @@ static gl_status model_config(gl_rpc_call *call, const gl_inference *inference, 
     Inference__ModelTransactionPolicy policy = INFERENCE__MODEL_TRANSACTION_POLICY__INIT;
     policy.decoupled = true;
     Inference__ModelConfig config = INFERENCE__MODEL_CONFIG__INIT;
-    config.name = ((Inference__ModelConfigRequest *)question)->name;
+    config.name = ((Inference__ModelConfigRequest *)request)->name;
     config.n_input = GL_TRITON_INPUTS;
     config.input = input_rows;
     config.n_output = GL_TRITON_OUTPUTS;
@@ -134,7 +102,7 @@ static gl_status model_config(gl_rpc_call *call, const gl_inference *inference, 
     Inference__ModelConfigResponse reply = INFERENCE__MODEL_CONFIG_RESPONSE__INIT;
     reply.config = &config;
     gl_status status = gl_rpc_write(call, &reply.base, err);
-    gl_message_free(question);
+    gl_message_free(request);
     return status;
 }
 

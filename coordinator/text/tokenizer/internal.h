@@ -9,7 +9,8 @@
 #include <string.h>
 
 #include "base/status.h"
-#include "coordinator/text/tokenizer/tokenizer.h"
+#include "base/text.h"
+#include "coordinator/text/tokenizer/encode_options.h"
 
 /* Receives each piece, never an empty one, that a part leaves for the next. */
 typedef gl_status (*gl_piece_sink)(void *context, gl_text piece, gl_error *err);

@@ -1,11 +1,11 @@
 /* tokenizer.h: byte-level BPE as a Hugging Face tokenizer.json describes it. */
 #ifndef GL_COORDINATOR_TEXT_TOKENIZER_TOKENIZER_H
 #define GL_COORDINATOR_TEXT_TOKENIZER_TOKENIZER_H
-#include <stdatomic.h>
 #include <stdbool.h>
 
 #include "base/status.h"
 #include "base/text.h"
+#include "coordinator/text/tokenizer/encode_options.h"
 
 /* Threads: a loaded tokenizer never changes, so any number of threads may use it at once. */
 typedef struct gl_tokenizer gl_tokenizer;
@@ -28,22 +28,6 @@ typedef struct {
 
 /* Points *tokens at the added tokens, and returns how many there are. */
 size_t gl_tokenizer_added_tokens(const gl_tokenizer *tokenizer, const gl_added_token_info **tokens);
-
-/* Says, by token id, whose text may not spell that token, so that a message cannot forge a turn.
- * Each entry is a mask of origins (base/text.h). Ids from `count` on have no guard. */
-typedef struct {
-    char *origins;
-    size_t count;
-} gl_token_guards;
-
-typedef struct {
-    size_t most_ids;
-    bool adds_leading; /* the post-processor's leading tokens, such as BOS, go first */
-    /* Who wrote each byte of the text, or NULL. It changes only between characters. */
-    const char *origins;
-    gl_token_guards guards;       /* they apply only with `origins` */
-    const atomic_bool *cancelled; /* may be NULL */
-} gl_encode_options;
 
 /* Gives a prompt's ids, which never end with an EOS of the post-processor's. The text must be valid
  * UTF-8. Once it is sure to have over `most_ids` tokens, this stops with GL_RESOURCE_EXHAUSTED.
