@@ -11,6 +11,7 @@
 #include <stdbool.h>
 
 #include "base/dtype.h"
+#include "kernels/sampling_params.h"
 
 enum { GL_PAGE_TOKENS = 32, GL_MAX_TOP_LOGPROBS = 20, GL_SCALE_COLS = 128 };
 
@@ -204,9 +205,14 @@ enum { GL_MAX_BIASES = 1 << 14 };
 typedef struct {
     int32_t forced_token; /* >= 0: report this token and pick none */
     uint32_t random;
-    float temperature, top_p, min_p;
-    uint32_t top_k; /* 0 keeps all */
-    float repetition_penalty, presence_penalty, frequency_penalty;
+    union {
+        gl_sampling_params params;
+        struct {
+            float temperature, top_p, min_p;
+            uint32_t top_k;
+            float repetition_penalty, presence_penalty, frequency_penalty;
+        };
+    };
     uint32_t seen_start, seen_count; /* in `seen`; the tokens are distinct */
     uint32_t top_logprobs;
     uint32_t bias_start, bias_count; /* in `biases`; the tokens are distinct */

@@ -34,12 +34,12 @@ struct distribution {
 };
 
 __device__ void keep_top(const score_row &row, const gl_sampling &how, distribution &kept) {
-    if (how.top_k && how.top_k < row.count)
-        kept.least_key = select_key(row, how.top_k - 1, [](float) { return (uint64_t)1; });
-    if (how.top_p < 1.0F) {
+    if (how.params.top_k && how.params.top_k < row.count)
+        kept.least_key = select_key(row, how.params.top_k - 1, [](float) { return (uint64_t)1; });
+    if (how.params.top_p < 1.0F) {
         uint64_t total = 0;
         row.each([&](uint32_t /*id*/, float logit) { total += kept.mass(logit); });
-        auto wanted = (uint64_t)ceil((double)block_reduce(total, add_op()) * how.top_p);
+        auto wanted = (uint64_t)ceil((double)block_reduce(total, add_op()) * how.params.top_p);
         kept.least_key =
             select_key(row, wanted ? wanted - 1 : 0, [&](float logit) { return kept.mass(logit); });
     }
@@ -62,10 +62,11 @@ __device__ uint32_t draw(const score_row &row, const distribution &kept, uint32_
 }
 
 __device__ float penalize(float logit, const gl_sampling &how, uint32_t generated) {
-    logit =
-        logit > 0.0F ? logit / how.repetition_penalty : __fmul_rn(logit, how.repetition_penalty);
+    logit = logit > 0.0F ? logit / how.params.repetition_penalty
+                         : __fmul_rn(logit, how.params.repetition_penalty);
     if (generated)
-        logit -= how.presence_penalty + __fmul_rn((float)generated, how.frequency_penalty);
+        logit -=
+            how.params.presence_penalty + __fmul_rn((float)generated, how.params.frequency_penalty);
     return logit;
 }
 
@@ -99,8 +100,8 @@ __device__ uint32_t pick(score_row row, const gl_sampling &how, const gl_sample_
         best = token_of(best_rank_below(row, UINT64_MAX));
     }
     float largest = row.scores[best];
-    if (how.temperature > 0.0F && fabsf(largest) < INFINITY) {
-        distribution kept = {largest, how.temperature, how.min_p * full_mass, 0};
+    if (how.params.temperature > 0.0F && fabsf(largest) < INFINITY) {
+        distribution kept = {largest, how.params.temperature, how.params.min_p * full_mass, 0};
         keep_top(row, how, kept);
         best = draw(row, kept, how.random);
     }

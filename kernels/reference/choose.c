@@ -58,9 +58,11 @@ void gl_reference_route(gl_device *device, gl_stream stream, const gl_route_op *
 static void penalize(float *logits, const gl_sampling *rule, const gl_seen_token *seen) {
     for (size_t i = rule->seen_start; i < (size_t)rule->seen_start + rule->seen_count; i++) {
         float *logit = &logits[seen[i].token];
-        *logit = *logit > 0 ? *logit / rule->repetition_penalty : *logit * rule->repetition_penalty;
+        *logit = *logit > 0 ? *logit / rule->params.repetition_penalty
+                            : *logit * rule->params.repetition_penalty;
         if (seen[i].generated)
-            *logit -= rule->presence_penalty + (float)seen[i].generated * rule->frequency_penalty;
+            *logit -= rule->params.presence_penalty +
+                      (float)seen[i].generated * rule->params.frequency_penalty;
     }
 }
 
@@ -79,15 +81,15 @@ static int32_t draw(const float *logits, const int32_t *ranked, uint32_t vocab,
                     const gl_sampling *rule) {
     uint64_t *masses = gl_alloc(vocab, sizeof *masses);
     for (size_t i = 0; i < vocab; i++) {
-        double share = exp(((double)logits[i] - logits[ranked[0]]) / rule->temperature);
-        masses[i] = share >= rule->min_p ? (uint64_t)(share * FULL_MASS) : 0;
+        double share = exp(((double)logits[i] - logits[ranked[0]]) / rule->params.temperature);
+        masses[i] = share >= rule->params.min_p ? (uint64_t)(share * FULL_MASS) : 0;
     }
-    uint32_t kept = rule->top_k ? GL_MIN(rule->top_k, vocab) : vocab;
+    uint32_t kept = rule->params.top_k ? GL_MIN(rule->params.top_k, vocab) : vocab;
     uint64_t total = keep_from(masses, logits, vocab, logits[ranked[kept - 1]]);
 
     uint32_t last = 0;
     uint64_t running = masses[ranked[0]];
-    while (last + 1 < vocab && (double)running < (double)rule->top_p * (double)total)
+    while (last + 1 < vocab && (double)running < (double)rule->params.top_p * (double)total)
         running += masses[ranked[++last]];
     total = keep_from(masses, logits, vocab, logits[ranked[last]]);
 
@@ -107,7 +109,7 @@ static int32_t pick(const float *given, const gl_sampling *rule, const gl_sample
         logits[op->biases[i].token] += op->biases[i].bias;
     penalize(logits, rule, op->seen);
     int32_t *ranked = gl_reference_rank(logits, vocab);
-    int32_t token = rule->temperature == 0 ? ranked[0] : draw(logits, ranked, vocab, rule);
+    int32_t token = rule->params.temperature == 0 ? ranked[0] : draw(logits, ranked, vocab, rule);
     free(ranked);
     free(logits);
     return token;

@@ -187,8 +187,8 @@ static float find_cut(const lottery *tokens, float least, double needed, bool by
 
 static void fill_masses(const lottery *tokens, const gl_sampling *rule, float largest) {
     for (size_t i = 0; i < tokens->count; i += LANES) {
-        vec share = vec_exp((vec_load(tokens->logits + i) - largest) / rule->temperature);
-        vec mass = vec_select(share >= rule->min_p, share * FULL_MASS, vec_of(0));
+        vec share = vec_exp((vec_load(tokens->logits + i) - largest) / rule->params.temperature);
+        vec mass = vec_select(share >= rule->params.min_p, share * FULL_MASS, vec_of(0));
         /* Floats from 2^23 up are whole already. */
         vec_i32 small = mass < 0x1p23F;
         vec_i32 whole = __builtin_convertvector(vec_select(small, mass, vec_of(0)), vec_i32);
@@ -200,10 +200,10 @@ static void fill_masses(const lottery *tokens, const gl_sampling *rule, float la
 static int32_t draw(const lottery *tokens, const gl_sampling *rule, size_t vocab, int32_t best) {
     fill_masses(tokens, rule, tokens->logits[best]);
     float least = -INFINITY;
-    if (rule->top_k && rule->top_k < vocab)
-        least = find_cut(tokens, least, rule->top_k, false);
-    if (rule->top_p < 1) {
-        double needed = (double)rule->top_p * mass_from(tokens, least);
+    if (rule->params.top_k && rule->params.top_k < vocab)
+        least = find_cut(tokens, least, rule->params.top_k, false);
+    if (rule->params.top_p < 1) {
+        double needed = (double)rule->params.top_p * mass_from(tokens, least);
         least = find_cut(tokens, least, fmax(needed, 1), true);
     }
     uint64_t total = (uint64_t)mass_from(tokens, least);
@@ -232,7 +232,7 @@ static int32_t draw(const lottery *tokens, const gl_sampling *rule, size_t vocab
 static int32_t pick(const gl_sample_op *op, const gl_sampling *rule, const float *given,
                     int32_t best, const lottery *tokens) {
     bool changed = rule->seen_count || rule->bias_count;
-    if (rule->temperature == 0 && !changed)
+    if (rule->params.temperature == 0 && !changed)
         return best;
     for (size_t i = 0; i < tokens->count; i += LANES)
         vec_store(tokens->logits + i, vec_read_or(given, GL_F32, i, op->vocab, -INFINITY));
@@ -243,13 +243,15 @@ static int32_t pick(const gl_sample_op *op, const gl_sampling *rule, const float
     for (size_t i = 0; i < rule->seen_count; i++) {
         gl_seen_token seen = op->seen[rule->seen_start + i];
         float *logit = &tokens->logits[seen.token];
-        *logit = *logit > 0 ? *logit / rule->repetition_penalty : *logit * rule->repetition_penalty;
+        *logit = *logit > 0 ? *logit / rule->params.repetition_penalty
+                            : *logit * rule->params.repetition_penalty;
         if (seen.generated)
-            *logit -= rule->presence_penalty + (float)seen.generated * rule->frequency_penalty;
+            *logit -= rule->params.presence_penalty +
+                      (float)seen.generated * rule->params.frequency_penalty;
     }
     if (changed)
         best = best_id(tokens->logits, op->vocab);
-    return rule->temperature == 0 ? best : draw(tokens, rule, op->vocab, best);
+    return rule->params.temperature == 0 ? best : draw(tokens, rule, op->vocab, best);
 }
 
 static void sample_row(void *context, size_t row, uint32_t thread) {
