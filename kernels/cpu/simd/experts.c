@@ -3,7 +3,7 @@
  * size, so that a large step needs little scratch memory. */
 #include <assert.h>
 
-#include "kernels/cpu/simd/path.h"
+#include "kernels/cpu/simd/ops.h"
 
 enum { WAVE_PAIRS = 768, SUM_COLUMNS = 512 };
 

@@ -4,7 +4,7 @@
  * bandwidth from several streams than from one. More rows take one block of weights at a time, and
  * fetch the next behind the arithmetic. */
 #include "kernels/cpu/simd/curves.h"
-#include "kernels/cpu/simd/path.h"
+#include "kernels/cpu/simd/ops.h"
 
 enum {
     MAX_BANDS = 128,

@@ -1,5 +1,5 @@
 /* path.c: one instruction set's table of kernels, and the loops that find its limits. */
-#include "kernels/cpu/simd/path.h"
+#include "kernels/cpu/simd/ops.h"
 
 static void install(gl_device *device) {
     device->matrix_bytes = GL_PATH(matrix_bytes);

@@ -4,7 +4,7 @@
 #include <assert.h>
 
 #include "kernels/cpu/simd/curves.h"
-#include "kernels/cpu/simd/path.h"
+#include "kernels/cpu/simd/ops.h"
 
 /* The context of an operation's tasks, with scratch memory for each thread. */
 typedef struct {

@@ -2,7 +2,7 @@
 #include <assert.h>
 
 #include "base/random.h"
-#include "kernels/cpu/simd/path.h"
+#include "kernels/cpu/simd/ops.h"
 
 enum { RANDOM_TASK = 1 << 20 };
 

@@ -1,4 +1,4 @@
-/* gemm.c: chooses how each product is computed. */
+/* gemm_dispatch.c: chooses how each product is computed. */
 #include "kernels/cuda/gemm.h"
 
 #include "kernels/cuda/blas.h"

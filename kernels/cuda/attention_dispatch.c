@@ -1,4 +1,5 @@
-/* attention.c: chooses absorbed or expanded attention for each span, and runs their products. */
+/* attention_dispatch.c: chooses absorbed or expanded attention for each span, and runs their
+ * products. */
 #include "kernels/cuda/attention.h"
 
 #include <assert.h>

@@ -1,6 +1,6 @@
-/* path.h: the parts of a gl_device that depend on the instruction set. */
-#ifndef GL_KERNELS_CPU_SIMD_PATH_H
-#define GL_KERNELS_CPU_SIMD_PATH_H
+/* ops.h: the parts of a gl_device that depend on the instruction set. */
+#ifndef GL_KERNELS_CPU_SIMD_OPS_H
+#define GL_KERNELS_CPU_SIMD_OPS_H
 #include "kernels/cpu/simd/matrix.h"
 
 size_t GL_PATH(matrix_bytes)(gl_device *, const gl_matrix *);

@@ -1,4 +1,4 @@
-/* delta.c: sends each span through the gated delta rule a token or a chunk at a time. */
+/* delta_dispatch.c: sends each span through the gated delta rule a token or a chunk at a time. */
 #include "kernels/cuda/delta.h"
 
 #include <assert.h>

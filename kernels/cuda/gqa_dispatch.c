@@ -1,4 +1,5 @@
-/* gqa.c: shares a step's rows out among the kernels of grouped-query attention and its indexer. */
+/* gqa_dispatch.c: shares a step's rows out among the kernels of grouped-query attention and its
+ * indexer. */
 #include "kernels/cuda/gqa.h"
 
 #include <assert.h>
