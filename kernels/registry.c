@@ -1,5 +1,5 @@
-#include "kernels/device.h"
-
+/* registry.c: chooses among the back ends, and opens one. CUDA is a module that is loaded at run
+ * time, so that one program runs on hosts with and without NVIDIA's libraries. */
 #include <dlfcn.h>
 #include <glob.h>
 #include <stdlib.h>

@@ -52,8 +52,4 @@ struct gl_cpu {
     size_t allocation_count;
 };
 
-/* Memory that becomes resident when first touched, in huge pages. Release with free. */
-gl_status gl_cpu_allocate(size_t bytes, void **out, gl_error *err);
-gl_status gl_cpu_measure(gl_device *device, gl_device_peaks *peaks, gl_error *err);
-
 #endif

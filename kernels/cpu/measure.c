@@ -1,11 +1,13 @@
-/* measure.c: the limits of the machine, with the device's threads and instruction set.
- * Each is the best of several rounds, so that a disturbance cannot make a limit easier to reach. */
+/* Each limit is measured with the device's threads and instruction set. It is the best of several
+ * rounds, so that a disturbance cannot make it easier to reach. */
+#include "kernels/cpu/measure.h"
+
 #include <math.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 
 #include "base/clock.h"
-#include "kernels/cpu/cpu.h"
+#include "kernels/cpu/memory.h"
 
 enum {
     ROUNDS = 3,

@@ -5,6 +5,7 @@
 #include "base/memory.h"
 #include "base/random.h"
 #include "kernels/backends.h"
+#include "kernels/host_streams.h"
 #include "kernels/reference/reference.h"
 
 typedef struct {
@@ -44,31 +45,13 @@ static gl_status reserve(gl_device *device, const gl_work_limits *limits, gl_err
     return GL_OK;
 }
 
-static size_t scales_offset(const gl_matrix *matrix, size_t row) {
-    return gl_staged_scales_offset(matrix->groups * matrix->rows, matrix->cols) +
-           row * gl_scales_in_row(matrix->cols) * sizeof(float);
-}
-
-float *gl_reference_scales(const gl_matrix *matrix, size_t row) {
-    return (float *)((char *)matrix->data + scales_offset(matrix, row));
-}
-
 static size_t matrix_bytes(gl_device *device, const gl_matrix *matrix) {
     size_t rows = (size_t)matrix->groups * matrix->rows, size = gl_dtype_size(matrix->dtype);
-    return size == 1 ? scales_offset(matrix, rows) : rows * matrix->cols * size;
+    return size == 1 ? gl_reference_scales_offset(matrix, rows) : rows * matrix->cols * size;
 }
 
 static void *staging(gl_device *device) {
     return ((reference_device *)device)->staging;
-}
-
-static void copy(gl_device *device, gl_stream stream, void *to, const void *from, size_t bytes) {
-    if (bytes)
-        memcpy(to, from, bytes);
-}
-
-static void write_bytes(gl_device *device, void *to, const void *staged, size_t bytes) {
-    copy(device, GL_STREAM_MAIN, to, staged, bytes);
 }
 
 static void *matrix_row(const gl_matrix *matrix, uint32_t group, uint32_t row) {
@@ -78,12 +61,12 @@ static void *matrix_row(const gl_matrix *matrix, uint32_t group, uint32_t row) {
 
 static void write_rows(gl_device *device, const gl_matrix *matrix, uint32_t group,
                        uint32_t first_row, uint32_t rows, const void *staged) {
-    write_bytes(device, matrix_row(matrix, group, first_row), staged,
-                (size_t)rows * matrix->cols * gl_dtype_size(matrix->dtype));
+    device->write(device, matrix_row(matrix, group, first_row), staged,
+                  (size_t)rows * matrix->cols * gl_dtype_size(matrix->dtype));
     if (gl_dtype_size(matrix->dtype) == 1)
-        write_bytes(device, gl_reference_scales(matrix, (size_t)group * matrix->rows + first_row),
-                    (const char *)staged + gl_staged_scales_offset(rows, matrix->cols),
-                    (size_t)rows * gl_scales_in_row(matrix->cols) * sizeof(float));
+        device->write(device, gl_reference_scales(matrix, (size_t)group * matrix->rows + first_row),
+                      (const char *)staged + gl_staged_scales_offset(rows, matrix->cols),
+                      (size_t)rows * gl_scales_in_row(matrix->cols) * sizeof(float));
 }
 
 static void randomize(gl_device *device, void *to, gl_dtype dtype, size_t count, uint64_t key,
@@ -107,17 +90,6 @@ static void randomize_matrix(gl_device *device, const gl_matrix *matrix, uint32_
         scales[i] = gl_random_scale(matrix->dtype, bound);
 }
 
-static void order(gl_device *device, gl_stream earlier, gl_stream later) {}
-
-static gl_status poll_stream(gl_device *device, gl_stream stream, bool *idle, gl_error *err) {
-    *idle = true;
-    return GL_OK;
-}
-
-static gl_status finish(gl_device *device, gl_stream stream, gl_error *err) {
-    return GL_OK;
-}
-
 gl_status gl_reference_open(const gl_device_options *options, gl_device **out, gl_error *err) {
     reference_device *self = gl_alloc(1, sizeof *self);
     self->staging = gl_alloc(GL_STAGING_BYTES, 1);
@@ -134,16 +106,9 @@ gl_status gl_reference_open(const gl_device_options *options, gl_device **out, g
         .reserve = reserve,
         .matrix_bytes = matrix_bytes,
         .staging = staging,
-        .write = write_bytes,
         .write_rows = write_rows,
         .randomize = randomize,
         .randomize_matrix = randomize_matrix,
-        .upload = copy,
-        .download = copy,
-        .copy = copy,
-        .order = order,
-        .poll = poll_stream,
-        .finish = finish,
         .gather = gl_reference_gather,
         .norm = gl_reference_norm,
         .matmul = gl_reference_matmul,
@@ -173,6 +138,7 @@ gl_status gl_reference_open(const gl_device_options *options, gl_device **out, g
         .tdt_join = gl_reference_tdt_join,
         .tdt_advance = gl_reference_tdt_advance,
     };
+    gl_install_host_streams(&self->device);
     *out = &self->device;
     return GL_OK;
 }

@@ -40,8 +40,6 @@ void gl_reference_tdt_advance(gl_device *, gl_stream, const gl_tdt_advance_op *)
 
 /* Shared by the files of this folder. */
 void gl_reference_widen(double *out, const void *values, gl_dtype, size_t first, size_t count);
-/* The scales of an 8-bit matrix follow all its values. `row` counts through the groups. */
-float *gl_reference_scales(const gl_matrix *, size_t row);
 /* out = the product of one group of the matrix and the vector `in`, with no gate applied. */
 void gl_reference_project(double *out, const gl_matrix *, uint32_t group, const double *in);
 /* Writes `width` normalised values to out[first...]. */
@@ -51,6 +49,16 @@ void gl_reference_rms_norm(void *out, gl_dtype, size_t first, const float *x, co
 int32_t *gl_reference_rank(const float *scores, uint32_t count);
 /* The natural logarithm of the sum of exp(logits). */
 double gl_reference_log_total(const float *logits, uint32_t count);
+
+/* The scales of a quantized matrix follow all its values. `row` counts through the groups. */
+static inline size_t gl_reference_scales_offset(const gl_matrix *matrix, size_t row) {
+    return gl_staged_scales_offset(matrix->groups * matrix->rows, matrix->cols) +
+           row * gl_scales_in_row(matrix->cols) * sizeof(float);
+}
+
+static inline float *gl_reference_scales(const gl_matrix *matrix, size_t row) {
+    return (float *)((char *)matrix->data + gl_reference_scales_offset(matrix, row));
+}
 
 static inline double gl_reference_sigmoid(double x) {
     return 1 / (1 + exp(-x));
