@@ -147,7 +147,7 @@ struct gl_device {
     void (*relative_attend)(gl_device *, gl_stream, const gl_relative_attend_op *);
     void (*subsample_conv)(gl_device *, gl_stream, const gl_subsample_conv_op *);
     void (*flatten)(gl_device *, gl_stream, const gl_flatten_op *);
-    void (*pick)(gl_device *, gl_stream, const gl_pick_op *);
+    void (*best_token)(gl_device *, gl_stream, const gl_best_token_op *);
     void (*lstm)(gl_device *, gl_stream, const gl_lstm_op *);
     void (*tdt_join)(gl_device *, gl_stream, const gl_tdt_join_op *);
     void (*tdt_advance)(gl_device *, gl_stream, const gl_tdt_advance_op *);

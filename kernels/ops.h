@@ -15,6 +15,11 @@
 
 enum { GL_PAGE_TOKENS = 32, GL_MAX_TOP_LOGPROBS = 20, GL_SCALE_COLS = 128 };
 
+/* Whether a matrix of this dtype comes with scales. model/weights/formats.h lists those formats. */
+GL_INLINE bool gl_is_quantized(gl_dtype dtype) {
+    return gl_dtype_size(dtype) == 1;
+}
+
 /* `groups` weight matrices of [rows, cols], packed as the back end likes. An 8-bit one has an f32
  * scale for every GL_SCALE_COLS columns of each row, and a weight is its value times that. GL_INT8
  * values lie within +-127, and a product with them may round its input to scaled integers. */

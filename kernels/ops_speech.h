@@ -138,13 +138,13 @@ typedef struct {
 typedef struct {
     int32_t token;
     float logprob;
-} gl_pick;
+} gl_best_token;
 
 typedef struct {
-    gl_pick *picks;
+    gl_best_token *best;
     const float *logits; /* [rows, vocab] */
     uint32_t rows, vocab;
-} gl_pick_op;
+} gl_best_token_op;
 
 /* One step of an LSTM layer, for the rows whose token is not negative. Others keep their state.
  *   cell = sigmoid(f) * cell + sigmoid(i) * tanh(g);  hidden = sigmoid(o) * tanh(cell) */
@@ -178,9 +178,9 @@ typedef struct {
     uint32_t rows, width;
 } gl_tdt_join_op;
 
-/* Takes one greedy decision for each clip that has not ended. It picks a token as gl_pick_op does,
- * and likewise a duration. A token other than the blank is emitted. The cursor moves on by the
- * duration, and by at least 1 after a blank or a frame's last allowed symbol. */
+/* Takes one greedy decision for each clip that has not ended. It picks a token as gl_best_token_op
+ * does, and likewise a duration. A token other than the blank is emitted. The cursor moves on by
+ * the duration, and by at least 1 after a blank or a frame's last allowed symbol. */
 typedef struct {
     gl_tdt_cursor *cursors;
     gl_emission *emissions;
@@ -192,13 +192,13 @@ typedef struct {
 } gl_tdt_advance_op;
 
 /* The part of tdt_advance that follows the picks, for every back end. */
-GL_INLINE void gl_tdt_decide(const gl_tdt_advance_op *op, size_t row, gl_pick pick,
+GL_INLINE void gl_tdt_decide(const gl_tdt_advance_op *op, size_t row, gl_best_token best,
                              uint32_t duration) {
     gl_tdt_cursor *cursor = op->cursors + row;
-    bool emits = pick.token != op->blank;
-    op->tokens[row] = emits ? pick.token : -1;
+    bool emits = best.token != op->blank;
+    op->tokens[row] = emits ? best.token : -1;
     if (emits) {
-        gl_emission emission = {pick.token, pick.logprob, cursor->frame, duration};
+        gl_emission emission = {best.token, best.logprob, cursor->frame, duration};
         op->emissions[(size_t)cursor->first_emission + cursor->emitted++] = emission;
         cursor->symbols++;
     }

@@ -32,12 +32,12 @@ static void add_frames(tile *to, const gl_excerpt *from, uint32_t first, uint32_
     to->frames += count;
 }
 
-static void convolve(gl_device *device, const gl_subsample_conv_op *halving,
+static void convolve(gl_device *device, const gl_subsample_conv_op *strided,
                      const gl_separable *layer, void *out, uint32_t points) {
-    device->subsample_conv(device, GL_STREAM_MAIN, halving);
+    device->subsample_conv(device, GL_STREAM_MAIN, strided);
     device->matmul(device, GL_STREAM_MAIN,
                    &(gl_matmul_op){.out = out,
-                                   .in = halving->out,
+                                   .in = strided->out,
                                    .matrix = layer->pointwise,
                                    .rows = points,
                                    .bias = layer->pointwise_bias,

@@ -16,7 +16,7 @@ enum {
     LEAST_CHUNKS = 64,
     CHUNKS_PER_THREAD = 8,
 };
-static const double round_seconds = 0.1, audition_seconds = 0.01;
+static const double round_seconds = 0.1, probe_seconds = 0.01;
 
 typedef struct {
     const gl_cpu *cpu;
@@ -70,7 +70,7 @@ static uint32_t best_method(trial *self) {
     double best = 0;
     for (uint32_t turn = 0; turn < 2 * GL_STREAM_METHODS; turn++) {
         self->method = turn % GL_STREAM_METHODS;
-        double reached = rate(self, keep_reading, audition_seconds);
+        double reached = rate(self, keep_reading, probe_seconds);
         if (reached > best) {
             best = reached;
             chosen = self->method;

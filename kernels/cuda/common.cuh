@@ -75,10 +75,10 @@ __device__ inline pack<N> load_pack(const void *from, gl_dtype dtype, size_t ind
             return {{low_bf16(v.x), high_bf16(v.x), low_bf16(v.y), high_bf16(v.y), low_bf16(v.z),
                      high_bf16(v.z), low_bf16(v.w), high_bf16(v.w)}};
         }
-        const auto *wide =
+        const auto *quads =
             reinterpret_cast<const float4 *>(static_cast<const float *>(from) + index);
-        float4 a = wide[0];
-        float4 b = wide[1];
+        float4 a = quads[0];
+        float4 b = quads[1];
         return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
     }
 }
@@ -104,9 +104,9 @@ __device__ inline void store_pack(void *to, gl_dtype dtype, size_t index, const 
                                    index) = {pack_bf16(v[0], v[1]), pack_bf16(v[2], v[3]),
                                              pack_bf16(v[4], v[5]), pack_bf16(v[6], v[7])};
     } else {
-        auto *wide = reinterpret_cast<float4 *>(static_cast<float *>(to) + index);
-        wide[0] = {v[0], v[1], v[2], v[3]};
-        wide[1] = {v[4], v[5], v[6], v[7]};
+        auto *quads = reinterpret_cast<float4 *>(static_cast<float *>(to) + index);
+        quads[0] = {v[0], v[1], v[2], v[3]};
+        quads[1] = {v[4], v[5], v[6], v[7]};
     }
 }
 

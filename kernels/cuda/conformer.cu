@@ -109,9 +109,10 @@ struct sinusoid_rows : gl_sinusoids_op {
 } // namespace
 
 void gl_cuda_layer_norm(gl_device *device, gl_stream stream, const gl_layer_norm_op *op) {
-    bool wide = op->width % 8 == 0;
-    launch(gl_cuda_of(device), stream, wide ? layer_norm<8> : layer_norm<1>,
-           op->width ? op->rows : 0, threads_for(op->width / (wide ? 8 : 1)), reduce_bytes, *op);
+    bool by_packs = op->width % 8 == 0;
+    launch(gl_cuda_of(device), stream, by_packs ? layer_norm<8> : layer_norm<1>,
+           op->width ? op->rows : 0, threads_for(op->width / (by_packs ? 8 : 1)), reduce_bytes,
+           *op);
 }
 
 void gl_cuda_glu_convolve(gl_device *device, gl_stream /*stream*/, const gl_glu_convolve_op *op) {

@@ -144,7 +144,7 @@ gl_status gl_cuda_open(const gl_device_options *options, gl_device **out, gl_err
         .relative_attend = gl_cuda_relative_attend,
         .subsample_conv = gl_cuda_subsample_conv,
         .flatten = gl_cuda_flatten,
-        .pick = gl_cuda_pick,
+        .best_token = gl_cuda_best_token,
         .lstm = gl_cuda_lstm,
         .tdt_join = gl_cuda_tdt_join,
         .tdt_advance = gl_cuda_tdt_advance,

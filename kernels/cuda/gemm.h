@@ -29,7 +29,7 @@ static inline size_t gl_matrix_scales_offset(const gl_matrix *matrix, uint32_t g
 }
 
 static inline float *gl_matrix_scales(const gl_matrix *matrix, uint32_t group, uint32_t row) {
-    if (gl_dtype_size(matrix->dtype) > 1)
+    if (!gl_is_quantized(matrix->dtype))
         return NULL;
     return (float *)((char *)matrix->data + gl_matrix_scales_offset(matrix, group, row));
 }

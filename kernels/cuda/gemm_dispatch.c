@@ -8,7 +8,7 @@
 enum {
     MOST_FEW_ROWS = 32,
     MOST_FEW_GROUPED_ROWS = 16,
-    MOST_FEW_NARROW_ROWS = 128,
+    MOST_FEW_QUANTIZED_ROWS = 128,
     FEW_OUTPUTS = 512
 };
 
@@ -54,7 +54,7 @@ static uint32_t few_rows_tile(const gl_gemm *gemm, uint32_t rows) {
     /* The tiled kernel would leave most of the GPU without a block. */
     if (gemm->groups * gemm->outputs <= FEW_OUTPUTS && rows <= FEW_OUTPUTS)
         return rows <= 2 * MOST_FEW_ROWS ? 8 : MOST_FEW_ROWS;
-    uint32_t most = gemm->scales ? MOST_FEW_NARROW_ROWS : MOST_FEW_ROWS;
+    uint32_t most = gemm->scales ? MOST_FEW_QUANTIZED_ROWS : MOST_FEW_ROWS;
     return rows <= most || !gl_gemm_stores_packs(gemm) ? tile_for(rows, MOST_FEW_ROWS) : 0;
 }
 

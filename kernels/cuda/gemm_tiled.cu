@@ -33,8 +33,9 @@ __device__ void multiply_step(float (&sums)[Fragments][8][4], const char *in, co
 // Rows of 8-bit weights are not swizzled. A lane takes 16 neighbouring columns of weights and
 // inputs alike, which permutes k within the step.
 template <gl_dtype Dtype, int Fragments>
-__device__ void multiply_narrow_step(float (&sums)[Fragments][8][4], const char *in,
-                                     const char *weights, const float *scales, uint32_t first_row) {
+__device__ void multiply_quantized_step(float (&sums)[Fragments][8][4], const char *in,
+                                        const char *weights, const float *scales,
+                                        uint32_t first_row) {
     uint32_t row = lane_id() / 4;
     uint32_t part = lane_id() % 4;
     uint4 a[Fragments][2][2]; // by half of the columns, then of the rows
@@ -157,8 +158,8 @@ __global__ void __launch_bounds__(threads) gemm_tiled(gl_gemm gemm) {
         if constexpr (Dtype == GL_BF16)
             multiply_step(sums, stage, stage + shape::in_bytes, first_row);
         else
-            multiply_narrow_step<Dtype>(sums, stage, stage + shape::in_bytes, scales[step % 2],
-                                        first_row);
+            multiply_quantized_step<Dtype>(sums, stage, stage + shape::in_bytes, scales[step % 2],
+                                           first_row);
     }
     first_output += warp_id() % 2 * (gemm.gated ? 32 : 64);
 #pragma unroll

@@ -47,7 +47,7 @@ static gl_status allocate_pinned(gl_device *device, size_t bytes, void **out, gl
 }
 
 static size_t matrix_bytes(gl_device *device, const gl_matrix *matrix) {
-    if (gl_dtype_size(matrix->dtype) == 1)
+    if (gl_is_quantized(matrix->dtype))
         return gl_matrix_scales_offset(matrix, matrix->groups, 0);
     return gl_matrix_offset(gl_cuda_of(device), matrix, matrix->groups, 0);
 }
@@ -76,7 +76,7 @@ static void write_rows(gl_device *device, const gl_matrix *matrix, uint32_t grou
     gl_cuda *cuda = gl_cuda_of(device);
     void *to = (char *)matrix->data + gl_matrix_offset(cuda, matrix, group, first_row);
     size_t bytes = (size_t)rows * matrix->cols * gl_dtype_size(matrix->dtype);
-    if (gl_dtype_size(matrix->dtype) == 1)
+    if (gl_is_quantized(matrix->dtype))
         device->upload(device, GL_STREAM_MAIN, gl_matrix_scales(matrix, group, first_row),
                        (const char *)staged + gl_staged_scales_offset(rows, matrix->cols),
                        (size_t)rows * gl_scales_in_row(matrix->cols) * sizeof(float));

@@ -66,15 +66,15 @@ __global__ void __launch_bounds__(most_threads) mla_store(store_args op) {
 } // namespace
 
 void gl_cuda_norm(gl_device *device, gl_stream stream, const gl_norm_op *op) {
-    bool wide = op->width % 8 == 0;
-    launch(gl_cuda_of(device), stream, wide ? norm<8> : norm<1>, op->rows,
-           threads_for(op->width / (wide ? 8 : 1)), reduce_bytes, {*op, device->dtype});
+    bool by_packs = op->width % 8 == 0;
+    launch(gl_cuda_of(device), stream, by_packs ? norm<8> : norm<1>, op->rows,
+           threads_for(op->width / (by_packs ? 8 : 1)), reduce_bytes, {*op, device->dtype});
 }
 
 void gl_cuda_mla_store(gl_device *device, gl_stream stream, const gl_mla_store_op *op) {
     const gl_mla_shape &shape = op->cache.shape;
-    bool wide = (shape.q_rank | shape.kv_rank | shape.rope_dim) % 8 == 0;
-    launch(gl_cuda_of(device), stream, wide ? mla_store<8> : mla_store<1>, {op->batch.rows, 3},
-           threads_for(GL_MAX(shape.q_rank, shape.kv_rank) / (wide ? 8 : 1)), reduce_bytes,
+    bool by_packs = (shape.q_rank | shape.kv_rank | shape.rope_dim) % 8 == 0;
+    launch(gl_cuda_of(device), stream, by_packs ? mla_store<8> : mla_store<1>, {op->batch.rows, 3},
+           threads_for(GL_MAX(shape.q_rank, shape.kv_rank) / (by_packs ? 8 : 1)), reduce_bytes,
            {*op, device->dtype});
 }

@@ -107,7 +107,7 @@ void gl_cuda_subsample_conv(gl_device *, gl_stream, const gl_subsample_conv_op *
 void gl_cuda_flatten(gl_device *, gl_stream, const gl_flatten_op *);
 
 /* transducer.cu */
-void gl_cuda_pick(gl_device *, gl_stream, const gl_pick_op *);
+void gl_cuda_best_token(gl_device *, gl_stream, const gl_best_token_op *);
 void gl_cuda_lstm(gl_device *, gl_stream, const gl_lstm_op *);
 void gl_cuda_tdt_join(gl_device *, gl_stream, const gl_tdt_join_op *);
 void gl_cuda_tdt_advance(gl_device *, gl_stream, const gl_tdt_advance_op *);

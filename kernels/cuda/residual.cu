@@ -83,9 +83,9 @@ template <typename Args>
 void launch_copies(gl_device *device, gl_stream stream, void (*by_eights)(Args),
                    void (*by_ones)(Args), const Args &args) {
     const gl_residual_shape &shape = args.shape;
-    bool wide = shape.width % 8 == 0;
-    launch(gl_cuda_of(device), stream, wide ? by_eights : by_ones, {shape.rows, shape.copies},
-           threads_for(shape.width / (wide ? 8 : 1)), reduce_bytes, args);
+    bool by_packs = shape.width % 8 == 0;
+    launch(gl_cuda_of(device), stream, by_packs ? by_eights : by_ones, {shape.rows, shape.copies},
+           threads_for(shape.width / (by_packs ? 8 : 1)), reduce_bytes, args);
 }
 
 } // namespace

@@ -81,8 +81,8 @@ __device__ score_row biased_copy(const score_row &row, const gl_token_bias *bias
 
 // Leaves the logits as it found them. A row with biases is changed in a copy in `saved`, and any
 // other in place, with its seen tokens' logits kept in `saved`.
-__device__ uint32_t pick(score_row row, const gl_sampling &how, const gl_sample_op &op,
-                         float *saved, uint32_t best) {
+__device__ uint32_t sample_token(score_row row, const gl_sampling &how, const gl_sample_op &op,
+                                 float *saved, uint32_t best) {
     const gl_seen_token *seen = op.seen;
     bool in_place = how.bias_count == 0;
     if (!in_place)
@@ -141,7 +141,7 @@ __global__ void __launch_bounds__(most_threads) sample(sample_args op) {
     }
     int32_t token = how.forced_token;
     if (token < 0)
-        token = (int32_t)pick(row, how, op, op.saved_logits + start, best);
+        token = (int32_t)sample_token(row, how, op, op.saved_logits + start, best);
     if (threadIdx.x == 0) {
         out->token = token;
         out->logprob = row.scores[token] - largest - log_total;

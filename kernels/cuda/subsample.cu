@@ -6,7 +6,7 @@ namespace {
 
 constexpr unsigned most_threads = 256;
 
-struct halve_args : gl_subsample_conv_op {
+struct subsample_args : gl_subsample_conv_op {
     gl_dtype act;
     uint32_t out_bins;
 };
@@ -33,7 +33,8 @@ struct filter {
 
 // pixel(a, bin) is the input at the filter's time a, or zero past the last bin.
 template <typename Pixel>
-__device__ void filter_bins(const halve_args &op, size_t out_row, uint32_t channel, Pixel pixel) {
+__device__ void filter_bins(const subsample_args &op, size_t out_row, uint32_t channel,
+                            Pixel pixel) {
     filter own(op.filters, channel, op.channels);
     float window[3][3] = {};
     for (uint32_t bin = 0; bin < op.out_bins; bin++) {
@@ -49,7 +50,7 @@ __device__ void filter_bins(const halve_args &op, size_t out_row, uint32_t chann
 }
 
 // Here and below, a time or bin before the first wraps round.
-__global__ void __launch_bounds__(most_threads) halve_channels(halve_args op) {
+__global__ void __launch_bounds__(most_threads) subsample_channels(subsample_args op) {
     begin_kernel();
     gl_strip strip = op.strips[blockIdx.y];
     if (blockIdx.x >= strip.count)
@@ -72,7 +73,7 @@ __host__ __device__ uint32_t patch_bins(uint32_t out_bins) {
     return 4 * out_bins + 1;
 }
 
-__global__ void __launch_bounds__(most_threads) halve_features(halve_args op) {
+__global__ void __launch_bounds__(most_threads) subsample_features(subsample_args op) {
     begin_kernel();
     gl_strip strip = op.strips[blockIdx.y];
     if (blockIdx.x >= strip.count)
@@ -120,7 +121,7 @@ void gl_cuda_subsample_conv(gl_device *device, gl_stream stream, const gl_subsam
     for (uint32_t i = 0; op->channels && i < op->strip_count; i++)
         longest = GL_MAX(longest, op->strips[i].count);
     bool spreads = op->spread.weights;
-    launch(gl_cuda_of(device), stream, spreads ? halve_features : halve_channels,
+    launch(gl_cuda_of(device), stream, spreads ? subsample_features : subsample_channels,
            {longest, op->strip_count}, GL_MIN(GL_ROUND_UP(op->channels, 32), most_threads),
            spreads ? sizeof(float) * patch_times * patch_bins(out_bins) : 0,
            {*op, device->dtype, out_bins});

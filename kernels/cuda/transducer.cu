@@ -5,7 +5,7 @@
 namespace {
 
 // Depends on the vocabulary alone, which fixes the order of summation.
-unsigned pick_threads(uint32_t vocab) {
+unsigned threads_for_vocab(uint32_t vocab) {
     return GL_MIN(GL_CEIL_DIV(vocab, 256) * 32, 1024);
 }
 
@@ -18,7 +18,7 @@ __device__ uint32_t best_id(const float *logits, uint32_t count) {
     return ~(uint32_t)block_reduce(best, max_op());
 }
 
-__device__ gl_pick pick_from(const float *logits, uint32_t count) {
+__device__ gl_best_token find_best_token(const float *logits, uint32_t count) {
     uint32_t best = best_id(logits, count);
     float largest = logits[best], total = 0.0F;
     each_score(logits, threadIdx.x, count, blockDim.x,
@@ -26,11 +26,11 @@ __device__ gl_pick pick_from(const float *logits, uint32_t count) {
     return {(int32_t)best, -logf(block_reduce(total, add_op()))};
 }
 
-__global__ void __launch_bounds__(1024) pick(gl_pick_op op) {
+__global__ void __launch_bounds__(1024) best_token(gl_best_token_op op) {
     begin_kernel();
-    gl_pick best = pick_from(op.logits + (size_t)blockIdx.x * op.vocab, op.vocab);
+    gl_best_token best = find_best_token(op.logits + (size_t)blockIdx.x * op.vocab, op.vocab);
     if (threadIdx.x == 0)
-        op.picks[blockIdx.x] = best;
+        op.best[blockIdx.x] = best;
 }
 
 __global__ void __launch_bounds__(1024) tdt_advance(gl_tdt_advance_op op) {
@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(1024) tdt_advance(gl_tdt_advance_op op) {
     }
     // The picks' barriers keep the cursor as it is until every thread has read it.
     const float *logits = op.logits + row * (op.vocab + op.duration_count);
-    gl_pick token = pick_from(logits, op.vocab);
+    gl_best_token token = find_best_token(logits, op.vocab);
     uint32_t duration = best_id(logits + op.vocab, op.duration_count);
     if (threadIdx.x == 0)
         gl_tdt_decide(&op, row, token, op.durations[duration]);
@@ -92,8 +92,9 @@ struct join_rows : gl_tdt_join_op {
 
 } // namespace
 
-void gl_cuda_pick(gl_device *device, gl_stream stream, const gl_pick_op *op) {
-    launch(gl_cuda_of(device), stream, pick, op->rows, pick_threads(op->vocab), reduce_bytes, *op);
+void gl_cuda_best_token(gl_device *device, gl_stream stream, const gl_best_token_op *op) {
+    launch(gl_cuda_of(device), stream, best_token, op->rows, threads_for_vocab(op->vocab),
+           reduce_bytes, *op);
 }
 
 void gl_cuda_lstm(gl_device *device, gl_stream stream, const gl_lstm_op *op) {
@@ -105,6 +106,6 @@ void gl_cuda_tdt_join(gl_device *device, gl_stream stream, const gl_tdt_join_op 
 }
 
 void gl_cuda_tdt_advance(gl_device *device, gl_stream stream, const gl_tdt_advance_op *op) {
-    launch(gl_cuda_of(device), stream, tdt_advance, op->rows, pick_threads(op->vocab), reduce_bytes,
-           *op);
+    launch(gl_cuda_of(device), stream, tdt_advance, op->rows, threads_for_vocab(op->vocab),
+           reduce_bytes, *op);
 }

@@ -47,7 +47,7 @@ __global__ void randomize(random_args args) {
     }
 }
 
-struct random_narrow_args {
+struct random_quantized_args {
     uint8_t *to;
     float *scales;
     size_t count, scale_count;
@@ -56,7 +56,7 @@ struct random_narrow_args {
     float scale;
 };
 
-__global__ void randomize_narrow(random_narrow_args args) {
+__global__ void randomize_quantized(random_quantized_args args) {
     await_inputs();
     for (size_t i = first_index(); i < args.count; i += index_step()) {
         args.to[i] = gl_random_quantized(args.key, i, args.dtype);
@@ -93,7 +93,7 @@ void gl_cuda_randomize_matrix(gl_device *device, const gl_matrix *matrix, uint32
     size_t count = (size_t)matrix->rows * matrix->cols;
     uint8_t *to = static_cast<uint8_t *>(matrix->data) + gl_matrix_offset(cuda, matrix, group, 0);
     if (float *scales = gl_matrix_scales(matrix, group, 0))
-        launch(cuda, GL_STREAM_MAIN, randomize_narrow, grid_for(cuda, count), threads, 0,
+        launch(cuda, GL_STREAM_MAIN, randomize_quantized, grid_for(cuda, count), threads, 0,
                {to, scales, count, (size_t)matrix->rows * gl_scales_in_row(matrix->cols), key,
                 matrix->dtype, gl_random_scale(matrix->dtype, bound)});
     else

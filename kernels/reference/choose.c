@@ -102,7 +102,7 @@ static int32_t draw(const float *logits, const int32_t *ranked, uint32_t vocab,
     return (int32_t)token;
 }
 
-static int32_t pick(const float *given, const gl_sampling *rule, const gl_sample_op *op) {
+static int32_t sample_token(const float *given, const gl_sampling *rule, const gl_sample_op *op) {
     uint32_t vocab = op->vocab;
     float *logits = gl_duplicate(given, vocab, sizeof *logits);
     for (size_t i = rule->bias_start; i < (size_t)rule->bias_start + rule->bias_count; i++)
@@ -121,7 +121,8 @@ void gl_reference_sample(gl_device *device, gl_stream stream, const gl_sample_op
         const gl_sampling *rule = &op->sampling[r];
         gl_sample *sample = &op->samples[r];
         double log_total = gl_reference_log_total(logits, op->vocab);
-        sample->token = rule->forced_token >= 0 ? rule->forced_token : pick(logits, rule, op);
+        sample->token =
+            rule->forced_token >= 0 ? rule->forced_token : sample_token(logits, rule, op);
         sample->logprob = (float)(logits[sample->token] - log_total);
         int32_t *ranked = gl_reference_rank(logits, op->vocab);
         for (size_t i = 0; i < rule->top_logprobs; i++) {

@@ -19,7 +19,7 @@ static double value_at(const void *values, gl_dtype dtype, size_t index) {
 }
 
 void gl_reference_project(double *out, const gl_matrix *matrix, uint32_t group, const double *in) {
-    bool scaled = gl_dtype_size(matrix->dtype) == 1;
+    bool scaled = gl_is_quantized(matrix->dtype);
     for (size_t r = 0; r < matrix->rows; r++) {
         size_t row = (size_t)group * matrix->rows + r;
         const float *scales = scaled ? gl_reference_scales(matrix, row) : NULL;

@@ -47,7 +47,8 @@ static gl_status reserve(gl_device *device, const gl_work_limits *limits, gl_err
 
 static size_t matrix_bytes(gl_device *device, const gl_matrix *matrix) {
     size_t rows = (size_t)matrix->groups * matrix->rows, size = gl_dtype_size(matrix->dtype);
-    return size == 1 ? gl_reference_scales_offset(matrix, rows) : rows * matrix->cols * size;
+    return gl_is_quantized(matrix->dtype) ? gl_reference_scales_offset(matrix, rows)
+                                          : rows * matrix->cols * size;
 }
 
 static void *staging(gl_device *device) {
@@ -63,7 +64,7 @@ static void write_rows(gl_device *device, const gl_matrix *matrix, uint32_t grou
                        uint32_t first_row, uint32_t rows, const void *staged) {
     device->write(device, matrix_row(matrix, group, first_row), staged,
                   (size_t)rows * matrix->cols * gl_dtype_size(matrix->dtype));
-    if (gl_dtype_size(matrix->dtype) == 1)
+    if (gl_is_quantized(matrix->dtype))
         device->write(device, gl_reference_scales(matrix, (size_t)group * matrix->rows + first_row),
                       (const char *)staged + gl_staged_scales_offset(rows, matrix->cols),
                       (size_t)rows * gl_scales_in_row(matrix->cols) * sizeof(float));
@@ -79,7 +80,7 @@ static void randomize_matrix(gl_device *device, const gl_matrix *matrix, uint32_
                              uint64_t key, float bound) {
     size_t count = (size_t)matrix->rows * matrix->cols;
     uint8_t *values = matrix_row(matrix, group, 0);
-    if (gl_dtype_size(matrix->dtype) > 1) {
+    if (!gl_is_quantized(matrix->dtype)) {
         randomize(device, values, matrix->dtype, count, key, 0, bound);
         return;
     }
@@ -133,7 +134,7 @@ gl_status gl_reference_open(const gl_device_options *options, gl_device **out, g
         .relative_attend = gl_reference_relative_attend,
         .subsample_conv = gl_reference_subsample_conv,
         .flatten = gl_reference_flatten,
-        .pick = gl_reference_pick,
+        .best_token = gl_reference_best_token,
         .lstm = gl_reference_lstm,
         .tdt_join = gl_reference_tdt_join,
         .tdt_advance = gl_reference_tdt_advance,

@@ -33,7 +33,7 @@ void gl_reference_sinusoids(gl_device *, gl_stream, const gl_sinusoids_op *);
 void gl_reference_relative_attend(gl_device *, gl_stream, const gl_relative_attend_op *);
 void gl_reference_subsample_conv(gl_device *, gl_stream, const gl_subsample_conv_op *);
 void gl_reference_flatten(gl_device *, gl_stream, const gl_flatten_op *);
-void gl_reference_pick(gl_device *, gl_stream, const gl_pick_op *);
+void gl_reference_best_token(gl_device *, gl_stream, const gl_best_token_op *);
 void gl_reference_lstm(gl_device *, gl_stream, const gl_lstm_op *);
 void gl_reference_tdt_join(gl_device *, gl_stream, const gl_tdt_join_op *);
 void gl_reference_tdt_advance(gl_device *, gl_stream, const gl_tdt_advance_op *);

@@ -4,16 +4,17 @@
 
 #include "kernels/reference/reference.h"
 
-static gl_pick pick_from(const float *logits, uint32_t count) {
+static gl_best_token find_best_token(const float *logits, uint32_t count) {
     int32_t *ranked = gl_reference_rank(logits, count);
-    gl_pick pick = {ranked[0], (float)(logits[ranked[0]] - gl_reference_log_total(logits, count))};
+    gl_best_token best = {ranked[0],
+                          (float)(logits[ranked[0]] - gl_reference_log_total(logits, count))};
     free(ranked);
-    return pick;
+    return best;
 }
 
-void gl_reference_pick(gl_device *device, gl_stream stream, const gl_pick_op *op) {
+void gl_reference_best_token(gl_device *device, gl_stream stream, const gl_best_token_op *op) {
     for (size_t r = 0; r < op->rows; r++)
-        op->picks[r] = pick_from(op->logits + r * op->vocab, op->vocab);
+        op->best[r] = find_best_token(op->logits + r * op->vocab, op->vocab);
 }
 
 void gl_reference_lstm(gl_device *device, gl_stream stream, const gl_lstm_op *op) {
@@ -48,7 +49,8 @@ void gl_reference_tdt_advance(gl_device *device, gl_stream stream, const gl_tdt_
         if (op->cursors[r].frame >= op->cursors[r].frames)
             op->tokens[r] = -1;
         else
-            gl_tdt_decide(op, r, pick_from(logits, op->vocab),
-                          op->durations[pick_from(logits + op->vocab, op->duration_count).token]);
+            gl_tdt_decide(
+                op, r, find_best_token(logits, op->vocab),
+                op->durations[find_best_token(logits + op->vocab, op->duration_count).token]);
     }
 }

@@ -10,10 +10,6 @@
 /* Back ends pack whole tiles of rows faster. */
 enum { TILE_ROWS = 32 };
 
-static bool is_quantized(gl_dtype dtype) {
-    return gl_dtype_size(dtype) == 1;
-}
-
 /* Weights that were multiplied by their scales are no longer exact in BF16. */
 static gl_dtype wide_dtype(const gl_loader *loader, const gl_tensor *parts, size_t count) {
     gl_dtype dtype = loader->weight_dtype;
@@ -35,7 +31,7 @@ static gl_dtype choose_dtype(const gl_loader *loader, const gl_tensor *parts, si
 static size_t row_bytes(const gl_matrix *matrix) {
     size_t bytes =
         matrix->cols * gl_dtype_size(matrix->dtype) +
-        (is_quantized(matrix->dtype) ? gl_scales_in_row(matrix->cols) * sizeof(float) : 0);
+        (gl_is_quantized(matrix->dtype) ? gl_scales_in_row(matrix->cols) * sizeof(float) : 0);
     assert(bytes > 0);
     return bytes;
 }
@@ -101,7 +97,7 @@ static gl_status read_rows(const void *opaque, size_t first, size_t rows, gl_err
     gl_dtype dtype = job->matrix->dtype;
     size_t cols = job->matrix->cols, in_row = gl_scales_in_row(job->matrix->cols);
     char *values = job->values + first * cols * gl_dtype_size(dtype);
-    if (!is_quantized(dtype))
+    if (!gl_is_quantized(dtype))
         return read_side_by_side(job, first, rows, dtype, values, err);
     float *scales = job->scales + first * in_row;
     if (dtype == GL_FP8 && gl_is_fp8(job->checkpoint, job->parts))

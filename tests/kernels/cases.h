@@ -184,7 +184,7 @@ typedef struct {
 typedef struct {
     uint32_t rows, vocab;
     bool nan;
-} pick_case;
+} best_token_case;
 
 typedef struct {
     uint32_t rows, width;
@@ -200,7 +200,7 @@ typedef mla_case mla_store_case, mla_attend_case;
 case_fn run_transfer, run_randomize, run_matrix, run_gather, run_norm, run_matmul, run_mla_store,
     run_mla_attend, run_route, run_experts, run_combine, run_sample, run_gqa, run_gqa_select,
     run_convolve, run_delta, run_activate, run_residual_norm, run_residual_mix, run_residual_gate,
-    run_layer_norm, run_glu_convolve, run_relative_attend, run_subsample, run_sinusoids, run_pick,
-    run_lstm, run_tdt;
+    run_layer_norm, run_glu_convolve, run_relative_attend, run_subsample, run_sinusoids,
+    run_best_token, run_lstm, run_tdt;
 
 #endif

@@ -98,7 +98,7 @@ static void draw_seen(trial *t, const float *logits, uint32_t vocab, const gl_sa
     free(ranked);
 }
 
-static int32_t nudged_pick(gl_sample_op op, gl_sampling rule, int direction) {
+static int32_t nudged_token(gl_sample_op op, gl_sampling rule, int direction) {
     if (rule.random != 0 && rule.random != UINT32_MAX)
         rule.random += (uint32_t)(direction * 8192);
     if (rule.top_p < 1)
@@ -125,7 +125,7 @@ static gl_sampling draw_row(trial *t, const sample_case *c, uint32_t row, float 
         rule = draw_rule(t, c, row);
         draw_logits(t, c, row, logits);
         draw_seen(t, logits, c->vocab, &rule, seen, biases);
-    } while (rule.temperature > 0 && nudged_pick(op, rule, -1) != nudged_pick(op, rule, 1));
+    } while (rule.temperature > 0 && nudged_token(op, rule, -1) != nudged_token(op, rule, 1));
     for (size_t i = 0; has_nan(c, row) && i < c->vocab; i++)
         if (row % 3 == 0 || i == c->vocab / 2)
             logits[i] = NAN;

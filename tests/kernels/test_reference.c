@@ -181,7 +181,7 @@ static void biases_come_before_penalties_and_change_no_logprob(void **state) {
 }
 
 /* Token 1 leads token 3 by 0.29, and token 3 leads token 2 by 0.41. */
-static void penalties_change_the_pick_but_not_the_logprobs(void **state) {
+static void penalties_change_the_token_but_not_the_logprobs(void **state) {
     (void)state;
     gl_sampling rule = {
         .forced_token = -1, .repetition_penalty = 1, .seen_count = 2, .top_logprobs = 2};
@@ -215,7 +215,7 @@ int main(void) {
         cmocka_unit_test(experts_and_identities_add_up),
         cmocka_unit_test(each_filter_moves_the_draw),
         cmocka_unit_test(biases_come_before_penalties_and_change_no_logprob),
-        cmocka_unit_test(penalties_change_the_pick_but_not_the_logprobs),
+        cmocka_unit_test(penalties_change_the_token_but_not_the_logprobs),
     };
     return cmocka_run_group_tests(tests, open_device, close_device);
 }

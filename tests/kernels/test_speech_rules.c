@@ -41,7 +41,7 @@ static void a_frame_ends_on_a_duration_a_blank_or_the_cap(void **state) {
     int32_t token = 0;
     gl_tdt_advance_op op = {&cursor, emissions, &token, .max_symbols = 2, .blank = BLANK};
     for (size_t i = 0; i < GL_COUNT(steps); i++) {
-        gl_tdt_decide(&op, 0, (gl_pick){steps[i].token, -1}, steps[i].duration);
+        gl_tdt_decide(&op, 0, (gl_best_token){steps[i].token, -1}, steps[i].duration);
         assert_int_equal(cursor.frame, steps[i].frame_after);
         assert_int_equal(token, steps[i].token == BLANK ? -1 : steps[i].token);
     }

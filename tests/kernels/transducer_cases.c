@@ -5,8 +5,8 @@
 
 /* Logits are whole numbers, so ties are common. With `nan`, every other row has one, or only
  * those. */
-void run_pick(trial *t, const void *parameters) {
-    const pick_case *c = parameters;
+void run_best_token(trial *t, const void *parameters) {
+    const best_token_case *c = parameters;
     size_t count = (size_t)c->rows * c->vocab;
     trial_reserve(t, (gl_work_limits){.rows = c->rows});
     float *values = trial_host(t, count, sizeof *values);
@@ -16,21 +16,22 @@ void run_pick(trial *t, const void *parameters) {
         values[i] = spoilt ? NAN : roundf(trial_uniform(t, 200));
     }
     const float *logits = trial_input(t, values, count * sizeof *values);
-    gl_pick *out = trial_output(t, NULL, c->rows * sizeof *out);
+    gl_best_token *out = trial_output(t, NULL, c->rows * sizeof *out);
     for (trial_piece p = {0}; trial_next(t, c->rows, &p);) {
-        gl_pick_op op = {out + p.first, logits + (size_t)p.first * c->vocab, p.rows, c->vocab};
-        t->device->pick(t->device, GL_STREAM_MAIN, &op);
+        gl_best_token_op op = {out + p.first, logits + (size_t)p.first * c->vocab, p.rows,
+                               c->vocab};
+        t->device->best_token(t->device, GL_STREAM_MAIN, &op);
     }
-    const gl_pick *picks = trial_fetch(t, out, c->rows * sizeof *out);
+    const gl_best_token *best = trial_fetch(t, out, c->rows * sizeof *out);
     double *tokens = trial_add_record(t, "token", c->rows, 1, 0);
     double *logprobs = trial_add_record(t, "logprob - 1", c->rows, 1, 1e-5);
     for (size_t r = 0; r < c->rows; r++) {
         if (!c->nan || r % 2 == 0) {
-            tokens[r] = picks[r].token;
-            logprobs[r] = picks[r].logprob - 1.0;
-        } else if ((uint32_t)picks[r].token >= c->vocab || !isnan(picks[r].logprob)) {
-            trial_fault(t, "NaN logits gave token %d and logprob %g", picks[r].token,
-                        picks[r].logprob);
+            tokens[r] = best[r].token;
+            logprobs[r] = best[r].logprob - 1.0;
+        } else if ((uint32_t)best[r].token >= c->vocab || !isnan(best[r].logprob)) {
+            trial_fault(t, "NaN logits gave token %d and logprob %g", best[r].token,
+                        best[r].logprob);
         }
     }
 }

@@ -146,8 +146,8 @@ void *trial_output(trial *t, const void *initial, size_t bytes) {
 }
 
 /* Every valid value occurs, FP8's subnormals too, and no two scales are alike. */
-static void stage_narrow_rows(uint8_t *staged, const gl_matrix *matrix, size_t first_row,
-                              uint32_t rows, uint64_t key, float bound) {
+static void stage_quantized_rows(uint8_t *staged, const gl_matrix *matrix, size_t first_row,
+                                 uint32_t rows, uint64_t key, float bound) {
     bool fp8 = matrix->dtype == GL_FP8;
     for (size_t i = 0; i < (size_t)rows * matrix->cols; i++) {
         uint8_t bits = (uint8_t)gl_random(key, first_row * matrix->cols + i);
@@ -169,7 +169,7 @@ static void write_group(trial *t, const gl_matrix *matrix, uint32_t group, uint6
         end -= rows;
         void *staged = t->device->staging(t->device);
         if (gl_dtype_size(matrix->dtype) == 1)
-            stage_narrow_rows(staged, matrix, end, rows, key, bound);
+            stage_quantized_rows(staged, matrix, end, rows, key, bound);
         else
             for (size_t i = 0; i < (size_t)rows * matrix->cols; i++)
                 gl_store(staged, matrix->dtype, i,

@@ -53,7 +53,7 @@ static size_t lay_out(attention *job, gl_arena arena, const gl_cpu *cpu, gl_mla_
     return arena.used;
 }
 
-size_t GL_PATH(attend_scratch)(const gl_cpu *cpu, const gl_work_limits *limits) {
+size_t GL_PATH(mla_attend_scratch)(const gl_cpu *cpu, const gl_work_limits *limits) {
     return lay_out(&(attention){0}, (gl_arena){0}, cpu, limits->mla, limits->rows);
 }
 

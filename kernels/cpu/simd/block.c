@@ -113,7 +113,7 @@ INLINE float *sums_of(const gl_block *block, const tile *at, int index, tile_kin
            index / kind.rows * block->sums_spacing;
 }
 
-INLINE void multiply_wide_tile(const gl_block *block, tile at, tile_kind kind) {
+INLINE void multiply_unquantized_tile(const gl_block *block, tile at, tile_kind kind) {
     tile_sums sums;
 #pragma GCC unroll 16
     for (int i = 0; i < kind.rows * kind.panels; i++) {
@@ -128,7 +128,7 @@ INLINE void multiply_wide_tile(const gl_block *block, tile at, tile_kind kind) {
     }
 }
 
-INLINE void multiply_narrow_tile(const gl_block *block, tile at, tile_kind kind) {
+INLINE void multiply_quantized_tile(const gl_block *block, tile at, tile_kind kind) {
     enum { SCALE_STEPS = GL_SCALE_COLS / WORD };
     const char *scales = block->panel, *in_scales = at.in + DEPTH_BYTES;
     for (size_t done = 0; done < block->steps; done += SCALE_STEPS) {
@@ -161,10 +161,10 @@ INLINE void multiply_tile(const gl_block *block, tile at, uint32_t rows, tile_ki
     int tallest = kind.panels > 1 ? STREAMED_ROWS / kind.panels : TILE_ROWS;
 #pragma GCC unroll 16
     for (kind.rows = 1; kind.rows <= tallest; kind.rows++) {
-        if (rows == (uint32_t)kind.rows && is_quantized(kind.weights))
-            multiply_narrow_tile(block, at, kind);
+        if (rows == (uint32_t)kind.rows && gl_is_quantized(kind.weights))
+            multiply_quantized_tile(block, at, kind);
         else if (rows == (uint32_t)kind.rows)
-            multiply_wide_tile(block, at, kind);
+            multiply_unquantized_tile(block, at, kind);
     }
 }
 

@@ -42,10 +42,6 @@ typedef struct {
     size_t panel_spacing, sums_spacing; /* in bytes and in floats */
 } gl_block;
 
-INLINE bool is_quantized(gl_dtype weights) {
-    return gl_dtype_size(weights) == 1;
-}
-
 /* The form in which activations are multiplied with such weights. */
 INLINE gl_dtype operand_dtype(gl_dtype act, gl_dtype weights) {
     return HAS_BF16_DOT && act == GL_BF16 && weights == GL_BF16 ? GL_BF16 : GL_F32;

@@ -64,25 +64,25 @@ static int32_t best_id(const float *scores, size_t count) {
 /* The sum of exp(logit - largest). A few vectors at a time are added in f32. */
 static double total_share(const float *logits, size_t count, float largest) {
     enum { GROUP = 4 * LANES };
-    wide sums = {0};
+    vec_f64 sums = {0};
     size_t i = 0;
     for (; i + GROUP <= count; i += GROUP) {
         vec shares = vec_of(0);
 #pragma GCC unroll 4
         for (size_t at = 0; at < GROUP; at += LANES)
             shares += vec_exp2((vec_load(logits + i + at) - largest) * (float)M_LOG2E);
-        sums = wide_add(sums, wide_of(shares));
+        sums = f64_add(sums, f64_of(shares));
     }
     for (; i < count; i += LANES) {
         vec below = vec_read_or(logits, GL_F32, i, count, -INFINITY) - largest;
-        sums = wide_add(sums, wide_of(vec_exp2(below * (float)M_LOG2E)));
+        sums = f64_add(sums, f64_of(vec_exp2(below * (float)M_LOG2E)));
     }
-    return wide_sum(sums);
+    return f64_sum(sums);
 }
 
-gl_pick GL_PATH(pick_best)(const float *logits, size_t count) {
+gl_best_token GL_PATH(find_best_token)(const float *logits, size_t count) {
     int32_t best = best_id(logits, count);
-    return (gl_pick){best, (float)-log(total_share(logits, count, logits[best]))};
+    return (gl_best_token){best, (float)-log(total_share(logits, count, logits[best]))};
 }
 
 static void route_row(void *context, size_t row, uint32_t thread) {
@@ -125,16 +125,16 @@ void GL_PATH(route)(gl_device *device, gl_stream stream, const gl_route_op *op) 
 typedef struct {
     float *logits, *masses;
     size_t count;
-} lottery;
+} distribution;
 
 /* The mass of the tokens whose logits are `least` or more. */
-static double mass_from(const lottery *tokens, float least) {
-    wide sums = {0};
+static double mass_from(const distribution *tokens, float least) {
+    vec_f64 sums = {0};
     for (size_t i = 0; i < tokens->count; i += LANES) {
         vec_i32 kept = vec_load(tokens->logits + i) >= least;
-        sums = wide_add(sums, wide_of(vec_select(kept, vec_load(tokens->masses + i), vec_of(0))));
+        sums = f64_add(sums, f64_of(vec_select(kept, vec_load(tokens->masses + i), vec_of(0))));
     }
-    return wide_sum(sums);
+    return f64_sum(sums);
 }
 
 /* These number the floats in order, with both zeros as 0. */
@@ -153,7 +153,7 @@ static float float_numbered(int64_t number) {
 }
 
 /* Adds each token that is numbered from `low` to `high` to its bucket. */
-static void fill_buckets(double *buckets, const lottery *tokens, int64_t low, int64_t high,
+static void fill_buckets(double *buckets, const distribution *tokens, int64_t low, int64_t high,
                          int shift, bool by_mass) {
     float least = float_numbered(low), most = float_numbered(high);
     for (size_t at = 0; at < tokens->count; at += LANES) {
@@ -170,7 +170,7 @@ static void fill_buckets(double *buckets, const lottery *tokens, int64_t low, in
 
 /* The highest logit, not under `least`, from which the tokens have a mass or a count of `needed`.
  * Three ever finer histograms find it without a sort. */
-static float find_cut(const lottery *tokens, float least, double needed, bool by_mass) {
+static float find_cut(const distribution *tokens, float least, double needed, bool by_mass) {
     enum { BITS = 11 };
     int64_t low = number_of(least), high = number_of(INFINITY);
     for (int shift = 2 * BITS; shift >= 0; shift -= BITS) {
@@ -185,7 +185,7 @@ static float find_cut(const lottery *tokens, float least, double needed, bool by
     return float_numbered(low);
 }
 
-static void fill_masses(const lottery *tokens, const gl_sampling *rule, float largest) {
+static void fill_masses(const distribution *tokens, const gl_sampling *rule, float largest) {
     for (size_t i = 0; i < tokens->count; i += LANES) {
         vec share = vec_exp((vec_load(tokens->logits + i) - largest) / rule->params.temperature);
         vec mass = vec_select(share >= rule->params.min_p, share * FULL_MASS, vec_of(0));
@@ -197,7 +197,8 @@ static void fill_masses(const lottery *tokens, const gl_sampling *rule, float la
 }
 
 /* Returns `best` if no token has any mass, which takes logits that are not finite. */
-static int32_t draw(const lottery *tokens, const gl_sampling *rule, size_t vocab, int32_t best) {
+static int32_t draw(const distribution *tokens, const gl_sampling *rule, size_t vocab,
+                    int32_t best) {
     fill_masses(tokens, rule, tokens->logits[best]);
     float least = -INFINITY;
     if (rule->params.top_k && rule->params.top_k < vocab)
@@ -214,7 +215,7 @@ static int32_t draw(const lottery *tokens, const gl_sampling *rule, size_t vocab
     double left = (double)target;
     size_t id = 0;
     for (; id + STRETCH < tokens->count; id += STRETCH) {
-        lottery stretch = {tokens->logits + id, tokens->masses + id, STRETCH};
+        distribution stretch = {tokens->logits + id, tokens->masses + id, STRETCH};
         double mass = mass_from(&stretch, least);
         if (mass > left)
             break;
@@ -229,8 +230,8 @@ static int32_t draw(const lottery *tokens, const gl_sampling *rule, size_t vocab
 }
 
 /* `best` is that of the logits as given. */
-static int32_t pick(const gl_sample_op *op, const gl_sampling *rule, const float *given,
-                    int32_t best, const lottery *tokens) {
+static int32_t sample_token(const gl_sample_op *op, const gl_sampling *rule, const float *given,
+                            int32_t best, const distribution *tokens) {
     bool changed = rule->seen_count || rule->bias_count;
     if (rule->params.temperature == 0 && !changed)
         return best;
@@ -259,11 +260,11 @@ static void sample_row(void *context, size_t row, uint32_t thread) {
     const gl_sampling *rule = &op->sampling[row];
     const float *logits = op->logits + row * op->vocab;
     gl_sample *sample = &op->samples[row];
-    lottery tokens = {thread_array(context, thread, 0), thread_array(context, thread, 1),
-                      GL_ROUND_UP((size_t)op->vocab, LANES)};
+    distribution tokens = {thread_array(context, thread, 0), thread_array(context, thread, 1),
+                           GL_ROUND_UP((size_t)op->vocab, LANES)};
     int32_t best = best_id(logits, op->vocab);
-    sample->token =
-        rule->forced_token >= 0 ? rule->forced_token : pick(op, rule, logits, best, &tokens);
+    sample->token = rule->forced_token >= 0 ? rule->forced_token
+                                            : sample_token(op, rule, logits, best, &tokens);
 
     float largest = logits[best];
     double log_total = largest + log(total_share(logits, op->vocab, largest));

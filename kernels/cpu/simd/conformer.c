@@ -127,7 +127,7 @@ static size_t patch_bytes(size_t taps) {
     return taps ? (PATCH_TIMES + taps - 1) * PATCH_CHANNELS * sizeof(float) : 0;
 }
 
-size_t GL_PATH(glu_scratch)(const gl_cpu *cpu, const gl_work_limits *limits) {
+size_t GL_PATH(glu_convolve_scratch)(const gl_cpu *cpu, const gl_work_limits *limits) {
     return gl_pool_threads(cpu->pool) * patch_bytes(limits->glu_taps);
 }
 

@@ -52,15 +52,15 @@ INLINE void vec_sincos(vec angle, vec *sine, vec *cosine) {
     static const float sines[] = {1.0F / 362880, -1.0F / 5040, 1.0F / 120, -1.0F / 6, 1};
     static const float cosines[] = {-1.0F / 3628800, 1.0F / 40320, -1.0F / 720,
                                     1.0F / 24,       -0.5F,        1};
-    wide whole = wide_of(angle);
+    vec_f64 whole = f64_of(angle);
     half_f64 quarters[2] = {whole.low * M_2_PI, whole.high * M_2_PI}, rests[2];
     for (int half = 0; half < 2; half++) {
         half_f64 nearest = nearest_whole(quarters[half]);
         rests[half] = (quarters[half] - nearest) * M_PI_2;
         quarters[half] = nearest - 4 * nearest_whole(nearest * 0.25);
     }
-    vec rest = wide_narrow((wide){rests[0], rests[1]}), square = rest * rest;
-    vec_u32 quarter = (vec_u32)(wide_narrow((wide){quarters[0], quarters[1]}) + 0x1.8p23F);
+    vec rest = f64_to_vec((vec_f64){rests[0], rests[1]}), square = rest * rest;
+    vec_u32 quarter = (vec_u32)(f64_to_vec((vec_f64){quarters[0], quarters[1]}) + 0x1.8p23F);
     vec odd = rest * vec_polynomial(square, sines, GL_COUNT(sines));
     vec even = vec_polynomial(square, cosines, GL_COUNT(cosines));
     vec_i32 swapped = (quarter & 1) == 1;

@@ -97,9 +97,9 @@ static void add_outputs(void *context, size_t task, uint32_t thread) {
         double *partials =
             (double *)job->op->partials + job->rows[job->first_pair + pair] * job->width + first;
         for (size_t i = 0; i < count; i += LANES) {
-            wide term = wide_of(weight * vec_read(output, GL_F32, i, count));
-            term = (wide){term.low + rounder - rounder, term.high + rounder - rounder};
-            wide_write(partials, i, count, wide_add(wide_read(partials, i, count), term));
+            vec_f64 term = f64_of(weight * vec_read(output, GL_F32, i, count));
+            term = (vec_f64){term.low + rounder - rounder, term.high + rounder - rounder};
+            f64_write(partials, i, count, f64_add(f64_read(partials, i, count), term));
         }
     }
 }

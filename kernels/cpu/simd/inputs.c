@@ -39,8 +39,8 @@ INLINE float stage_scaled(char *to, gl_dtype weights, const void *from, gl_dtype
                               : amplify(to + col * sizeof(float), from, act, count);
 }
 
-static void stage_for_narrow(char *to, gl_dtype weights, const void *from, gl_dtype act,
-                             size_t count) {
+static void stage_for_quantized(char *to, gl_dtype weights, const void *from, gl_dtype act,
+                                size_t count) {
     float *scale = (float *)(to + DEPTH_BYTES);
     /* The common case is compiled on its own, with no tails. */
     for (size_t col = 0; col < count; col += GL_SCALE_COLS)
@@ -59,8 +59,8 @@ void GL_PATH(stage_inputs)(char *to, const gl_product *rows, gl_dtype act, const
         for (size_t col = first_col; col < end_col; col += depth, staged += block_bytes) {
             const void *from = element_at(rows->in, act, start + col);
             size_t count = GL_MIN(depth, end_col - col);
-            if (is_quantized(matrix->dtype))
-                stage_for_narrow(staged, matrix->dtype, from, act, count);
+            if (gl_is_quantized(matrix->dtype))
+                stage_for_quantized(staged, matrix->dtype, from, act, count);
             else
                 stage_row(staged, operand_dtype(act, matrix->dtype), from, act, count);
         }

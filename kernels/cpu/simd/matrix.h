@@ -47,7 +47,7 @@ INLINE size_t panel_count(const gl_matrix *matrix) {
 
 /* Of the first `cols` columns of a panel. */
 INLINE size_t packed_bytes(gl_dtype dtype, size_t cols) {
-    return (words_in(cols, dtype) + (is_quantized(dtype) ? gl_scales_in_row(cols) : 0)) *
+    return (words_in(cols, dtype) + (gl_is_quantized(dtype) ? gl_scales_in_row(cols) : 0)) *
            STEP_BYTES;
 }
 

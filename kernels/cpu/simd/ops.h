@@ -37,13 +37,13 @@ void GL_PATH(sinusoids)(gl_device *, gl_stream, const gl_sinusoids_op *);
 void GL_PATH(relative_attend)(gl_device *, gl_stream, const gl_relative_attend_op *);
 void GL_PATH(subsample_conv)(gl_device *, gl_stream, const gl_subsample_conv_op *);
 void GL_PATH(flatten)(gl_device *, gl_stream, const gl_flatten_op *);
-void GL_PATH(pick)(gl_device *, gl_stream, const gl_pick_op *);
+void GL_PATH(best_token)(gl_device *, gl_stream, const gl_best_token_op *);
 void GL_PATH(lstm)(gl_device *, gl_stream, const gl_lstm_op *);
 void GL_PATH(tdt_join)(gl_device *, gl_stream, const gl_tdt_join_op *);
 void GL_PATH(tdt_advance)(gl_device *, gl_stream, const gl_tdt_advance_op *);
 
 /* The bytes of scratch memory that each operation needs. */
-size_t GL_PATH(attend_scratch)(const gl_cpu *, const gl_work_limits *);
+size_t GL_PATH(mla_attend_scratch)(const gl_cpu *, const gl_work_limits *);
 size_t GL_PATH(gqa_store_scratch)(const gl_cpu *, const gl_work_limits *);
 size_t GL_PATH(gqa_select_scratch)(const gl_cpu *, const gl_work_limits *);
 size_t GL_PATH(gqa_attend_scratch)(const gl_cpu *, const gl_work_limits *);
@@ -51,7 +51,7 @@ size_t GL_PATH(delta_scratch)(const gl_cpu *, const gl_work_limits *);
 size_t GL_PATH(route_scratch)(const gl_cpu *, const gl_work_limits *);
 size_t GL_PATH(experts_scratch)(const gl_cpu *, const gl_work_limits *);
 size_t GL_PATH(sample_scratch)(const gl_cpu *, const gl_work_limits *);
-size_t GL_PATH(relative_scratch)(const gl_cpu *, const gl_work_limits *);
-size_t GL_PATH(glu_scratch)(const gl_cpu *, const gl_work_limits *);
+size_t GL_PATH(relative_attend_scratch)(const gl_cpu *, const gl_work_limits *);
+size_t GL_PATH(glu_convolve_scratch)(const gl_cpu *, const gl_work_limits *);
 
 #endif

@@ -31,7 +31,7 @@ static void install(gl_device *device) {
     device->relative_attend = GL_PATH(relative_attend);
     device->subsample_conv = GL_PATH(subsample_conv);
     device->flatten = GL_PATH(flatten);
-    device->pick = GL_PATH(pick);
+    device->best_token = GL_PATH(best_token);
     device->lstm = GL_PATH(lstm);
     device->tdt_join = GL_PATH(tdt_join);
     device->tdt_advance = GL_PATH(tdt_advance);
@@ -39,11 +39,11 @@ static void install(gl_device *device) {
 
 static size_t scratch_bytes(const gl_cpu *cpu, const gl_work_limits *limits) {
     size_t needs[] = {
-        GL_PATH(attend_scratch)(cpu, limits),     GL_PATH(gqa_store_scratch)(cpu, limits),
-        GL_PATH(gqa_select_scratch)(cpu, limits), GL_PATH(gqa_attend_scratch)(cpu, limits),
-        GL_PATH(delta_scratch)(cpu, limits),      GL_PATH(route_scratch)(cpu, limits),
-        GL_PATH(experts_scratch)(cpu, limits),    GL_PATH(sample_scratch)(cpu, limits),
-        GL_PATH(relative_scratch)(cpu, limits),   GL_PATH(glu_scratch)(cpu, limits)};
+        GL_PATH(mla_attend_scratch)(cpu, limits),      GL_PATH(gqa_store_scratch)(cpu, limits),
+        GL_PATH(gqa_select_scratch)(cpu, limits),      GL_PATH(gqa_attend_scratch)(cpu, limits),
+        GL_PATH(delta_scratch)(cpu, limits),           GL_PATH(route_scratch)(cpu, limits),
+        GL_PATH(experts_scratch)(cpu, limits),         GL_PATH(sample_scratch)(cpu, limits),
+        GL_PATH(relative_attend_scratch)(cpu, limits), GL_PATH(glu_convolve_scratch)(cpu, limits)};
     size_t most = 0;
     for (size_t i = 0; i < GL_COUNT(needs); i++)
         most = GL_MAX(most, needs[i]);

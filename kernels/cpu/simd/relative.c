@@ -226,9 +226,9 @@ INLINE vec weigh_keys(char *weights, gl_dtype operand, const float *scores, size
     for (size_t at = 0; at < count; at += LANES) {
         vec weight = vec_exp2(vec_load(scores + at) - largest);
         total += weight;
-        vec_bf16 narrow = __builtin_convertvector(((vec_u32)weight + 0x8000U) >> 16, vec_bf16);
+        vec_bf16 bf16 = __builtin_convertvector(((vec_u32)weight + 0x8000U) >> 16, vec_bf16);
         if (operand == GL_BF16)
-            memcpy(weights + at * sizeof(gl_bf16), &narrow, sizeof narrow);
+            memcpy(weights + at * sizeof(gl_bf16), &bf16, sizeof bf16);
         else
             vec_store(weights + at * sizeof(float), weight);
     }
@@ -344,7 +344,7 @@ static size_t thread_bytes(gl_dtype act, size_t dim) {
     return dim ? lay_out(&(band){0}, (gl_arena){0}, act, dim) : 0;
 }
 
-size_t GL_PATH(relative_scratch)(const gl_cpu *cpu, const gl_work_limits *limits) {
+size_t GL_PATH(relative_attend_scratch)(const gl_cpu *cpu, const gl_work_limits *limits) {
     return gl_pool_threads(cpu->pool) * thread_bytes(cpu->device.dtype, limits->relative_head_dim);
 }
 

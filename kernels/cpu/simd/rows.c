@@ -185,10 +185,10 @@ static void combine_row(const void *context, gl_dtype act, size_t row) {
     const double *partials = (const double *)op->partials + row * width;
     const void *in = element_at(op->in, act, row * width);
     for (size_t i = 0; i < width; i += LANES) {
-        wide sum = {0};
+        vec_f64 sum = {0};
         for (size_t lane = 0; lane < op->lanes; lane++)
-            sum = wide_add(sum, wide_read(partials + lane * op->rows * width, i, width));
-        vec out = wide_narrow(sum) + identity * vec_read(in, act, i, width);
+            sum = f64_add(sum, f64_read(partials + lane * op->rows * width, i, width));
+        vec out = f64_to_vec(sum) + identity * vec_read(in, act, i, width);
         if (op->shared)
             out += share * vec_read(op->shared + row * width, GL_F32, i, width);
         vec_write(op->out + row * width, GL_F32, i, width, out);

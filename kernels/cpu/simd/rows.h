@@ -64,7 +64,7 @@ INLINE float inverse_rms(float squares, size_t width, float eps) {
 void GL_PATH(normalize)(void *out, gl_dtype, const float *x, const float *weight, size_t width,
                         float eps);
 
-gl_pick GL_PATH(pick_best)(const float *logits, size_t count);
+gl_best_token GL_PATH(find_best_token)(const float *logits, size_t count);
 
 /* How many tasks there are, if each takes up to `rows` rows of one clip. */
 INLINE size_t parts_of_clips(const gl_clip_span *clips, size_t count, size_t rows) {

@@ -34,7 +34,7 @@ INLINE bool is_within(int64_t index, int64_t count) {
     return index >= 0 && index < count;
 }
 
-static void halve_channels(const out_row *row) {
+static void subsample_channels(const out_row *row) {
     const gl_subsample_conv_op *op = row->op;
     size_t channels = op->channels;
     for (int64_t bin = 0; bin < (int64_t)row->bins; bin++) {
@@ -95,7 +95,7 @@ INLINE void spread_column(vec out[3], const patch *p, const out_row *row, const 
     }
 }
 
-static void halve_patch(const patch *p, const out_row *row, size_t channel) {
+static void subsample_patch(const patch *p, const out_row *row, size_t channel) {
     size_t channels = row->op->channels;
     filter spread = load_filter(row->op->spread, channel, channels);
     filter second = load_filter(row->op->filters, channel, channels);
@@ -114,17 +114,17 @@ static void halve_patch(const patch *p, const out_row *row, size_t channel) {
     }
 }
 
-static void halve_features(const out_row *row) {
+static void subsample_features(const out_row *row) {
     patch p;
     for (p.first_output = 0; p.first_output < (int64_t)row->bins; p.first_output += PATCH_OUTPUTS) {
         p.outputs = GL_MIN(PATCH_OUTPUTS, (int64_t)row->bins - p.first_output);
         fill_patch(&p, row);
         for (size_t channel = 0; channel < row->op->channels; channel += LANES)
-            halve_patch(&p, row, channel);
+            subsample_patch(&p, row, channel);
     }
 }
 
-static void halve_row(const void *context, gl_dtype act, size_t index) {
+static void subsample_row(const void *context, gl_dtype act, size_t index) {
     const gl_subsample_conv_op *op = context;
     const gl_strip *strip = op->strips;
     for (; index >= strip->count; strip++)
@@ -133,16 +133,16 @@ static void halve_row(const void *context, gl_dtype act, size_t index) {
     void *out = element_at(op->out, act, (strip->out_row + index) * bins * op->channels);
     out_row row = {op, strip, act, (int64_t)(strip->first + index), bins, out};
     if (op->spread.weights)
-        halve_features(&row);
+        subsample_features(&row);
     else
-        halve_channels(&row);
+        subsample_channels(&row);
 }
 
 void GL_PATH(subsample_conv)(gl_device *device, gl_stream stream, const gl_subsample_conv_op *op) {
     size_t times = 0;
     for (size_t i = 0; i < op->strip_count; i++)
         times += op->strips[i].count;
-    GL_PATH(for_each_row)(device, times, (size_t)op->bins * op->channels, halve_row, op);
+    GL_PATH(for_each_row)(device, times, (size_t)op->bins * op->channels, subsample_row, op);
 }
 
 /* BF16 bins go in pairs, which makes words to transpose. */

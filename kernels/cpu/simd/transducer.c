@@ -1,13 +1,13 @@
 /* transducer.c: the steps of greedy CTC and TDT decoding. */
 #include "kernels/cpu/simd/rows.h"
 
-static void pick_row(const void *context, gl_dtype act, size_t row) {
-    const gl_pick_op *op = context;
-    op->picks[row] = GL_PATH(pick_best)(op->logits + row * op->vocab, op->vocab);
+static void best_token_row(const void *context, gl_dtype act, size_t row) {
+    const gl_best_token_op *op = context;
+    op->best[row] = GL_PATH(find_best_token)(op->logits + row * op->vocab, op->vocab);
 }
 
-void GL_PATH(pick)(gl_device *device, gl_stream stream, const gl_pick_op *op) {
-    GL_PATH(for_each_row)(device, op->rows, op->vocab, pick_row, op);
+void GL_PATH(best_token)(gl_device *device, gl_stream stream, const gl_best_token_op *op) {
+    GL_PATH(for_each_row)(device, op->rows, op->vocab, best_token_row, op);
 }
 
 /* x * tanh(angle) */
@@ -63,8 +63,9 @@ static void advance_row(const void *context, gl_dtype act, size_t row) {
         return;
     }
     const float *logits = op->logits + row * (op->vocab + op->duration_count);
-    gl_pick duration = GL_PATH(pick_best)(logits + op->vocab, op->duration_count);
-    gl_tdt_decide(op, row, GL_PATH(pick_best)(logits, op->vocab), op->durations[duration.token]);
+    gl_best_token duration = GL_PATH(find_best_token)(logits + op->vocab, op->duration_count);
+    gl_tdt_decide(op, row, GL_PATH(find_best_token)(logits, op->vocab),
+                  op->durations[duration.token]);
 }
 
 void GL_PATH(tdt_advance)(gl_device *device, gl_stream stream, const gl_tdt_advance_op *op) {

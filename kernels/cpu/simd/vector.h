@@ -89,9 +89,9 @@ INLINE vec vec_read_or(const void *array, gl_dtype dtype, size_t at, size_t coun
     }
     if (dtype == GL_F32)
         return vec_load((const float *)array + at);
-    vec_bf16 narrow;
-    memcpy(&narrow, (const gl_bf16 *)array + at, sizeof narrow);
-    return vec_widen(narrow);
+    vec_bf16 bf16;
+    memcpy(&bf16, (const gl_bf16 *)array + at, sizeof bf16);
+    return vec_widen(bf16);
 }
 
 INLINE vec vec_read(const void *array, gl_dtype dtype, size_t at, size_t count) {
@@ -108,8 +108,8 @@ INLINE void vec_write(void *array, gl_dtype dtype, size_t at, size_t count, vec 
     } else if (dtype == GL_F32) {
         vec_store((float *)array + at, value);
     } else {
-        vec_bf16 narrow = __builtin_convertvector(vec_round_to_bf16(value), vec_bf16);
-        memcpy((gl_bf16 *)array + at, &narrow, sizeof narrow);
+        vec_bf16 bf16 = __builtin_convertvector(vec_round_to_bf16(value), vec_bf16);
+        memcpy((gl_bf16 *)array + at, &bf16, sizeof bf16);
     }
 }
 
@@ -119,45 +119,45 @@ typedef float half_f32 __attribute__((vector_size(sizeof(vec) / 2)));
 /* LANES doubles. Compilers keep a single vector of that size in memory. */
 typedef struct {
     half_f64 low, high;
-} wide;
+} vec_f64;
 
-INLINE wide wide_of(vec value) {
-    typedef double whole_f64 __attribute__((vector_size(sizeof(wide))));
+INLINE vec_f64 f64_of(vec value) {
+    typedef double whole_f64 __attribute__((vector_size(sizeof(vec_f64))));
     union {
         whole_f64 whole;
-        wide halves;
+        vec_f64 halves;
     } converted = {__builtin_convertvector(value, whole_f64)};
     return converted.halves;
 }
 
-INLINE vec wide_narrow(wide value) {
+INLINE vec f64_to_vec(vec_f64 value) {
     half_f32 halves[2] = {__builtin_convertvector(value.low, half_f32),
                           __builtin_convertvector(value.high, half_f32)};
     return vec_load(halves);
 }
 
-INLINE wide wide_add(wide a, wide b) {
-    return (wide){a.low + b.low, a.high + b.high};
+INLINE vec_f64 f64_add(vec_f64 a, vec_f64 b) {
+    return (vec_f64){a.low + b.low, a.high + b.high};
 }
 
-INLINE double wide_sum(wide value) {
+INLINE double f64_sum(vec_f64 value) {
     double sum = 0;
     for (int lane = 0; lane < LANES / 2; lane++)
         sum += value.low[lane] + value.high[lane];
     return sum;
 }
 
-INLINE wide wide_read(const double *array, size_t at, size_t count) {
+INLINE vec_f64 f64_read(const double *array, size_t at, size_t count) {
     double tail[LANES];
     const double *from = array + at;
     if (__builtin_expect(count - at < LANES, 0)) {
         memset(tail, 0, sizeof tail);
         from = memcpy(tail, from, (count - at) * sizeof(double));
     }
-    return (wide){(half_f64)vec_load(from), (half_f64)vec_load(from + LANES / 2)};
+    return (vec_f64){(half_f64)vec_load(from), (half_f64)vec_load(from + LANES / 2)};
 }
 
-INLINE void wide_write(double *array, size_t at, size_t count, wide value) {
+INLINE void f64_write(double *array, size_t at, size_t count, vec_f64 value) {
     double tail[LANES];
     double *to = count - at < LANES ? tail : array + at;
     vec_store(to, (vec)value.low);

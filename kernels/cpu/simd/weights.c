@@ -63,8 +63,8 @@ static void fill_random(void *to, gl_dtype dtype, size_t count, random_tensor te
     }
 }
 
-static void fill_random_narrow(char *to, gl_dtype dtype, size_t count, uint64_t key,
-                               uint64_t first) {
+static void fill_random_quantized(char *to, gl_dtype dtype, size_t count, uint64_t key,
+                                  uint64_t first) {
     for (size_t i = 0; i < count;) {
         if ((first + i) % 8 || count - i < sizeof(vec)) {
             to[i] = (char)gl_random_quantized(key, first + i, dtype);
@@ -139,8 +139,8 @@ static void pack_columns(const packing *job, char *to, size_t row, size_t rows, 
     _Alignas(vec) char made[PANEL][GL_SCALE_COLS * sizeof(float)];
     for (size_t r = 0; r < rows; r++) {
         uint64_t first = (row + r) * matrix->cols + col;
-        if (is_quantized(matrix->dtype))
-            fill_random_narrow(made[r], matrix->dtype, cols, job->random.key, first);
+        if (gl_is_quantized(matrix->dtype))
+            fill_random_quantized(made[r], matrix->dtype, cols, job->random.key, first);
         else
             fill_random(made[r], matrix->dtype, cols, job->random, first);
     }
@@ -152,7 +152,7 @@ static void pack_rows(const packing *job, char *panel, size_t lane, size_t row, 
     for (size_t col = 0; col < matrix->cols; col += GL_SCALE_COLS) {
         size_t cols = GL_MIN(GL_SCALE_COLS, matrix->cols - col);
         char *block = panel + packed_bytes(matrix->dtype, col);
-        bool scaled = is_quantized(matrix->dtype);
+        bool scaled = gl_is_quantized(matrix->dtype);
         for (size_t r = 0; scaled && r < rows; r++)
             ((float *)block)[lane + r] = scale_of(job, row + r, col);
         pack_columns(job, block + (scaled ? STEP_BYTES : 0) + lane * WORD, row, rows, col, cols);

@@ -32,8 +32,8 @@ gl_decoder_room gl_load_decoder_room(gl_loader *loader, const gl_parakeet_config
         room.emissions = gl_load_buffer(loader, frames, emission_bytes);
         room.batch = gl_load_tdt_batch(loader, config, clips);
     } else {
-        room.picks = gl_load_buffer(loader, frames, sizeof(gl_pick));
-        room.pinned_picks = gl_load_pinned(loader, frames, sizeof(gl_pick));
+        room.best = gl_load_buffer(loader, frames, sizeof(gl_best_token));
+        room.pinned_best = gl_load_pinned(loader, frames, sizeof(gl_best_token));
     }
     return room;
 }
@@ -54,15 +54,15 @@ static void project(const gl_decoder *decoder, gl_device *device, const float *x
 }
 
 /* A NaN is always reported, since it fails the clip. */
-static gl_heard collapse(const gl_pick *picks, gl_frame_range frames, int32_t blank,
+static gl_heard collapse(const gl_best_token *best, gl_frame_range frames, int32_t blank,
                          gl_emission *out) {
     uint32_t count = 0;
     for (uint32_t i = 0; i < frames.count; i++) {
-        gl_pick pick = picks[i];
-        if (isnan(pick.logprob) ||
-            (pick.token != blank && (i == 0 || pick.token != picks[i - 1].token)))
-            out[count++] = (gl_emission){pick.token, pick.logprob, frames.first + i, 1};
-        else if (pick.token != blank)
+        gl_best_token current = best[i];
+        if (isnan(current.logprob) ||
+            (current.token != blank && (i == 0 || current.token != best[i - 1].token)))
+            out[count++] = (gl_emission){current.token, current.logprob, frames.first + i, 1};
+        else if (current.token != blank)
             out[count - 1].duration++;
     }
     return (gl_heard){out, count};
@@ -72,11 +72,11 @@ static gl_status read_ctc(const gl_decoder *decoder, const gl_decoder_room *room
                           const gl_decoding *decoding, uint32_t rows, gl_heard *heard,
                           gl_error *err) {
     const gl_speech_pass *pass = decoding->pass;
-    pass->device->download(pass->device, GL_STREAM_MAIN, room->pinned_picks, room->picks,
-                           rows * sizeof(gl_pick));
+    pass->device->download(pass->device, GL_STREAM_MAIN, room->pinned_best, room->best,
+                           rows * sizeof(gl_best_token));
     GL_TRY(pass->links->finish(pass->links, GL_STREAM_MAIN, err));
     for (uint32_t i = 0, row = 0; i < pass->count; row += decoding->frames[i++].count)
-        heard[i] = collapse(room->pinned_picks + row, decoding->frames[i],
+        heard[i] = collapse(room->pinned_best + row, decoding->frames[i],
                             decoder->config->speech.blank, room->pinned_emissions + row);
     return GL_OK;
 }
@@ -92,8 +92,9 @@ gl_status gl_run_decoder(const gl_decoder *decoder, gl_decoder_room *room,
         project(decoder, device, rows.x + first * config->width, count,
                 tdt ? room->encoded + first * config->tdt.width : decoder->logits);
         if (!tdt)
-            device->pick(device, GL_STREAM_MAIN,
-                         &(gl_pick_op){room->picks + first, decoder->logits, count, config->vocab});
+            device->best_token(
+                device, GL_STREAM_MAIN,
+                &(gl_best_token_op){room->best + first, decoder->logits, count, config->vocab});
     }
     return tdt ? gl_run_tdt(decoder, room, decoding, heard, err)
                : read_ctc(decoder, room, decoding, rows.count, heard, err);

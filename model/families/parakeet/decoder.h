@@ -39,7 +39,7 @@ typedef struct {
 /* For steps of one kind, so that others may come between a clip's pieces. */
 typedef struct {
     gl_emission *pinned_emissions;
-    gl_pick *picks, *pinned_picks; /* CTC's; the rest are TDT's */
+    gl_best_token *best, *pinned_best; /* CTC's; the rest are TDT's */
     float *encoded;
     gl_emission *emissions;
     gl_tdt_batch batch;

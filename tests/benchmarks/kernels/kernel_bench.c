@@ -222,7 +222,7 @@ static void time_speech(bench *b) {
         {"glu_convolve", time_glu_convolve, .frames = {375}},
         {"layer_norm", time_layer_norm, .frames = {375}},
         {"subsample", time_subsample, .frames = {375}},
-        {"pick", time_pick, .frames = {375}},
+        {"best_token", time_best_token, .frames = {375}},
     };
     for (size_t i = 0; i < GL_COUNT(rows); i++)
         for (const uint32_t *frames = rows[i].frames; *frames; frames++) {

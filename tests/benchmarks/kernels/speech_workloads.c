@@ -12,7 +12,7 @@
 QUEUE(relative_attend)
 QUEUE(glu_convolve)
 QUEUE(layer_norm)
-QUEUE(pick)
+QUEUE(best_token)
 
 static uint32_t width_of(const speech_shape *m) {
     return m->heads * m->head_dim;
@@ -149,11 +149,11 @@ timing time_subsample(stopwatch *w, const speech_shape *m, gl_clip_span clip) {
                     F32_BYTES * clip.rows * (8 * m->bins + width_of(m)), flops};
 }
 
-timing time_pick(stopwatch *w, const speech_shape *m, gl_clip_span clip) {
+timing time_best_token(stopwatch *w, const speech_shape *m, gl_clip_span clip) {
     size_t count = (size_t)clip.rows * m->vocab;
     open_for(w, m, clip, F32_BYTES * (double)count);
-    gl_pick_op op = {.rows = clip.rows, .vocab = m->vocab};
-    op.picks = stopwatch_random(w, GL_F32, 2 * (size_t)clip.rows);
+    gl_best_token_op op = {.rows = clip.rows, .vocab = m->vocab};
+    op.best = stopwatch_random(w, GL_F32, 2 * (size_t)clip.rows);
     op.logits = stopwatch_random(w, GL_F32, count);
-    return (timing){stopwatch_time(w, queue_pick, NULL, &op), F32_BYTES * (double)count, 0};
+    return (timing){stopwatch_time(w, queue_best_token, NULL, &op), F32_BYTES * (double)count, 0};
 }

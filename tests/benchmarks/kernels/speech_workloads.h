@@ -11,6 +11,6 @@ typedef struct {
 typedef timing speech_workload_fn(stopwatch *, const speech_shape *, gl_clip_span);
 
 speech_workload_fn time_relative_attend, time_glu_convolve, time_layer_norm, time_feed_forward,
-    time_subsample, time_pick;
+    time_subsample, time_best_token;
 
 #endif
