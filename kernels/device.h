@@ -63,6 +63,34 @@ typedef struct {
 typedef struct gl_device gl_device;
 typedef struct gl_graph gl_graph;
 
+/* This is the one list of operations. For the entry `matmul`, a model calls
+ *
+ *     device->matmul(device, stream, &(gl_matmul_op){...});
+ *
+ * and the back ends define gl_reference_matmul, GL_PATH(matmul) and gl_cuda_matmul. Their
+ * declarations and installers are made from this list, so a back end that lacks one does not link.
+ * The header named above each entry says what it computes. */
+// clang-format off
+#define GL_OPERATIONS(X)                                                                           \
+    /* ops.h */                                                                                    \
+    X(gather) X(norm) X(matmul) X(activate) X(mla_store) X(mla_attend)                             \
+    X(route) X(experts) X(combine) X(sample)                                                       \
+    /* ops_gqa.h */                                                                                \
+    X(gqa_store) X(gqa_select) X(gqa_attend)                                                       \
+    /* ops_recurrent.h */                                                                          \
+    X(convolve) X(delta)                                                                           \
+    /* ops_residual.h */                                                                           \
+    X(residual_norm) X(residual_mix) X(residual_gate)                                              \
+    /* ops_speech.h */                                                                             \
+    X(layer_norm) X(glu_convolve) X(sinusoids) X(relative_attend) X(subsample_conv) X(flatten)     \
+    X(best_token) X(lstm) X(tdt_join) X(tdt_advance)
+// clang-format on
+
+#define GL_FUNCTION_TYPE(name)                                                                     \
+    typedef void gl_##name##_fn(gl_device *, gl_stream, const gl_##name##_op *);
+GL_OPERATIONS(GL_FUNCTION_TYPE)
+#undef GL_FUNCTION_TYPE
+
 /* A back end embeds this as its first member. */
 struct gl_device {
     gl_device_kind kind;
@@ -122,35 +150,10 @@ struct gl_device {
     void (*mark)(gl_device *, gl_stream, uint32_t index);
     double (*seconds_between)(gl_device *, uint32_t earlier, uint32_t later);
 
-    void (*gather)(gl_device *, gl_stream, const gl_gather_op *);
-    void (*norm)(gl_device *, gl_stream, const gl_norm_op *);
-    void (*matmul)(gl_device *, gl_stream, const gl_matmul_op *);
-    void (*activate)(gl_device *, gl_stream, const gl_activate_op *);
-    void (*mla_store)(gl_device *, gl_stream, const gl_mla_store_op *);
-    void (*mla_attend)(gl_device *, gl_stream, const gl_mla_attend_op *);
-    void (*gqa_store)(gl_device *, gl_stream, const gl_gqa_store_op *);
-    void (*gqa_select)(gl_device *, gl_stream, const gl_gqa_select_op *);
-    void (*gqa_attend)(gl_device *, gl_stream, const gl_gqa_attend_op *);
-    void (*convolve)(gl_device *, gl_stream, const gl_convolve_op *);
-    void (*delta)(gl_device *, gl_stream, const gl_delta_op *);
-    void (*residual_norm)(gl_device *, gl_stream, const gl_residual_norm_op *);
-    void (*residual_mix)(gl_device *, gl_stream, const gl_residual_mix_op *);
-    void (*residual_gate)(gl_device *, gl_stream, const gl_residual_gate_op *);
-    void (*route)(gl_device *, gl_stream, const gl_route_op *);
-    void (*experts)(gl_device *, gl_stream, const gl_experts_op *);
-    void (*combine)(gl_device *, gl_stream, const gl_combine_op *);
-    void (*sample)(gl_device *, gl_stream, const gl_sample_op *);
-
-    void (*layer_norm)(gl_device *, gl_stream, const gl_layer_norm_op *);
-    void (*glu_convolve)(gl_device *, gl_stream, const gl_glu_convolve_op *);
-    void (*sinusoids)(gl_device *, gl_stream, const gl_sinusoids_op *);
-    void (*relative_attend)(gl_device *, gl_stream, const gl_relative_attend_op *);
-    void (*subsample_conv)(gl_device *, gl_stream, const gl_subsample_conv_op *);
-    void (*flatten)(gl_device *, gl_stream, const gl_flatten_op *);
-    void (*best_token)(gl_device *, gl_stream, const gl_best_token_op *);
-    void (*lstm)(gl_device *, gl_stream, const gl_lstm_op *);
-    void (*tdt_join)(gl_device *, gl_stream, const gl_tdt_join_op *);
-    void (*tdt_advance)(gl_device *, gl_stream, const gl_tdt_advance_op *);
+    /* There is one member for each of GL_OPERATIONS, such as `matmul`. */
+#define GL_MEMBER(name) gl_##name##_fn *name; // NOLINT(bugprone-macro-parentheses)
+    GL_OPERATIONS(GL_MEMBER)
+#undef GL_MEMBER
 };
 
 static inline uint32_t gl_scales_in_row(uint32_t cols) {

@@ -120,35 +120,9 @@ gl_status gl_cuda_open(const gl_device_options *options, gl_device **out, gl_err
         .reserve = reserve,
         .randomize = gl_cuda_randomize,
         .randomize_matrix = gl_cuda_randomize_matrix,
-        .gather = gl_cuda_gather,
-        .norm = gl_cuda_norm,
-        .matmul = gl_cuda_matmul,
-        .activate = gl_cuda_activate,
-        .mla_store = gl_cuda_mla_store,
-        .mla_attend = gl_cuda_mla_attend,
-        .gqa_store = gl_cuda_gqa_store,
-        .gqa_select = gl_cuda_gqa_select,
-        .gqa_attend = gl_cuda_gqa_attend,
-        .convolve = gl_cuda_convolve,
-        .delta = gl_cuda_delta,
-        .residual_norm = gl_cuda_residual_norm,
-        .residual_mix = gl_cuda_residual_mix,
-        .residual_gate = gl_cuda_residual_gate,
-        .route = gl_cuda_route,
-        .experts = gl_cuda_experts,
-        .combine = gl_cuda_combine,
-        .sample = gl_cuda_sample,
-        .layer_norm = gl_cuda_layer_norm,
-        .glu_convolve = gl_cuda_glu_convolve,
-        .sinusoids = gl_cuda_sinusoids,
-        .relative_attend = gl_cuda_relative_attend,
-        .subsample_conv = gl_cuda_subsample_conv,
-        .flatten = gl_cuda_flatten,
-        .best_token = gl_cuda_best_token,
-        .lstm = gl_cuda_lstm,
-        .tdt_join = gl_cuda_tdt_join,
-        .tdt_advance = gl_cuda_tdt_advance,
     };
+#define INSTALL(name) cuda->device.name = gl_cuda_##name;
+    GL_OPERATIONS(INSTALL)
     gl_status status = start_gpu(cuda, options, err);
     *out = status == GL_OK ? &cuda->device : NULL;
     if (status != GL_OK)

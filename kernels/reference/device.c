@@ -110,35 +110,9 @@ gl_status gl_reference_open(const gl_device_options *options, gl_device **out, g
         .write_rows = write_rows,
         .randomize = randomize,
         .randomize_matrix = randomize_matrix,
-        .gather = gl_reference_gather,
-        .norm = gl_reference_norm,
-        .matmul = gl_reference_matmul,
-        .activate = gl_reference_activate,
-        .mla_store = gl_reference_mla_store,
-        .mla_attend = gl_reference_mla_attend,
-        .gqa_store = gl_reference_gqa_store,
-        .gqa_select = gl_reference_gqa_select,
-        .gqa_attend = gl_reference_gqa_attend,
-        .convolve = gl_reference_convolve,
-        .delta = gl_reference_delta,
-        .residual_norm = gl_reference_residual_norm,
-        .residual_mix = gl_reference_residual_mix,
-        .residual_gate = gl_reference_residual_gate,
-        .route = gl_reference_route,
-        .experts = gl_reference_experts,
-        .combine = gl_reference_combine,
-        .sample = gl_reference_sample,
-        .layer_norm = gl_reference_layer_norm,
-        .glu_convolve = gl_reference_glu_convolve,
-        .sinusoids = gl_reference_sinusoids,
-        .relative_attend = gl_reference_relative_attend,
-        .subsample_conv = gl_reference_subsample_conv,
-        .flatten = gl_reference_flatten,
-        .best_token = gl_reference_best_token,
-        .lstm = gl_reference_lstm,
-        .tdt_join = gl_reference_tdt_join,
-        .tdt_advance = gl_reference_tdt_advance,
     };
+#define INSTALL(name) self->device.name = gl_reference_##name;
+    GL_OPERATIONS(INSTALL)
     gl_install_host_streams(&self->device);
     *out = &self->device;
     return GL_OK;

@@ -7,43 +7,14 @@ static void install(gl_device *device) {
     device->write_rows = GL_PATH(write_rows);
     device->randomize = GL_PATH(randomize);
     device->randomize_matrix = GL_PATH(randomize_matrix);
-    device->gather = GL_PATH(gather);
-    device->norm = GL_PATH(norm);
-    device->matmul = GL_PATH(matmul);
-    device->mla_store = GL_PATH(mla_store);
-    device->mla_attend = GL_PATH(mla_attend);
-    device->activate = GL_PATH(activate);
-    device->gqa_store = GL_PATH(gqa_store);
-    device->gqa_select = GL_PATH(gqa_select);
-    device->gqa_attend = GL_PATH(gqa_attend);
-    device->convolve = GL_PATH(convolve);
-    device->delta = GL_PATH(delta);
-    device->residual_norm = GL_PATH(residual_norm);
-    device->residual_mix = GL_PATH(residual_mix);
-    device->residual_gate = GL_PATH(residual_gate);
-    device->route = GL_PATH(route);
-    device->experts = GL_PATH(experts);
-    device->combine = GL_PATH(combine);
-    device->sample = GL_PATH(sample);
-    device->layer_norm = GL_PATH(layer_norm);
-    device->glu_convolve = GL_PATH(glu_convolve);
-    device->sinusoids = GL_PATH(sinusoids);
-    device->relative_attend = GL_PATH(relative_attend);
-    device->subsample_conv = GL_PATH(subsample_conv);
-    device->flatten = GL_PATH(flatten);
-    device->best_token = GL_PATH(best_token);
-    device->lstm = GL_PATH(lstm);
-    device->tdt_join = GL_PATH(tdt_join);
-    device->tdt_advance = GL_PATH(tdt_advance);
+#define INSTALL(name) device->name = GL_PATH(name);
+    GL_OPERATIONS(INSTALL)
 }
 
+/* Operations run one at a time, so they share scratch memory. */
 static size_t scratch_bytes(const gl_cpu *cpu, const gl_work_limits *limits) {
-    size_t needs[] = {
-        GL_PATH(mla_attend_scratch)(cpu, limits),      GL_PATH(gqa_store_scratch)(cpu, limits),
-        GL_PATH(gqa_select_scratch)(cpu, limits),      GL_PATH(gqa_attend_scratch)(cpu, limits),
-        GL_PATH(delta_scratch)(cpu, limits),           GL_PATH(route_scratch)(cpu, limits),
-        GL_PATH(experts_scratch)(cpu, limits),         GL_PATH(sample_scratch)(cpu, limits),
-        GL_PATH(relative_attend_scratch)(cpu, limits), GL_PATH(glu_convolve_scratch)(cpu, limits)};
+#define NEED(name) GL_PATH(name##_scratch)(cpu, limits),
+    size_t needs[] = {GL_OPERATIONS_WITH_SCRATCH(NEED)};
     size_t most = 0;
     for (size_t i = 0; i < GL_COUNT(needs); i++)
         most = GL_MAX(most, needs[i]);
