@@ -1,4 +1,4 @@
-/* backends.h: how each back end is opened. Everything else goes through device.h. */
+/* backends.h: the entry point of each back end. Everything else goes through device.h. */
 #ifndef GL_KERNELS_BACKENDS_H
 #define GL_KERNELS_BACKENDS_H
 #include "kernels/device.h"
@@ -9,7 +9,7 @@ typedef gl_status gl_count_gpus_fn(uint32_t *, gl_error *);
 
 gl_open_device_fn gl_reference_open, gl_cpu_open;
 
-/* These live in the CUDA module. */
+/* These are in the CUDA module, so only gl_cuda_module_symbol can reach them. */
 gl_open_device_fn gl_cuda_open;
 gl_count_gpus_fn gl_cuda_count_gpus;
 

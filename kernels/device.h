@@ -34,7 +34,8 @@ typedef struct {
     const char *cpu_path; /* the CPU's instruction set, by name; NULL for the best that it has */
 } gl_device_options;
 
-/* The largest operations that will be queued, from which a back end sizes its scratch memory. */
+/* These are the largest operations that a stage will queue. A back end sizes its scratch memory
+ * from them once, so that no step allocates. */
 typedef struct {
     uint32_t rows;       /* of one lane's step */
     uint32_t context;    /* of one sequence */
@@ -91,7 +92,8 @@ typedef struct gl_graph gl_graph;
 GL_OPERATIONS(GL_FUNCTION_TYPE)
 #undef GL_FUNCTION_TYPE
 
-/* A back end embeds this as its first member. */
+/* A back end embeds this as the first member of its own state, and fills in every function but
+ * those that may be NULL. */
 struct gl_device {
     gl_device_kind kind;
     gl_dtype dtype;
@@ -103,29 +105,29 @@ struct gl_device {
     void (*close)(gl_device *);
     gl_status (*measure)(gl_device *, gl_device_peaks *, gl_error *);
 
-    /* Start-up. Memory is 256-byte aligned, uninitialised, and lives until `close`. */
+    /* These run at start-up. Memory is 256-byte aligned, uninitialised, and lives until `close`. */
     uint64_t (*free_bytes)(gl_device *);
     gl_status (*allocate)(gl_device *, size_t bytes, void **out, gl_error *);
     gl_status (*allocate_pinned)(gl_device *, size_t bytes, void **out, gl_error *);
-    gl_status (*reserve)(gl_device *, const gl_work_limits *, gl_error *); /* once */
+    gl_status (*reserve)(gl_device *, const gl_work_limits *, gl_error *); /* call it once */
     size_t (*matrix_bytes)(gl_device *, const gl_matrix *);
 
-    /* Loading, on MAIN; `finish` it before the first operation. Fill the host buffer that
-     * `staging` returns (GL_STAGING_BYTES), and give its start to one `write` or `write_rows`.
-     * The copy overlaps the filling of the next. */
+    /* These load weights on MAIN, which must be finished before the first operation. Fill the host
+     * buffer that `staging` returns (GL_STAGING_BYTES), and give its start to one `write` or
+     * `write_rows`. That copy overlaps the filling of the next buffer. */
     void *(*staging)(gl_device *);
     void (*write)(gl_device *, void *to, const void *staged, size_t bytes);
-    /* Rows of an 8-bit matrix are followed by their scales, at gl_staged_scales_offset. */
+    /* The rows of a quantized matrix are followed by their scales, at gl_staged_scales_offset. */
     void (*write_rows)(gl_device *, const gl_matrix *, uint32_t group, uint32_t first_row,
                        uint32_t rows, const void *staged);
-    /* NULL unless the device's memory is the host's, which a loader may then write itself. As
-     * write_rows, from any memory and on the calling thread. Several may call it at once. */
+    /* Does what write_rows does, but from any memory and on the calling thread, so that several
+     * threads can load at once. It is NULL unless the device's memory is the host's. */
     void (*pack_rows)(gl_device *, const gl_matrix *, uint32_t group, uint32_t first_row,
                       uint32_t rows, const void *values);
     /* Element i is gl_random_weight(key, first + i, bound). */
     void (*randomize)(gl_device *, void *to, gl_dtype, size_t count, uint64_t key, uint64_t first,
                       float bound);
-    /* Element (r, c) is gl_random_weight(key, r * cols + c, bound). In an 8-bit matrix it is
+    /* Element (r, c) is gl_random_weight(key, r * cols + c, bound). In a quantized matrix it is
      * gl_random_quantized(key, r * cols + c, dtype), and all scales are gl_random_scale. */
     void (*randomize_matrix)(gl_device *, const gl_matrix *, uint32_t group, uint64_t key,
                              float bound);
@@ -134,19 +136,19 @@ struct gl_device {
     void (*upload)(gl_device *, gl_stream, void *to, const void *pinned, size_t bytes);
     void (*download)(gl_device *, gl_stream, void *pinned, const void *from, size_t bytes);
     void (*copy)(gl_device *, gl_stream, void *to, const void *from, size_t bytes);
-    /* What `later` gets from now on runs after what `earlier` has got so far. */
+    /* Makes the work that `later` gets from here on wait for all that `earlier` has got so far. */
     void (*order)(gl_device *, gl_stream earlier, gl_stream later);
     gl_status (*poll)(gl_device *, gl_stream, bool *idle, gl_error *);
     gl_status (*finish)(gl_device *, gl_stream, gl_error *);
 
-    /* NULL where there are no graphs. Work queued between begin and end is recorded, not run. It
-     * starts on MAIN, and each stream that it reaches must be ordered back before MAIN. */
+    /* These are NULL on a device without graphs. Work queued between begin and end is recorded, not
+     * run. It starts on MAIN, and each stream that it reaches must be ordered back before MAIN. */
     void (*begin_graph)(gl_device *);
     gl_graph *(*end_graph)(gl_device *);
     void (*replay)(gl_device *, gl_graph *);
 
-    /* NULL where work runs at once. A mark takes the time when its stream reaches it, in a graph
-     * too, and may be read once it has. Indexes are small. */
+    /* These time the work, and are NULL where it runs at once. A mark takes the time when its
+     * stream reaches it, in a graph too, and may be read after that. Keep indexes small. */
     void (*mark)(gl_device *, gl_stream, uint32_t index);
     double (*seconds_between)(gl_device *, uint32_t earlier, uint32_t later);
 
@@ -164,15 +166,19 @@ static inline size_t gl_staged_scales_offset(uint32_t rows, uint32_t cols) {
     return ((size_t)rows * cols + 15) / 16 * 16;
 }
 
+/* Returns the bytes of one element of the experts' partial sums; see GL_SUM_GRID. */
 static inline size_t gl_partial_size(const gl_device *device) {
     return device->deterministic ? sizeof(double) : sizeof(float);
 }
 
-/* AUTO becomes the CPU only if the host shows no GPU. One that cannot be used still gives CUDA, so
- * that the two calls below fail with the cause. */
+/* registry.c has the three functions below.
+ *
+ * AUTO becomes the CPU only if the host shows no GPU. A GPU that cannot be used still gives CUDA,
+ * so that opening it fails with the cause. */
 gl_device_kind gl_choose_device(gl_device_kind wanted);
+/* The caller ends the device with its `close`. On failure *out is NULL. */
 gl_status gl_device_open(const gl_device_options *options, gl_device **out, gl_error *err);
-/* Fails, with what is lacking, unless there is at least one. */
+/* Fails, and says what is lacking, unless the host has at least one usable GPU. */
 gl_status gl_count_gpus(uint32_t *count, gl_error *err);
 
 #endif

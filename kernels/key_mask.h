@@ -20,7 +20,7 @@ typedef struct {
     uint32_t past, future;
 } gl_reach;
 
-/* `frames` is at least 1. */
+/* Returns how far a frame can see in a clip of `frames`, which is at least 1. */
 GL_INLINE gl_reach gl_mask_reach(gl_key_mask mask, uint32_t frames) {
     uint32_t last = frames - 1, chunk = mask.right + 1;
     if (mask.kind == GL_MASK_FULL)

@@ -15,14 +15,15 @@
 
 enum { GL_PAGE_TOKENS = 32, GL_MAX_TOP_LOGPROBS = 20, GL_SCALE_COLS = 128 };
 
-/* Whether a matrix of this dtype comes with scales. model/weights/formats.h lists those formats. */
+/* Returns whether a matrix of this dtype has scales. model/weights/formats.h lists such formats. */
 GL_INLINE bool gl_is_quantized(gl_dtype dtype) {
     return gl_dtype_size(dtype) == 1;
 }
 
-/* `groups` weight matrices of [rows, cols], packed as the back end likes. An 8-bit one has an f32
- * scale for every GL_SCALE_COLS columns of each row, and a weight is its value times that. GL_INT8
- * values lie within +-127, and a product with them may round its input to scaled integers. */
+/* This is `groups` weight matrices of [rows, cols], packed as the back end likes. A quantized one
+ * has an f32 scale for every GL_SCALE_COLS columns of each row, and a weight is its value times
+ * that. GL_INT8 values lie within +-127, and a product with them may round its input to scaled
+ * integers. */
 typedef struct {
     uint32_t groups, rows, cols;
     gl_dtype dtype; /* any, whatever `act` is */
@@ -65,8 +66,8 @@ typedef enum {
     GL_SCALE_F32, /* out = add_scale * product */
 } gl_epilogue;
 
-/* The product of `in`, act [rows, cols], and the transpose of a matrix of one group.
- * Unless the matrix is gated, activation(product + bias) takes the product's place. */
+/* Multiplies `in`, act [rows, cols], by the transpose of a matrix of one group. Unless the matrix
+ * is gated, activation(product + bias) takes the product's place. */
 typedef struct {
     void *out;
     const void *in;
@@ -89,21 +90,23 @@ typedef struct {
     float scale;
 } gl_activate_op;
 
-/* Consecutive rows that are consecutive tokens of one sequence, which has no other in the step. */
+/* A span is consecutive rows that hold consecutive tokens of one sequence. A sequence has at most
+ * one span in a step. */
 typedef struct {
     uint32_t first_row, rows, first_position;
     uint32_t page_start; /* as page_starts[first_row] */
 } gl_span;
 
-/* Where a step's rows stand. Position p of row r's sequence is cached in slot p % GL_PAGE_TOKENS
- * of page pages[page_starts[r] + p / GL_PAGE_TOKENS]. */
+/* A batch says where each of a step's rows stands in its sequence. Position p of row r's sequence
+ * is cached in slot p % GL_PAGE_TOKENS of page pages[page_starts[r] + p / GL_PAGE_TOKENS]. */
 typedef struct {
     uint32_t rows;
     const int32_t *positions; /* -1 marks a padding row, in decode steps only */
     const int32_t *page_starts;
     const int32_t *pages;
     const int32_t *state_slots; /* of each row's sequence, if the model has recurrent state */
-    /* Host; they cover the rows in order. A decode step has none, so that it can be replayed. */
+    /* The spans are on the host, and cover the rows in order. A decode step has none, so that its
+     * graph can be replayed for other sequences. */
     const gl_span *spans;
     uint32_t span_count;
 } gl_batch;
@@ -112,8 +115,9 @@ typedef struct {
     uint32_t heads, q_rank, kv_rank, nope_dim, rope_dim, v_dim;
 } gl_mla_shape;
 
-/* One latent attention's cache. RoPE turns the pair (2j, 2j+1) by the f32 product of the position
- * and frequencies[j]. Slots that were never written may hold anything, NaN included. */
+/* This is the KV cache of one latent attention. RoPE turns the pair (2j, 2j+1) by the f32 product
+ * of the position and frequencies[j]. Slots that were never written may hold anything, NaN
+ * included. */
 typedef struct {
     gl_mla_shape shape;
     void *slots; /* act [pages, GL_PAGE_TOKENS, kv_rank + rope_dim] */
@@ -131,7 +135,7 @@ typedef struct {
     gl_batch batch;
 } gl_mla_store_op;
 
-/* Causal attention of each row over its sequence's cache. A padding row gives zeros. */
+/* Each row attends causally to its sequence's cache. A padding row gives zeros. */
 typedef struct {
     void *out;                 /* act [rows, heads, v_dim] */
     const void *queries;       /* act [rows, heads, nope_dim + rope_dim], not yet rotated */
@@ -195,20 +199,21 @@ typedef struct {
     float bias; /* -infinity forbids the token */
 } gl_token_bias;
 
-/* The most tokens of one row that may have a bias. */
+/* At most this many tokens of one row may have a bias. */
 enum { GL_MAX_BIASES = 1 << 14 };
 
-/* How to pick one row's token, in this order:
+/* One row's token is sampled in this order:
  * 1. Biases are added. Then a seen token's logit is divided by repetition_penalty if positive, else
- *    multiplied. If it was generated, it then loses presence_penalty + generated *
- * frequency_penalty.
+ *    multiplied. If it was generated, it then loses presence_penalty, and frequency_penalty for
+ *    each time.
  * 2. Temperature 0 takes the largest logit, and the lowest id on a tie.
  * 3. Otherwise a token has the integer mass floor(2^32 * exp((logit - largest) / temperature)).
- *    min_p drops masses under min_p * 2^32. top_k keeps logits no less than the k-th largest.
- *    top_p keeps those no less than the one at which the mass left, from the top, reaches top_p.
- * 4. The pick is the first id at which the running mass exceeds floor(total * random / 2^32). */
+ *    min_p drops masses under min_p * 2^32. top_k keeps logits no less than the k-th largest. top_p
+ *    keeps those no less than the one at which the mass left, from the top, reaches top_p.
+ * 4. The sampled token is the first at which the running mass exceeds floor(total * random / 2^32).
+ * Masses are integers so that their sum does not depend on the order of adding. */
 typedef struct {
-    int32_t forced_token; /* >= 0: report this token and pick none */
+    int32_t forced_token; /* >= 0: score this token, and sample none */
     uint32_t random;
     union {
         gl_sampling_params params;

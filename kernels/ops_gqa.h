@@ -37,7 +37,8 @@ typedef struct {
     gl_batch batch;
 } gl_gqa_store_op;
 
-/* Block b is the tokens from b * block_tokens on, and block_tokens divides GL_PAGE_TOKENS. */
+/* The indexer chooses among blocks of tokens. Block b starts at token b * block_tokens, and
+ * block_tokens divides GL_PAGE_TOKENS. */
 typedef struct {
     uint32_t heads, head_dim, block_tokens, most_blocks;
 } gl_index_shape;
@@ -62,13 +63,13 @@ typedef struct {
     gl_batch batch;
 } gl_gqa_select_op;
 
-/* Causal attention of each row over its sequence's cache. With `blocks` it sees only those, and the
+/* Each row attends causally to its sequence's cache. With `blocks` it sees only those, and the
  * tokens after its last complete block. A padding row gives zeros. */
 typedef struct {
     void *out;           /* act [rows, heads, head_dim] */
     const void *queries; /* as gqa_store wrote them */
-    /* May be NULL. Multiplies the result by sigmoid(gates[r * row_stride + h * gate_stride + i]).
-     */
+    /* The result is multiplied by sigmoid(gates[r * row_stride + h * gate_stride + i]), unless
+     * `gates` is NULL. */
     const float *gates;
     uint32_t row_stride, gate_stride;
     const int32_t *blocks; /* as gqa_select wrote them; may be NULL */

@@ -4,9 +4,9 @@
 #define GL_KERNELS_OPS_RECURRENT_H
 #include "kernels/ops.h"
 
-/* One operation's f32 state, in the back end's own order. Row r's is state_slots[r] * slot_stride
- * floats after `values`. At position 0 it counts as zeros whatever it holds, so nobody clears it.
- * A padding row touches no state, and gives zeros. */
+/* This is one operation's f32 state, in the back end's own order. Row r's starts state_slots[r] *
+ * slot_stride floats after `values`. At position 0 it counts as zeros whatever it holds, so nobody
+ * has to clear it. A padding row touches no state, and gives zeros. */
 typedef struct {
     float *values; /* at a multiple of 64 bytes, in every slot */
     size_t slot_stride;

@@ -6,18 +6,20 @@
 #include "kernels/key_mask.h"
 #include "kernels/ops.h"
 
-/* Consecutive rows that are all the frames of one recording; fewer than 2^30, and maybe none. */
+/* A clip's span is the consecutive rows that hold all its frames: fewer than 2^30, and maybe
+ * none. */
 typedef struct {
     uint32_t first_row, rows;
     gl_key_mask mask;
 } gl_clip_span;
 
-/* With a local mask, a row's bits also survive the loss of frames that it does not see: any at the
- * clip's end, and a multiple of this many at its start. */
+/* With a local mask, a row keeps its bits when frames that it does not see are cut off: any number
+ * at the clip's end, and a multiple of this many at its start. So a long clip can be run in
+ * pieces. */
 enum { GL_CLIP_GRAIN = 128 };
 
-/* A mask of any kind, cut down to its clip: with s = i / chunk * chunk, frame i sees those of the
- * clip's frames that are from s - before to s + after. */
+/* A window is a mask of any kind, cut down to its clip. With s = i / chunk * chunk, frame i sees
+ * those of the clip's frames that are from s - before to s + after. */
 typedef struct {
     uint32_t chunk, before, after;
 } gl_key_window;
@@ -39,7 +41,7 @@ GL_INLINE uint32_t gl_first_key(gl_key_window window, uint32_t frame) {
     return start > window.before ? start - window.before : 0;
 }
 
-/* One past the last. */
+/* Returns one past the last key that the frame sees. */
 GL_INLINE uint32_t gl_end_key(gl_key_window window, uint32_t frame, uint32_t frames) {
     uint32_t end = frame - frame % window.chunk + window.after + 1;
     return end < frames ? end : frames;
@@ -90,20 +92,20 @@ typedef struct {
     uint32_t clip_count;
 } gl_relative_attend_op;
 
-/* The length that a convolution of stride 2 leaves. */
+/* Returns the length that a convolution of stride 2 leaves. */
 GL_INLINE uint32_t gl_subsampled_once(uint32_t length) {
     return length - length / 2;
 }
 
-/* A 3 x 3 filter for each channel, with stride 2 and zeros around the image:
+/* Each channel has a 3 x 3 filter, with stride 2 and zeros around the image:
  * out[t][f][c] = bias[c] + the sum of weights[3a + b][c] * in[2t + a - 1][2f + b - 1][c]. */
 typedef struct {
     const float *weights, *bias; /* [9, channels] and [channels] */
 } gl_filters;
 
-/* The times from `first` to first + count - 1 of one clip's output, which go to consecutive rows
- * from out_row on. Time t of its input, which has in_times in all, is in row in_row + t. Only the
- * times that the filters touch are read, so in_row may be negative. */
+/* A strip is the times from `first` to first + count - 1 of one clip's output, which go to
+ * consecutive rows from out_row on. Time t of its input, which has in_times in all, is in row
+ * in_row + t. Only the times that the filters touch are read, so in_row may be negative. */
 typedef struct {
     int64_t in_row;
     uint32_t in_times, first, count, out_row;
@@ -113,9 +115,9 @@ enum { GL_MOST_STRIPS = 32 };
 
 /* Applies `filters` to act [rows, bins, channels]. With `spread`, the input is instead f32 [rows,
  * bins], which those filters and a ReLU first turn into all the channels, in f32 and never stored.
- * So time and bins are halved once, or twice. kernels/subsample.h puts this to use. */
+ * So time and bins are subsampled by 2, or by 4. kernels/subsample.h puts this to use. */
 typedef struct {
-    void *out; /* act [rows, halved bins, channels] */
+    void *out; /* act [rows, gl_subsample_out_bins, channels] */
     const void *in;
     gl_filters spread, filters; /* spread.weights may be NULL */
     uint32_t bins, channels, strip_count;
@@ -133,8 +135,8 @@ typedef struct {
     uint32_t rows, bins, channels;
 } gl_flatten_op;
 
-/* The largest logit, the lowest id on a tie, and its log-softmax. The token stays in range even if
- * the logits are NaN; `logprob` is then NaN. */
+/* The best token has the largest logit, and the lowest id on a tie. It stays in range even if the
+ * logits are NaN; `logprob` is then NaN. */
 typedef struct {
     int32_t token;
     float logprob;
@@ -146,7 +148,8 @@ typedef struct {
     uint32_t rows, vocab;
 } gl_best_token_op;
 
-/* One step of an LSTM layer, for the rows whose token is not negative. Others keep their state.
+/* Takes one step of an LSTM layer, for the rows whose token is not negative. Others keep their
+ * state.
  *   cell = sigmoid(f) * cell + sigmoid(i) * tanh(g);  hidden = sigmoid(o) * tanh(cell) */
 typedef struct {
     void *hidden;       /* act [rows, width] */
@@ -156,7 +159,7 @@ typedef struct {
     uint32_t rows, width;
 } gl_lstm_op;
 
-/* Where TDT decoding stands in one clip. It has ended once frame >= frames. */
+/* A cursor says where TDT decoding stands in one clip, which has ended once frame >= frames. */
 typedef struct {
     uint32_t first_row, frames; /* of the clip's encoder output */
     uint32_t first_emission;    /* with room for frames * max_symbols */
@@ -178,9 +181,9 @@ typedef struct {
     uint32_t rows, width;
 } gl_tdt_join_op;
 
-/* Takes one greedy decision for each clip that has not ended. It picks a token as gl_best_token_op
- * does, and likewise a duration. A token other than the blank is emitted. The cursor moves on by
- * the duration, and by at least 1 after a blank or a frame's last allowed symbol. */
+/* Takes one greedy decision for each clip that has not ended. It finds the best token, and likewise
+ * the best duration. A token other than the blank is emitted. The cursor moves on by the duration,
+ * and by at least 1 after a blank or a frame's last allowed symbol. */
 typedef struct {
     gl_tdt_cursor *cursors;
     gl_emission *emissions;
@@ -191,7 +194,7 @@ typedef struct {
     int32_t blank;
 } gl_tdt_advance_op;
 
-/* The part of tdt_advance that follows the picks, for every back end. */
+/* Emits the best token and moves the cursor. All back ends share this part of tdt_advance. */
 GL_INLINE void gl_tdt_decide(const gl_tdt_advance_op *op, size_t row, gl_best_token best,
                              uint32_t duration) {
     gl_tdt_cursor *cursor = op->cursors + row;

@@ -10,7 +10,7 @@
 
 #define CUDA_MODULE "libgramline-cuda.so"
 
-/* The values of the driver's CUresult, whose header a build without CUDA lacks. */
+/* These are values of the driver's CUresult. A build without CUDA lacks its header. */
 enum { DRIVER_IS_A_STUB = 34, DRIVER_HAS_NO_DEVICE = 100 };
 
 static const char *chosen_module(void) {
@@ -18,7 +18,8 @@ static const char *chosen_module(void) {
     return chosen && *chosen ? chosen : NULL;
 }
 
-/* Beside the program in a build folder, or where it is installed, or on the library path. */
+/* Looks beside the program, as in a build folder, then where it is installed, and then on the
+ * library path. */
 static char *cuda_module_path(void) {
     if (chosen_module())
         return gl_format("%s", chosen_module());
@@ -30,7 +31,7 @@ static char *cuda_module_path(void) {
 
 gl_status gl_cuda_module_symbol(const char *name, void **symbol, gl_error *err) {
     char *path = cuda_module_path();
-    /* Never closed: the CUDA libraries keep threads and exit handlers. */
+    /* The module is never closed, because the CUDA libraries keep threads and exit handlers. */
     void *module = dlopen(path, RTLD_NOW | RTLD_LOCAL);
     free(path);
     *symbol = module ? dlsym(module, name) : NULL;
@@ -76,7 +77,7 @@ static gl_status ask_driver(gl_error *err) {
                    result, cause ? cause : "no description");
 }
 
-/* A chosen module may be the emulator, which needs no driver. */
+/* A module that the user has chosen may be the emulator, which needs no driver. */
 static gl_status find_in_module(const char *name, void **symbol, gl_error *err) {
     if (!chosen_module() && ask_driver(err) == GL_FAILED_PRECONDITION)
         return GL_FAILED_PRECONDITION;

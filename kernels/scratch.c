@@ -1,5 +1,5 @@
-/* These follow each back end's `reserve`, in its large terms. tests/e2e/test_plan.py and
- * test_cuda_scratch hold the CUDA one to what the emulated GPU is asked for. */
+/* These estimates follow the large terms of each back end's `reserve`. tests/e2e/test_plan.py and
+ * test_cuda_scratch compare the CUDA one with what the emulated GPU is asked for. */
 #include "kernels/scratch.h"
 
 #include "base/memory.h"
@@ -24,7 +24,8 @@ static uint64_t cuda_mla_scratch(const gl_work_limits *limits, uint64_t act, boo
     return bytes;
 }
 
-/* The parts of split keys, for an H100's multiprocessors; the indexer's queries and scores. */
+/* Counts the partial results of split keys on an H100's 132 multiprocessors, and the indexer's
+ * queries and scores. */
 static uint64_t cuda_gqa_scratch(const gl_work_limits *limits, uint64_t act, bool fast) {
     const gl_gqa_shape *shape = &limits->gqa;
     const gl_index_shape *index = &limits->index;

@@ -3,7 +3,7 @@
 #define GL_KERNELS_SCRATCH_H
 #include "kernels/device.h"
 
-/* What `open` and `reserve` allocate on a device of this kind, CPU or CUDA. */
+/* Returns the bytes that `open` and `reserve` allocate on a CPU or CUDA device. */
 uint64_t gl_estimate_scratch(const gl_device_options *options, const gl_work_limits *limits);
 
 #endif

@@ -2,13 +2,14 @@
 
 #include "base/memory.h"
 
-/* A tile's strips, before and after the first pointwise convolution. */
+/* A tile has two lists of strips: before and after the first pointwise convolution. */
 typedef struct {
     gl_subsample_conv_op early, late;
     uint32_t middle_times, frames;
 } tile;
 
-/* Each of two buffers holds the image between the halvings: n frames need 2n + 1 of its times. */
+/* Each of two buffers holds the image that has been subsampled by 4. n frames need 2n + 1 of its
+ * times. */
 static size_t buffer_bytes(const gl_subsampler *self, gl_dtype act) {
     size_t times = 2 * (size_t)self->tile_frames + GL_MOST_STRIPS;
     return GL_ROUND_UP(times * gl_subsampled_once(gl_subsampled_once(self->bins)) * self->channels *

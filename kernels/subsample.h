@@ -4,7 +4,7 @@
 #define GL_KERNELS_SUBSAMPLE_H
 #include "kernels/device.h"
 
-/* A depthwise convolution, then a pointwise one and a ReLU. */
+/* A separable convolution is a depthwise one, then a pointwise one and a ReLU. */
 typedef struct {
     gl_filters depthwise;
     const gl_matrix *pointwise; /* host; [channels, channels] */
@@ -16,7 +16,7 @@ typedef struct {
     uint32_t tile_frames; /* at least 1; it does not change a deterministic device's bits */
     gl_filters spread;    /* from one channel to all */
     gl_separable separable[2];
-    const gl_matrix *linear; /* host; a column is channel * (bins halved thrice) + bin */
+    const gl_matrix *linear; /* host; a column is channel * gl_subsampled(bins) + bin */
     const float *linear_bias;
     float scale;   /* of the result */
     void *scratch; /* gl_subsample_scratch_bytes on the device, free between calls */
@@ -26,16 +26,17 @@ static inline uint32_t gl_subsampled(uint32_t length) {
     return gl_subsampled_once(gl_subsampled_once(gl_subsampled_once(length)));
 }
 
-/* Large enough to keep the device busy, and on a CPU small enough for its caches. */
+/* A tile is large enough to keep the device busy, and on a CPU small enough for its caches. */
 static inline uint32_t gl_subsample_tile_frames(gl_device_kind kind) {
     return kind == GL_DEVICE_CUDA ? 2048 : 96;
 }
 
-/* Reads only bins, channels and tile_frames. */
+/* This reads only bins, channels and tile_frames, so it can be called before the rest is loaded. */
 size_t gl_subsample_scratch_bytes(const gl_subsampler *, gl_dtype act);
 
-/* Some of the gl_subsampled(length) frames of a clip, whose feature i is in row feature_row + i.
- * Frame t reads only the features 8t - 7 to 8t + 7, so feature_row may be negative. */
+/* An excerpt is some of the gl_subsampled(length) frames of a clip, whose feature i is in row
+ * feature_row + i. Frame t reads only the features 8t - 7 to 8t + 7, so feature_row may be
+ * negative. */
 typedef struct {
     int64_t feature_row;
     uint32_t length, first_frame, frames;

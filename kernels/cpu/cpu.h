@@ -27,7 +27,7 @@ static inline void *gl_take(gl_arena *arena, size_t count, size_t size) {
 
 typedef struct gl_cpu gl_cpu;
 
-/* The kernels of one instruction set. */
+/* A path is the kernels as they were compiled for one instruction set. */
 typedef struct {
     void (*install)(gl_device *); /* fills in the operations and all that knows the packing */
     size_t (*scratch_bytes)(const gl_cpu *, const gl_work_limits *);
@@ -46,7 +46,7 @@ struct gl_cpu {
     char *workspaces; /* one for each thread's share of a matrix product */
     char *scratch;    /* belongs to whichever operation is running */
     size_t scratch_bytes;
-    _Atomic bool holds_int8; /* then its limit is that of integer products */
+    _Atomic bool holds_int8; /* `measure` then times integer products */
     gl_arena slab;
     void **allocations;
     size_t allocation_count;

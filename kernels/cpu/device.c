@@ -13,6 +13,8 @@ typedef struct {
     const gl_cpu_path *path; /* NULL if this host cannot run it */
 } candidate;
 
+/* Takes the instruction set that the job has agreed on, or else the one in GRAMLINE_CPU, or else
+ * the best. The sets give different bits, so all of a job's workers must use the same. */
 static gl_status choose_path(gl_cpu *cpu, const char *agreed, gl_error *err) {
     const gl_cpu_path *avx512 = NULL, *avx2 = NULL;
 #ifdef __x86_64__

@@ -64,7 +64,7 @@ static double best_rate(trial *self, gl_task_fn *keep_working) {
     return best;
 }
 
-/* CPUs differ in how they read fastest. */
+/* Tries each way of reading briefly, because CPUs differ in which is fastest. */
 static uint32_t best_method(trial *self) {
     uint32_t chosen = 0;
     double best = 0;

@@ -5,7 +5,7 @@
 
 /* Allocates memory that becomes resident when it is first touched. Release it with free. */
 gl_status gl_cpu_allocate(size_t bytes, void **out, gl_error *err);
-/* Is gl_device's `allocate`: the device owns the memory until gl_cpu_free_all. */
+/* This is gl_device's `allocate`. The device owns the memory until gl_cpu_free_all. */
 gl_status gl_cpu_allocate_owned(gl_device *device, size_t bytes, void **out, gl_error *err);
 void gl_cpu_free_all(gl_cpu *cpu);
 

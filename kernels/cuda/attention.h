@@ -10,7 +10,7 @@
 extern "C" {
 #endif
 
-/* The head sizes that the tensor-core kernels are written for. */
+/* The tensor-core kernels are written for these head sizes. */
 enum { GL_MLA_KV_RANK = 512, GL_MLA_ROPE_DIM = 64, GL_MLA_NOPE_DIM = 128, GL_MLA_V_DIM = 128 };
 /* Up to this many rows, keys are split evenly over the multiprocessors. */
 enum { GL_MLA_SPLIT_ROWS = 256 };
@@ -25,11 +25,12 @@ typedef struct {
     gl_batch batch;
 } gl_absorbed_attention;
 
-/* Any size and dtype. */
+/* The first takes any size and dtype. The second runs on tensor cores, for BF16 and the sizes
+ * above. */
 void gl_attend_any(gl_cuda *, const gl_absorbed_attention *);
 void gl_attend_absorbed(gl_cuda *, const gl_absorbed_attention *);
 
-/* One span, and `heads` of its heads; `out` and `queries` point at the first of those. */
+/* This is one span and `heads` of its heads. `out` and `queries` point at the first of those. */
 typedef struct {
     gl_bf16 *out;
     const gl_bf16 *queries;

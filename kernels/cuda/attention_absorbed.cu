@@ -17,7 +17,7 @@ struct alignas(16) plan_memory {
     uint32_t first_pages[GL_MLA_SPLIT_ROWS + 1]; // where each row starts, end to end
 };
 
-// Shared memory; the stages of pages follow it.
+// This is the start of shared memory. The stages of pages follow it.
 struct workspace : plan_memory {
     alignas(16) float scores[4][block_heads][page_keys + 8]; // from each quarter of the columns
     padded_row<page_keys> weights[block_heads];
@@ -224,7 +224,7 @@ __device__ void attend_pages(const attend_args &op, uint32_t row, uint32_t first
     values.store(out, op.cache.shape.heads);
 }
 
-// The last row that starts at or before `page`.
+// Returns the last row that starts at or before `page`.
 __device__ uint32_t row_at(const uint32_t *first_pages, uint32_t page) {
     uint32_t row = 0;
     for (uint32_t step = GL_MLA_SPLIT_ROWS / 2; step > 0; step /= 2)

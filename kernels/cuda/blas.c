@@ -2,7 +2,8 @@
 
 #include <cublas_v2.h>
 
-/* What NVIDIA recommends from Hopper on. Our own workspace keeps allocation out of graphs. */
+/* NVIDIA recommends this size from Hopper on. A workspace of our own keeps allocation out of
+ * graphs. */
 enum { WORKSPACE_BYTES = 32 << 20 };
 
 static bool check(gl_cuda *cuda, cublasStatus_t result) {
@@ -19,7 +20,7 @@ void gl_blas_open(gl_cuda *cuda) {
     void *workspace = gl_cuda_scratch(cuda, WORKSPACE_BYTES, 1);
     if (!gl_cuda_ready(cuda, GL_STREAM_MAIN) || !check(cuda, cublasCreate(&cuda->blas)))
         return;
-    /* In this order: setting the stream resets the workspace. */
+    /* The order matters, because setting the stream resets the workspace. */
     check(cuda, cublasSetStream(cuda->blas, cuda->streams[GL_STREAM_MAIN]));
     check(cuda, cublasSetWorkspace(cuda->blas, workspace, WORKSPACE_BYTES));
     check(cuda, cublasSetMathMode(cuda->blas, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION));

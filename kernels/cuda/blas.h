@@ -3,14 +3,16 @@
 #define GL_KERNELS_CUDA_BLAS_H
 #include "kernels/cuda/gemm.h"
 
-/* cuBLAS picks its order of summation by the row count, and cannot mix F32 with BF16 inputs. */
+/* cuBLAS chooses its order of summation by the row count, so it is not deterministic. Nor can it
+ * mix F32 with BF16 inputs. */
 static inline bool gl_blas_allowed(const gl_cuda *cuda) {
     return !cuda->device.deterministic && cuda->device.dtype == GL_BF16;
 }
 
 void gl_blas_open(gl_cuda *);
 void gl_blas_close(gl_cuda *);
-/* Takes no tiles, split rows, scales or gate. `transposed` weights are [cols, outputs]. */
+/* The product may have no tiles, split rows, scales or gate. `transposed` weights are [cols,
+ * outputs]. */
 void gl_blas_gemm(gl_cuda *, const gl_gemm *, bool transposed);
 
 #endif

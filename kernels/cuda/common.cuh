@@ -7,7 +7,7 @@
 #include "kernels/cuda/ptx.cuh"
 
 constexpr unsigned all_lanes = 0xFFFFFFFFU;
-// Shared memory for one block_reduce or block_scan.
+// One block_reduce or block_scan needs this much shared memory.
 constexpr size_t reduce_bytes = 32 * sizeof(uint64_t);
 
 template <typename Args>
@@ -42,7 +42,7 @@ __device__ inline float swiglu(float gate, float up) {
     return __fdividef(gate, 1.0F + __expf(-gate)) * up;
 }
 
-// Keeps a NaN.
+// A NaN stays a NaN, which fmaxf would not leave it.
 __device__ inline float relu(float x) {
     return x < 0.0F ? 0.0F : x;
 }
@@ -59,7 +59,7 @@ __device__ inline uint32_t order_key(float value) {
     return bits >> 31 ? ~bits : bits | 0x80000000U;
 }
 
-// N neighbouring values. Eight move 16 bytes at a time; one suits rows of any width.
+// A pack is N neighbouring values. Eight move 16 bytes at a time; one suits rows of any width.
 template <int N>
 struct pack {
     float at[N];
@@ -83,7 +83,7 @@ __device__ inline pack<N> load_pack(const void *from, gl_dtype dtype, size_t ind
     }
 }
 
-// For an array with a stride, whose rows may start anywhere.
+// Loads from an array with a stride, whose rows may start anywhere.
 template <int N>
 __device__ inline pack<N> load_unaligned(const float *from) {
     if (reinterpret_cast<uintptr_t>(from) % 16 == 0)
@@ -131,7 +131,8 @@ __device__ inline T warp_reduce(T value, Op op) {
     return value;
 }
 
-// Every thread gets the result. Uses the first reduce_bytes of shared memory.
+// Reduces over the block, and every thread gets the result. It uses the first reduce_bytes of
+// shared memory.
 template <typename T, typename Op>
 __device__ inline T block_reduce(T value, Op op) {
     T *of_warp = shared_memory<T>();
@@ -146,7 +147,7 @@ __device__ inline T block_reduce(T value, Op op) {
     return value;
 }
 
-// The sum over this lane and the earlier ones.
+// Returns the sum over this lane and the earlier ones.
 template <typename T>
 __device__ inline T warp_running_sum(T running) {
 #pragma unroll
@@ -162,7 +163,8 @@ struct scan_result {
     T before, total;
 };
 
-// The sum over earlier threads, and over all. Uses the first reduce_bytes of shared memory.
+// Returns the sum over earlier threads, and over all. It uses the first reduce_bytes of shared
+// memory.
 template <typename T>
 __device__ inline scan_result<T> block_scan(T value) {
     T *of_warp = shared_memory<T>();
@@ -179,7 +181,8 @@ __device__ inline scan_result<T> block_scan(T value) {
     return result;
 }
 
-// RoPE for one pair. The angle is reduced in f64, which is exact enough and needs no local memory.
+// Applies RoPE to one pair. The angle is reduced in f64, which is exact enough and needs no local
+// memory.
 __device__ inline float2 rotate_pair(float a, float b, int32_t position, float frequency) {
     double turns = (double)__fmul_rn((float)position, frequency) * 0.15915494309189535;
     float sine;

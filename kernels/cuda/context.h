@@ -1,5 +1,4 @@
-/* context.h: the state of one GPU, shared by the back end's host code and its kernels' launchers.
- */
+/* context.h: the state of one GPU, which the back end's host code and kernel launchers share. */
 #ifndef GL_KERNELS_CUDA_CONTEXT_H
 #define GL_KERNELS_CUDA_CONTEXT_H
 #include <cuda_runtime_api.h>
@@ -13,7 +12,7 @@ extern "C" {
 
 enum { GL_CUDA_STAGING_BUFFERS = 3 };
 
-/* Consecutive rows that are multiplied by one group of a matrix. */
+/* A tile is consecutive rows that are multiplied by one group of a matrix. */
 typedef struct {
     uint32_t group, first_row, rows;
 } gl_row_tile;
@@ -44,14 +43,14 @@ typedef struct {
     size_t score_capacity;
 } gl_gqa_scratch;
 
-/* For each of `chunks` chunks of a prompt; delta.h says what they hold. */
+/* These have an entry for each of `chunks` chunks of a prompt; delta.h says what they hold. */
 typedef struct {
     struct gl_chunk_keys *keys;     /* [chunks, key_heads] */
     struct gl_chunk_mixing *mixing; /* [chunks, value_heads] */
     uint32_t chunks;
 } gl_delta_scratch;
 
-/* Spans that one launch takes side by side. They travel in its arguments. */
+/* One launch takes up to this many spans side by side. They travel in its arguments. */
 enum { GL_LISTED_SPANS = 64 };
 typedef struct {
     uint32_t count, most_rows;
@@ -111,9 +110,10 @@ static inline gl_cuda *gl_cuda_of(gl_device *device) {
 void gl_cuda_fail(gl_cuda *, const gl_error *failure);
 /* Keeps `result` if it is the first failure. Returns whether it was a success. */
 bool gl_cuda_check(gl_cuda *, cudaError_t result, const char *doing);
-/* The kept failure, if any; `err` may be NULL. */
+/* Returns the kept failure, if any. `err` may be NULL. */
 gl_status gl_cuda_status(gl_cuda *, gl_error *err);
-/* Whether work may be queued on `stream`. Also makes this GPU current for the table thread. */
+/* Returns whether work may be queued on `stream`. It also makes this GPU current for the table
+ * thread. */
 bool gl_cuda_ready(gl_cuda *, gl_stream stream);
 /* Allocates until `close`. A failure is kept and gives NULL. */
 void *gl_cuda_scratch(gl_cuda *, size_t count, size_t size);

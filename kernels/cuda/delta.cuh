@@ -4,7 +4,7 @@
 #include "kernels/cuda/common.cuh"
 #include "kernels/cuda/delta.h"
 
-// One value head of the operation.
+// This finds the inputs and the state of one value head.
 struct delta_head {
     const gl_delta_op &op;
     uint32_t head;
@@ -48,7 +48,7 @@ struct delta_head {
     }
 };
 
-// What makes a key or a query a unit vector.
+// Returns the factor that makes a key or a query a unit vector.
 __device__ inline float unit_scale(float squares) {
     return rsqrtf(squares + 1e-6F);
 }

@@ -9,7 +9,7 @@
 extern "C" {
 #endif
 
-/* The size of key and value heads whose state lives in registers. */
+/* Heads of GL_DELTA_DIM keep their state in registers. */
 enum { GL_DELTA_DIM = 128, GL_DELTA_CHUNK = 32 };
 
 static inline bool gl_delta_fits_registers(const gl_delta_shape *shape) {
@@ -18,8 +18,8 @@ static inline bool gl_delta_fits_registers(const gl_delta_shape *shape) {
 
 typedef uint16_t gl_f16;
 
-/* A chunk's keys and queries as unit vectors, for one key head. Rows are padded as in shared
- * memory. */
+/* These are a chunk's keys and queries as unit vectors, for one key head. Rows are padded as in
+ * shared memory. */
 typedef struct gl_chunk_keys {
     gl_f16 keys[GL_DELTA_CHUNK][GL_DELTA_DIM + 8], queries[GL_DELTA_CHUNK][GL_DELTA_DIM + 8];
 } gl_chunk_keys;
@@ -33,9 +33,10 @@ typedef struct gl_chunk_mixing {
     float decays[GL_DELTA_CHUNK], remains[GL_DELTA_CHUNK];
 } gl_chunk_mixing;
 
-/* A token at a time, at any size. Without a list, each row is a sequence of its own. */
+/* Runs a token at a time, at any size. Without a list, each row is a sequence of its own. */
 void gl_delta_by_tokens(gl_cuda *, const gl_delta_op *, const gl_span_list *);
-/* On tensor cores, for BF16 and GL_DELTA_DIM. The spans' chunks must fit the scratch memory. */
+/* Runs on tensor cores, for BF16 and GL_DELTA_DIM. The spans' chunks must fit the scratch
+ * memory. */
 void gl_delta_by_chunks(gl_cuda *, const gl_delta_op *, const gl_span_list *);
 
 #ifdef __cplusplus

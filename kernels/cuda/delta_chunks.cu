@@ -14,7 +14,7 @@ constexpr uint32_t prepare_warps = 4, carry_threads = dim / 16 * 32;
 static_assert(chunk == 32, "a lane has one token of a chunk");
 // Nothing survives such a decay, and a bound keeps the differences of running sums accurate.
 constexpr float least_log_decay = -60.0F;
-// Leaves F16 room for the sums that are formed within a chunk.
+// This bound leaves F16 room for the sums that are formed within a chunk.
 constexpr float largest_operand = 32.0F;
 
 struct chunk_args : gl_delta_op {
@@ -180,7 +180,7 @@ __device__ void each_sum(Visit visit) {
               i / 4 * 8 + lane_id() % 4 * 2 + i % 2);
 }
 
-// Sixteen columns of sums as two first operands, which add up to them almost exactly.
+// This holds sixteen columns of sums as two first operands, which add up to them almost exactly.
 struct split_operand {
     uint32_t lead[4], rest[4];
 
@@ -221,7 +221,7 @@ struct scaled_state {
     float sums[dim / 8][4] = {};
     float units[2] = {1.0F, 1.0F}; // of this lane's two columns
 
-    // Also gives the chunk's values in the new units.
+    // Chooses the units for the next chunk, and gives its values in them.
     __device__ void rescale(token_sums &values, const stage &next) {
         float largest[2] = {}, scales[2];
         each_sum<dim / 8>([&](uint32_t i, uint32_t j, uint32_t /*col*/, uint32_t /*key*/) {

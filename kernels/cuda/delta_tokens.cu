@@ -16,7 +16,7 @@ struct token_span_args : token_args {
     gl_span_list spans;
 };
 
-// In shared memory. The result replaces the value.
+// A token's inputs are in shared memory, where its result replaces its value.
 struct token {
     float *key, *query, *value, *factors;
     enum { decay, strength };
@@ -127,7 +127,7 @@ struct state_in_registers {
     }
 };
 
-// Any size: a thread has whole columns, which stay where they are.
+// This takes heads of any size. A thread has whole columns, which stay in global memory.
 struct state_in_memory {
     float *at;
 

@@ -6,7 +6,7 @@
 #include "kernels/cuda/blas.h"
 #include "kernels/cuda/ops.h"
 
-/* It holds until the worker's links bring their own. */
+/* This limit on a wait holds until the worker's links bring their own. */
 #define TIMEOUT_SECONDS 900.0
 
 gl_status gl_cuda_count_gpus(uint32_t *count, gl_error *err) {

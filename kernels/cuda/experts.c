@@ -24,7 +24,7 @@ void gl_cuda_reserve_experts(gl_cuda *cuda) {
     };
 }
 
-/* Room for half as many again as even routing gives, so that most experts need one tile. */
+/* Allows for 1.5 times the rows that even routing gives, so that most experts need one tile. */
 static uint32_t rows_per_expert(const gl_cuda *cuda, const gl_experts_op *op) {
     size_t options = GL_MAX(GL_MAX(cuda->limits.route_options, op->down->groups), 1);
     return (uint32_t)((size_t)op->rows * op->top_k * 3 / (2 * options));

@@ -11,7 +11,7 @@ constexpr float log2_e = 1.4426950408889634F;
 template <uint32_t Width>
 using padded_row = gl_bf16[Width + 8];
 
-// The formats of operands.
+// These two types tell the templates below the format of their operands.
 struct bf16_operands {
     static __device__ uint32_t round(float low, float high) { return pack_bf16(low, high); }
     static __device__ void multiply(float (&sum)[4], const uint32_t (&a)[4], const uint32_t *b) {
@@ -26,7 +26,7 @@ struct f16_operands {
     }
 };
 
-// Columns col to col + 15 of two rows, as this lane's part of mma's first operand.
+// Loads columns col to col + 15 of two rows, as this lane's part of mma's first operand.
 __device__ inline void load_query_fragment(uint32_t (&to)[4], const gl_bf16 *low_row,
                                            const gl_bf16 *high_row, uint32_t col) {
 #pragma unroll
@@ -35,7 +35,7 @@ __device__ inline void load_query_fragment(uint32_t (&to)[4], const gl_bf16 *low
                                                     lane_id() % 4 * 2);
 }
 
-// Columns col to col + 15 of 16 keys, as two second operands.
+// Loads columns col to col + 15 of 16 keys, as two second operands.
 template <typename Row>
 __device__ inline void load_key_fragments(uint32_t (&to)[4], const Row *keys, uint32_t col) {
     load_fragments(to, &keys[lane_id() / 16 * 8 + lane_id() % 8][col + lane_id() / 8 % 2 * 8]);
@@ -51,7 +51,7 @@ __device__ inline void score_keys(float (*scores)[4], const uint32_t (&query)[4]
     Format::multiply(scores[1], query, b + 2);
 }
 
-// Columns col to col + 15 of 16 values, as two second operands.
+// Loads columns col to col + 15 of 16 values, as two second operands.
 template <typename Row>
 __device__ inline void load_value_fragments(uint32_t (&to)[4], const Row *values, uint32_t col) {
     load_fragments_transposed(to, &values[lane_id() % 16][col + lane_id() / 16 * 8]);
@@ -74,7 +74,7 @@ __device__ inline void store_row(gl_bf16 *row, const float (&sums)[Count][4], in
             pack_bf16(sums[i][2 * half], sums[i][2 * half + 1]);
 }
 
-// Sixteen columns of sums, rounded, as a first operand.
+// Rounds sixteen columns of sums into a first operand.
 template <typename Format = bf16_operands>
 __device__ inline void pack_operand(uint32_t (&to)[4], const float (*sums)[4]) {
 #pragma unroll
@@ -172,7 +172,7 @@ struct flash_rows {
     }
 };
 
-// A weighted mean whose weights are given as log2.
+// This keeps a weighted mean whose weights are given as log2.
 struct running_mean {
     pack<8> sum = {};
     float largest = -1e30F, total = 0.0F;
@@ -187,7 +187,7 @@ struct running_mean {
             sum.at[i] = sum.at[i] * fade + weight * values.at[i];
     }
 
-    // Zeros if nothing had any weight.
+    // Returns zeros if nothing had any weight.
     __device__ pack<8> value() const {
         pack<8> mean = sum;
         for (float &each : mean.at)

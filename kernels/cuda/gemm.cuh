@@ -14,7 +14,8 @@ inline dim3 gemm_grid(const gl_gemm &gemm, uint32_t weight_rows, uint32_t tile_r
     return {blocks, GL_CEIL_DIV(gemm.rows, tile_rows), gemm.groups};
 }
 
-// This block's rows, of which there may be none. Listed tiles are inputs, so they are awaited.
+// Returns this block's rows, of which there may be none. Listed tiles are inputs, so they are
+// awaited.
 __device__ inline gl_row_tile own_tile(const gl_gemm &gemm, uint32_t tile_rows) {
     if (gemm.tiles) {
         await_inputs();
@@ -27,7 +28,7 @@ __device__ inline gl_row_tile own_tile(const gl_gemm &gemm, uint32_t tile_rows) 
     return {blockIdx.z, first, min(tile_rows, gemm.rows - first)};
 }
 
-// The row of weights for an output. One past the end repeats the last, and is not stored.
+// Returns the row of weights for an output. One past the end repeats the last, and is not stored.
 __device__ inline size_t weight_row(const gl_gemm &gemm, uint32_t group, uint32_t output, bool up) {
     size_t matrix = gemm.gated ? 2 * group + up : group;
     return matrix * gemm.outputs + min(output, gemm.outputs - 1);
@@ -87,8 +88,9 @@ __device__ inline uint32_t swizzled(uint32_t row, uint32_t chunk) {
     return row * row_bytes + (chunk ^ row % 8) * 16;
 }
 
-// The weights for row `row` of a block in shared memory. Runs of 32 are shuffled so that a thread
-// ends up with eight neighbouring outputs. The runs of a gated matrix alternate gate and up.
+// Returns the row of weights that goes to row `row` of a block in shared memory. Runs of 32 are
+// shuffled so that a thread ends up with eight neighbouring outputs. The runs of a gated matrix
+// alternate gate and up.
 __device__ inline size_t block_weight_row(const gl_gemm &gemm, uint32_t group,
                                           uint32_t first_output, uint32_t row) {
     uint32_t run = row / 32;

@@ -20,7 +20,7 @@ static inline size_t gl_matrix_offset(const gl_cuda *cuda, const gl_matrix *matr
     return ((size_t)group * matrix->rows + row) * matrix->cols * size;
 }
 
-/* An 8-bit matrix's values are followed by the scales of all its rows. */
+/* A quantized matrix's values are followed by the scales of all its rows. */
 static inline size_t gl_matrix_scales_offset(const gl_matrix *matrix, uint32_t group,
                                              uint32_t row) {
     size_t values = (size_t)matrix->groups * matrix->rows * matrix->cols;
@@ -38,7 +38,7 @@ static inline float *gl_matrix_scales(const gl_matrix *matrix, uint32_t group, u
  * Strides count elements. */
 typedef struct {
     const void *weights, *in;
-    const float *scales; /* of 8-bit weights, else NULL */
+    const float *scales; /* of quantized weights, else NULL */
     void *out;
     gl_dtype weight_dtype, act;
     uint32_t outputs; /* a gated matrix has twice as many rows */
@@ -61,12 +61,12 @@ typedef struct {
     gl_activation activation;
 } gl_gemm;
 
-/* What the epilogue multiplies the product by. */
+/* Returns what the epilogue multiplies the product by. */
 static inline float gl_gemm_scale(const gl_gemm *gemm) {
     return gemm->epilogue == GL_ADD_F32 || gemm->epilogue == GL_SCALE_F32 ? gemm->add_scale : 1.0F;
 }
 
-/* A product of dense rows, stored as act. */
+/* Describes a product of dense rows that is stored as act. The caller changes what differs. */
 gl_gemm gl_gemm_of(const gl_cuda *, const gl_matrix *, void *out, const void *in, uint32_t rows);
 
 typedef struct {
@@ -74,28 +74,28 @@ typedef struct {
     uint32_t tile_rows;
 } gl_gemm_kernel;
 
-/* Whether outputs can be stored eight at a time. */
+/* Returns whether outputs can be stored eight at a time. */
 GL_INLINE bool gl_gemm_stores_packs(const gl_gemm *gemm) {
     return (gemm->outputs | gemm->out_stride | gemm->out_group_stride) % 8 == 0;
 }
 
-/* The best of our own kernels, when a group has about `rows` rows. */
+/* Returns the best of our own kernels for groups of about `rows` rows. */
 gl_gemm_kernel gl_gemm_choose(const gl_cuda *, const gl_gemm *, uint32_t rows);
 /* Runs a product without tiles, on cuBLAS where that is allowed and faster. */
 void gl_gemm_run(gl_cuda *, gl_stream, const gl_gemm *);
 /* In rows.cu: applies the bias and activation of a dense product that cuBLAS has stored. */
 void gl_cuda_finish_product(gl_cuda *, const gl_gemm *);
 
-/* Any size and dtype, summed in order of k. */
+/* This kernel takes any size and dtype, and sums in order of k. */
 enum { GL_GEMM_ANY_ROWS = 32 };
 void gl_gemm_any(gl_cuda *, gl_stream, const gl_gemm *, uint32_t tile_rows);
-/* Tiles of 8, 16 or 32 rows, at the speed of memory. Warps share k out. */
+/* This one takes tiles of 8, 16 or 32 rows, at the speed of memory. Its warps share k out. */
 void gl_gemm_few_rows(gl_cuda *, gl_stream, const gl_gemm *, uint32_t tile_rows);
-/* Tiles of 32, 64 or 128 rows, summed in order of k: each size gives the same bits.
- * Widening 8-bit weights takes the registers that 128 rows would need. Only tiles of 32
- * take outputs that cannot be stored in packs. */
+/* This one takes tiles of 32, 64 or 128 rows. It sums in order of k, so each size gives the same
+ * bits. Quantized weights stop at 64, since converting them takes the registers that 128 rows would
+ * need. Only tiles of 32 take outputs that cannot be stored in packs. */
 void gl_gemm_tiled(gl_cuda *, gl_stream, const gl_gemm *, uint32_t tile_rows);
-/* sm_90 only: BF16 weights, `tiles`, and whole blocks of weight rows. */
+/* This one needs sm_90, BF16 weights, `tiles`, and whole blocks of weight rows. */
 enum { GL_GEMM_HOPPER_ROWS = 128, GL_GEMM_HOPPER_WEIGHTS = 256 };
 void gl_gemm_hopper(gl_cuda *, gl_stream, const gl_gemm *, uint32_t tile_rows);
 

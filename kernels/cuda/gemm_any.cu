@@ -6,7 +6,7 @@ namespace {
 // A thread sums 4 rows by 4 weight rows; in a gated product the last two are the up rows.
 constexpr uint32_t tile_rows = GL_GEMM_ANY_ROWS, weight_rows = 64, depth = 32, threads = 128;
 
-// Transposed, and padded against bank conflicts.
+// The operands are transposed, and padded against bank conflicts.
 struct operands {
     alignas(16) float in[depth][tile_rows + 4];
     alignas(16) float weights[depth][weight_rows + 4];

@@ -4,7 +4,7 @@
 #include "kernels/cuda/blas.h"
 #include "kernels/cuda/ops.h"
 
-/* cuBLAS does not take 8-bit weights, so the few-row kernel keeps those for longer. */
+/* cuBLAS does not take quantized weights, so the few-row kernel keeps those up to more rows. */
 enum {
     MOST_FEW_ROWS = 32,
     MOST_FEW_GROUPED_ROWS = 16,
@@ -47,7 +47,7 @@ static uint32_t tile_for(uint32_t rows, uint32_t most) {
     return tile_rows;
 }
 
-/* The tile of the few-row kernel, or 0 where another is faster. */
+/* Returns the tile of the few-row kernel, or 0 where another kernel is faster. */
 static uint32_t few_rows_tile(const gl_gemm *gemm, uint32_t rows) {
     if (gemm->tiles)
         return rows <= MOST_FEW_GROUPED_ROWS ? tile_for(rows, MOST_FEW_ROWS) : 0;

@@ -26,7 +26,7 @@ __device__ bool has_step(const gl_gemm &gemm, uint32_t batch, uint32_t step) {
     return step == 0 || batch + step_depth < gemm.depth;
 }
 
-// A lane's part of a batch of one row of 8-bit weights.
+// This is a lane's part of a batch of one row of quantized weights.
 template <gl_dtype Dtype>
 struct weight_batch {
     uint4 bytes[batch_steps] = {};
@@ -151,7 +151,7 @@ struct few_args : gl_gemm {
     uint32_t prefetch_depth;
 };
 
-// Takes `Tiles` tiles of 8 rows.
+// A block takes `Tiles` tiles of 8 rows.
 template <int Tiles, gl_dtype Dtype>
 __global__ void __launch_bounds__(most_warps<Tiles> * 32, Tiles == 1 ? 3 : 2)
     gemm_few_rows(few_args gemm) {

@@ -28,7 +28,8 @@ __device__ job find_job(const gl_gemm &gemm, uint32_t tiles, uint32_t index) {
             index % blocks * outputs};
 }
 
-// One thread's part in the copies. It looks a job ahead, so that it never waits for indices.
+// A fetcher does one thread's part of the copies. It looks a job ahead, so that it never waits for
+// indices.
 class fetcher {
   public:
     __device__ fetcher(const gl_gemm &gemm, uint32_t tiles) : gemm_(gemm), tiles_(tiles) {

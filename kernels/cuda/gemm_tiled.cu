@@ -90,7 +90,7 @@ __global__ void __launch_bounds__(threads) gemm_tiled(gl_gemm gemm) {
         return;
     uint32_t first_output = blockIdx.x * (gemm.gated ? weight_rows / 2 : weight_rows);
 
-    // Offsets in chunks of 16 bytes, which keeps them to one register each.
+    // Offsets count chunks of 16 bytes, which keeps them to one register each.
     uint32_t copy_row = threadIdx.x / 8;
     uint32_t copy_chunk = threadIdx.x % 8;
     uint32_t depth_chunks = gemm.depth / shape::chunk_values;

@@ -9,7 +9,7 @@ struct any_args : gl_gqa_attend_op {
     gl_dtype act;
 };
 
-// Shared memory; the query and the sums follow it.
+// This is the start of shared memory. The query and the sums follow it.
 struct key_step {
     float weights[32];
     uint32_t rows[32];

@@ -71,7 +71,7 @@ static void attend_rows(gl_cuda *cuda, const gl_gqa_attend_op *op, uint32_t firs
                            splits_for(cuda, &op->cache.shape, end - first));
 }
 
-/* The rows of a span that see all their keys, which come first. */
+/* Returns the first rows of a span: those with so few blocks that they see all their keys. */
 static gl_span dense_part(const gl_gqa_attend_op *op, gl_span span) {
     if (op->blocks) {
         uint32_t end = (op->most_blocks + 1) * op->block_tokens - 1;

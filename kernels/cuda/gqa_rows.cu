@@ -27,7 +27,7 @@ struct rows_args : gl_gqa_attend_op {
     }
 };
 
-// How a row's keys are cut. A padding row has one empty part.
+// A division says how a row's keys are cut into parts. A padding row has one empty part.
 struct division {
     uint32_t keys, parts;
 };

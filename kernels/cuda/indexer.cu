@@ -75,7 +75,7 @@ __global__ void __launch_bounds__(threads) index_store(index_args op) {
                    {op.shape.head_dim, op.q_norm, op.eps, op.rotation, position});
 }
 
-// Any size and dtype: a thread scores a block for a row.
+// This kernel takes any size and dtype. A thread scores a block for a row.
 __global__ void __launch_bounds__(threads) score_any(index_args op) {
     begin_kernel();
     uint32_t row = op.first_row + blockIdx.x, dim = op.shape.head_dim;
@@ -115,7 +115,7 @@ struct block_keys {
             load_head(keys[i], op.slot(row, min(first + 8 * i + lane_id() / 4, end - 1)));
     }
 
-    // For `row` and, if it is before `end_row`, the next.
+    // Scores the blocks for `row` and, if it is before `end_row`, for the next.
     __device__ void score(const index_args &op, uint32_t row, uint32_t end_row,
                           uint32_t first) const {
         uint32_t head = lane_id() / 4 % tile_heads, query_row = row + lane_id() / 4 / tile_heads;

@@ -40,7 +40,8 @@ gl_status gl_cuda_measure(gl_device *device, gl_device_peaks *peaks, gl_error *e
     size_t available = 0;
     size_t total = 0;
     gl_cuda_check(cuda, cudaMemGetInfo(&available, &total), "counting its memory");
-    /* Large enough to fill the chip, and small enough to fit beside a loaded model. */
+    /* The product is large enough to fill the chip, and small enough to fit beside a loaded
+     * model. */
     uint32_t side = GL_MIN(MOST_SIDE, 64 * cuda->multiprocessors);
     size_t size = gl_dtype_size(device->dtype);
     while (side > 64 && 4 * size * side * side > available / 4 * 3)
@@ -56,7 +57,7 @@ gl_status gl_cuda_measure(gl_device *device, gl_device_peaks *peaks, gl_error *e
     }
     if (!gl_cuda_check(cuda, allocated, "allocating memory to measure with"))
         return gl_cuda_status(cuda, err);
-    /* Random values, because zeros draw less power and so run faster. */
+    /* The values are random, because zeros draw less power and so run faster. */
     gl_cuda_randomize(device, memory, device->dtype, bytes / size, 1, 0, 1.0F);
     workload load = {.memory = memory, .copy_bytes = bytes / 2};
     gl_matrix matrix = {1, side, side, device->dtype, false, memory};

@@ -14,7 +14,7 @@ struct norm_row {
     gl_dtype act;
 };
 
-// Depends on the width alone, which fixes the order of summation.
+// The count depends on the width alone, which fixes the order of summation.
 inline unsigned threads_for(uint32_t packs) {
     return GL_MIN(GL_ROUND_UP(packs, 32), most_threads);
 }

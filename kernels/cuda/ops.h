@@ -18,7 +18,7 @@ void gl_cuda_streams_open(gl_cuda *);
 void gl_cuda_streams_close(gl_cuda *);
 void gl_cuda_marks_open(gl_cuda *);
 void gl_cuda_marks_close(gl_cuda *);
-/* None may be replayed afterwards. One that is running is freed when it ends. */
+/* No graph may be replayed after this. One that is running is freed when it ends. */
 void gl_cuda_destroy_graphs(gl_cuda *);
 
 /* deadline.c */
@@ -30,7 +30,7 @@ bool gl_cuda_keep_waiting(gl_cuda *, cudaError_t answer, double began, const cha
 /* Runs a call that may block for ever on a thread of its own, and returns whether it ended in time.
  * If not, the device is `abandoned`: `context` must stay allocated, and no later call is run. */
 bool gl_cuda_run_within(gl_cuda *, double seconds, void (*run)(void *), void *context);
-/* Ending waits for no peer, so it can be given up sooner than a step. */
+/* Closing waits for no peer, so it can be given up sooner than a step. */
 static inline double gl_cuda_closing_seconds(const gl_cuda *cuda) {
     return GL_MIN(cuda->timeout_seconds, 30.0);
 }

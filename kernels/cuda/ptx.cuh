@@ -56,7 +56,8 @@ __device__ inline void await_inputs() {
 #endif
 }
 
-// 16 bytes of weights that are read once. A .nc load could be moved below await_inputs.
+// Loads 16 bytes of weights that are read once. It is not a .nc load, which the compiler could move
+// below await_inputs.
 __device__ inline uint4 load_streaming(const void *from) {
     uint4 value;
     asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0,%1,%2,%3}, [%4];"
@@ -87,7 +88,7 @@ __device__ inline void await_copies() {
     asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 }
 
-// Four 8x8 matrices of 16-bit values; lane 8m + r gives the address of row r of matrix m.
+// Loads four 8x8 matrices of 16-bit values. Lane 8m + r gives the address of row r of matrix m.
 __device__ inline void load_fragments(uint32_t (&to)[4], const void *row) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
                  : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
@@ -110,7 +111,7 @@ __device__ inline void mma(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0,
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
-// Two values rounded to BF16, `low` in the low half.
+// Rounds two values to BF16, with `low` in the low half.
 __device__ inline uint32_t pack_bf16(float low, float high) {
     uint32_t pair;
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));

@@ -1,10 +1,10 @@
-// narrow.cuh: widens 8-bit weights. BF16 holds every INT8 and E4M3 value exactly, so tensor cores
-// take them unscaled, and the scales multiply f32 sums.
+// quantized.cuh: converts quantized weights to BF16. That holds every INT8 and E4M3 value exactly,
+// so tensor cores take them unscaled, and the scales multiply f32 sums.
 #ifndef GL_CUDA_NARROW_CUH
 #define GL_CUDA_NARROW_CUH
 #include "kernels/cuda/common.cuh"
 
-// Bytes 2 * half and 2 * half + 1 of `word`, as a pair of BF16. E4M3's NaN becomes 480.
+// Returns bytes 2 * half and 2 * half + 1 of `word` as a pair of BF16. E4M3's NaN becomes 480.
 template <gl_dtype Dtype>
 __device__ inline uint32_t widen_pair(uint32_t word, uint32_t half) {
     if constexpr (Dtype == GL_INT8) {
@@ -20,7 +20,7 @@ __device__ inline uint32_t widen_pair(uint32_t word, uint32_t half) {
     }
 }
 
-// Eight weights, from two words.
+// Converts the eight weights in two words.
 template <gl_dtype Dtype>
 __device__ inline uint4 widen_chunk(uint32_t first, uint32_t second) {
     return {widen_pair<Dtype>(first, 0), widen_pair<Dtype>(first, 1), widen_pair<Dtype>(second, 0),

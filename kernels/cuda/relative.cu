@@ -37,7 +37,7 @@ __device__ void fetch_rows(padded_row<Dim> *to, const gl_bf16 *row_zero, size_t 
     }
 }
 
-// One head of one clip.
+// This fetches the operands of one head of one clip.
 template <uint32_t Dim>
 struct head_source {
     const gl_bf16 *queries, *offset_zero;
@@ -67,7 +67,8 @@ __device__ uint32_t add_bias(uint32_t pair, const float *bias) {
 template <uint32_t Dim>
 struct warp_queries : flash_rows<Dim, Dim, step_keys> {
     uint32_t position_query[Dim / 16][4];
-    // Against 16 positions that the last step scored, and then this step's.
+    // These are the scores against the last step's final 16 positions, and then against this
+    // step's.
     float placed[2 + step_keys / 8][4];
 
     __device__ void load(const gl_bf16 *low, const gl_bf16 *high, const float *content_bias,
@@ -135,7 +136,8 @@ struct key_range {
     uint32_t first, end;
 };
 
-// What the frames from `first` to `last` see. Those past the clip's end stand in for its last.
+// Returns the keys that the frames from `first` to `last` see. Those past the clip's end stand in
+// for its last.
 __device__ key_range keys_seen(const gl_clip_span &clip, uint32_t first, uint32_t last) {
     gl_key_window window = gl_window_of(clip);
     return {gl_first_key(window, min(first, clip.rows - 1)),

@@ -9,7 +9,7 @@ struct residual_args : gl_residual_norm_op {
     gl_dtype act;
 };
 
-// A pack of this block's copy, after the addend.
+// Applies the addend to a pack of this block's copy, and returns the pack.
 template <int N>
 __device__ pack<N> update(const residual_args &op, float *x, uint32_t col) {
     if (!op.addend)

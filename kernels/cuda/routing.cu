@@ -3,7 +3,7 @@
 
 namespace {
 
-// One warp to a row. Each lane keeps to its own options, so they need no barrier.
+// One warp takes a row. Each lane keeps to its own options, so they need no barrier.
 __global__ void __launch_bounds__(32) route(gl_route_op op) {
     start_next_kernel();
     float *probabilities = shared_memory<float>();
@@ -104,7 +104,8 @@ __device__ void lay_out_slots(const sort_args &args, uint32_t *counts) {
         *args.to.tile_count = (uint32_t)(done >> 32);
 }
 
-// A counting sort by one block. The order within an expert varies, which changes no row's result.
+// One block sorts the choices by counting. The order within an expert varies, which changes no
+// row's result.
 __global__ void __launch_bounds__(1024) sort_choices(sort_args args) {
     begin_kernel();
     uint32_t *counts = shared_memory<uint32_t>() + reduce_bytes / sizeof(uint32_t);

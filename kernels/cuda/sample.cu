@@ -1,4 +1,4 @@
-// sample.cu: picks tokens and reports log-probabilities. One block takes a row.
+// sample.cu: samples tokens and reports log-probabilities. One block takes a row.
 #include "kernels/cuda/select.cuh"
 
 namespace {
@@ -20,7 +20,7 @@ __device__ uint64_t best_rank_below(const score_row &row, uint64_t limit) {
     return block_reduce(best, max_op());
 }
 
-// The tokens that are still candidates, and their masses.
+// A distribution says which tokens are still candidates, and gives their masses.
 struct distribution {
     float largest, temperature, least_mass;
     uint32_t least_key;

@@ -5,7 +5,7 @@
 
 constexpr uint32_t digit_bits = 11, bins = 1U << digit_bits;
 
-// Shared memory. Sums of 64 bits are kept in halves, for which atomics are native.
+// This lies in shared memory. Sums of 64 bits are kept in halves, for which atomics are native.
 struct select_memory {
     uint64_t reduce[32];
     uint32_t low[bins], high[bins];
@@ -38,8 +38,8 @@ struct score_row {
     }
 };
 
-// The first of `count` items at which the running sum of size(item) exceeds `goal`, which is then
-// reduced by the sum before that item. Gives 0 if there is none.
+// Returns the first of `count` items at which the running sum of size(item) exceeds `goal`, or 0 if
+// there is none. It reduces `goal` by the sum before that item.
 template <typename Size>
 __device__ uint32_t locate(uint32_t count, uint64_t &goal, Size size) {
     uint32_t each = GL_CEIL_DIV(count, blockDim.x);
@@ -55,7 +55,7 @@ __device__ uint32_t locate(uint32_t count, uint64_t &goal, Size size) {
     return (uint32_t)block_reduce(holds ? (uint64_t)item : 0, max_op());
 }
 
-// The key at which the sum of size(score), taken from the largest score down, exceeds `goal`.
+// Returns the key at which the sum of size(score), from the largest score down, exceeds `goal`.
 template <typename Size>
 __device__ uint32_t select_key(const score_row &row, uint64_t goal, Size size) {
     select_memory *shared = shared_memory<select_memory>();

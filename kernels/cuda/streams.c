@@ -63,7 +63,7 @@ static void begin_graph(gl_device *device) {
     gl_cuda *cuda = gl_cuda_of(device);
     cuda->link_stream_used = false;
     cuda->recording = true;
-    /* Thread-local, so that the table thread may go on using its stream. */
+    /* The capture is thread-local, so that the table thread may go on using its stream. */
     gl_cuda_check(
         cuda,
         cudaStreamBeginCapture(cuda->streams[GL_STREAM_MAIN], cudaStreamCaptureModeThreadLocal),
@@ -113,7 +113,7 @@ void gl_cuda_streams_open(gl_cuda *cuda) {
     int greatest = 0;
     gl_cuda_check(cuda, cudaDeviceGetStreamPriorityRange(&least, &greatest), "making a stream");
     for (int stream = 0; stream < GL_STREAM_COUNT; stream++) {
-        /* Other workers wait for these two. */
+        /* These two streams get priority, because other workers wait for them. */
         bool urgent = stream == GL_STREAM_LINK || stream == GL_STREAM_TABLE;
         gl_cuda_check(cuda,
                       cudaStreamCreateWithPriority(&cuda->streams[stream], cudaStreamNonBlocking,

@@ -1,5 +1,5 @@
-// halve.cu: the strided convolutions that subsample speech. A block takes one time of the output,
-// and a thread walks along the bins of one channel.
+// subsample.cu: the strided convolutions that subsample speech. A block takes one time of the
+// output, and a thread walks along the bins of one channel.
 #include "kernels/cuda/rows.cuh"
 
 namespace {

@@ -4,7 +4,7 @@
 #define GL_CUDA_TARGET_CUH
 #include "kernels/cuda/ptx.cuh"
 
-// 90 is sm_90.
+// Returns 90 for sm_90, and so on.
 __device__ inline uint32_t compiled_capability() {
 #ifdef __CUDA_ARCH__
     return __CUDA_ARCH__ / 10;

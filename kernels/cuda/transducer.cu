@@ -4,12 +4,12 @@
 
 namespace {
 
-// Depends on the vocabulary alone, which fixes the order of summation.
+// The count depends on the vocabulary alone, which fixes the order of summation.
 unsigned threads_for_vocab(uint32_t vocab) {
     return GL_MIN(GL_CEIL_DIV(vocab, 256) * 32, 1024);
 }
 
-// By the whole block.
+// Every thread of the block must call this.
 __device__ uint32_t best_id(const float *logits, uint32_t count) {
     uint64_t best = 0;
     each_score(logits, threadIdx.x, count, blockDim.x, [&](uint32_t id, float logit) {
@@ -41,7 +41,7 @@ __global__ void __launch_bounds__(1024) tdt_advance(gl_tdt_advance_op op) {
             op.tokens[row] = -1;
         return;
     }
-    // The picks' barriers keep the cursor as it is until every thread has read it.
+    // The reductions' barriers keep the cursor as it is until every thread has read it.
     const float *logits = op.logits + row * (op.vocab + op.duration_count);
     gl_best_token token = find_best_token(logits, op.vocab);
     uint32_t duration = best_id(logits + op.vocab, op.duration_count);

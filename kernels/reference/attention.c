@@ -5,7 +5,7 @@
 #include "base/memory.h"
 #include "kernels/reference/reference.h"
 
-/* The index in the cache of the first element of a position of row `row`'s sequence. */
+/* Returns the index in the cache at which a position of the row's sequence starts. */
 static size_t slot_start(const gl_mla_shape *shape, const gl_batch *batch, size_t row,
                          int32_t position) {
     size_t page = (size_t)batch->pages[batch->page_starts[row] + position / GL_PAGE_TOKENS];

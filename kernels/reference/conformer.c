@@ -48,7 +48,8 @@ void gl_reference_sinusoids(gl_device *device, gl_stream stream, const gl_sinuso
         }
 }
 
-/* From the masks' definitions, so that it checks gl_window_of too. */
+/* Returns whether frame i sees frame j. It follows the masks' definitions and not gl_window_of, so
+ * that the tests check that too. */
 static bool sees(gl_key_mask mask, int64_t i, int64_t j) {
     int64_t chunk = (int64_t)mask.right + 1, behind = i / chunk - j / chunk;
     if (mask.kind == GL_MASK_CHUNKED)
@@ -107,7 +108,7 @@ void gl_reference_relative_attend(gl_device *device, gl_stream stream,
                 attend_head(op, device->dtype, clip, head, i);
 }
 
-/* One channel of one clip, at some depth of the convolutions. */
+/* An image is one channel of one clip, at some depth of the convolutions. */
 typedef struct {
     const gl_subsample_conv_op *op;
     const gl_strip *strip;

@@ -65,7 +65,7 @@ void gl_reference_gqa_store(gl_device *device, gl_stream stream, const gl_gqa_st
     }
 }
 
-/* It holds the sum of the block's raw keys until it is complete, and then its key in act. */
+/* A block's entry holds the sum of its raw keys until it is complete, and then its key in act. */
 static float *block_entry(const gl_gqa_select_op *op, size_t row, int32_t position) {
     size_t token = page_of(&op->batch, row, position) * GL_PAGE_TOKENS + position % GL_PAGE_TOKENS;
     return (float *)op->pages + token / op->shape.block_tokens * op->shape.head_dim;

@@ -13,16 +13,17 @@
 GL_OPERATIONS(GL_DECLARE)
 #undef GL_DECLARE
 
-/* Shared by the files of this folder. */
+/* The rest are steps that several operations share. This one converts values to f64. */
 void gl_reference_widen(double *out, const void *values, gl_dtype, size_t first, size_t count);
 /* out = the product of one group of the matrix and the vector `in`, with no gate applied. */
 void gl_reference_project(double *out, const gl_matrix *, uint32_t group, const double *in);
 /* Writes `width` normalised values to out[first...]. */
 void gl_reference_rms_norm(void *out, gl_dtype, size_t first, const float *x, const float *weight,
                            uint32_t width, float eps);
-/* The ids of `scores`, best first, the lower id on a tie and NaN last. Release with free. */
+/* Returns the ids of `scores`, best first, the lower id on a tie and NaN last. Release with
+ * free. */
 int32_t *gl_reference_rank(const float *scores, uint32_t count);
-/* The natural logarithm of the sum of exp(logits). */
+/* Returns the natural logarithm of the sum of exp(logits). */
 double gl_reference_log_total(const float *logits, uint32_t count);
 
 /* The scales of a quantized matrix follow all its values. `row` counts through the groups. */

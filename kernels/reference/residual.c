@@ -47,7 +47,7 @@ void gl_reference_residual_mix(gl_device *device, gl_stream stream, const gl_res
         }
 }
 
-/* How far one copy lets the value in. */
+/* Returns the gate, from 0 to 1, by which one copy lets the value in. */
 static double opening(const gl_residual_gate_op *op, const float *key, const float *x,
                       size_t copy) {
     uint32_t width = op->shape.width;

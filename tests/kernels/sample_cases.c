@@ -1,4 +1,4 @@
-/* sample_cases.c: picking tokens. Picks must match exactly, so rows on a knife's edge, where the
+/* sample_cases.c: sampling. Tokens must match exactly, so rows on a knife's edge, where the
  * last bit of an exponential decides, are drawn again. */
 #include <math.h>
 #include <stdlib.h>
@@ -83,7 +83,7 @@ static void draw_logits(trial *t, const sample_case *c, uint32_t row, float *log
     }
 }
 
-/* The likeliest tokens are the seen and the biased ones, so that the pick changes. */
+/* The likeliest tokens are the seen and the biased ones, so that the sampled token changes. */
 static void draw_seen(trial *t, const float *logits, uint32_t vocab, const gl_sampling *rule,
                       gl_seen_token *seen, gl_token_bias *biases) {
     if (rule->seen_count == 0 && rule->bias_count == 0)
@@ -141,8 +141,8 @@ static void check_nan_row(trial *t, const sample_case *c, const gl_sample *sampl
             trial_fault(t, "NaN logits gave top token %d", sample->top_tokens[i]);
 }
 
-/* Column 0 is the pick and the rest are the alternatives. Log-probabilities are recorded less 1,
- * since one near zero is only as precise as the sum of probabilities behind it. */
+/* Column 0 is the sampled token and the rest are the alternatives. Log-probabilities are recorded
+ * less 1, since one near zero is only as precise as the sum of probabilities behind it. */
 static void record_samples(trial *t, const sample_case *c, const gl_sampling *rules,
                            const gl_sample *on_device) {
     enum { WIDTH = 1 + GL_MAX_TOP_LOGPROBS };

@@ -10,7 +10,8 @@
 
 enum { KEY_BLOCK = 128, WAVE_ROWS = 96, SHARED_BLOCKS_PER_THREAD = 4, MIXED_HEADS = 32 };
 
-/* Attention over some keys, not yet divided by `total`. Heads are filled up to whole panels. */
+/* A summary is the attention over some keys, not yet divided by `total`. Heads are padded to whole
+ * panels. */
 typedef struct {
     float *largest, *total; /* [heads] */
     float *values;          /* [heads, value_stride] */
@@ -22,7 +23,7 @@ typedef struct {
     gl_mla_shape shape;
     gl_dtype act, operand;
     size_t key_width, key_words, padded_heads, value_stride;
-    /* The wave of rows. */
+    /* Rows are taken in waves, which bounds the scratch memory. The rest describes one wave. */
     size_t first_row, rows;
     void *absorbed; /* act [rows, heads, key_width]: the queries, and later the mixed latents */
     gl_product *products;
@@ -100,7 +101,7 @@ static void pack_queries(const attention *job, size_t row, char *panels, gl_work
         }
 }
 
-/* One block of keys, and up to MIXED_HEADS heads, which share the packing of its values. */
+/* This is one block of keys and up to MIXED_HEADS heads, which share the packing of its values. */
 typedef struct {
     const char *slots[KEY_BLOCK + 1]; /* and what to fetch after them */
     size_t keys;
@@ -177,7 +178,7 @@ INLINE void pack_values(const attention *job, const key_block *keys, float *stri
     }
 }
 
-/* The common case on paths that widen, with no test for a tail or a dtype in its loop. */
+/* This is pack_values for a whole panel of BF16, with no test for a tail or a dtype in its loop. */
 INLINE void widen_values(const key_block *keys, float *panel, size_t col) {
 #pragma GCC unroll 4
     for (size_t key = 0, count = keys->keys; key < count; key++, panel += PANEL) {

@@ -2,7 +2,7 @@
 
 enum { STREAMED_AHEAD = 1536 }; /* bytes, of all of a tile's panels together */
 
-/* Rows of a block whose sums stay in registers. */
+/* A tile is the rows of a block whose sums stay in registers. */
 typedef struct {
     const char *in;
     float *sums;
@@ -10,7 +10,7 @@ typedef struct {
     size_t next_stride; /* for each step */
 } tile;
 
-/* What is constant wherever a tile's loop is inlined. */
+/* These are constants wherever a tile's loop is inlined, so each kind compiles to its own loop. */
 typedef struct {
     int rows, panels;
     gl_dtype in, weights;
@@ -18,13 +18,14 @@ typedef struct {
 
 typedef vec tile_sums[TILE_ROWS][2];
 
-/* How many words of an input row meet one word of weights. */
+/* Returns how many words of an input row meet one word of weights. */
 INLINE int parts_of_step(tile_kind kind) {
     return kind.weights == GL_FP8 ? 4 : kind.weights == kind.in ? 1 : 2;
 }
 
-/* One part of the weights at `words`. A load that starts early brings a byte to the top of its
- * lane for free; what lies before a block of 8-bit steps is its scales. */
+/* Loads one part of the weights at `words`. A load that starts early brings a byte to the top of
+ * its lane for free. It stays in bounds, because a block of 8-bit steps has its scales before
+ * it. */
 INLINE vec load_part(const char *words, int part, tile_kind kind) {
     if (kind.weights == GL_INT8)
         return (vec)((vec_i16)vec_load(words + part - 1) >> 8);
@@ -107,7 +108,7 @@ INLINE void add_steps(tile_sums sums, tile *at, const char *step, size_t steps, 
     at->in = in;
 }
 
-/* Where pair `index` of a tile's sums belongs. */
+/* Returns where pair `index` of a tile's sums belongs. */
 INLINE float *sums_of(const gl_block *block, const tile *at, int index, tile_kind kind) {
     return at->sums + index % kind.rows * block->sums_stride +
            index / kind.rows * block->sums_spacing;

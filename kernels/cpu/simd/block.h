@@ -34,15 +34,16 @@ typedef struct {
     float *sums;
     size_t sums_stride;
     bool resume; /* add to the sums */
-    /* What the caller needs next. It is fetched at an even pace, behind the arithmetic. */
+    /* This is the memory that the caller needs next. It is prefetched at an even pace, behind the
+     * arithmetic. */
     const char *next;
     size_t next_bytes;
-    /* More panels for the same rows: none, or 1 or 3 within STREAMED_ROWS. */
+    /* The same rows may meet more panels: none, or 1 or 3 within STREAMED_ROWS. */
     uint32_t more_panels;
     size_t panel_spacing, sums_spacing; /* in bytes and in floats */
 } gl_block;
 
-/* The form in which activations are multiplied with such weights. */
+/* Returns the dtype in which activations are multiplied with such weights. */
 INLINE gl_dtype operand_dtype(gl_dtype act, gl_dtype weights) {
     return HAS_BF16_DOT && act == GL_BF16 && weights == GL_BF16 ? GL_BF16 : GL_F32;
 }

@@ -16,7 +16,7 @@ static float rank_of(float score) {
     return isnan(score) ? -INFINITY : score;
 }
 
-/* The ids of the k best scores: best first, and the lower id on a tie. 0 < k <= count. */
+/* Finds the ids of the k best scores: best first, and the lower id on a tie. 0 < k <= count. */
 static void find_best(int32_t *ids, size_t k, const float *scores, size_t count) {
     size_t held = 0;
     float least = -INFINITY;
@@ -35,7 +35,7 @@ static void find_best(int32_t *ids, size_t k, const float *scores, size_t count)
     }
 }
 
-/* As find_best of one. Only the stretch that has the best is searched for its id. */
+/* Finds the single best id. Only the stretch that has the best score is searched for it. */
 static int32_t best_id(const float *scores, size_t count) {
     enum { CHAINS = 4, STRETCH = 32 * LANES };
     size_t best_start = 0;
@@ -61,7 +61,7 @@ static int32_t best_id(const float *scores, size_t count) {
     return (int32_t)best_start + id;
 }
 
-/* The sum of exp(logit - largest). A few vectors at a time are added in f32. */
+/* Returns the sum of exp(logit - largest). A few vectors at a time are added in f32. */
 static double total_share(const float *logits, size_t count, float largest) {
     enum { GROUP = 4 * LANES };
     vec_f64 sums = {0};
@@ -120,14 +120,14 @@ void GL_PATH(route)(gl_device *device, gl_stream stream, const gl_route_op *op) 
     run_job(device, op->top_k ? op->rows : 0, route_row, op, two_arrays(op->options));
 }
 
-/* Penalised logits and their masses, filled up to whole vectors with tokens that have none.
- * Masses are whole numbers, so their sums in f64 are exact in any order. */
+/* These are the penalised logits and their masses, padded to whole vectors with tokens that have
+ * none. Masses are whole numbers, so their sums in f64 are exact in any order. */
 typedef struct {
     float *logits, *masses;
     size_t count;
 } distribution;
 
-/* The mass of the tokens whose logits are `least` or more. */
+/* Returns the mass of the tokens whose logits are `least` or more. */
 static double mass_from(const distribution *tokens, float least) {
     vec_f64 sums = {0};
     for (size_t i = 0; i < tokens->count; i += LANES) {
@@ -168,8 +168,8 @@ static void fill_buckets(double *buckets, const distribution *tokens, int64_t lo
     }
 }
 
-/* The highest logit, not under `least`, from which the tokens have a mass or a count of `needed`.
- * Three ever finer histograms find it without a sort. */
+/* Returns the highest logit, not under `least`, from which the tokens have a mass or a count of
+ * `needed`. Three ever finer histograms find it without a sort. */
 static float find_cut(const distribution *tokens, float least, double needed, bool by_mass) {
     enum { BITS = 11 };
     int64_t low = number_of(least), high = number_of(INFINITY);
@@ -196,7 +196,7 @@ static void fill_masses(const distribution *tokens, const gl_sampling *rule, flo
     }
 }
 
-/* Returns `best` if no token has any mass, which takes logits that are not finite. */
+/* Returns `best` if no token has any mass, which happens only with logits that are not finite. */
 static int32_t draw(const distribution *tokens, const gl_sampling *rule, size_t vocab,
                     int32_t best) {
     fill_masses(tokens, rule, tokens->logits[best]);
@@ -210,7 +210,7 @@ static int32_t draw(const distribution *tokens, const gl_sampling *rule, size_t 
     uint64_t total = (uint64_t)mass_from(tokens, least);
     uint64_t target = (total >> 32) * rule->random + ((total & UINT32_MAX) * rule->random >> 32);
 
-    /* Whole stretches are skipped first, then the tokens of the one that has the pick. */
+    /* Whole stretches are skipped first, then the tokens of the one that has the sampled token. */
     enum { STRETCH = 256 };
     double left = (double)target;
     size_t id = 0;
@@ -229,7 +229,7 @@ static int32_t draw(const distribution *tokens, const gl_sampling *rule, size_t 
     return best;
 }
 
-/* `best` is that of the logits as given. */
+/* Follows the steps at gl_sampling. `best` is the best token before biases and penalties. */
 static int32_t sample_token(const gl_sample_op *op, const gl_sampling *rule, const float *given,
                             int32_t best, const distribution *tokens) {
     bool changed = rule->seen_count || rule->bias_count;

@@ -1,7 +1,7 @@
 /* conformer.c: a speech encoder's layer norm, gated convolution and sinusoids. */
 #include "kernels/cpu/simd/rows.h"
 
-/* The sum of x - center, or of its squares. */
+/* Returns the sum of x - center, or of its squares. */
 INLINE float sum_around(const float *x, size_t width, float center, bool squares) {
     enum { CHAINS = 4, STRIDE = CHAINS * LANES };
     vec sums[CHAINS] = {{0}};

@@ -1,4 +1,4 @@
-/* curves.h: activations and other curved functions of a vector. */
+/* curves.h: activations, exponentials and sines of a vector. */
 #ifndef GL_KERNELS_CPU_SIMD_CURVES_H
 #define GL_KERNELS_CPU_SIMD_CURVES_H
 #include "kernels/cpu/simd/vector.h"
@@ -34,7 +34,7 @@ INLINE vec vec_silu(vec x) {
     return vec_gated(x, x);
 }
 
-/* Keeps a NaN. */
+/* A NaN stays a NaN, so that a broken model fails and does not give plausible text. */
 INLINE vec vec_relu(vec x) {
     return vec_max(vec_of(0), x);
 }

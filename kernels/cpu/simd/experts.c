@@ -13,7 +13,7 @@ typedef struct {
     uint32_t *group_ends; /* in the sorted pairs */
     uint32_t *rows;       /* of each pair */
     float *weights;       /* of each pair */
-    /* The wave. */
+    /* The rest describes the wave that is running. */
     size_t first_pair, pairs;
     gl_product *products;
     void *hidden;   /* act [pairs, expert_width] */
@@ -35,7 +35,7 @@ size_t GL_PATH(experts_scratch)(const gl_cpu *cpu, const gl_work_limits *limits)
     return lay_out(&(mixture){0}, (gl_arena){0}, limits);
 }
 
-/* A counting sort. Returns the number of pairs held here. */
+/* Sorts the pairs by expert, by counting. Returns how many have an expert that is held here. */
 static uint32_t sort_pairs(const mixture *job) {
     const gl_experts_op *op = job->op;
     uint32_t groups = op->gate_up->groups, *next = job->group_ends, total = 0;

@@ -41,7 +41,7 @@ INLINE vec second_of_pairs(vec pairs) {
     return (vec)((vec_u32)pairs & 0xFFFF0000U);
 }
 
-/* second_of_pairs, for a loop that has no register left for the mask. */
+/* This is second_of_pairs for a loop that has no register left for the mask. */
 INLINE vec vec_clear_low_halves(vec pairs) {
 #if defined(GL_AVX2)
     static const vec_i32 mask = {~0xFFFF, ~0xFFFF, ~0xFFFF, ~0xFFFF,
@@ -64,7 +64,7 @@ INLINE vec vec_fma(vec a, vec b, vec c) {
 #endif
 }
 
-/* vec_fma, for a sum that must stay in its register: given a choice, GCC spills AVX2's. */
+/* This is vec_fma for a sum that must stay in its register: given a choice, GCC spills AVX2's. */
 INLINE vec vec_accumulate(vec a, vec b, vec sum) {
 #if defined(GL_AVX2)
     __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
@@ -74,7 +74,7 @@ INLINE vec vec_accumulate(vec a, vec b, vec sum) {
 #endif
 }
 
-/* Has both vectors computed here. Otherwise GCC shuffles AVX2's sums between registers. */
+/* Forces both vectors to be computed here. Otherwise GCC shuffles AVX2's sums between registers. */
 INLINE void vec_settle(vec *first, vec *second) {
 #if defined(GL_AVX2)
     __asm__ volatile("" : "+x"(*first), "+x"(*second));
@@ -83,7 +83,7 @@ INLINE void vec_settle(vec *first, vec *second) {
 #endif
 }
 
-/* vec_accumulate, for two vectors of weights. */
+/* Does vec_accumulate for two vectors of weights. */
 INLINE void vec_dot_floats(vec x, vec left, vec right, vec sums[2]) {
 #if defined(GL_AVX2)
     __asm__ volatile("vfmadd231ps %3, %2, %0\n vfmadd231ps %4, %2, %1"
@@ -95,7 +95,7 @@ INLINE void vec_dot_floats(vec x, vec left, vec right, vec sums[2]) {
 #endif
 }
 
-/* c plus both products of each pair. One instruction where HAS_BF16_DOT. */
+/* Returns c plus both products of each pair. That is one instruction where HAS_BF16_DOT. */
 INLINE vec vec_dot_pairs(vec a, vec b, vec c) {
 #if defined(GL_AVX512)
     return _mm512_dpbf16_ps(c, (__m512bh)a, (__m512bh)b);
@@ -170,7 +170,7 @@ INLINE vec_i32 vec_larger_int(vec_i32 a, vec_i32 b) {
 #endif
 }
 
-/* LANES unsigned bytes. */
+/* Loads LANES unsigned bytes, one to a lane. */
 INLINE vec_i32 vec_load_bytes(const uint8_t *bytes) {
 #if defined(GL_AVX512)
     return (vec_i32)_mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i *)bytes));
@@ -191,7 +191,7 @@ INLINE vec vec_widen(vec_bf16 values) {
 #endif
 }
 
-/* The larger in each lane, or `best` where either is NaN. */
+/* Returns the larger in each lane, or `best` where either is NaN. */
 INLINE vec vec_max(vec value, vec best) {
 #if defined(GL_AVX512)
     return _mm512_max_ps(value, best);
@@ -202,7 +202,7 @@ INLINE vec vec_max(vec value, vec best) {
 #endif
 }
 
-/* Four words from each of LANES / 4 places. */
+/* Loads four words from each of LANES / 4 places. */
 INLINE vec vec_load_quads(const char *const *places, size_t offset) {
     vec_quad quads[LANES / 4];
 #pragma GCC unroll 4

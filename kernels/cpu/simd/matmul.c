@@ -37,7 +37,7 @@ static size_t sums_stride(size_t panels) {
     return panels * PANEL + SUMS_STRIDE - RUN_COLUMNS;
 }
 
-/* The columns of a band that are staged, and the panels that they meet. */
+/* A slab is the columns of a band that are staged, and the panels that they meet. */
 typedef struct {
     const char *staged, *panels;
     float *sums;
@@ -60,7 +60,7 @@ static void multiply_panels(const multiplication *job, const slab *part, size_t 
                       .more_panels = together - 1,
                       .panel_spacing = spacing * job->panel_bytes,
                       .sums_spacing = spacing * PANEL};
-    /* Where the next call starts: on the next panel, or on the next slab's first. */
+    /* The next call starts on the next panel, or on the next slab's first. */
     bool wraps = panel + 1 == part->panel_count && part->end_col < matrix->cols;
     const char *following = wraps ? part->panels + packed_bytes(matrix->dtype, part->end_col)
                                   : block.panel + job->panel_bytes;

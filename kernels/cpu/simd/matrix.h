@@ -21,7 +21,7 @@ typedef struct {
     size_t staged_band; /* 1 + the band of the running product that `staged` holds whole, or 0 */
 } gl_workspace;
 
-/* `rows` rows of act times one group. Strides are in elements. */
+/* A product is `rows` rows of act times one group of a matrix. Strides are in elements. */
 typedef struct {
     const void *in;
     const uint32_t *in_rows; /* which rows of `in`; NULL takes them in order */
@@ -32,7 +32,7 @@ typedef struct {
     gl_activation activation;
 } gl_product;
 
-/* How many panels make PANEL outputs. */
+/* Returns how many panels make PANEL outputs. */
 INLINE size_t panels_per_output(const gl_matrix *matrix) {
     return matrix->gated ? 2 : 1;
 }
@@ -45,7 +45,7 @@ INLINE size_t panel_count(const gl_matrix *matrix) {
     return GL_CEIL_DIV(output_count(matrix), PANEL) * panels_per_output(matrix);
 }
 
-/* Of the first `cols` columns of a panel. */
+/* Returns the bytes of the first `cols` columns of a panel, with their scales. */
 INLINE size_t packed_bytes(gl_dtype dtype, size_t cols) {
     return (words_in(cols, dtype) + (gl_is_quantized(dtype) ? gl_scales_in_row(cols) : 0)) *
            STEP_BYTES;
@@ -56,7 +56,7 @@ INLINE char *panel_at(const gl_matrix *matrix, size_t group, size_t panel) {
            (group * panel_count(matrix) + panel) * packed_bytes(matrix->dtype, matrix->cols);
 }
 
-/* The columns of a whole block. */
+/* Returns the number of columns in a whole block. */
 INLINE size_t matrix_depth(const gl_matrix *matrix, gl_dtype act) {
     return matrix->dtype == GL_INT8 ? DEPTH_BYTES / sizeof(int16_t)
                                     : depth_of(operand_dtype(act, matrix->dtype));

@@ -82,7 +82,7 @@ void GL_PATH(convolve)(gl_device *device, gl_stream stream, const gl_convolve_op
             convolve_columns, op, 0);
 }
 
-/* One token of one head. */
+/* These are the inputs of the delta rule for one token of one head. */
 typedef struct {
     float *query, *key; /* of unit length */
     float *value;       /* and then what the query read */

@@ -89,7 +89,7 @@ static const void *head_of(const band *b, size_t frame, size_t part) {
                       ((b->clip.first_row + frame) * 3 + part) * b->width + b->head_col);
 }
 
-/* A head's rows lie too far apart for the CPU to guess. */
+/* Prefetches a later row, because a head's rows lie too far apart for the CPU to guess. */
 INLINE void fetch_later_row(const band *b, const void *row, size_t stride) {
     enum { ROWS_AHEAD = 8 };
     size_t size = gl_dtype_size(b->act);

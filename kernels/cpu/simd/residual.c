@@ -50,7 +50,7 @@ void GL_PATH(residual_mix)(gl_device *device, gl_stream stream, const gl_residua
     GL_PATH(for_each_row)(device, op->shape.rows, size, mix_row, op);
 }
 
-/* How far one copy lets the value in. */
+/* Returns the gate, from 0 to 1, by which one copy lets the value in. */
 static float opening(const gl_residual_gate_op *op, const float *key, const float *x, size_t copy) {
     size_t width = op->shape.width;
     const float *key_norm = op->key_norm + copy * width,

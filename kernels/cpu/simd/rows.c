@@ -23,7 +23,7 @@ void GL_PATH(for_each_row)(gl_device *device, size_t rows, size_t width, gl_row_
     gl_pool_run(((gl_cpu *)device)->pool, GL_CEIL_DIV(rows, job.task_rows), run_rows, &job);
 }
 
-/* gl_fp8_to_f32 of the bytes from `at` on. */
+/* Does gl_fp8_to_f32 to the bytes from `at` on. */
 INLINE vec read_fp8(const uint8_t *bytes, size_t at, size_t count) {
     uint8_t tail[LANES] = {0};
     const uint8_t *from = count - at < LANES ? memcpy(tail, bytes + at, count - at) : bytes + at;
@@ -33,7 +33,8 @@ INLINE vec read_fp8(const uint8_t *bytes, size_t at, size_t count) {
     return (vec)((vec_u32)value | (vec_u32)(bits & 0x80) << 24 | (vec_u32)(size == 0x7F));
 }
 
-/* Rows lie far apart in a large table. The processor follows a long one by itself. */
+/* Prefetches the start of a row, because rows lie far apart in a large table. The processor follows
+ * a long one by itself. */
 INLINE void fetch_row(const gl_gather_op *op, size_t r) {
     if (r >= op->rows || op->index[r] < 0)
         return;
@@ -44,7 +45,8 @@ INLINE void fetch_row(const gl_gather_op *op, size_t r) {
         __builtin_prefetch((const void *)line);
 }
 
-/* Without the pool, which the table thread may not use. */
+/* This runs on the calling thread, because the table thread calls it too and may not use the
+ * pool. */
 void GL_PATH(gather)(gl_device *device, gl_stream stream, const gl_gather_op *op) {
     size_t width = op->width;
     for (size_t r = 0; r < ROWS_AHEAD; r++)

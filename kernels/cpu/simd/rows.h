@@ -6,7 +6,7 @@
 #include "kernels/cpu/simd/curves.h"
 #include "kernels/cpu/simd/ops.h"
 
-/* The context of an operation's tasks, with scratch memory for each thread. */
+/* A job is what an operation's tasks share, with scratch memory for each thread. */
 typedef struct {
     const void *op;
     gl_dtype act;
@@ -22,7 +22,7 @@ INLINE void run_job(gl_device *device, size_t tasks, gl_task_fn *run, const void
     gl_pool_run(cpu->pool, tasks, run, &job);
 }
 
-/* One of the equal parts of some scratch memory. */
+/* Returns one of the equal parts of some scratch memory. */
 INLINE gl_arena arena_at(char *parts, size_t index, size_t part_bytes) {
     assert(parts);
     return (gl_arena){parts + index * part_bytes, 0};
@@ -34,8 +34,8 @@ INLINE gl_arena thread_arena(const gl_job *job, uint32_t thread) {
 
 typedef void gl_row_fn(const void *op, gl_dtype act, size_t row);
 
-/* Rows of a small `width` go several to a task, since handing one over costs as much as doing it.
- */
+/* Runs a function on each row, in parallel. Short rows go several to a task, since handing one over
+ * costs as much as doing it. */
 void GL_PATH(for_each_row)(gl_device *, size_t rows, size_t width, gl_row_fn *, const void *op);
 
 INLINE float sum_of_squares(const float *x, size_t width) {
@@ -66,7 +66,7 @@ void GL_PATH(normalize)(void *out, gl_dtype, const float *x, const float *weight
 
 gl_best_token GL_PATH(find_best_token)(const float *logits, size_t count);
 
-/* How many tasks there are, if each takes up to `rows` rows of one clip. */
+/* Returns how many tasks there are, if each takes up to `rows` rows of one clip. */
 INLINE size_t parts_of_clips(const gl_clip_span *clips, size_t count, size_t rows) {
     size_t parts = 0;
     for (size_t i = 0; i < count; i++)
@@ -85,7 +85,7 @@ INLINE size_t page_of(const gl_batch *batch, size_t row, size_t position) {
     return (size_t)batch->pages[batch->page_starts[row] + position / GL_PAGE_TOKENS];
 }
 
-/* Whether a row is the next token of the sequence in the row before. */
+/* Returns whether a row is the next token of the sequence in the row before. */
 INLINE bool follows_last_row(const gl_batch *batch, size_t row) {
     return row > 0 && batch->positions[row] > 0 &&
            batch->positions[row] == batch->positions[row - 1] + 1 &&
@@ -98,7 +98,7 @@ INLINE void *cache_slot(const gl_mla_cache *cache, const gl_batch *batch, gl_dty
     return element_at(cache->slots, act, slot * (cache->shape.kv_rank + cache->shape.rope_dim));
 }
 
-/* Rotary vectors of rope_dim elements. The stride is in elements. */
+/* These are vectors of rope_dim elements for RoPE to turn. The stride is in elements. */
 typedef struct {
     const void *start;
     gl_dtype dtype;

@@ -3,13 +3,14 @@
 
 enum {
     TAPS = 9,
-    /* Two halvings in a row read 7 times of the features, and 4n + 3 bins for n outputs. */
+    /* Two strided convolutions in a row read 7 times of the features, and 4n + 3 bins for n
+     * outputs. */
     PATCH_TIMES = 7,
     PATCH_OUTPUTS = 32,
     PATCH_BINS = 4 * PATCH_OUTPUTS + 3,
 };
 
-/* One time of the output. */
+/* A row of the output is one time, with all its bins and channels. */
 typedef struct {
     const gl_subsample_conv_op *op;
     const gl_strip *strip;
@@ -59,7 +60,7 @@ static void subsample_channels(const out_row *row) {
     }
 }
 
-/* The features under some outputs, with zeros around the clip. */
+/* A patch is the features under some outputs, with zeros around the clip. */
 typedef struct {
     float at[PATCH_TIMES][PATCH_BINS];
     int64_t first_output, outputs;
@@ -78,7 +79,8 @@ static void fill_patch(patch *p, const out_row *row) {
     }
 }
 
-/* Three times of the patch's `column`th bin between the halvings. That image has its own border. */
+/* Computes three times of the patch's `column`th bin, in the image between the two convolutions.
+ * That image has its own border of zeros. */
 INLINE void spread_column(vec out[3], const patch *p, const out_row *row, const filter *spread,
                           int64_t column) {
     bool inside = is_within(2 * p->first_output - 1 + column, gl_subsampled_once(row->op->bins));

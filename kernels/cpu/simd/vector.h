@@ -10,7 +10,7 @@ INLINE vec vec_of(float value) {
     return value - (vec){0};
 }
 
-/* The same bits in each lane, even if they are no float. */
+/* Puts the same bits in each lane, even if they are no float. */
 INLINE vec vec_of_word(const void *word) {
     uint32_t bits;
     memcpy(&bits, word, sizeof bits);
@@ -40,7 +40,7 @@ INLINE float vec_largest(vec value) {
     return vec_max(VEC_SWAP(value, 1), value)[0];
 }
 
-/* The sum of each vector's lanes. */
+/* Returns the sum of each vector's lanes. */
 INLINE vec_quad vec_sum_four(vec a, vec b, vec c, vec d) {
     vec_i32 lane;
 #pragma GCC unroll 16
@@ -66,7 +66,7 @@ INLINE float vec_sum(vec value) {
     return sum;
 }
 
-/* gl_f32_to_bf16, into the low half of each lane. */
+/* Does gl_f32_to_bf16, into the low half of each lane. */
 INLINE vec_u32 vec_round_to_bf16(vec value) {
     vec_u32 bits = (vec_u32)value;
     vec_u32 rounded = (bits + 0x7FFFU + (bits >> 16 & 1U)) >> 16;
@@ -79,7 +79,8 @@ INLINE vec vec_pair_up(vec first, vec second) {
     return (vec)(vec_round_to_bf16(first) | vec_round_to_bf16(second) << 16);
 }
 
-/* The elements from `at` on of an array of `count`, with `filler` in the lanes past its end. */
+/* Loads the elements from `at` on of an array of `count`, with `filler` in the lanes past its
+ * end. */
 INLINE vec vec_read_or(const void *array, gl_dtype dtype, size_t at, size_t count, float filler) {
     if (__builtin_expect(count - at < LANES, 0)) {
         float tail[LANES];
@@ -98,7 +99,7 @@ INLINE vec vec_read(const void *array, gl_dtype dtype, size_t at, size_t count) 
     return vec_read_or(array, dtype, at, count, 0);
 }
 
-/* Leaves out the lanes past the array's end. */
+/* Stores the elements from `at` on, and leaves out the lanes past the array's end. */
 INLINE void vec_write(void *array, gl_dtype dtype, size_t at, size_t count, vec value) {
     if (__builtin_expect(count - at < LANES, 0)) {
         float tail[LANES];
@@ -116,7 +117,8 @@ INLINE void vec_write(void *array, gl_dtype dtype, size_t at, size_t count, vec 
 typedef double half_f64 __attribute__((vector_size(sizeof(vec))));
 typedef float half_f32 __attribute__((vector_size(sizeof(vec) / 2)));
 
-/* LANES doubles. Compilers keep a single vector of that size in memory. */
+/* This is LANES doubles in two halves, because compilers keep a single vector of that size in
+ * memory. */
 typedef struct {
     half_f64 low, high;
 } vec_f64;
@@ -170,7 +172,8 @@ INLINE void *element_at(const void *array, gl_dtype dtype, size_t index) {
     return (char *)array + index * gl_dtype_size(dtype);
 }
 
-/* Within 2 units in the last place from -87 to 88, zero below, and level above. Exact at 0. */
+/* Returns e^x within 2 units in the last place from -87 to 88, zero below, and e^88 above. It is
+ * exact at 0. */
 INLINE vec vec_exp(vec x) {
     vec_i32 vanishes = x < -87.0F;
     x = vec_select(x > 88.0F, vec_of(88.0F), x);

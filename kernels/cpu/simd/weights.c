@@ -11,7 +11,8 @@ typedef struct {
     float bound;
 } random_tensor;
 
-/* Some rows of a group, which come from `staged` or else are random. A task is a panel. */
+/* A packing is some rows of a group, which come from `staged` or else are random. A task is a
+ * panel. */
 typedef struct {
     const gl_matrix *matrix;
     uint32_t group, first_row, end_row;
@@ -31,7 +32,7 @@ size_t GL_PATH(matrix_bytes)(gl_device *device, const gl_matrix *matrix) {
     return matrix->groups * panel_count(matrix) * packed_bytes(matrix->dtype, matrix->cols);
 }
 
-/* gl_random, for the LANES / 2 draws from number `draw` on. */
+/* Does gl_random for the LANES / 2 draws from number `draw` on. */
 INLINE vec_u32 random_bits(uint64_t key, uint64_t draw) {
     static const uint64_t lane_numbers[] = {1, 2, 3, 4, 5, 6, 7, 8};
     vec_u64 x = gl_mix(key) + (draw + (vec_u64)vec_load(lane_numbers)) * 0x9E3779B97F4A7C15U;
@@ -40,7 +41,7 @@ INLINE vec_u32 random_bits(uint64_t key, uint64_t draw) {
     return (vec_u32)(x ^ x >> 31);
 }
 
-/* gl_random_weight, as pairs, for the 2 * LANES elements that start at draw number `draw`. */
+/* Does gl_random_weight, as pairs, for the 2 * LANES elements that start at draw number `draw`. */
 INLINE vec random_pairs(random_tensor tensor, uint64_t draw) {
     vec_u32 bits = random_bits(tensor.key, draw);
     float unit = tensor.bound / 32768.0F;

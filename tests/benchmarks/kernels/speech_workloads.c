@@ -125,7 +125,7 @@ static void queue_subsample(gl_device *device, void *context, uint32_t set) {
 
 timing time_subsample(stopwatch *w, const speech_shape *m, gl_clip_span clip) {
     uint32_t channels = m->channels, cols = channels * gl_subsampled(m->bins);
-    /* Each halving leaves a quarter of the points. */
+    /* Each strided convolution leaves a quarter of the points. */
     double flops = 2.0 * clip.rows * cols * ((16 + 4 + 1) * 9 + (4 + 1) * channels + width_of(m));
     open_for(w, m, clip, flops / 10);
     gl_matrix pointwise = random_matrix(w, channels, channels);

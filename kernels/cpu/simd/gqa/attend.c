@@ -32,7 +32,8 @@ typedef struct {
     size_t tile_count;
     char *rooms; /* one for each thread */
     size_t room_bytes;
-    /* Where segments are shared out: a summary of each, and a count for each tile and head. */
+    /* Where segments are shared out, each has a summary, and each tile and head counts those
+     * done. */
     char *summaries;
     size_t summary_bytes, shared_segments;
     atomic_uint *finished;
@@ -40,7 +41,8 @@ typedef struct {
     _Alignas(GL_CACHE_LINE) atomic_size_t claimed;
 } attention;
 
-/* What a thread takes at once: all the segments of one tile and key-value head, or one of them. */
+/* A part is what a thread takes at once: all the segments of one tile and key-value head, or one of
+ * them. */
 typedef struct {
     const tile *tile; /* NULL when none is left */
     size_t unit, kv_head;
@@ -146,7 +148,7 @@ static uint32_t piece_start(const gl_gqa_attend_op *op, const tile *t, uint32_t 
            within;
 }
 
-/* The block that starts at piece `first`. */
+/* Lists the keys of the block that starts at piece `first`. */
 static void list_keys(gl_key_block *block, const attention *job, const part *p, uint32_t first) {
     const gl_gqa_attend_op *op = job->op;
     const tile *t = p->tile;

@@ -56,14 +56,14 @@ typedef struct {
 
 typedef vec tile_sums[TILE_QUERIES][STRIP_VECTORS];
 
-/* What is constant wherever a tile's code is inlined. */
+/* These are constants wherever a tile's code is inlined, so each kind compiles to its own loop. */
 typedef struct {
     int rows;
     source from;
     bool pairs, stages; /* the only tile of a strip need not stage it */
 } tile_kind;
 
-/* One step. Where words are widened, `half` says which of each pair it takes. */
+/* Adds one step to the sums. Where words are widened, `half` says which of each pair it takes. */
 INLINE void add_step(tile_sums sums, tile_kind kind, const float *in, size_t stride, vec *strip,
                      const char *const *places, size_t offset, int half) {
     vec words[TILE_QUERIES];
@@ -196,7 +196,8 @@ static void weigh_keys(const gl_queries *q, const gl_key_block *block, gl_summar
     gl_dtype operand = attention_operand(q->act);
     float scale = q->scale * (float)M_LOG2E;
     size_t count = q->count;
-    /* Short loops over all the queries, so that one's long chain overlaps the next one's. */
+    /* The loops over the queries are short, so that one query's long chain overlaps the next
+     * one's. */
     for (size_t r = 0; r < count; r++) {
         float *scores = q->scores + r * SCORE_STRIDE;
         for (size_t key = 0; block->masked && key < BLOCK_KEYS; key += LANES) {

@@ -19,14 +19,14 @@ typedef struct {
     int32_t positions[BLOCK_KEYS];
 } gl_key_block;
 
-/* Attention over some keys, not yet divided by the total. Scores are in powers of two. */
+/* A summary is the attention over some keys, not yet divided by the total. Scores are in base 2. */
 typedef struct {
     float *largest; /* [queries] */
     vec *totals;    /* [queries], still to be added across lanes */
     float *values;  /* [queries, value_stride] */
 } gl_summary;
 
-/* The queries that share a key-value head, and one thread's room to work on them. */
+/* These are the queries that share a key-value head, and one thread's scratch memory for them. */
 typedef struct {
     size_t count, dim, query_stride, value_stride;
     gl_dtype act;

@@ -11,7 +11,7 @@
 
 enum { QUAD = 4, PAGE_QUADS = GL_PAGE_TOKENS / QUAD };
 
-/* Of its keys, or of its values. */
+/* Returns the bytes of a quad's keys, which are also those of its values. */
 INLINE size_t half_quad_bytes(const gl_gqa_cache *cache, gl_dtype act) {
     return (size_t)QUAD * cache->shape.head_dim * gl_dtype_size(act);
 }
@@ -23,8 +23,8 @@ INLINE char *quad_at(const gl_gqa_cache *cache, gl_dtype act, const gl_batch *ba
     return (char *)cache->pages + quad * 2 * half_quad_bytes(cache, act);
 }
 
-/* The first row from `row` on that starts a sequence or a group of `tokens`. Tasks that are cut
- * there share no such group. */
+/* Returns the first row from `row` on that starts a sequence or a group of `tokens`. Tasks that are
+ * cut there share no such group, so no two threads write to one. */
 INLINE size_t group_start(const gl_batch *batch, size_t row, int32_t tokens) {
     while (row < batch->rows && follows_last_row(batch, row) && batch->positions[row] % tokens)
         row++;

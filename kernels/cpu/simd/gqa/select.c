@@ -78,7 +78,7 @@ static void add_raw_key(const indexer *job, const gl_head_maker *maker, size_t r
     GL_PATH(make_head)(maker, key, job->act, sum, op->k_norm);
 }
 
-/* Also gives every block to a row that may keep them all. */
+/* Caches the rows' keys. A row with few enough blocks to keep them all gets its list here too. */
 static void cache_keys(void *context, size_t task, uint32_t thread) {
     const indexer *job = context;
     const gl_gqa_select_op *op = job->op;
