@@ -10,36 +10,49 @@ enum { MAX_SEEN = 40 };
 
 /* A zero top_p or repetition_penalty stands for 1. */
 static const gl_sampling greedy_rules[] = {
-    {0}, {.top_logprobs = GL_MAX_TOP_LOGPROBS}, {.top_k = 5, .top_p = 0.5F, .top_logprobs = 1}};
+    {0},
+    {.top_logprobs = GL_MAX_TOP_LOGPROBS},
+    {.params.top_k = 5, .params.top_p = 0.5F, .top_logprobs = 1}};
 static const gl_sampling drawn_rules[] = {
-    {.temperature = 1, .top_p = 0.9F},
-    {.temperature = 1},
-    {.temperature = 0.7F, .top_k = 40, .top_logprobs = 3},
-    {.temperature = 2, .min_p = 0.05F},
-    {.temperature = 1.5F, .top_k = 50, .top_p = 0.8F, .min_p = 0.01F},
-    {.temperature = 5, .top_k = 1},
-    {.temperature = 3, .top_p = 1e-6F},
-    {.temperature = 1, .min_p = 1},
-    {.temperature = 1e-4F},
-    {.temperature = 4, .top_k = UINT32_MAX},
-    {.temperature = 50, .top_k = 3},
+    {.params.temperature = 1, .params.top_p = 0.9F},
+    {.params.temperature = 1},
+    {.params.temperature = 0.7F, .params.top_k = 40, .top_logprobs = 3},
+    {.params.temperature = 2, .params.min_p = 0.05F},
+    {.params.temperature = 1.5F, .params.top_k = 50, .params.top_p = 0.8F, .params.min_p = 0.01F},
+    {.params.temperature = 5, .params.top_k = 1},
+    {.params.temperature = 3, .params.top_p = 1e-6F},
+    {.params.temperature = 1, .params.min_p = 1},
+    {.params.temperature = 1e-4F},
+    {.params.temperature = 4, .params.top_k = UINT32_MAX},
+    {.params.temperature = 50, .params.top_k = 3},
 };
 static const gl_sampling penalised_rules[] = {
-    {.repetition_penalty = 1.8F, .top_logprobs = 5},
-    {.presence_penalty = 2},
-    {.frequency_penalty = 0.7F},
-    {.repetition_penalty = 0.6F, .presence_penalty = -1, .frequency_penalty = -0.5F},
-    {.temperature = 1, .top_k = 8, .repetition_penalty = 1.3F, .frequency_penalty = 1},
+    {.params.repetition_penalty = 1.8F, .top_logprobs = 5},
+    {.params.presence_penalty = 2},
+    {.params.frequency_penalty = 0.7F},
+    {.params.repetition_penalty = 0.6F,
+     .params.presence_penalty = -1,
+     .params.frequency_penalty = -0.5F},
+    {.params.temperature = 1,
+     .params.top_k = 8,
+     .params.repetition_penalty = 1.3F,
+     .params.frequency_penalty = 1},
 };
 static const gl_sampling biased_rules[] = {
     {.bias_count = 1, .top_logprobs = 3},
-    {.bias_count = MAX_SEEN, .seen_count = MAX_SEEN, .repetition_penalty = 3},
-    {.bias_count = MAX_SEEN, .temperature = 1, .top_k = 8},
-    {.bias_count = 7, .seen_count = 9, .temperature = 2, .top_p = 0.8F, .presence_penalty = 1},
-    {.seen_count = 9, .repetition_penalty = 2},
+    {.bias_count = MAX_SEEN, .seen_count = MAX_SEEN, .params.repetition_penalty = 3},
+    {.bias_count = MAX_SEEN, .params.temperature = 1, .params.top_k = 8},
+    {.bias_count = 7,
+     .seen_count = 9,
+     .params.temperature = 2,
+     .params.top_p = 0.8F,
+     .params.presence_penalty = 1},
+    {.seen_count = 9, .params.repetition_penalty = 2},
 };
 static const gl_sampling forced_rules[] = {
-    {.forced_token = 1}, {.forced_token = 1, .repetition_penalty = 2, .top_logprobs = 4}, {0}};
+    {.forced_token = 1},
+    {.forced_token = 1, .params.repetition_penalty = 2, .top_logprobs = 4},
+    {0}};
 
 static const struct {
     const gl_sampling *rules;
@@ -58,8 +71,9 @@ static gl_sampling draw_rule(trial *t, const sample_case *c, uint32_t row) {
     int32_t forced = turn == 0 ? 0 : (int32_t)trial_below(t, c->vocab);
     rule.forced_token = rule.forced_token ? forced : -1;
     rule.random = turn == 1 ? 0 : turn == 2 ? UINT32_MAX : trial_below(t, UINT32_MAX);
-    rule.top_p = rule.top_p > 0 ? rule.top_p : 1;
-    rule.repetition_penalty = rule.repetition_penalty > 0 ? rule.repetition_penalty : 1;
+    rule.params.top_p = rule.params.top_p > 0 ? rule.params.top_p : 1;
+    rule.params.repetition_penalty =
+        rule.params.repetition_penalty > 0 ? rule.params.repetition_penalty : 1;
     rule.top_logprobs = GL_MIN(rule.top_logprobs, c->vocab);
     rule.seen_start = rule.bias_start = row * MAX_SEEN;
     if (c->rules == PENALISED || c->rules == FORCED)
@@ -101,10 +115,10 @@ static void draw_seen(trial *t, const float *logits, uint32_t vocab, const gl_sa
 static int32_t nudged_token(gl_sample_op op, gl_sampling rule, int direction) {
     if (rule.random != 0 && rule.random != UINT32_MAX)
         rule.random += (uint32_t)(direction * 8192);
-    if (rule.top_p < 1)
-        rule.top_p *= 1 + 1e-5F * (float)direction;
-    if (rule.min_p < 1)
-        rule.min_p *= 1 - 1e-4F * (float)direction;
+    if (rule.params.top_p < 1)
+        rule.params.top_p *= 1 + 1e-5F * (float)direction;
+    if (rule.params.min_p < 1)
+        rule.params.min_p *= 1 - 1e-4F * (float)direction;
     gl_sample sample;
     op.samples = &sample;
     op.sampling = &rule;
@@ -125,7 +139,8 @@ static gl_sampling draw_row(trial *t, const sample_case *c, uint32_t row, float 
         rule = draw_rule(t, c, row);
         draw_logits(t, c, row, logits);
         draw_seen(t, logits, c->vocab, &rule, seen, biases);
-    } while (rule.temperature > 0 && nudged_token(op, rule, -1) != nudged_token(op, rule, 1));
+    } while (rule.params.temperature > 0 &&
+             nudged_token(op, rule, -1) != nudged_token(op, rule, 1));
     for (size_t i = 0; has_nan(c, row) && i < c->vocab; i++)
         if (row % 3 == 0 || i == c->vocab / 2)
             logits[i] = NAN;

@@ -157,10 +157,10 @@ static void each_filter_moves_the_draw(void **state) {
     for (size_t i = 0; i < GL_COUNT(draws); i++) {
         gl_sampling rule = {.forced_token = -1,
                             .random = (uint32_t)(draws[i].at * 0x1p32),
-                            .temperature = draws[i].temperature,
-                            .top_p = draws[i].top_p,
-                            .min_p = draws[i].min_p,
-                            .top_k = draws[i].top_k};
+                            .params.temperature = draws[i].temperature,
+                            .params.top_p = draws[i].top_p,
+                            .params.min_p = draws[i].min_p,
+                            .params.top_k = draws[i].top_k};
         int32_t token = sample_with(rule, 0).token;
         if (token != draws[i].token)
             fail_msg("draw %zu picks %d, not %d", i, token, draws[i].token);
@@ -172,11 +172,11 @@ static void each_filter_moves_the_draw(void **state) {
 static void biases_come_before_penalties_and_change_no_logprob(void **state) {
     (void)state;
     gl_sampling rule = {
-        .forced_token = -1, .repetition_penalty = 1.13F, .seen_count = 2, .bias_count = 2};
+        .forced_token = -1, .params.repetition_penalty = 1.13F, .seen_count = 2, .bias_count = 2};
     gl_sample sample = sample_with(rule, 0);
     assert_int_equal(sample.token, 3);
     EXPECT(&sample.logprob, logf(0.3F));
-    rule.repetition_penalty = 1.2F;
+    rule.params.repetition_penalty = 1.2F;
     assert_int_equal(sample_with(rule, 0).token, 2);
 }
 
@@ -184,14 +184,14 @@ static void biases_come_before_penalties_and_change_no_logprob(void **state) {
 static void penalties_change_the_token_but_not_the_logprobs(void **state) {
     (void)state;
     gl_sampling rule = {
-        .forced_token = -1, .repetition_penalty = 1, .seen_count = 2, .top_logprobs = 2};
-    rule.frequency_penalty = 0.1F;
+        .forced_token = -1, .params.repetition_penalty = 1, .seen_count = 2, .top_logprobs = 2};
+    rule.params.frequency_penalty = 0.1F;
     assert_int_equal(sample_with(rule, 0).token, 1);
-    rule.presence_penalty = 0.1F;
+    rule.params.presence_penalty = 0.1F;
     assert_int_equal(sample_with(rule, 0).token, 3);
-    rule.presence_penalty = 5;
+    rule.params.presence_penalty = 5;
     assert_int_equal(sample_with(rule, 0).token, 3);
-    rule.repetition_penalty = 2;
+    rule.params.repetition_penalty = 2;
     assert_int_equal(sample_with(rule, -10).token, 2);
     gl_sample sample = sample_with(rule, 0);
     assert_int_equal(sample.token, 2);

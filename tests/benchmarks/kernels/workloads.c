@@ -314,7 +314,7 @@ static timing time_sample(stopwatch *w, const model_shape *m, uint32_t rows, gl_
                    bytes);
     gl_sampling *rules = gl_alloc(rows, sizeof *rules);
     rule.forced_token = -1;
-    rule.repetition_penalty = 1;
+    rule.params.repetition_penalty = 1;
     for (size_t r = 0; r < rows; r++) {
         rules[r] = rule;
         rules[r].random = stopwatch_below(w, UINT32_MAX);
@@ -333,9 +333,9 @@ static timing time_sample(stopwatch *w, const model_shape *m, uint32_t rows, gl_
 }
 
 timing time_greedy(stopwatch *w, const model_shape *m, uint32_t rows) {
-    return time_sample(w, m, rows, (gl_sampling){.top_p = 1});
+    return time_sample(w, m, rows, (gl_sampling){.params.top_p = 1});
 }
 
 timing time_top_p(stopwatch *w, const model_shape *m, uint32_t rows) {
-    return time_sample(w, m, rows, (gl_sampling){.temperature = 1, .top_p = 0.9F});
+    return time_sample(w, m, rows, (gl_sampling){.params.temperature = 1, .params.top_p = 0.9F});
 }
