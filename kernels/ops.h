@@ -16,7 +16,7 @@
 enum { GL_PAGE_TOKENS = 32, GL_MAX_TOP_LOGPROBS = 20, GL_SCALE_COLS = 128 };
 
 /* Returns whether a matrix of this dtype has scales. model/weights/formats.h lists such formats. */
-GL_INLINE bool gl_is_quantized(gl_dtype dtype) {
+GL_INLINE __attribute__((always_inline)) bool gl_is_quantized(gl_dtype dtype) {
     return gl_dtype_size(dtype) == 1;
 }
 
