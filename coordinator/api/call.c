@@ -1,3 +1,20 @@
+/* What happens to a call, in order.
+ *
+ * 1. Admission. gl_call_admit goes through the batch in order. For each request it takes memory and
+ * a place in the server's queue, checks and tokenises it, and submits it to the engine. It runs on
+ * the caller's thread, so that a long prompt never holds up a step. It stops at the window, or when
+ * a quota or the outbox is full, so that a large batch cannot crowd others out. A request that
+ * fails its checks gets an error of its own, and the rest go on.
+ *
+ * 2. Updates. The engine's thread calls on_update, which packs each update into the outbox and
+ * returns, because the engine must never wait for a client. If the outbox fills up, the requests
+ * that have not started are taken back, to be submitted again later.
+ *
+ * 3. Reading. gl_call_read_packed admits more requests, waits for the outbox, and takes one
+ * response from it. So the reader's pace is what lets further requests in.
+ *
+ * 4. The end. gl_call_finish cancels what is left, and waits until the engine has ended every
+ * request, since the engine holds pointers into the call until then. */
 #include "coordinator/api/call.h"
 
 #include <assert.h>
@@ -13,221 +30,229 @@
 #include "coordinator/api/outbox.h"
 #include "coordinator/api/request_memory.h"
 
-/* So much of a batch's requests is part of what the call itself counts. */
+/* The memory that the server counts for any call covers this many bytes of its requests. */
 enum { ALLOWANCE_BYTES = 32 << 10 };
-/* A batch with no request in the queue waits so long for memory, which others soon give back. */
+/* A call that has no request in the queue waits this long for memory before it fails, since other
+ * calls usually give some back soon. */
 static const double ROOM_SECONDS = 1, ROOM_POLL_SECONDS = 0.005;
 
 /* A request that is taken back from the engine before its first update is UNSENT again once the
  * engine has let go of it, and its client never knows. */
-typedef enum { UNSENT, QUEUED, STARTED, WITHDRAWN, ENDED } standing;
+typedef enum { UNSENT, QUEUED, STARTED, WITHDRAWN, ENDED } request_state;
 
+/* What the call knows of one of its requests. */
 typedef struct {
-    gl_call *generation;
+    gl_call *call;
     _Atomic uint64_t number; /* the engine's; 0 until it has given one */
-    standing standing;       /* under the lock */
+    request_state state;     /* under the lock */
     uint64_t bytes;          /* its part of the batch's memory; under the lock */
     gl_clip clip;
-} ticket;
+} request_entry;
 
 struct gl_call {
     gl_engine *engine;
     const gl_request_rules *rules;
     const gl_api_batch *batch;
     double deadline;
-    ticket *tickets;
+    request_entry *entries;
     uint32_t delivered; /* requests whose end has been read */
     atomic_bool interrupted;
     gl_clip_flow clips;
 
-    pthread_mutex_t lock; /* for the rest */
+    pthread_mutex_t lock; /* guards the members below */
     pthread_cond_t changed;
     gl_outbox outbox;
-    gl_share memory;        /* of the tickets, and of the requests in the engine */
-    double short_since;     /* when it last ran out of memory with none there, or 0 */
-    uint32_t next, reached; /* no ticket before the first is UNSENT, and all from the second are */
-    uint32_t open;          /* tickets that hold a place in the queue */
-    gl_follow_up waking;    /* the reader is woken once a step, not once a token */
+    gl_share memory;            /* of the entries, and of the requests in the engine */
+    double out_of_memory_since; /* 0 unless it waits for memory with nothing open */
+    uint32_t next;              /* no entry before this one is UNSENT */
+    uint32_t reached;           /* every entry from this one on is UNSENT */
+    uint32_t open;              /* requests that hold a place in the queue */
+    gl_follow_up waking;        /* the reader is woken once a step, not once a token */
     bool waking_is_due;
     gl_error fault;
 };
 
 static void wake_reader(void *context) {
-    gl_call *g = context;
-    pthread_mutex_lock(&g->lock);
-    g->waking_is_due = false;
-    pthread_cond_signal(&g->changed);
-    pthread_mutex_unlock(&g->lock);
+    gl_call *call = context;
+    pthread_mutex_lock(&call->lock);
+    call->waking_is_due = false;
+    pthread_cond_signal(&call->changed);
+    pthread_mutex_unlock(&call->lock);
 }
 
 gl_call *gl_call_create(gl_engine *engine, const gl_request_rules *rules, const gl_api_batch *batch,
                         double deadline) {
-    gl_call *g = gl_alloc(1, sizeof *g);
-    *g = (gl_call){.engine = engine,
-                   .rules = rules,
-                   .batch = batch,
-                   .deadline = deadline,
-                   .tickets = gl_alloc(batch->n_requests, sizeof *g->tickets),
-                   .clips = {engine, deadline, &g->interrupted},
-                   .outbox = gl_outbox_create(rules->memory),
-                   .memory = {rules->memory, ALLOWANCE_BYTES, 0},
-                   .waking = {wake_reader, g},
-                   .lock = PTHREAD_MUTEX_INITIALIZER,
-                   .changed = PTHREAD_COND_INITIALIZER};
-    if (!gl_share_resize(&g->memory, batch->n_requests * sizeof *g->tickets, 0)) {
-        gl_fail(&g->fault, GL_RESOURCE_EXHAUSTED,
+    gl_call *call = gl_alloc(1, sizeof *call);
+    *call = (gl_call){.engine = engine,
+                      .rules = rules,
+                      .batch = batch,
+                      .deadline = deadline,
+                      .entries = gl_alloc(batch->n_requests, sizeof *call->entries),
+                      .clips = {engine, deadline, &call->interrupted},
+                      .outbox = gl_outbox_create(rules->memory),
+                      .memory = {rules->memory, ALLOWANCE_BYTES, 0},
+                      .waking = {wake_reader, call},
+                      .lock = PTHREAD_MUTEX_INITIALIZER,
+                      .changed = PTHREAD_COND_INITIALIZER};
+    if (!gl_share_resize(&call->memory, batch->n_requests * sizeof *call->entries, 0)) {
+        gl_fail(&call->fault, GL_RESOURCE_EXHAUSTED,
                 GL_BUSY ": it has no room in --queue-memory for %zu requests", batch->n_requests);
-        g->interrupted = true;
+        call->interrupted = true;
     }
-    return g;
+    return call;
 }
 
 /* Takes back the requests that have got no further than `furthest`. */
-static void withdraw(gl_call *g, standing furthest) {
-    for (ticket *t = g->tickets; t < g->tickets + g->reached; t++)
-        if (t->standing != UNSENT && t->standing <= furthest && t->number != 0) {
-            t->standing = WITHDRAWN;
-            gl_engine_cancel(g->engine, t->number);
+static void withdraw(gl_call *call, request_state furthest) {
+    for (request_entry *entry = call->entries; entry < call->entries + call->reached; entry++)
+        if (entry->state != UNSENT && entry->state <= furthest && entry->number != 0) {
+            entry->state = WITHDRAWN;
+            gl_engine_cancel(call->engine, entry->number);
         }
 }
 
-static void abandon(gl_call *g) {
-    g->interrupted = true;
-    withdraw(g, STARTED);
-    gl_outbox_clear(&g->outbox);
+static void abandon(gl_call *call) {
+    call->interrupted = true;
+    withdraw(call, STARTED);
+    gl_outbox_clear(&call->outbox);
 }
 
 /* The engine never waits for a reader. One that falls behind keeps just the requests that have
  * started, and loses those too only if the server has no memory for their results. */
-static void post(gl_call *g, ticket *t, const gl_update *update) {
-    bool was_full = gl_outbox_is_full(&g->outbox);
-    t->standing = update->finish == GL_UNFINISHED ? STARTED : ENDED;
+static void post_update(gl_call *call, request_entry *entry, const gl_update *update) {
+    bool was_full = gl_outbox_is_full(&call->outbox);
+    entry->state = update->finish == GL_UNFINISHED ? STARTED : ENDED;
     if (update->finish == GL_FINISH_ERROR)
-        gl_engine_count_failures(g->engine, update->error->status, 1);
-    if (g->interrupted)
+        gl_engine_count_failures(call->engine, update->error->status, 1);
+    if (call->interrupted)
         return;
-    if (!gl_outbox_add(&g->outbox, g->batch, (uint32_t)(t - g->tickets), update)) {
-        gl_fail(&g->fault, GL_RESOURCE_EXHAUSTED,
+    if (!gl_outbox_add(&call->outbox, call->batch, (uint32_t)(entry - call->entries), update)) {
+        gl_fail(&call->fault, GL_RESOURCE_EXHAUSTED,
                 GL_BUSY ": it has no room in --queue-memory beyond this call's %.1f MiB of unread "
                         "results",
-                (double)g->outbox.unread / 0x1p20);
-        abandon(g);
-    } else if (!was_full && gl_outbox_is_full(&g->outbox)) {
-        withdraw(g, QUEUED);
+                (double)call->outbox.unread / 0x1p20);
+        abandon(call);
+    } else if (!was_full && gl_outbox_is_full(&call->outbox)) {
+        withdraw(call, QUEUED);
     }
 }
 
-static void recount(gl_call *g, ticket *t, uint64_t bytes) {
-    gl_share_force(&g->memory, g->memory.amount - t->bytes + bytes);
-    t->bytes = bytes;
+static void recount(gl_call *call, request_entry *entry, uint64_t bytes) {
+    gl_share_force(&call->memory, call->memory.amount - entry->bytes + bytes);
+    entry->bytes = bytes;
 }
 
 static void on_update(void *context, const gl_update *update) {
-    ticket *t = context;
-    gl_call *g = t->generation;
-    pthread_mutex_lock(&g->lock);
+    request_entry *entry = context;
+    gl_call *call = entry->call;
+    pthread_mutex_lock(&call->lock);
     if (update->finish != GL_UNFINISHED) {
-        gl_quota_give(g->rules->queue, 1);
-        recount(g, t, 0);
-        g->open--;
+        gl_quota_give(call->rules->queue, 1);
+        recount(call, entry, 0);
+        call->open--;
     }
-    if (t->standing != WITHDRAWN) {
-        post(g, t, update);
+    if (entry->state != WITHDRAWN) {
+        post_update(call, entry, update);
     } else if (update->finish != GL_UNFINISHED) {
-        t->standing = UNSENT;
-        t->number = 0;
-        g->next = GL_MIN(g->next, (uint32_t)(t - g->tickets));
+        entry->state = UNSENT;
+        entry->number = 0;
+        call->next = GL_MIN(call->next, (uint32_t)(entry - call->entries));
     }
     gl_status status = update->finish == GL_FINISH_ERROR ? update->error->status : GL_OK;
     if (status == GL_UNAVAILABLE || status == GL_DEADLINE_EXCEEDED)
-        g->fault = *update->error;
-    if (!g->waking_is_due)
-        g->waking_is_due = gl_engine_follow_up(g->engine, &g->waking);
-    if (!g->waking_is_due)
-        pthread_cond_signal(&g->changed);
-    pthread_mutex_unlock(&g->lock);
+        call->fault = *update->error;
+    if (!call->waking_is_due)
+        call->waking_is_due = gl_engine_follow_up(call->engine, &call->waking);
+    if (!call->waking_is_due)
+        pthread_cond_signal(&call->changed);
+    pthread_mutex_unlock(&call->lock);
 }
 
 static void on_engine_update(void *context, const gl_update *update) {
-    gl_clip_pass_update(&((ticket *)context)->clip, update, on_update, context);
+    gl_clip_pass_update(&((request_entry *)context)->clip, update, on_update, context);
 }
 
-static bool is_bulk(const gl_call *g) {
-    return g->batch->n_requests + g->batch->requests_ahead > GL_SMALL_CALL_REQUESTS;
+/* A bulk call leaves half of the queue to others. One that continues a batch counts its earlier
+ * calls too. */
+static bool is_bulk(const gl_call *call) {
+    return call->batch->n_requests + call->batch->requests_ahead > GL_SMALL_CALL_REQUESTS;
 }
 
-/* A full queue refuses a new call. A call that is in can always keep one request there, and large
- * ones leave half of the queue for others. */
-static bool take_place(gl_call *g) {
-    gl_quota *queue = g->rules->queue;
-    if (g->open > 0)
-        return gl_quota_take(queue, 1, queue && is_bulk(g) ? queue->most / 2 : 0);
-    if (g->reached > 0) {
+/* A full queue refuses a new call. A call that has been admitted can always keep one request there,
+ * so that it never starves. */
+static bool take_place(gl_call *call) {
+    gl_quota *queue = call->rules->queue;
+    if (call->open > 0)
+        return gl_quota_take(queue, 1, queue && is_bulk(call) ? queue->most / 2 : 0);
+    if (call->reached > 0) {
         gl_quota_force(queue, 1);
     } else if (!gl_quota_take(queue, 1, 0)) {
-        gl_fail(&g->fault, GL_RESOURCE_EXHAUSTED,
+        gl_fail(&call->fault, GL_RESOURCE_EXHAUSTED,
                 GL_BUSY ": %u requests are waiting or running (--max-queue)",
                 (uint32_t)queue->most);
-        g->interrupted = true;
+        call->interrupted = true;
     }
-    return !g->interrupted;
+    return !call->interrupted;
 }
 
-/* Takes what checking and running the next request could need. A batch's further requests leave as
- * much as it has, so large batches stop first. They enter as its earlier ones end. */
-static bool take_memory(gl_call *g) {
-    const gl_quota *memory = g->rules->memory;
-    ticket *t = &g->tickets[g->next];
+/* Takes the memory that checking and running the next request could need. A call that has requests
+ * open must leave as much free as it holds, so the largest calls stop first. Their further requests
+ * enter as the earlier ones end. */
+static bool take_memory(gl_call *call) {
+    const gl_quota *memory = call->rules->memory;
+    request_entry *entry = &call->entries[call->next];
     if (!memory)
         return true;
-    uint64_t bytes = gl_request_most_bytes(g->rules, g->batch->requests[g->next]);
+    uint64_t bytes = gl_request_most_bytes(call->rules, call->batch->requests[call->next]);
     bytes = GL_MIN(bytes, memory->most / 4);
-    uint64_t spare = g->open > 0 ? GL_MAX(g->memory.amount, memory->most / 8) : 0;
-    if (gl_share_resize(&g->memory, g->memory.amount + bytes, spare)) {
-        t->bytes = bytes;
-        g->short_since = 0;
+    uint64_t spare = call->open > 0 ? GL_MAX(call->memory.amount, memory->most / 8) : 0;
+    if (gl_share_resize(&call->memory, call->memory.amount + bytes, spare)) {
+        entry->bytes = bytes;
+        call->out_of_memory_since = 0;
         return true;
     }
-    if (g->open > 0 || g->outbox.first)
+    if (call->open > 0 || call->outbox.first)
         return false;
-    if (g->short_since == 0)
-        g->short_since = gl_seconds();
-    if (gl_seconds() - g->short_since > ROOM_SECONDS) {
-        gl_fail(&g->fault, GL_RESOURCE_EXHAUSTED,
+    if (call->out_of_memory_since == 0)
+        call->out_of_memory_since = gl_seconds();
+    if (gl_seconds() - call->out_of_memory_since > ROOM_SECONDS) {
+        gl_fail(&call->fault, GL_RESOURCE_EXHAUSTED,
                 GL_BUSY ": open calls leave no room in --queue-memory for a request");
-        g->interrupted = true;
+        call->interrupted = true;
     }
     return false;
 }
 
-static bool take_room(gl_call *g) {
-    if (!take_memory(g))
+static bool take_room(gl_call *call) {
+    if (!take_memory(call))
         return false;
-    if (take_place(g))
+    if (take_place(call))
         return true;
-    recount(g, &g->tickets[g->next], 0);
+    recount(call, &call->entries[call->next], 0);
     return false;
 }
 
-/* The next request to submit, or NULL if there is none for now. */
-static ticket *take_ticket(gl_call *g, gl_request_share *share) {
-    ticket *t = NULL;
-    pthread_mutex_lock(&g->lock);
-    while (g->next < g->reached && g->tickets[g->next].standing != UNSENT)
-        g->next++;
-    if (g->next < GL_MIN(g->batch->n_requests, g->delivered + GL_CALL_WINDOW) && !g->interrupted &&
-        !gl_outbox_is_full(&g->outbox) && gl_clip_flow_wants_more(&g->clips) && take_room(g)) {
-        uint64_t elsewhere = g->delivered == 0 ? g->batch->requests_ahead : 0;
-        *share = (gl_request_share){.ahead = elsewhere + g->open++, .bulk = is_bulk(g)};
-        t = &g->tickets[g->next++];
-        t->generation = g;
-        t->standing = QUEUED;
-        g->reached = GL_MAX(g->reached, g->next);
+/* Returns the next request to submit, or NULL if there is none or no room for it yet. */
+static request_entry *take_next_entry(gl_call *call, gl_request_share *share) {
+    request_entry *entry = NULL;
+    pthread_mutex_lock(&call->lock);
+    while (call->next < call->reached && call->entries[call->next].state != UNSENT)
+        call->next++;
+    if (call->next < GL_MIN(call->batch->n_requests, call->delivered + GL_CALL_WINDOW) &&
+        !call->interrupted && !gl_outbox_is_full(&call->outbox) &&
+        gl_clip_flow_wants_more(&call->clips) && take_room(call)) {
+        uint64_t elsewhere = call->delivered == 0 ? call->batch->requests_ahead : 0;
+        *share = (gl_request_share){.ahead = elsewhere + call->open++, .bulk = is_bulk(call)};
+        entry = &call->entries[call->next++];
+        entry->call = call;
+        entry->state = QUEUED;
+        call->reached = GL_MAX(call->reached, call->next);
     }
-    pthread_mutex_unlock(&g->lock);
-    return t;
+    pthread_mutex_unlock(&call->lock);
+    return entry;
 }
 
+/* Requests share cached prefixes only if they have the same credentials and the same salt. */
 static void choose_cache_scope(const gl_request_rules *rules, ProtobufCBinaryData salt,
                                gl_request *request) {
     static_assert(sizeof request->cache_scope == SHA256_DIGEST_LENGTH, "it holds a whole hash");
@@ -239,57 +264,59 @@ static void choose_cache_scope(const gl_request_rules *rules, ProtobufCBinaryDat
         abort(); /* OpenSSL is out of memory */
 }
 
-/* No work starts on a request that the engine would refuse. */
-static gl_status prepare(gl_call *g, ticket *t, gl_request *request, gl_error *err) {
-    const gl_api_request *asked = g->batch->requests[t - g->tickets];
-    GL_TRY(gl_engine_health(g->engine, err));
-    if (g->deadline > 0 && gl_seconds() > g->deadline)
+/* Checks and tokenises a request, and decodes its audio. It looks at the engine and the deadline
+ * first, so that no such work is spent on a request that the engine would refuse. */
+static gl_status prepare(gl_call *call, request_entry *entry, gl_request *request, gl_error *err) {
+    const gl_api_request *asked = call->batch->requests[entry - call->entries];
+    GL_TRY(gl_engine_health(call->engine, err));
+    if (call->deadline > 0 && gl_seconds() > call->deadline)
         return gl_fail(err, GL_DEADLINE_EXCEEDED, "the deadline has passed");
-    gl_request_rules rules = *g->rules;
-    rules.cancelled = &g->interrupted;
+    gl_request_rules rules = *call->rules;
+    rules.cancelled = &call->interrupted;
     GL_TRY(gl_request_check(&rules, asked, request, err));
-    choose_cache_scope(g->rules, asked->cache_salt, request);
-    pthread_mutex_lock(&g->lock);
-    recount(g, t, gl_request_bytes(request));
-    pthread_mutex_unlock(&g->lock);
-    return gl_clip_decode(&g->clips, asked, &t->clip, request, err);
+    choose_cache_scope(call->rules, asked->cache_salt, request);
+    pthread_mutex_lock(&call->lock);
+    recount(call, entry, gl_request_bytes(request));
+    pthread_mutex_unlock(&call->lock);
+    return gl_clip_decode(&call->clips, asked, &entry->clip, request, err);
 }
 
-void gl_call_admit(gl_call *g) {
+void gl_call_admit(gl_call *call) {
     gl_request_share share;
-    for (ticket *t; (t = take_ticket(g, &share));) {
+    for (request_entry *entry; (entry = take_next_entry(call, &share));) {
         gl_request request;
         gl_error err;
-        if (prepare(g, t, &request, &err) == GL_OK) {
+        if (prepare(call, entry, &request, &err) == GL_OK) {
             request.share = share;
-            t->number = gl_engine_submit(g->engine, &request, g->deadline, on_engine_update, t);
+            entry->number =
+                gl_engine_submit(call->engine, &request, call->deadline, on_engine_update, entry);
         } else {
-            on_update(t, &(gl_update){.finish = GL_FINISH_ERROR, .error = &err});
+            on_update(entry, &(gl_update){.finish = GL_FINISH_ERROR, .error = &err});
         }
     }
 }
 
-gl_text_buffer gl_call_read_packed(gl_call *g) {
+gl_text_buffer gl_call_read_packed(gl_call *call) {
     gl_text_buffer packed = {0};
-    pthread_mutex_lock(&g->lock);
-    gl_outbox_sent(&g->outbox);
-    pthread_mutex_unlock(&g->lock);
-    while (!packed.bytes && !g->interrupted && g->delivered < g->batch->n_requests) {
-        if (g->short_since > 0)
+    pthread_mutex_lock(&call->lock);
+    gl_outbox_sent(&call->outbox);
+    pthread_mutex_unlock(&call->lock);
+    while (!packed.bytes && !call->interrupted && call->delivered < call->batch->n_requests) {
+        if (call->out_of_memory_since > 0)
             gl_sleep(ROOM_POLL_SECONDS);
-        gl_call_admit(g);
-        pthread_mutex_lock(&g->lock);
-        while (!g->outbox.first && g->open > 0 && !g->interrupted)
-            pthread_cond_wait(&g->changed, &g->lock);
-        if (!g->interrupted)
-            packed = gl_outbox_take(&g->outbox, &g->delivered);
-        pthread_mutex_unlock(&g->lock);
+        gl_call_admit(call);
+        pthread_mutex_lock(&call->lock);
+        while (!call->outbox.first && call->open > 0 && !call->interrupted)
+            pthread_cond_wait(&call->changed, &call->lock);
+        if (!call->interrupted)
+            packed = gl_outbox_take(&call->outbox, &call->delivered);
+        pthread_mutex_unlock(&call->lock);
     }
     return packed;
 }
 
-gl_api_response *gl_call_read(gl_call *g) {
-    gl_text_buffer packed = gl_call_read_packed(g);
+gl_api_response *gl_call_read(gl_call *call) {
+    gl_text_buffer packed = gl_call_read_packed(call);
     if (!packed.bytes)
         return NULL;
     gl_api_response *response =
@@ -299,32 +326,32 @@ gl_api_response *gl_call_read(gl_call *g) {
     return response;
 }
 
-void gl_call_interrupt(gl_call *g) {
-    pthread_mutex_lock(&g->lock);
-    g->interrupted = true;
-    pthread_cond_signal(&g->changed);
-    pthread_mutex_unlock(&g->lock);
+void gl_call_interrupt(gl_call *call) {
+    pthread_mutex_lock(&call->lock);
+    call->interrupted = true;
+    pthread_cond_signal(&call->changed);
+    pthread_mutex_unlock(&call->lock);
 }
 
-gl_status gl_call_finish(gl_call *g, gl_error *err) {
-    pthread_mutex_lock(&g->lock);
-    abandon(g);
-    while (g->open > 0 || g->waking_is_due)
-        pthread_cond_wait(&g->changed, &g->lock);
-    pthread_mutex_unlock(&g->lock);
+gl_status gl_call_finish(gl_call *call, gl_error *err) {
+    pthread_mutex_lock(&call->lock);
+    abandon(call);
+    while (call->open > 0 || call->waking_is_due)
+        pthread_cond_wait(&call->changed, &call->lock);
+    pthread_mutex_unlock(&call->lock);
 
-    gl_outbox_sent(&g->outbox);
-    gl_share_force(&g->memory, 0);
-    *err = g->fault;
-    if (err->status == GL_OK && g->delivered < g->batch->n_requests)
+    gl_outbox_sent(&call->outbox);
+    gl_share_force(&call->memory, 0);
+    *err = call->fault;
+    if (err->status == GL_OK && call->delivered < call->batch->n_requests)
         gl_fail(err, GL_CANCELLED, "the batch was cancelled");
-    size_t unfinished = g->batch->n_requests;
-    for (const ticket *t = g->tickets; t < g->tickets + g->reached; t++)
-        unfinished -= t->standing == ENDED;
-    gl_engine_count_failures(g->engine, err->status, unfinished);
-    pthread_cond_destroy(&g->changed);
-    pthread_mutex_destroy(&g->lock);
-    free(g->tickets);
-    free(g);
+    size_t unfinished = call->batch->n_requests;
+    for (const request_entry *entry = call->entries; entry < call->entries + call->reached; entry++)
+        unfinished -= entry->state == ENDED;
+    gl_engine_count_failures(call->engine, err->status, unfinished);
+    pthread_cond_destroy(&call->changed);
+    pthread_mutex_destroy(&call->lock);
+    free(call->entries);
+    free(call);
     return err->status;
 }

@@ -9,7 +9,8 @@
 #include "coordinator/audio/features.h"
 #include "coordinator/cluster/cluster.h"
 
-/* Each worker gets a clip, and the frames of a GPU's step. One more such share waits. */
+/* A call keeps enough audio in the engine to give each worker a clip and a GPU step's worth of
+ * frames, with one more such share waiting. */
 enum { FRAMES_PER_WORKER = 8192 };
 /* These keep a piece well under the size of a response. */
 enum { TOKENS_PER_PIECE = 16384, TEXT_PER_PIECE = 1 << 18 };
@@ -36,8 +37,9 @@ typedef struct {
     gl_claim *claim;
 } decoding;
 
-/* A recording that waits for a decoder has no bytes, and claims none: if it became the one claim
- * that may grow, those that hold the decoders would wait for it. */
+/* The decoder calls this as it goes, with the bytes that it holds. A recording that still waits for
+ * a decoder has none, and claims none: if it became the one claim that may grow, those that hold
+ * the decoders would wait for it. */
 static gl_status go_on(void *context, size_t bytes, gl_error *err) {
     const decoding *d = context;
     do {
@@ -119,11 +121,12 @@ static void pass_in_pieces(gl_update rest, gl_update_fn *on_update, void *contex
     on_update(context, &rest);
 }
 
-/* The model's times count from the end of the leading silence. Returns the frames, for free. */
+/* The model's times count from the end of the leading silence, so this adds that silence to the
+ * words and frames. The caller frees the frames that it returns. */
 static uint32_t *add_lead(const gl_clip *clip, const gl_speech_info *speech,
-                          const gl_transcript *transcript, gl_wording *wording) {
+                          const gl_transcript *transcript, gl_timed_text *timed) {
     double lead = clip->times.lead, end = clip->times.seconds;
-    for (gl_word *word = wording->words; word < wording->words + wording->count; word++) {
+    for (gl_word *word = timed->words; word < timed->words + timed->count; word++) {
         word->start = (float)fmin(word->start + lead, end);
         word->end = (float)fmin(word->end + lead, end);
     }
@@ -137,7 +140,7 @@ static uint32_t *add_lead(const gl_clip *clip, const gl_speech_info *speech,
 void gl_clip_pass_update(gl_clip *clip, const gl_update *update, gl_update_fn *on_update,
                          void *context) {
     gl_clip_flow *flow = clip->flow;
-    if (flow && update->finish != GL_UNFINISHED) { /* first, as the update wakes the one who asks */
+    if (flow && update->finish != GL_UNFINISHED) { /* before the update wakes the reader */
         gl_claim_release(&clip->claim);
         flow->frames -= clip->frames;
         flow->count--;
@@ -150,16 +153,16 @@ void gl_clip_pass_update(gl_clip *clip, const gl_update *update, gl_update_fn *o
     const gl_engine_info *engine = gl_engine_describe(flow->engine);
     const gl_speech_info *speech = &engine->model->speech;
     gl_transcript transcript = *update->transcript;
-    gl_wording wording = gl_wording_of(&transcript, engine->tokenizer, speech, clip->heard);
-    uint32_t *frames = add_lead(clip, speech, &transcript, &wording);
+    gl_timed_text timed = gl_timed_text_of(&transcript, engine->tokenizer, speech, clip->heard);
+    uint32_t *frames = add_lead(clip, speech, &transcript, &timed);
     transcript.frames = frames;
     gl_update whole = *update;
     whole.transcript = &transcript;
-    whole.text = gl_text_of(&wording.text);
-    whole.words = wording.words;
-    whole.word_count = wording.count;
+    whole.text = gl_text_of(&timed.text);
+    whole.words = timed.words;
+    whole.word_count = timed.count;
     whole.seconds = (float)clip->times.seconds;
     pass_in_pieces(whole, on_update, context);
-    gl_wording_free(&wording);
+    gl_timed_text_free(&timed);
     free(frames);
 }

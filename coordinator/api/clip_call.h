@@ -9,7 +9,7 @@
 #include "coordinator/engine/engine.h"
 #include "proto/inference.h"
 
-/* The clips of one batch. The caller sets the first three, and zeroes the rest. */
+/* The clips of one call. The caller sets the first three members, and zeroes the rest. */
 typedef struct {
     gl_engine *engine;
     double deadline;                /* in gl_seconds, or 0 for none */
@@ -27,9 +27,11 @@ typedef struct {
     double heard; /* the seconds that the model gets, which follow times.lead */
 } gl_clip;
 
-/* In seconds; 0 for a text model. */
+/* Returns the length in seconds of the longest recording that the model takes, or 0 for a text
+ * model. */
 double gl_longest_recording(const gl_engine_info *engine);
-/* Whether the engine could run short without another clip. If not, one is there, and ends. */
+/* Whether the engine could run short of work without another clip. If not, one of this call's clips
+ * is in the engine, and its end will wake the reader to ask again. */
 bool gl_clip_flow_wants_more(const gl_clip_flow *flow);
 /* Gives a checked request its features, on the caller's thread. It waits while other calls have
  * too many. It does nothing if the request has no audio, and clears `out` on failure. */

@@ -11,16 +11,16 @@ static inline gl_text gl_text_of_field(ProtobufCBinaryData field) {
 }
 
 void gl_put(gl_text_buffer *out, const char *piece);
-/* For pieces under 256 bytes. */
+/* The piece must be under 256 bytes. */
 void gl_put_format(gl_text_buffer *out, const char *format, ...)
     __attribute__((format(printf, 2, 3)));
-/* The comma that goes before item `index` of a list. */
+/* Writes the comma that goes before item `index` of a list, if it is not the first. */
 void gl_put_separator(gl_text_buffer *out, size_t index);
-/* Quoted. Invalid UTF-8 becomes U+FFFD. */
+/* Writes the text in quotes. Invalid UTF-8 becomes U+FFFD. */
 void gl_put_string(gl_text_buffer *out, gl_text text);
-/* A value that is JSON already. */
+/* Writes a value that is JSON already, and escapes the characters that terminals obey. */
 void gl_put_value(gl_text_buffer *out, const char *json);
-/* It reads back to the same float32. One that is not finite is null. */
+/* Writes a number that reads back as the same float32, or null if the value is not finite. */
 void gl_put_float(gl_text_buffer *out, float value);
 void gl_put_integers(gl_text_buffer *out, const int32_t *values, size_t count);
 

@@ -7,7 +7,7 @@
 
 /* A response takes no more updates once it has RESPONSE_BYTES. A scored token takes under 200. */
 enum { RESPONSE_BYTES = 256 << 10, PROMPT_TOKENS_PER_UPDATE = 4096, FULL_BYTES = 8 << 20 };
-/* So much is part of what the call itself counts. */
+/* The memory that the server counts for any call covers this many bytes of its results. */
 enum { ALLOWANCE_BYTES = 32 << 10 };
 
 typedef struct gl_response {
@@ -30,7 +30,7 @@ static size_t bytes_needed(const gl_outbox *outbox) {
     return outbox->unread + GL_MAX(outbox->sending, copy);
 }
 
-/* Results leave so much for new calls. */
+/* Results must leave this much of the server's memory free, so that new calls can still enter. */
 static uint64_t reserve(const gl_outbox *outbox) {
     return outbox->memory.quota ? outbox->memory.quota->most / 16 : 0;
 }

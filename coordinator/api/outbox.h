@@ -5,16 +5,16 @@
 #include "coordinator/scheduler/update.h"
 #include "proto/inference.h"
 
-/* It has no lock. */
+/* Threads: it has no lock, so its call's lock must guard it. */
 typedef struct {
     gl_share memory;
     struct gl_response *first, *last;
-    size_t unread;  /* the bytes that those take */
-    size_t sending; /* those of the response that was taken last, and of gRPC's copy */
+    size_t unread;  /* the bytes that those responses take */
+    size_t sending; /* the bytes of the response that was taken last, and of gRPC's copy */
     bool is_full;
 } gl_outbox;
 
-/* `memory` may be NULL. */
+/* `memory` is the server's quota, or NULL for no limit. */
 gl_outbox gl_outbox_create(gl_quota *memory);
 /* Whether so much is unread that the batch should start no more requests. */
 bool gl_outbox_is_full(const gl_outbox *outbox);

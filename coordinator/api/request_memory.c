@@ -5,7 +5,7 @@
 #include "base/memory.h"
 
 enum {
-    /* The sequence, its text stream and its submission. */
+    /* This covers the sequence, its detokenizer and its submission. */
     FIXED_BYTES = 1024,
     /* A stop string is held twice, with a table for matching it. */
     STOP_BYTES = 10,

@@ -1,4 +1,5 @@
-/* Packed messages, end to end, unpack as one with their lists joined. Only text needs care. */
+/* Packed messages that follow each other unpack as one, with their lists joined. A later string
+ * replaces an earlier one, though, so the text is joined here and sent with the last piece. */
 #include "coordinator/api/result.h"
 
 #include <assert.h>
@@ -6,15 +7,7 @@
 #include <string.h>
 
 #include "base/memory.h"
-
-typedef struct {
-    ProtobufCBuffer base;
-    gl_text_buffer *bytes;
-} appender;
-
-static void append(ProtobufCBuffer *buffer, size_t size, const uint8_t *bytes) {
-    gl_text_append(((appender *)buffer)->bytes, (gl_text){(const char *)bytes, size});
-}
+#include "coordinator/api/update_pack.h"
 
 void gl_api_result_add(gl_api_result *result, const gl_api_update *update) {
     bool is_last = update->usage || update->error;
@@ -24,7 +17,7 @@ void gl_api_result_add(gl_api_result *result, const gl_api_update *update) {
     piece.id = (ProtobufCBinaryData){0};
     piece.text =
         (ProtobufCBinaryData){is_last ? result->text.size : 0, (uint8_t *)result->text.bytes};
-    protobuf_c_message_pack_to_buffer(&piece.base, &(appender){{append}, &result->packed}.base);
+    gl_put_message(&result->packed, &piece.base);
     if (!is_last)
         return;
     gl_api_update *whole =
@@ -52,9 +45,9 @@ void gl_api_result_clear(gl_api_result *result) {
 }
 
 gl_status gl_transient_status(const char *code) {
-    static const gl_status passing[] = {GL_UNAVAILABLE, GL_RESOURCE_EXHAUSTED};
-    for (size_t i = 0; i < GL_COUNT(passing); i++)
-        if (strcmp(code, gl_status_name(passing[i])) == 0)
-            return passing[i];
+    static const gl_status transient[] = {GL_UNAVAILABLE, GL_RESOURCE_EXHAUSTED};
+    for (size_t i = 0; i < GL_COUNT(transient); i++)
+        if (strcmp(code, gl_status_name(transient[i])) == 0)
+            return transient[i];
     return GL_OK;
 }

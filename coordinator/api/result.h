@@ -10,16 +10,16 @@
 /* Starts zeroed. */
 typedef struct {
     gl_text_buffer text, packed; /* the updates so far: their text, and the rest */
-    gl_api_update *whole;        /* once it has ended */
+    gl_api_update *whole;        /* NULL until the request has ended */
 } gl_api_result;
 
 void gl_api_result_add(gl_api_result *result, const gl_api_update *update);
-/* Ends it with an error, in place of anything that it has so far. */
+/* Ends the result with an error, in place of anything that it has so far. */
 void gl_api_result_fail(gl_api_result *result, gl_status status, const char *message);
 void gl_api_result_clear(gl_api_result *result);
 
-/* The status for an error code that says nothing of its request, which may succeed if it is sent
- * again. GL_OK for any other. */
+/* Returns the status of an error code that is about the server and not the request, which may
+ * succeed if it is sent again. Returns GL_OK for any other code. */
 gl_status gl_transient_status(const char *code);
 
 #endif

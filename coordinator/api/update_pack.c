@@ -7,6 +7,19 @@
 #include "coordinator/api/request/fields.h"
 #include "proto/wire.h"
 
+typedef struct {
+    ProtobufCBuffer base;
+    gl_text_buffer *bytes;
+} appender;
+
+static void append(ProtobufCBuffer *buffer, size_t size, const uint8_t *bytes) {
+    gl_text_append(((appender *)buffer)->bytes, (gl_text){(const char *)bytes, size});
+}
+
+void gl_put_message(gl_text_buffer *out, const ProtobufCMessage *message) {
+    protobuf_c_message_pack_to_buffer(message, &(appender){{append}, out}.base);
+}
+
 /* Scored tokens as the API's columns. The alternatives point into the tokens. */
 typedef struct {
     float *logprobs;
@@ -37,15 +50,6 @@ static void free_columns(columns c) {
     free(c.rows);
 }
 
-typedef struct {
-    ProtobufCBuffer base;
-    gl_text_buffer *bytes;
-} appender;
-
-static void append(ProtobufCBuffer *buffer, size_t size, const uint8_t *bytes) {
-    gl_text_append(((appender *)buffer)->bytes, (gl_text){(const char *)bytes, size});
-}
-
 /* Adds the fields that end a request, if this update does. */
 static void pack_with_end(gl_api_update message, const gl_update *update, gl_text_buffer *out) {
     Gramline__V1__Usage usage = GRAMLINE__V1__USAGE__INIT;
@@ -64,7 +68,7 @@ static void pack_with_end(gl_api_update message, const gl_update *update, gl_tex
     gl_api_response response = GRAMLINE__V1__GENERATE_RESPONSE__INIT;
     response.n_updates = 1;
     response.updates = &(gl_api_update *){&message};
-    protobuf_c_message_pack_to_buffer(&response.base, &(appender){{append}, out}.base);
+    gl_put_message(out, &response.base);
 }
 
 static void pack_transcript(gl_api_update message, const gl_update *update, bool logprobs,
@@ -101,7 +105,8 @@ static void pack_transcript(gl_api_update message, const gl_update *update, bool
 /* The most that an update's id and text may have together, for its length to take one byte. */
 enum { SHORT_TEXT_BYTES = 96, SHORT_UPDATE_BYTES = 128, PLACE_BYTES = 10 };
 
-/* Nearly every update is one token with a little text. The numbers are the fields' in Update. */
+/* Nearly every update is one token with a little text, so this writes such an update directly,
+ * which is faster than protobuf-c. The numbers are those of the fields in Update. */
 static void pack_token(uint32_t index, ProtobufCBinaryData id, const gl_update *update,
                        bool logprob, gl_text_buffer *out) {
     uint8_t bytes[SHORT_UPDATE_BYTES], *body = gl_wire_key(bytes, 1, GL_WIRE_LENGTH) + 1;
@@ -116,7 +121,7 @@ static void pack_token(uint32_t index, ProtobufCBinaryData id, const gl_update *
     gl_text_append(out, (gl_text){(const char *)bytes, (size_t)(at - bytes)});
 }
 
-static ProtobufCBinaryData spell(uint32_t number, uint8_t digits[PLACE_BYTES]) {
+static ProtobufCBinaryData decimal_digits(uint32_t number, uint8_t digits[PLACE_BYTES]) {
     size_t first = PLACE_BYTES;
     for (; number > 0; number /= 10)
         digits[--first] = (uint8_t)('0' + number % 10);
@@ -129,7 +134,7 @@ void gl_update_pack(const gl_api_batch *batch, uint32_t index, const gl_update *
     uint8_t place[PLACE_BYTES];
     ProtobufCBinaryData id = request->id;
     if (id.len == 0 || (update->finish == GL_FINISH_ERROR && !gl_id_is_valid(id)))
-        id = spell(index + 1, place);
+        id = decimal_digits(index + 1, place);
     if (update->generated && !update->generated->top_count && !update->prompt_count &&
         update->finish == GL_UNFINISHED && id.len + update->text.size <= SHORT_TEXT_BYTES) {
         pack_token(index, id, update, request->logprobs_set_case, out);

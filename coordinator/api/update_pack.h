@@ -8,5 +8,7 @@
  * batch asked for. Packed responses that follow each other read as one. */
 void gl_update_pack(const gl_api_batch *batch, uint32_t index, const gl_update *update,
                     gl_text_buffer *out);
+/* Appends any message, packed. */
+void gl_put_message(gl_text_buffer *out, const ProtobufCMessage *message);
 
 #endif

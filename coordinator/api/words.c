@@ -10,7 +10,7 @@
 static const char MARK[] = "\xE2\x96\x81";
 enum { MARK_BYTES = sizeof MARK - 1 };
 
-/* A run of tokens: bytes of the text, and frames. */
+/* The tokens of one word cover the bytes [first, end) of the text, and the frames [from, to). */
 typedef struct {
     size_t first, end;
     uint64_t from, to;
@@ -37,7 +37,7 @@ static bool is_punctuation(gl_text piece) {
     return piece.size == 1 && strchr("?'-:,%/.!", piece.bytes[0]);
 }
 
-/* Returns how many runs there are. */
+/* Joins the tokens' text, and fills one run for each word. Returns how many runs there are. */
 static size_t find_runs(const gl_transcript *transcript, const gl_tokenizer *tokenizer,
                         bool predicts_durations, gl_text_buffer *text, run *runs) {
     size_t count = 0;
@@ -57,32 +57,31 @@ static size_t find_runs(const gl_transcript *transcript, const gl_tokenizer *tok
     return count;
 }
 
-gl_wording gl_wording_of(const gl_transcript *transcript, const gl_tokenizer *tokenizer,
-                         const gl_speech_info *speech, double seconds) {
-    gl_wording wording = {0};
-    gl_text_append(&wording.text, (gl_text){"", 0});
+gl_timed_text gl_timed_text_of(const gl_transcript *transcript, const gl_tokenizer *tokenizer,
+                               const gl_speech_info *speech, double seconds) {
+    gl_timed_text timed = {0};
+    gl_text_append(&timed.text, (gl_text){"", 0});
     if (!tokenizer)
-        return wording;
+        return timed;
     run *runs = gl_alloc(transcript->count, sizeof *runs);
-    size_t count =
-        find_runs(transcript, tokenizer, speech->predicts_durations, &wording.text, runs);
-    wording.words = gl_alloc(count, sizeof *wording.words);
+    size_t count = find_runs(transcript, tokenizer, speech->predicts_durations, &timed.text, runs);
+    timed.words = gl_alloc(count, sizeof *timed.words);
     double frame = gl_frame_seconds(speech);
     for (run *r = runs; r < runs + count; r++) {
-        while (r->first < r->end && wording.text.bytes[r->first] == ' ')
+        while (r->first < r->end && timed.text.bytes[r->first] == ' ')
             r->first++;
         if (r->first < r->end)
-            wording.words[wording.count++] =
-                (gl_word){gl_text_slice(gl_text_of(&wording.text), r->first, r->end),
+            timed.words[timed.count++] =
+                (gl_word){gl_text_slice(gl_text_of(&timed.text), r->first, r->end),
                           (float)fmin((double)r->from * frame, seconds),
                           (float)fmin((double)r->to * frame, seconds)};
     }
     free(runs);
-    return wording;
+    return timed;
 }
 
-void gl_wording_free(gl_wording *wording) {
-    free(wording->text.bytes);
-    free(wording->words);
-    *wording = (gl_wording){0};
+void gl_timed_text_free(gl_timed_text *timed) {
+    free(timed->text.bytes);
+    free(timed->words);
+    *timed = (gl_timed_text){0};
 }

@@ -27,7 +27,7 @@ struct gl_http {
     struct MHD_Daemon *daemon;
     gl_server *server;
     gl_engine *_Atomic engine;
-    /* Of the daemon's thread. */
+    /* Only the daemon's thread uses the members below. */
     TAILQ_HEAD(, client) clients; /* from the one that has been silent for longest */
     uint32_t client_count;
 };
@@ -38,68 +38,70 @@ typedef struct {
     char *body; /* from malloc */
 } reply;
 
-static reply say(unsigned code, const char *text) {
+static reply plain_reply(unsigned code, const char *text) {
     return (reply){code, PLAIN_TEXT, gl_format("%s\n", text)};
 }
 
-static reply reply_to(gl_http *monitor, const char *method, const char *path) {
+static reply reply_to(gl_http *http, const char *method, const char *path) {
     gl_error cause;
-    bool ready = gl_server_health(monitor->server, &cause) == GL_OK;
+    bool ready = gl_server_health(http->server, &cause) == GL_OK;
     if (strcmp(method, MHD_HTTP_METHOD_GET) != 0 && strcmp(method, MHD_HTTP_METHOD_HEAD) != 0)
-        return say(MHD_HTTP_METHOD_NOT_ALLOWED, "only GET and HEAD are allowed");
+        return plain_reply(MHD_HTTP_METHOD_NOT_ALLOWED, "only GET and HEAD are allowed");
     if (strcmp(path, "/metrics") == 0)
         return (reply){MHD_HTTP_OK, PROMETHEUS_TEXT,
-                       gl_metrics_page(monitor->options.model_name, ready, monitor->engine)};
+                       gl_metrics_page(http->options.model_name, ready, http->engine)};
     if (strcmp(path, "/health") == 0 || strcmp(path, "/v2/health/ready") == 0)
-        return ready ? say(MHD_HTTP_OK, "ready") : say(MHD_HTTP_SERVICE_UNAVAILABLE, cause.message);
+        return ready ? plain_reply(MHD_HTTP_OK, "ready")
+                     : plain_reply(MHD_HTTP_SERVICE_UNAVAILABLE, cause.message);
     if (strcmp(path, "/live") == 0 || strcmp(path, "/v2/health/live") == 0)
-        return say(MHD_HTTP_OK, "live");
-    return say(MHD_HTTP_NOT_FOUND, "there are /metrics, /health and /live; requests go over gRPC");
+        return plain_reply(MHD_HTTP_OK, "live");
+    return plain_reply(MHD_HTTP_NOT_FOUND,
+                       "there are /metrics, /health and /live; requests go over gRPC");
 }
 
-static void unlist(gl_http *monitor, client *c) {
-    TAILQ_REMOVE(&monitor->clients, c, link);
-    monitor->client_count--;
+static void unlist(gl_http *http, client *c) {
+    TAILQ_REMOVE(&http->clients, c, link);
+    http->client_count--;
     c->socket = -1;
 }
 
 static void on_connection(void *context, struct MHD_Connection *connection, void **own,
                           enum MHD_ConnectionNotificationCode event) {
-    gl_http *monitor = context;
+    gl_http *http = context;
     client *c = *own;
     if (event == MHD_CONNECTION_NOTIFY_CLOSED) {
         if (c->socket >= 0)
-            unlist(monitor, c);
+            unlist(http, c);
         free(c);
         return;
     }
-    if (monitor->client_count == MOST_CONNECTIONS) {
-        client *oldest = TAILQ_FIRST(&monitor->clients);
+    if (http->client_count == MOST_CONNECTIONS) {
+        client *oldest = TAILQ_FIRST(&http->clients);
         shutdown(oldest->socket, SHUT_RDWR);
-        unlist(monitor, oldest);
+        unlist(http, oldest);
     }
     *own = c = gl_alloc(1, sizeof *c);
     c->socket = MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
-    TAILQ_INSERT_TAIL(&monitor->clients, c, link);
-    monitor->client_count++;
+    TAILQ_INSERT_TAIL(&http->clients, c, link);
+    http->client_count++;
 }
 
-static void note_request(gl_http *monitor, struct MHD_Connection *connection) {
+static void note_request(gl_http *http, struct MHD_Connection *connection) {
     client *c =
         MHD_get_connection_info(connection, MHD_CONNECTION_INFO_SOCKET_CONTEXT)->socket_context;
     if (c->socket < 0)
         return;
-    TAILQ_REMOVE(&monitor->clients, c, link);
-    TAILQ_INSERT_TAIL(&monitor->clients, c, link);
+    TAILQ_REMOVE(&http->clients, c, link);
+    TAILQ_INSERT_TAIL(&http->clients, c, link);
 }
 
 /* It answers as soon as the headers are in, so no body is ever read. */
-static enum MHD_Result answer(void *monitor, struct MHD_Connection *connection, const char *path,
+static enum MHD_Result answer(void *http, struct MHD_Connection *connection, const char *path,
                               const char *method, const char *version, const char *upload,
                               size_t *upload_size, void **state) {
     (void)version, (void)upload, (void)upload_size, (void)state;
-    note_request(monitor, connection);
-    reply made = reply_to(monitor, method, path);
+    note_request(http, connection);
+    reply made = reply_to(http, method, path);
     struct MHD_Response *response =
         MHD_create_response_from_buffer(strlen(made.body), made.body, MHD_RESPMEM_MUST_COPY);
     free(made.body);
@@ -112,19 +114,19 @@ static enum MHD_Result answer(void *monitor, struct MHD_Connection *connection, 
     return queued;
 }
 
-static gl_status listen_on(gl_http *monitor, gl_error *err) {
+static gl_status listen_on(gl_http *http, gl_error *err) {
     gl_address address;
-    GL_TRY(gl_address_resolve(monitor->options.address, &address, err));
+    GL_TRY(gl_address_resolve(http->options.address, &address, err));
     int listener;
     GL_TRY(gl_address_listen(&address, &listener, err));
-    TAILQ_INIT(&monitor->clients);
-    monitor->daemon = MHD_start_daemon(
-        MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_ITC, 0, NULL, NULL, answer, monitor,
-        MHD_OPTION_LISTEN_SOCKET, listener, MHD_OPTION_NOTIFY_CONNECTION, on_connection, monitor,
+    TAILQ_INIT(&http->clients);
+    http->daemon = MHD_start_daemon(
+        MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_ITC, 0, NULL, NULL, answer, http,
+        MHD_OPTION_LISTEN_SOCKET, listener, MHD_OPTION_NOTIFY_CONNECTION, on_connection, http,
         MHD_OPTION_CONNECTION_LIMIT, (unsigned)(MOST_CONNECTIONS + MOST_CLOSING),
         MHD_OPTION_CONNECTION_TIMEOUT, (unsigned)IDLE_SECONDS, MHD_OPTION_END);
-    if (!monitor->daemon)
-        return gl_fail(err, GL_UNAVAILABLE, "cannot serve HTTP on %s", monitor->options.address);
+    if (!http->daemon)
+        return gl_fail(err, GL_UNAVAILABLE, "cannot serve HTTP on %s", http->options.address);
     gl_log("metrics are at http://%s:%d/metrics", address.host, address.port);
     return GL_OK;
 }
@@ -143,14 +145,14 @@ gl_status gl_http_start(gl_http_options options, gl_server *server, gl_http **ou
     return gl_fail_within(err, "--metrics");
 }
 
-void gl_http_watch(gl_http *monitor, gl_engine *engine) {
-    if (monitor)
-        monitor->engine = engine;
+void gl_http_watch(gl_http *http, gl_engine *engine) {
+    if (http)
+        http->engine = engine;
 }
 
-void gl_http_stop(gl_http *monitor) {
-    if (!monitor)
+void gl_http_stop(gl_http *http) {
+    if (!http)
         return;
-    MHD_stop_daemon(monitor->daemon);
-    free(monitor);
+    MHD_stop_daemon(http->daemon);
+    free(http);
 }

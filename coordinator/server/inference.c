@@ -6,11 +6,12 @@
 #include "base/memory.h"
 #include "coordinator/api/call.h"
 #include "coordinator/api/served_model.h"
+#include "coordinator/api/update_pack.h"
 #include "coordinator/cluster/cluster.h"
 #include "kernels/ops.h"
 
-static void interrupt(void *generation) {
-    gl_call_interrupt(generation);
+static void interrupt(void *api_call) {
+    gl_call_interrupt(api_call);
 }
 
 static gl_status check_fingerprint(const gl_api_batch *batch, const char *own, gl_error *err) {
@@ -20,13 +21,12 @@ static gl_status check_fingerprint(const gl_api_batch *batch, const char *own, g
                    "the call is for another model: this server's system_fingerprint is %s", own);
 }
 
-/* Packed messages, end to end, unpack as one. */
+/* Packed messages that follow each other unpack as one, so the response need not be packed
+ * again. */
 static void append_fingerprint(gl_text_buffer *response, const gl_identity *identity) {
     gl_api_response tail = GRAMLINE__V1__GENERATE_RESPONSE__INIT;
     tail.system_fingerprint = (char *)identity->fingerprint;
-    uint8_t packed[sizeof identity->fingerprint + 2];
-    gl_text_append(response,
-                   (gl_text){(char *)packed, protobuf_c_message_pack(&tail.base, packed)});
+    gl_put_message(response, &tail.base);
 }
 
 static gl_status generate(gl_rpc_call *call, const gl_inference *service, gl_error *err) {
@@ -37,20 +37,20 @@ static gl_status generate(gl_rpc_call *call, const gl_inference *service, gl_err
         gl_message_free(batch);
         return err->status;
     }
-    gl_call *generation =
+    gl_call *api_call =
         gl_call_create(service->engine, &service->rules, batch, gl_rpc_call_deadline(call));
-    gl_rpc_on_cancel(call, interrupt, generation);
+    gl_rpc_on_cancel(call, interrupt, api_call);
     /* A client that waits for the headers before its next call keeps its requests in order. */
-    gl_call_admit(generation);
+    gl_call_admit(api_call);
     gl_rpc_acknowledge(call);
-    for (gl_text_buffer response; (response = gl_call_read_packed(generation)).bytes;) {
+    for (gl_text_buffer response; (response = gl_call_read_packed(api_call)).bytes;) {
         append_fingerprint(&response, identity);
         if (gl_rpc_write_packed(call, response.bytes, response.size, err) != GL_OK)
-            gl_call_interrupt(generation);
+            gl_call_interrupt(api_call);
         free(response.bytes);
     }
     gl_rpc_on_cancel(call, NULL, NULL);
-    gl_status status = gl_call_finish(generation, err);
+    gl_status status = gl_call_finish(api_call, err);
     gl_message_free(batch);
     return status;
 }

@@ -1,6 +1,7 @@
 #include "coordinator/server/profiler.h"
 
 #include "base/clock.h"
+#include "coordinator/api/deployment.h"
 #include "coordinator/api/request/clip_fields.h"
 
 static gl_status get_deployment(gl_rpc_call *call, const gl_inference *service, gl_error *err) {

@@ -90,25 +90,25 @@ static void write_scheduler(page *p, const gl_engine_status *now) {
     counter(p, "restarts_total", "Times that the workers were started again.", now->restarts);
 }
 
-static void write_counts(page *p, const gl_metric_values *readings) {
+static void write_counts(page *p, const gl_metric_values *metrics) {
     counter(p, "prompt_tokens_total", "Tokens of the prompts that are done, cached or not.",
-            readings->prompt_tokens);
-    counter(p, "generation_tokens_total", "Tokens generated.", readings->generated_tokens);
+            metrics->prompt_tokens);
+    counter(p, "generation_tokens_total", "Tokens generated.", metrics->generated_tokens);
     counter(p, "prefix_cache_queries_total", "Prompt tokens that the prefix cache could have had.",
-            readings->prompt_tokens);
+            metrics->prompt_tokens);
     counter(p, "prefix_cache_hits_total", "Prompt tokens that came from the prefix cache.",
-            readings->cached_tokens);
+            metrics->cached_tokens);
     begin(p, "counter", "request_success_total", "Requests that ended with a result.");
     for (gl_finish finish = GL_FINISH_STOP; finish <= GL_FINISH_LENGTH; finish++) {
         label(p, "finished_reason", finish == GL_FINISH_STOP ? "stop" : "length");
-        sample(p, "", (double)readings->successes[finish]);
+        sample(p, "", (double)metrics->successes[finish]);
     }
     /* A series that is there from the start lets Prometheus see its first increase. */
     begin(p, "counter", "request_failure_total",
           "Requests that were refused, cancelled or failed.");
     for (int code = GL_OK + 1; code < GL_STATUS_CODES; code++) {
         label(p, "code", gl_status_name(code));
-        sample(p, "", (double)readings->failures[code]);
+        sample(p, "", (double)metrics->failures[code]);
     }
 }
 
@@ -192,11 +192,11 @@ static void write_workers(page *p, const gl_cluster *cluster) {
 static void write_engine(page *p, gl_engine *engine) {
     gl_engine_status status = gl_engine_get_status(engine);
     write_scheduler(p, &status);
-    gl_metric_values readings;
-    gl_engine_read_metrics(engine, &readings);
-    write_counts(p, &readings);
+    gl_metric_values metrics;
+    gl_engine_read_metrics(engine, &metrics);
+    write_counts(p, &metrics);
     for (gl_measure measure = 0; measure < GL_MEASURE_COUNT; measure++)
-        write_histogram(p, measure, &readings.histograms[measure]);
+        write_histogram(p, measure, &metrics.histograms[measure]);
     gl_cluster *cluster = gl_engine_hold_cluster(engine);
     write_workers(p, cluster);
     gl_cluster_release(cluster);

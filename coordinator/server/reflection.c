@@ -9,8 +9,8 @@
 #include "proto/outline.pb-c.h"
 #include "proto/reflection.pb-c.h"
 
-typedef Grpc__Reflection__V1__ServerReflectionRequest question;
-typedef Grpc__Reflection__V1__ServerReflectionResponse answer;
+typedef Grpc__Reflection__V1__ServerReflectionRequest reflection_request;
+typedef Grpc__Reflection__V1__ServerReflectionResponse reflection_response;
 typedef Gramline__Outline__Definition definition;
 #define ASKS(kind) GRPC__REFLECTION__V1__SERVER_REFLECTION_REQUEST__MESSAGE_REQUEST_##kind
 #define GIVES(kind) GRPC__REFLECTION__V1__SERVER_REFLECTION_RESPONSE__MESSAGE_RESPONSE_##kind
@@ -27,8 +27,8 @@ typedef struct {
     size_t count;
 } catalogue;
 
-/* Returns what follows "scope." in `symbol`: "" if it is the scope itself, NULL if it is not in it.
- */
+/* Returns what follows "scope." in `symbol`. That is "" if the symbol is the scope itself, and NULL
+ * if it lies outside the scope. */
 static const char *within(const char *symbol, const char *scope) {
     size_t length = strlen(scope);
     if (!symbol || strncmp(symbol, scope, length) != 0)
@@ -67,7 +67,7 @@ static ProtobufCBinaryData *find_file(const catalogue *all, const char *name, bo
     return NULL;
 }
 
-static gl_status send_not_found(gl_rpc_call *call, answer reply, gl_error *err) {
+static gl_status send_not_found(gl_rpc_call *call, reflection_response reply, gl_error *err) {
     Grpc__Reflection__V1__ErrorResponse error = GRPC__REFLECTION__V1__ERROR_RESPONSE__INIT;
     error.error_code = GL_NOT_FOUND;
     error.error_message = "there is no such file, symbol or extension";
@@ -76,7 +76,7 @@ static gl_status send_not_found(gl_rpc_call *call, answer reply, gl_error *err) 
     return gl_rpc_write(call, &reply.base, err);
 }
 
-static gl_status send_file(gl_rpc_call *call, answer reply, ProtobufCBinaryData *file,
+static gl_status send_file(gl_rpc_call *call, reflection_response reply, ProtobufCBinaryData *file,
                            gl_error *err) {
     if (!file)
         return send_not_found(call, reply, err);
@@ -89,8 +89,8 @@ static gl_status send_file(gl_rpc_call *call, answer reply, ProtobufCBinaryData 
     return gl_rpc_write(call, &reply.base, err);
 }
 
-static gl_status send_no_extensions(gl_rpc_call *call, answer reply, const catalogue *all,
-                                    char *type, gl_error *err) {
+static gl_status send_no_extensions(gl_rpc_call *call, reflection_response reply,
+                                    const catalogue *all, char *type, gl_error *err) {
     if (!find_file(all, type, true))
         return send_not_found(call, reply, err);
     Grpc__Reflection__V1__ExtensionNumberResponse none =
@@ -101,7 +101,7 @@ static gl_status send_no_extensions(gl_rpc_call *call, answer reply, const catal
     return gl_rpc_write(call, &reply.base, err);
 }
 
-static gl_status send_services(gl_rpc_call *call, answer reply, const catalogue *all,
+static gl_status send_services(gl_rpc_call *call, reflection_response reply, const catalogue *all,
                                gl_error *err) {
     Grpc__Reflection__V1__ServiceResponse services[MAX_SERVICES], *rows[MAX_SERVICES];
     size_t count = 0;
@@ -125,9 +125,9 @@ static gl_status send_services(gl_rpc_call *call, answer reply, const catalogue 
     return status;
 }
 
-static gl_status send_answer(gl_rpc_call *call, const catalogue *all, question *asked,
+static gl_status send_answer(gl_rpc_call *call, const catalogue *all, reflection_request *asked,
                              gl_error *err) {
-    answer reply = GRPC__REFLECTION__V1__SERVER_REFLECTION_RESPONSE__INIT;
+    reflection_response reply = GRPC__REFLECTION__V1__SERVER_REFLECTION_RESPONSE__INIT;
     reply.valid_host = asked->host;
     reply.original_request = asked;
     switch (asked->message_request_case) {
@@ -144,7 +144,7 @@ static gl_status send_answer(gl_rpc_call *call, const catalogue *all, question *
     }
 }
 
-static gl_status converse(gl_rpc_call *call, const catalogue *all, gl_error *err) {
+static gl_status answer_requests(gl_rpc_call *call, const catalogue *all, gl_error *err) {
     for (;;) {
         void *asked;
         gl_rpc_set_idle(call, true);
@@ -177,7 +177,7 @@ static gl_status reflect(gl_rpc_call *call, const gl_inference *inference, gl_er
     (void)inference;
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, unpack_catalogue);
-    return converse(call, &everything, err);
+    return answer_requests(call, &everything, err);
 }
 
 static const gl_method methods[] = {{"ServerReflectionInfo", reflect, .when_not_ready = true}, {0}};

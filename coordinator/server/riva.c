@@ -27,6 +27,7 @@ typedef Nvidia__Riva__Asr__RivaSpeechRecognitionConfigResponse__Config__Paramete
 
 enum { MOST_CHANNELS = 1024 };
 
+/* Puts a WAV header before raw samples, so that the decoder can read them as a file. */
 static gl_status make_file(const recognition_config *config, ProtobufCBinaryData *audio,
                            gl_error *err) {
     gl_wav_coding coding = config->encoding == ENCODING(LINEAR_PCM) ? GL_WAV_PCM16
@@ -55,7 +56,7 @@ static gl_status make_file(const recognition_config *config, ProtobufCBinaryData
     return GL_OK;
 }
 
-/* `out` points into the other two. */
+/* `out` points into `config` and `audio`. */
 static gl_status translate(const recognition_config *config, ProtobufCBinaryData *audio,
                            gl_api_request *out, gl_error *err) {
     if (config->diarization_config && config->diarization_config->enable_speaker_diarization)
@@ -75,8 +76,8 @@ static gl_status translate(const recognition_config *config, ProtobufCBinaryData
     return GL_OK;
 }
 
-static void interrupt(void *generation) {
-    gl_call_interrupt(generation);
+static void interrupt(void *api_call) {
+    gl_call_interrupt(api_call);
 }
 
 /* Gives all the request's updates as one response, for gl_message_free. */
@@ -85,16 +86,16 @@ static gl_status transcribe(gl_rpc_call *call, const gl_inference *service, gl_a
     gl_api_batch batch = GRAMLINE__V1__GENERATE_REQUEST__INIT;
     batch.n_requests = 1;
     batch.requests = &request;
-    gl_call *generation =
+    gl_call *api_call =
         gl_call_create(service->engine, &service->rules, &batch, gl_rpc_call_deadline(call));
-    gl_rpc_on_cancel(call, interrupt, generation);
+    gl_rpc_on_cancel(call, interrupt, api_call);
     gl_text_buffer all = {0};
-    for (gl_text_buffer part; (part = gl_call_read_packed(generation)).bytes;) {
+    for (gl_text_buffer part; (part = gl_call_read_packed(api_call)).bytes;) {
         gl_text_append(&all, gl_text_of(&part));
         free(part.bytes);
     }
     gl_rpc_on_cancel(call, NULL, NULL);
-    gl_status status = gl_call_finish(generation, err);
+    gl_status status = gl_call_finish(api_call, err);
     if (status == GL_OK)
         *out = gramline__v1__generate_response__unpack(NULL, all.size, (const uint8_t *)all.bytes);
     free(all.bytes);

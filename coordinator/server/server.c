@@ -30,7 +30,7 @@ struct gl_server {
     gl_rpc_server *rpc;
     gl_quota queue;
     gl_inference inference; /* set before the phase is SERVING */
-    pthread_mutex_t lock;   /* for watchers */
+    pthread_mutex_t lock;   /* for health's Watch calls */
     pthread_cond_t changed;
     _Atomic phase phase;
     _Atomic uint64_t changes; /* of this phase, or the engine's */

@@ -7,7 +7,7 @@
 
 typedef struct gl_server gl_server;
 
-/* Zero is the default of each. */
+/* A member that is zero takes its default. */
 typedef struct {
     gl_rpc_listener rpc;
     uint32_t max_queue; /* requests, waiting or running */

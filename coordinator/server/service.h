@@ -13,9 +13,10 @@ typedef struct {
 
 typedef struct {
     const char *name;
-    /* What it returns ends the call. */
+    /* The status that it returns ends the gRPC call. */
     gl_status (*handle)(gl_rpc_call *call, const gl_inference *inference, gl_error *err);
-    /* While the server is not ready, other methods fail with UNAVAILABLE. This one gets NULL. */
+    /* While the server is not ready, methods fail with UNAVAILABLE. With this set, the method is
+     * called even then, with a NULL `inference`. */
     bool when_not_ready;
     bool while_draining; /* it starts no work, so it goes on being served then */
 } gl_method;

@@ -11,7 +11,7 @@ typedef struct {
     size_t size;
     size_t matched;     /* the longest start of the string that ends the text so far */
     uint32_t *fallback; /* for each value of `matched`, the next shorter one that also fits */
-    /* A ring with the stream's `total` before each of the last `size` bytes that it was fed. The
+    /* A ring with the value of `total` before each of the last `size` bytes that it was fed. The
      * bytes of a hidden token are fed to it without being part of the text. */
     uint32_t *places;
     size_t next_place;
@@ -35,7 +35,8 @@ static size_t advance(const stop_string *stop, size_t matched, char byte) {
     return matched + (stop->bytes[matched] == byte);
 }
 
-/* The tables are eight times the string, so a request that only waits goes without. */
+/* The tables take eight times the string's bytes, so they are made only when a request starts to
+ * generate. */
 static void make_tables(stop_string *stop) {
     stop->fallback = gl_alloc(2 * stop->size + 1, sizeof *stop->fallback);
     stop->places = stop->fallback + stop->size + 1;
@@ -45,95 +46,98 @@ static void make_tables(stop_string *stop) {
 }
 
 /* Returns whether the string is now complete. */
-static bool feed(const gl_detokenizer *stream, stop_string *stop, gl_text text) {
+static bool feed(const gl_detokenizer *detokenizer, stop_string *stop, gl_text text) {
     if (!stop->fallback)
         make_tables(stop);
     for (size_t i = 0; i < text.size && stop->matched < stop->size; i++) {
-        stop->places[stop->next_place++] = stream->total;
+        stop->places[stop->next_place++] = detokenizer->total;
         if (stop->next_place == stop->size)
             stop->next_place = 0;
         stop->matched = advance(stop, stop->matched, text.bytes[i]);
-        if (stop->matched == stop->size && stream->unchecked > 0)
+        if (stop->matched == stop->size && detokenizer->unchecked > 0)
             stop->matched = stop->fallback[stop->size];
     }
     return stop->matched == stop->size;
 }
 
 /* How much of the end of the text the string has matched. */
-static size_t matched_text(const gl_detokenizer *stream, const stop_string *stop) {
+static size_t matched_text(const gl_detokenizer *detokenizer, const stop_string *stop) {
     if (stop->matched == 0)
         return 0;
     size_t start = stop->next_place + (stop->next_place < stop->matched ? stop->size : 0);
-    return stream->total - stop->places[start - stop->matched];
+    return detokenizer->total - stop->places[start - stop->matched];
 }
 
 gl_detokenizer *gl_detokenizer_create(const gl_tokenizer *tokenizer, char *const *stops,
                                       size_t stop_count) {
-    gl_detokenizer *stream = gl_alloc(1, sizeof *stream);
-    stream->tokenizer = tokenizer;
-    stream->stops = gl_alloc(stop_count, sizeof *stream->stops);
+    gl_detokenizer *detokenizer = gl_alloc(1, sizeof *detokenizer);
+    detokenizer->tokenizer = tokenizer;
+    detokenizer->stops = gl_alloc(stop_count, sizeof *detokenizer->stops);
     for (size_t i = 0; i < stop_count; i++)
         if (*stops[i])
-            stream->stops[stream->stop_count++] =
+            detokenizer->stops[detokenizer->stop_count++] =
                 (stop_string){.bytes = gl_format("%s", stops[i]), .size = strlen(stops[i])};
-    return stream;
+    return detokenizer;
 }
 
-void gl_detokenizer_configure(gl_detokenizer *stream, bool keeps_special_tokens,
+void gl_detokenizer_configure(gl_detokenizer *detokenizer, bool keeps_special_tokens,
                               uint32_t min_tokens) {
-    stream->keeps_special_tokens = keeps_special_tokens;
-    stream->unchecked = min_tokens;
+    detokenizer->keeps_special_tokens = keeps_special_tokens;
+    detokenizer->unchecked = min_tokens;
 }
 
-void gl_detokenizer_destroy(gl_detokenizer *stream) {
-    if (!stream)
+void gl_detokenizer_destroy(gl_detokenizer *detokenizer) {
+    if (!detokenizer)
         return;
-    for (size_t i = 0; i < stream->stop_count; i++) {
-        free(stream->stops[i].bytes);
-        free(stream->stops[i].fallback);
+    for (size_t i = 0; i < detokenizer->stop_count; i++) {
+        free(detokenizer->stops[i].bytes);
+        free(detokenizer->stops[i].fallback);
     }
-    free(stream->stops);
-    free(stream->held.bytes);
-    free(stream->piece.bytes);
-    free(stream);
+    free(detokenizer->stops);
+    free(detokenizer->held.bytes);
+    free(detokenizer->piece.bytes);
+    free(detokenizer);
 }
 
-static void drop_longest_match(gl_detokenizer *stream) {
+static void drop_longest_match(gl_detokenizer *detokenizer) {
     size_t longest = 0;
-    for (stop_string *stop = stream->stops; stop < stream->stops + stream->stop_count; stop++)
+    for (stop_string *stop = detokenizer->stops;
+         stop < detokenizer->stops + detokenizer->stop_count; stop++)
         if (stop->matched == stop->size)
-            longest = GL_MAX(longest, matched_text(stream, stop));
-    stream->held.size -= longest;
+            longest = GL_MAX(longest, matched_text(detokenizer, stop));
+    detokenizer->held.size -= longest;
 }
 
-static void add_character(gl_detokenizer *stream, gl_text character) {
-    stream->partial_size = 0;
-    if (stream->stopped)
+static void add_character(gl_detokenizer *detokenizer, gl_text character) {
+    detokenizer->partial_size = 0;
+    if (detokenizer->stopped)
         return;
-    for (size_t i = 0; i < stream->stop_count; i++)
-        stream->stopped |= feed(stream, &stream->stops[i], character);
-    gl_text_append(&stream->held, character);
-    stream->total += (uint32_t)character.size;
-    if (stream->stopped)
-        drop_longest_match(stream);
+    for (size_t i = 0; i < detokenizer->stop_count; i++)
+        detokenizer->stopped |= feed(detokenizer, &detokenizer->stops[i], character);
+    gl_text_append(&detokenizer->held, character);
+    detokenizer->total += (uint32_t)character.size;
+    if (detokenizer->stopped)
+        drop_longest_match(detokenizer);
 }
 
-/* Otherwise a short stop string, such as "end", would match where the reader sees nothing. */
-static void add_hidden_token(gl_detokenizer *stream, gl_text token) {
-    if (stream->stopped)
+/* A special token that adds no text is fed only to the stop strings that hold all of it. Otherwise
+ * a short stop string, such as "end", would match where the reader sees nothing. */
+static void add_hidden_token(gl_detokenizer *detokenizer, gl_text token) {
+    if (detokenizer->stopped)
         return;
-    for (stop_string *stop = stream->stops; stop < stream->stops + stream->stop_count; stop++)
+    for (stop_string *stop = detokenizer->stops;
+         stop < detokenizer->stops + detokenizer->stop_count; stop++)
         if (memmem(stop->bytes, stop->size, token.bytes, token.size))
-            stream->stopped |= feed(stream, stop, token);
-    if (stream->stopped)
-        drop_longest_match(stream);
+            detokenizer->stopped |= feed(detokenizer, stop, token);
+    if (detokenizer->stopped)
+        drop_longest_match(detokenizer);
 }
 
-static void add_replacement(gl_detokenizer *stream) {
-    add_character(stream, (gl_text){"\xEF\xBF\xBD", 3});
+static void add_replacement(gl_detokenizer *detokenizer) {
+    add_character(detokenizer, (gl_text){"\xEF\xBF\xBD", 3});
 }
 
-/* 0 for a byte that starts no character. */
+/* Returns 0 for a byte that starts no character. */
 static size_t character_size(uint8_t first) {
     if (first < 0x80)
         return 1;
@@ -143,38 +147,38 @@ static size_t character_size(uint8_t first) {
 }
 
 /* The second byte's range rules out overlong forms, surrogates and values past U+10FFFF. */
-static bool continues(const gl_detokenizer *stream, uint8_t byte) {
-    uint8_t first = stream->partial_size == 1 ? stream->partial[0] : 0;
+static bool continues(const gl_detokenizer *detokenizer, uint8_t byte) {
+    uint8_t first = detokenizer->partial_size == 1 ? detokenizer->partial[0] : 0;
     uint8_t low = first == 0xE0 ? 0xA0 : first == 0xF0 ? 0x90 : 0x80;
     uint8_t high = first == 0xED ? 0x9F : first == 0xF4 ? 0x8F : 0xBF;
     return byte >= low && byte <= high;
 }
 
-static void add_byte(gl_detokenizer *stream, char byte) {
-    if (stream->partial_size && !continues(stream, byte))
-        add_replacement(stream);
-    stream->partial[stream->partial_size++] = byte;
-    size_t size = character_size(stream->partial[0]);
+static void add_byte(gl_detokenizer *detokenizer, char byte) {
+    if (detokenizer->partial_size && !continues(detokenizer, byte))
+        add_replacement(detokenizer);
+    detokenizer->partial[detokenizer->partial_size++] = byte;
+    size_t size = character_size(detokenizer->partial[0]);
     if (size == 0)
-        add_replacement(stream);
-    else if (size == stream->partial_size)
-        add_character(stream, (gl_text){stream->partial, size});
+        add_replacement(detokenizer);
+    else if (size == detokenizer->partial_size)
+        add_character(detokenizer, (gl_text){detokenizer->partial, size});
 }
 
-static gl_text set_piece(gl_detokenizer *stream, gl_text text) {
-    stream->piece.size = 0;
-    gl_text_append(&stream->piece, text);
-    return gl_text_of(&stream->piece);
+static gl_text set_piece(gl_detokenizer *detokenizer, gl_text text) {
+    detokenizer->piece.size = 0;
+    gl_text_append(&detokenizer->piece, text);
+    return gl_text_of(&detokenizer->piece);
 }
 
 /* Releases all but the last `kept` bytes. */
-static gl_text release(gl_detokenizer *stream, size_t kept) {
-    size_t size = stream->held.size - kept;
+static gl_text release(gl_detokenizer *detokenizer, size_t kept) {
+    size_t size = detokenizer->held.size - kept;
     if (size == 0)
         return (gl_text){"", 0};
-    gl_text piece = set_piece(stream, (gl_text){stream->held.bytes, size});
-    memmove(stream->held.bytes, stream->held.bytes + size, kept);
-    stream->held.size = kept;
+    gl_text piece = set_piece(detokenizer, (gl_text){detokenizer->held.bytes, size});
+    memmove(detokenizer->held.bytes, detokenizer->held.bytes + size, kept);
+    detokenizer->held.size = kept;
     return piece;
 }
 
@@ -185,32 +189,34 @@ static bool is_ascii(gl_text text) {
     return bits < 0x80;
 }
 
-gl_text gl_detokenizer_push(gl_detokenizer *stream, int32_t id) {
-    gl_text token = stream->tokenizer ? gl_tokenizer_token(stream->tokenizer, id) : (gl_text){0};
-    if (token.size == 0 && stream->tokenizer) {
-        gl_text special = gl_tokenizer_special_token(stream->tokenizer, id);
-        if (stream->keeps_special_tokens)
+gl_text gl_detokenizer_push(gl_detokenizer *detokenizer, int32_t id) {
+    gl_text token =
+        detokenizer->tokenizer ? gl_tokenizer_token(detokenizer->tokenizer, id) : (gl_text){0};
+    if (token.size == 0 && detokenizer->tokenizer) {
+        gl_text special = gl_tokenizer_special_token(detokenizer->tokenizer, id);
+        if (detokenizer->keeps_special_tokens)
             token = special;
         else if (special.size > 0)
-            add_hidden_token(stream, special);
+            add_hidden_token(detokenizer, special);
     }
-    if (stream->stop_count + stream->partial_size == 0 && token.size > 0 && is_ascii(token))
-        return set_piece(stream, token);
+    if (detokenizer->stop_count + detokenizer->partial_size == 0 && token.size > 0 &&
+        is_ascii(token))
+        return set_piece(detokenizer, token);
     for (size_t i = 0; i < token.size; i++)
-        add_byte(stream, token.bytes[i]);
-    stream->unchecked -= stream->unchecked > 0;
+        add_byte(detokenizer, token.bytes[i]);
+    detokenizer->unchecked -= detokenizer->unchecked > 0;
     size_t kept = 0;
-    for (size_t i = 0; i < stream->stop_count && !stream->stopped; i++)
-        kept = GL_MAX(kept, matched_text(stream, &stream->stops[i]));
-    return release(stream, kept);
+    for (size_t i = 0; i < detokenizer->stop_count && !detokenizer->stopped; i++)
+        kept = GL_MAX(kept, matched_text(detokenizer, &detokenizer->stops[i]));
+    return release(detokenizer, kept);
 }
 
-bool gl_detokenizer_stopped(const gl_detokenizer *stream) {
-    return stream->stopped;
+bool gl_detokenizer_stopped(const gl_detokenizer *detokenizer) {
+    return detokenizer->stopped;
 }
 
-gl_text gl_detokenizer_finish(gl_detokenizer *stream) {
-    if (stream->partial_size)
-        add_replacement(stream);
-    return release(stream, 0);
+gl_text gl_detokenizer_finish(gl_detokenizer *detokenizer) {
+    if (detokenizer->partial_size)
+        add_replacement(detokenizer);
+    return release(detokenizer, 0);
 }

@@ -8,26 +8,26 @@
 /* Every piece is whole UTF-8, and invalid bytes become U+FFFD as they do in Hugging Face. Text that
  * may begin a stop string is held back. The text ends before the first stop string to be completed.
  * A special token that adds no text is seen only by the stop strings that hold all of its text.
- * A piece is followed by a NUL, may contain one, and lasts until the next call on its stream.
- * Threads: one at a time for each stream. */
+ * A piece is followed by a NUL, may contain one, and lasts until the next call on its detokenizer.
+ * Threads: one at a time for each detokenizer. */
 typedef struct gl_detokenizer gl_detokenizer;
 
 /* Copies `stops`, which are UTF-8; an empty one never matches. The tokenizer must outlive the
- * stream. With a NULL tokenizer every piece is empty. */
+ * detokenizer. With a NULL tokenizer every piece is empty. */
 gl_detokenizer *gl_detokenizer_create(const gl_tokenizer *tokenizer, char *const *stops,
                                       size_t stop_count);
 /* Before the first token: whether special tokens add their text, and how many tokens come before
  * the first that may complete a stop string. */
-void gl_detokenizer_configure(gl_detokenizer *stream, bool keeps_special_tokens,
+void gl_detokenizer_configure(gl_detokenizer *detokenizer, bool keeps_special_tokens,
                               uint32_t min_tokens);
 /* Accepts NULL. */
-void gl_detokenizer_destroy(gl_detokenizer *stream);
+void gl_detokenizer_destroy(gl_detokenizer *detokenizer);
 
 /* Adds a token, and returns the text that it releases, which may be empty. */
-gl_text gl_detokenizer_push(gl_detokenizer *stream, int32_t id);
+gl_text gl_detokenizer_push(gl_detokenizer *detokenizer, int32_t id);
 /* Whether a stop string has matched. After that every piece is empty. */
-bool gl_detokenizer_stopped(const gl_detokenizer *stream);
+bool gl_detokenizer_stopped(const gl_detokenizer *detokenizer);
 /* Releases what is still held. Call it when the request ends, for whatever reason. */
-gl_text gl_detokenizer_finish(gl_detokenizer *stream);
+gl_text gl_detokenizer_finish(gl_detokenizer *detokenizer);
 
 #endif

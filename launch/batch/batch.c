@@ -1,6 +1,18 @@
-/* A batch of any size travels in parts. A second thread reads the input and starts parts ahead, so
- * that the engine never runs dry. This one writes their results, part after part, while those of
- * later parts wait in their streams. It also sends again what a call has left unanswered. */
+/* How a batch runs. A batch of any size travels in parts of about a thousand requests, each of
+ * which is one call, so that memory does not grow with the input.
+ *
+ * A reader thread (start_parts) reads lines until a part is full or the input pauses, starts the
+ * part's call at once, and queues the part. It stays up to WEIGHT_AHEAD ahead, so that the engine
+ * never runs dry, and each call says how many requests are before it, so that earlier lines go
+ * first.
+ *
+ * The main thread (write_part) takes the parts in order. It receives a part's updates, and writes
+ * each line as soon as it and all before it have ended. So the output is always in the order of the
+ * input, and --resume can go on from any crash. The results of later parts wait in their streams.
+ *
+ * If a call ends with requests unanswered, the main thread waits for the server and sends just
+ * those again. If the target is gone for good, reading stops, and every request that has been
+ * read and not answered gets an error, which --resume will run again. */
 #include "launch/batch/batch.h"
 
 #include <pthread.h>
@@ -18,8 +30,9 @@
 #include "launch/batch/retry.h"
 #include "launch/cli/exit_status.h"
 
-/* A part weighs its number of requests, or more if they are long. Each takes a thread of the
- * server, so even one line from a slow pipe has a weight that limits their number. */
+/* A part's weight is its number of requests, or more if they are long. Each part takes a thread of
+ * the server, so even one line from a slow pipe weighs LEAST_WEIGHT, which limits the number of
+ * open parts. */
 enum { BYTES_PER_WEIGHT = 4096, LEAST_WEIGHT = 32, FULL_WEIGHT = 1024, WEIGHT_AHEAD = 8192 };
 
 struct gl_batch_job {
@@ -31,7 +44,7 @@ struct gl_batch_job {
     gl_error read_fault, write_fault, target_fault;
     atomic_uint open_requests; /* of the parts that are not wholly written */
 
-    pthread_mutex_t lock; /* for the rest */
+    pthread_mutex_t lock; /* guards the members below */
     pthread_cond_t changed;
     gl_part *first, *last;
     size_t weight; /* of the parts that wait to be written */
@@ -116,7 +129,7 @@ static void *start_parts(void *context) {
     return NULL;
 }
 
-/* Returns NULL after the last. */
+/* Waits for the next part. Returns NULL after the last. */
 static gl_part *take_part(gl_batch_job *batch) {
     pthread_mutex_lock(&batch->lock);
     while (!batch->first && !batch->all_read)
@@ -197,7 +210,7 @@ static void handle_failure(gl_batch_job *batch, gl_part *part, gl_error *fault) 
     if (goes_on)
         batch->target_fault = *fault;
     gl_journal_interrupt(&batch->journal);
-    /* Whatever the cause, this code has --resume run them again. */
+    /* Whatever the cause was, this code makes --resume run them again. */
     gl_part_fail(part, GL_UNAVAILABLE, batch->target_fault.message);
 }
 

@@ -17,9 +17,9 @@ gl_status gl_batch_check_model(gl_batch_job *batch, const gl_identity *identity,
 /* Removes an output that it created if the batch never ran. Accepts NULL. */
 void gl_batch_close(gl_batch_job *batch);
 
-/* These show progress on a terminal, log any fault and a summary, and return the exit status.
+/* These two show progress on a terminal, log any fault and a summary, and return the exit status.
  * If the engine ends, or the server stays away, reading stops, and each request that has been read
- * gets an error. The first stops the engine when it is done. */
+ * gets an error. gl_batch_run stops the engine when it is done. */
 int gl_batch_run(gl_batch_job *batch, gl_engine *engine, const gl_api_request *defaults);
 int gl_batch_submit(gl_batch_job *batch, gl_rpc_client *client, uint32_t reconnect_seconds);
 

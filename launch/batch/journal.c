@@ -12,7 +12,7 @@ static gl_status resume(gl_journal *journal, gl_error *err) {
     if (journal->output.created)
         return GL_OK;
     gl_resumption *earlier = &journal->earlier;
-    GL_TRY(gl_batch_resume(earlier, &journal->ledger, journal->input, err));
+    GL_TRY(gl_batch_resume(earlier, &journal->checksums, journal->input, err));
     journal->output.kept_bytes = earlier->bytes;
     gl_log("resuming %s, which has %" PRIu64 " result%s", name, earlier->kept,
            earlier->kept == 1 ? "" : "s");
@@ -40,19 +40,19 @@ gl_status gl_journal_open(gl_batch_files files, gl_journal *journal, gl_error *e
     }
     GL_TRY(gl_batch_output_lock(&journal->output, err));
     if (journal->output.is_named_file)
-        journal->ledger = gl_ledger_open(files.output);
+        journal->checksums = gl_checksum_file_open(files.output);
     return files.resume ? resume(journal, err) : GL_OK;
 }
 
 gl_status gl_journal_set_model(gl_journal *journal, const gl_identity *identity, gl_error *err) {
     journal->identity = identity->parts;
-    return gl_resumption_check_model(&journal->earlier, &journal->ledger, identity, err);
+    return gl_resumption_check_model(&journal->earlier, &journal->checksums, identity, err);
 }
 
 gl_status gl_journal_close(gl_journal *journal, gl_error *err) {
     gl_batch_input_close(journal->input);
     gl_resumption_clear(&journal->earlier);
-    gl_ledger_close(&journal->ledger);
+    gl_checksum_file_close(&journal->checksums);
     free(journal->unwritten.bytes);
     gl_status status = gl_batch_output_close(&journal->output, err);
     *journal = (gl_journal){.output.file = -1};
@@ -80,8 +80,8 @@ static gl_status end_last_kept_line(gl_journal *journal, gl_error *err) {
                                  (gl_text){"\n", journal->earlier.lacks_line_feed}, err);
 }
 
-/* Results that are not kept go before the ledger names this model, or a crash in between would
- * leave them under its name. */
+/* Results that are not kept go before the checksum file names this model, or a crash in between
+ * would leave them under its name. */
 static gl_status begin(gl_journal *journal, gl_error *err) {
     if (journal->begun)
         return GL_OK;
@@ -89,13 +89,13 @@ static gl_status begin(gl_journal *journal, gl_error *err) {
     journal->gaps_left = journal->earlier.gaps;
     GL_TRY(journal->gaps_left > 0 ? gl_batch_output_begin_rewrite(&journal->output, err)
                                   : end_last_kept_line(journal, err));
-    gl_ledger_begin(&journal->ledger, journal->identity, journal->earlier.lines);
+    gl_checksum_file_begin(&journal->checksums, journal->identity, journal->earlier.lines);
     return GL_OK;
 }
 
 gl_status gl_journal_flush(gl_journal *journal, gl_error *err) {
     GL_TRY(begin(journal, err));
-    gl_ledger_flush(&journal->ledger);
+    gl_checksum_file_flush(&journal->checksums);
     gl_text text = gl_text_of(&journal->unwritten);
     journal->unwritten.size = 0;
     return gl_batch_output_write(&journal->output, text, err);
@@ -123,8 +123,9 @@ gl_status gl_journal_record(gl_journal *journal, const gl_batch_line *line, gl_t
         GL_TRY(copy_old_lines(journal, line->old_start, err));
         journal->copied = line->old_end;
     }
-    gl_ledger_note(&journal->ledger, line->place,
-                   (gl_ledger_entry){line->checksum, gl_checksum(0, result), line->recording});
+    gl_checksum_file_note(
+        &journal->checksums, line->place,
+        (gl_checksum_entry){line->checksum, gl_checksum(0, result), line->recording});
     gl_text_append(&journal->unwritten, result);
     return fills_gap && --journal->gaps_left == 0 ? end_rewrite(journal, err) : GL_OK;
 }

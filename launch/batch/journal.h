@@ -15,7 +15,7 @@ typedef struct {
     atomic_bool interrupted;
 
     gl_batch_output output;
-    gl_ledger ledger;
+    gl_checksum_file checksums;
     const char *identity;
     gl_text_buffer unwritten;
     bool begun;
@@ -31,16 +31,16 @@ gl_status gl_journal_set_model(gl_journal *journal, const gl_identity *identity,
 /* Closing twice is harmless. */
 gl_status gl_journal_close(gl_journal *journal, gl_error *err);
 
-/* As gl_batch_input_next. */
+/* Gives the lines that are run again first, and then reads on as gl_batch_input_next does. */
 gl_input_event gl_journal_next(gl_journal *journal, bool wait, gl_batch_line *line, gl_error *err);
-/* As gl_batch_input_interrupt. */
+/* Makes the next read fail, or the one that is waiting. Any thread may call it. */
 void gl_journal_interrupt(gl_journal *journal);
 /* `result` is the whole line of the output that answers the next `line`. After one of these three
  * has failed, only close it. */
 gl_status gl_journal_record(gl_journal *journal, const gl_batch_line *line, gl_text result,
                             gl_error *err);
 gl_status gl_journal_flush(gl_journal *journal, gl_error *err);
-/* The last flush. Gaps that were not reached keep their old errors. */
+/* Flushes for the last time. Gaps that were not reached keep their old errors. */
 gl_status gl_journal_finish(gl_journal *journal, gl_error *err);
 
 #endif

@@ -4,7 +4,7 @@
 
 #include "base/memory.h"
 
-/* A request's key and length in a message. */
+/* These are the most bytes that a request's key and length take in a message. */
 enum { FRAMING_BYTES = 6 };
 
 static size_t size_of(const gl_api_request *request) {
@@ -63,16 +63,16 @@ void gl_part_start_call(gl_part *part, const gl_batch_target *target, uint32_t m
         part->asked[call->n_requests] = place;
         call->requests[call->n_requests++] = part->requests[place];
     }
-    part->setback.status = GL_OK;
+    part->transient_error.status = GL_OK;
     part->stream = call->n_requests ? target->start(target, call) : NULL;
 }
 
 static void add_update(gl_part *part, const gl_api_update *update, gl_progress *progress) {
     if (update->index >= part->call.n_requests || !is_unanswered(part, part->asked[update->index]))
         return;
-    gl_status passing = update->error ? gl_transient_status(update->error->code) : GL_OK;
-    if (passing != GL_OK) {
-        gl_fail(&part->setback, passing, "%s", update->error->message);
+    gl_status transient = update->error ? gl_transient_status(update->error->code) : GL_OK;
+    if (transient != GL_OK) {
+        gl_fail(&part->transient_error, transient, "%s", update->error->message);
         return;
     }
     gl_api_result *result = &part->results[part->asked[update->index]];
@@ -103,9 +103,9 @@ gl_status gl_part_finish_call(gl_part *part, const gl_batch_target *target, gl_e
         return GL_OK;
     if (status != GL_OK)
         return status;
-    if (part->setback.status == GL_OK)
+    if (part->transient_error.status == GL_OK)
         return gl_fail(err, GL_INTERNAL, "the call ended without a request's result");
-    *err = part->setback;
+    *err = part->transient_error;
     return err->status;
 }
 

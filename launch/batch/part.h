@@ -20,13 +20,13 @@ typedef struct gl_part {
 
     void *stream; /* NULL between calls */
     gl_api_batch call;
-    uint32_t *asked;  /* the place in `requests` of each of the call's */
-    gl_error setback; /* the last passing error that one of those got */
+    uint32_t *asked;          /* the place in `requests` of each of the call's */
+    gl_error transient_error; /* the last that one of those got; see gl_transient_status */
 } gl_part;
 
-/* Takes the line. */
+/* The part takes ownership of the line. */
 void gl_part_add(gl_part *part, gl_batch_line line);
-/* Frees it, between calls. */
+/* No call of the part may be open. */
 void gl_part_destroy(gl_part *part);
 
 /* Asks for up to `most` requests, and no more than fit a message. With none, it makes no call.

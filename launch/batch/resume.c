@@ -15,7 +15,7 @@
 
 typedef struct {
     gl_resumption *resumption;
-    gl_ledger *ledger;
+    gl_checksum_file *checksums;
     gl_batch_input *input;
     uint64_t number;     /* of the output's line */
     off_t start, end;    /* of that line in the file */
@@ -45,7 +45,7 @@ static bool is_result(const json_t *value) {
            json_object_get(value, "response");
 }
 
-/* For an output that has lost its ledger. */
+/* Without a checksum, the token counts are all that can show whether a result is this line's. */
 static bool has_fitting_usage(const json_t *result, const gl_batch_line *line) {
     const json_t *usage = json_object_get(result, "usage");
     if (!usage || line->request_count != 1)
@@ -64,9 +64,9 @@ static bool has_same_recording(const reader *r, gl_batch_line *line, uint64_t no
     return line->recording == 0 || line->recording == noted;
 }
 
-/* `entry` is NULL if the ledger has none for the result. */
+/* `entry` is NULL if the checksum file has none for the result. */
 static gl_status compare(const reader *r, const json_t *result, gl_batch_line *line,
-                         const gl_ledger_entry *entry, gl_error *err) {
+                         const gl_checksum_entry *entry, gl_error *err) {
     const char *key = line->format == GL_FORMAT_NATIVE ? "id" : "custom_id";
     char *id = json_dumps(json_object_get(result, key), JSON_ENCODE_ANY);
     gl_status status = GL_OK;
@@ -128,13 +128,14 @@ static gl_status run_again(reader *r, const gl_batch_line *line, gl_error *err) 
     return GL_OK;
 }
 
-static gl_status judge(reader *r, const json_t *result, gl_batch_line *line, gl_error *err) {
-    gl_ledger_entry entry;
-    bool has_entry = gl_ledger_read_entry(r->ledger, gl_text_of(&r->text), &entry);
+static gl_status keep_or_rerun(reader *r, const json_t *result, gl_batch_line *line,
+                               gl_error *err) {
+    gl_checksum_entry entry;
+    bool has_entry = gl_checksum_file_read_entry(r->checksums, gl_text_of(&r->text), &entry);
     const json_t *error = gl_json_field(result, "error");
     /* An earlier release could not read some lines that this one can, and summed them as empty. */
     bool is_read_anew =
-        r->ledger->is_format_1 && has_entry && entry.request != line->checksum && !line->fault;
+        r->checksums->is_format_1 && has_entry && entry.request != line->checksum && !line->fault;
     if (error && (r->resumption->retry_failed || is_read_anew))
         return run_again(r, line, err);
     if (compare(r, result, line, has_entry ? &entry : NULL, err) != GL_OK)
@@ -158,7 +159,7 @@ static gl_status take_result(reader *r, const json_t *result, gl_error *err) {
                 is_result(result) ? "comes after the input's last request" : "is not a result");
         return refuse(r, false, err);
     }
-    gl_status status = judge(r, result, &line, err);
+    gl_status status = keep_or_rerun(r, result, &line, err);
     gl_batch_line_clear(&line);
     return status;
 }
@@ -174,12 +175,12 @@ static gl_status take_line(reader *r, gl_error *err) {
     return status;
 }
 
-gl_status gl_batch_resume(gl_resumption *resumption, gl_ledger *ledger, gl_batch_input *input,
-                          gl_error *err) {
+gl_status gl_batch_resume(gl_resumption *resumption, gl_checksum_file *checksums,
+                          gl_batch_input *input, gl_error *err) {
     const char *output = resumption->output_path;
-    reader r = {.resumption = resumption, .ledger = ledger, .input = input};
+    reader r = {.resumption = resumption, .checksums = checksums, .input = input};
     resumption->models = json_object();
-    GL_TRY(gl_ledger_read_header(ledger, err));
+    GL_TRY(gl_checksum_file_read_header(checksums, err));
     FILE *file = fopen(output, "re");
     gl_status status = GL_OK;
     for (ssize_t size;
@@ -216,20 +217,21 @@ static void leave_out_added_adapters(const gl_resumption *resumption, const json
     }
 }
 
-gl_status gl_resumption_check_model(const gl_resumption *resumption, const gl_ledger *ledger,
-                                    const gl_identity *now, gl_error *err) {
+gl_status gl_resumption_check_model(const gl_resumption *resumption,
+                                    const gl_checksum_file *checksums, const gl_identity *now,
+                                    gl_error *err) {
     const char *output = resumption->output_path;
     gl_error difference = {0};
     if (resumption->kept == 0)
         return GL_OK;
-    /* A ledger that confirms no result may be another file's, so the results' own word comes first.
-     */
+    /* A checksum file that confirms no result may be another output's, so the results' own
+     * fingerprint comes first. */
     bool is_outranked = *resumption->fingerprint && resumption->unconfirmed == resumption->kept;
-    if (json_object_size(ledger->identity) > 0 && !is_outranked) {
+    if (json_object_size(checksums->identity) > 0 && !is_outranked) {
         json_t *parts = json_loads(now->parts, 0, NULL);
         if (resumption->retry_failed)
-            leave_out_added_adapters(resumption, ledger->identity, parts);
-        gl_identity_compare(ledger->identity, parts, &difference);
+            leave_out_added_adapters(resumption, checksums->identity, parts);
+        gl_identity_compare(checksums->identity, parts, &difference);
         json_decref(parts);
     } else if (!*resumption->fingerprint) {
         gl_log("%s has no record of its model, so that cannot be checked", output);

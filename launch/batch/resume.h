@@ -16,7 +16,7 @@ typedef struct {
     /* The output counts up to the end of its last kept result, and the rest is dropped. */
     uint64_t lines;
     off_t bytes;
-    bool lacks_line_feed; /* there */
+    bool lacks_line_feed; /* after the last kept result */
     uint64_t gaps;        /* of those lines, the ones that are run again */
     /* The input's records for all that is run again, in a file with no name, since a pipe cannot
      * be read twice. */
@@ -28,13 +28,14 @@ typedef struct {
     char fingerprint[64];               /* of the last such answer that has no entry */
 } gl_resumption;
 
-/* Set the first three fields before. Changes no file. Fails if the output does not hold this
- * input's results. */
-gl_status gl_batch_resume(gl_resumption *resumption, gl_ledger *ledger, gl_batch_input *input,
-                          gl_error *err);
+/* Set the first three members of `resumption` first. This changes no file, and fails if the output
+ * does not hold this input's results. */
+gl_status gl_batch_resume(gl_resumption *resumption, gl_checksum_file *checksums,
+                          gl_batch_input *input, gl_error *err);
 /* Fails, naming what differs, if the kept results are of another model. */
-gl_status gl_resumption_check_model(const gl_resumption *resumption, const gl_ledger *ledger,
-                                    const gl_identity *now, gl_error *err);
+gl_status gl_resumption_check_model(const gl_resumption *resumption,
+                                    const gl_checksum_file *checksums, const gl_identity *now,
+                                    gl_error *err);
 /* Gives the next of the `reruns_left` lines. */
 gl_status gl_resumption_next(gl_resumption *resumption, gl_batch_line *line, gl_error *err);
 void gl_resumption_clear(gl_resumption *resumption);

@@ -11,8 +11,8 @@ enum { MOST_LOSSES = 10 };
 
 static const double FIRST_PAUSE = 0.01, LONGEST_PAUSE = 1, PROBE_SECONDS = 0.1;
 
-gl_retry gl_retry_start(uint32_t patience) {
-    return (gl_retry){patience, UINT32_MAX, .pause = FIRST_PAUSE};
+gl_retry gl_retry_start(uint32_t reconnect_seconds) {
+    return (gl_retry){reconnect_seconds, UINT32_MAX, .pause = FIRST_PAUSE};
 }
 
 typedef enum { SILENT, NOT_READY, READY } server_state;
@@ -32,13 +32,13 @@ static server_state probe(gl_rpc_client *client) {
     return serving ? READY : NOT_READY;
 }
 
-/* A large model takes minutes to load, so only silence uses up `patience`. */
-static bool await_ready(gl_rpc_client *client, double patience) {
+/* A large model takes minutes to load, so only silence uses up `reconnect_seconds`. */
+static bool await_ready(gl_rpc_client *client, double reconnect_seconds) {
     double heard = gl_seconds();
     for (server_state state; (state = probe(client)) != READY; gl_sleep(PROBE_SECONDS))
         if (state == NOT_READY)
             heard = gl_seconds();
-        else if (gl_seconds() - heard >= patience)
+        else if (gl_seconds() - heard >= reconnect_seconds)
             return false;
     return true;
 }
@@ -46,10 +46,10 @@ static bool await_ready(gl_rpc_client *client, double patience) {
 gl_status gl_retry_connect(const gl_retry *retry, gl_rpc_client *client, gl_batch_target *target,
                            gl_error *err) {
     gl_status status = gl_target_of_server(client, target, err);
-    if (status != GL_UNAVAILABLE || retry->patience == 0 || probe(client) == SILENT)
+    if (status != GL_UNAVAILABLE || retry->reconnect_seconds == 0 || probe(client) == SILENT)
         return status;
     gl_log("%s; waiting until it is ready", err->message);
-    await_ready(client, retry->patience);
+    await_ready(client, retry->reconnect_seconds);
     return gl_target_of_server(client, target, err);
 }
 
@@ -64,10 +64,10 @@ void gl_retry_note(gl_retry *retry, uint32_t asked, uint32_t answered) {
 
 static gl_status reconnect(gl_retry *retry, const gl_batch_target *target, gl_progress *progress,
                            gl_error *err) {
-    /* A stream that is reset, as a proxy does it, ends with one of the last two. */
+    /* A stream that is reset, as a proxy does it, ends with CANCELLED or INTERNAL. */
     bool is_lost =
         err->status == GL_UNAVAILABLE || err->status == GL_CANCELLED || err->status == GL_INTERNAL;
-    if (!is_lost || !target->client || retry->patience == 0)
+    if (!is_lost || !target->client || retry->reconnect_seconds == 0)
         return err->status;
     if (++retry->losses > MOST_LOSSES)
         return gl_fail_within(err, "lost %u calls in a row", retry->losses);
@@ -75,8 +75,9 @@ static gl_status reconnect(gl_retry *retry, const gl_batch_target *target, gl_pr
     if (probe(target->client) != READY) {
         gl_progress_hide(progress);
         gl_log("%s; waiting for the server", err->message);
-        if (!await_ready(target->client, retry->patience))
-            return gl_fail_within(err, "no server for %u s (--reconnect)", retry->patience);
+        if (!await_ready(target->client, retry->reconnect_seconds))
+            return gl_fail_within(err, "no server for %u s (--reconnect)",
+                                  retry->reconnect_seconds);
         gl_log("the server is back");
     }
     return GL_OK;

@@ -7,15 +7,16 @@
 enum { GL_DEFAULT_RECONNECT_SECONDS = 15 };
 
 typedef struct {
-    uint32_t patience;      /* the seconds that a server may be silent; 0 never reconnects */
-    uint32_t most_requests; /* for the next call */
-    uint32_t losses;        /* calls lost since the last result */
+    uint32_t reconnect_seconds; /* how long a server may be silent; 0 never reconnects */
+    uint32_t most_requests;     /* for the next call */
+    uint32_t losses;            /* calls lost since the last result */
     double pause;
     bool told_of_wait;
 } gl_retry;
 
-gl_retry gl_retry_start(uint32_t patience);
-/* As gl_target_of_server, but it waits for a server that is loading, given any patience. */
+gl_retry gl_retry_start(uint32_t reconnect_seconds);
+/* Connects as gl_target_of_server does, but waits for a server that is loading, unless
+ * `reconnect_seconds` is 0. */
 gl_status gl_retry_connect(const gl_retry *retry, gl_rpc_client *client, gl_batch_target *target,
                            gl_error *err);
 

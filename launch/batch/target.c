@@ -8,9 +8,9 @@
 #include "coordinator/api/call.h"
 
 static void *start_here(const gl_batch_target *target, const gl_api_batch *requests) {
-    gl_call *generation = gl_call_create(target->engine, &target->rules, requests, 0);
-    gl_call_admit(generation);
-    return generation;
+    gl_call *call = gl_call_create(target->engine, &target->rules, requests, 0);
+    gl_call_admit(call);
+    return call;
 }
 
 static gl_api_response *read_here(void *stream) {

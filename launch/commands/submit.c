@@ -46,8 +46,8 @@ static gl_status write_updates(const gl_api_response *response, gl_batch_output 
             write_text(output, (gl_text){(const char *)update->text.data, update->text.len}, err));
         if (!update->error)
             continue;
-        gl_status passing = gl_transient_status(update->error->code);
-        return gl_fail(err, passing == GL_OK ? GL_INVALID_ARGUMENT : passing, "%s: %s",
+        gl_status transient = gl_transient_status(update->error->code);
+        return gl_fail(err, transient == GL_OK ? GL_INVALID_ARGUMENT : transient, "%s: %s",
                        update->error->code, update->error->message);
     }
     return GL_OK;

@@ -28,7 +28,7 @@ struct gl_transcription {
     recording *recordings;
     size_t count;
 
-    pthread_mutex_t lock; /* for the rest, and for writing */
+    pthread_mutex_t lock; /* guards the members below, and the writer */
     pthread_cond_t changed;
     size_t taken, written, open, bytes_open, succeeded;
     double seconds; /* of the audio that succeeded */
@@ -126,7 +126,8 @@ static void write_ready(gl_transcription *t) {
     }
 }
 
-/* Two are open whatever their size, so that one is decoded while the other is computed. */
+/* Two recordings may be open whatever their size, so that one is decoded while the other is
+ * computed. */
 static bool must_wait(const gl_transcription *t) {
     return t->taken - t->written >= MOST_AHEAD ||
            (t->open >= 2 && t->bytes_open + t->recordings[t->taken].size > MOST_BYTES_OPEN);

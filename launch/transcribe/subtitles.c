@@ -9,7 +9,7 @@
 
 typedef Gramline__V1__Word word;
 
-/* Broadcasters' usual limits. Times are in milliseconds. */
+/* These are broadcasters' usual limits. Times are in milliseconds. */
 enum { LINE_CHARACTERS = 42, LINES = 2, LONGEST_CUE = 7000, SHORTEST_CUE = 700, PAUSE = 800 };
 
 static long milliseconds(float seconds) {

@@ -88,7 +88,7 @@ static void note_record(gl_text_buffer *notes, const gl_record *record) {
 static void expect_records(gl_text file, const char *expected) {
     for (size_t step = 1; step <= file.size; step++) {
         gl_utf16 decoder = {0};
-        gl_record_reader splitter = {0};
+        gl_record_reader reader = {0};
         gl_text_buffer notes = {0};
         gl_record record;
         for (size_t at = 0, size = 1; size > 0; at += size) {
@@ -96,14 +96,14 @@ static void expect_records(gl_text file, const char *expected) {
             gl_text text;
             assert_int_equal(
                 gl_utf16_push(&decoder, gl_text_slice(file, at, at + size), &text, &err), GL_OK);
-            while (gl_record_reader_next(&splitter, &text, &record))
+            while (gl_record_reader_next(&reader, &text, &record))
                 note_record(&notes, &record);
         }
-        while (gl_record_reader_finish(&splitter, &record))
+        while (gl_record_reader_finish(&reader, &record))
             note_record(&notes, &record);
         assert_string_equal(notes.bytes ? notes.bytes : "", expected);
         gl_utf16_clear(&decoder);
-        free(splitter.text.bytes);
+        free(reader.text.bytes);
         free(notes.bytes);
     }
 }

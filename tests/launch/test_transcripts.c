@@ -33,14 +33,14 @@ static void expect_wording(const heard *list, uint32_t count, bool is_tdt, doubl
     }
     gl_transcript transcript = {count, tokens, .frames = frames, .durations = durations};
     gl_speech_info speech = {.sample_rate = 16000, .hop = 160, .predicts_durations = is_tdt};
-    gl_wording wording = gl_wording_of(&transcript, tokenizer, &speech, seconds);
+    gl_timed_text timed = gl_timed_text_of(&transcript, tokenizer, &speech, seconds);
     char got[256];
-    int size = snprintf(got, sizeof got, "%s", wording.text.bytes);
-    for (const gl_word *w = wording.words; w < wording.words + wording.count; w++)
+    int size = snprintf(got, sizeof got, "%s", timed.text.bytes);
+    for (const gl_word *w = timed.words; w < timed.words + timed.count; w++)
         size += snprintf(got + size, sizeof got - size, "|%.*s %g-%g", (int)w->text.size,
                          w->text.bytes, w->start, w->end);
     assert_string_equal(got, expected);
-    gl_wording_free(&wording);
+    gl_timed_text_free(&timed);
     gl_tokenizer_destroy(tokenizer);
 }
 

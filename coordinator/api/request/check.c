@@ -53,8 +53,7 @@ static void trace_spans(const gl_api_request *request, const int32_t *offsets, s
         memset(origins->bytes + offsets[i], origin, offsets[i + 1] - offsets[i]);
 }
 
-/* By default a conversation gets no leading tokens, since its template writes those that it wants.
- */
+/* By default a conversation gets no leading tokens, since its template writes its own. */
 static gl_status tokenize(const gl_request_rules *rules, const gl_api_request *request, size_t most,
                           gl_traced_text *traced, gl_int_list *ids, gl_error *err) {
     const gl_tokenizer *tokenizer = rules->engine->tokenizer;

@@ -5,6 +5,7 @@
 #include "coordinator/api/request/generation_config.h"
 #include "coordinator/engine/engine.h"
 
+/* All that a request is checked against, and the limits that its call counts against. */
 typedef struct {
     const gl_engine_info *engine;
     gl_api_request defaults; /* from gl_request_defaults_load */

@@ -60,8 +60,7 @@ gl_sampling_params gl_fields_sampling(const gl_api_request *request,
 
 /* Fails with "LABEL is SHOWN, but must be ...", and what the field called `name` takes. */
 gl_status gl_field_refuse(const char *name, const char *label, const char *shown, gl_error *err);
-/* Checks numbers against their ranges, lists for their length, and text for its size and encoding.
- */
+/* Checks the ranges of numbers, the lengths of lists, and the size and encoding of text. */
 gl_status gl_fields_check(const gl_api_request *request, gl_error *err);
 /* Checks the ids of the list called `name` against a vocabulary's size. */
 gl_status gl_token_ids_check(const char *name, const int32_t *ids, size_t count, uint32_t vocab,

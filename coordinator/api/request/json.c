@@ -243,7 +243,7 @@ static gl_status read_biases(json_t *object, gl_api_request *request, gl_error *
     return GL_OK;
 }
 
-/* It crosses the wire as JSON text. */
+/* The .proto has no type for any JSON object, so such a field crosses the wire as JSON text. */
 static gl_status read_object(const char *name, const json_t *value, ProtobufCBinaryData *out,
                              gl_error *err) {
     if (!json_is_object(value) || json_object_get(value, UNREADABLE))

@@ -54,7 +54,7 @@ static gl_status merge_rules(gl_request *out, uint32_t vocab, gl_error *err) {
     return GL_OK;
 }
 
-/* How many tokens come before an end-of-text token may. */
+/* Returns how many tokens must be generated before an end-of-text token is allowed. */
 static uint32_t least_length(const gl_api_request *source, uint32_t prompt_length) {
     if (source->min_tokens_set_case)
         return (uint32_t)source->min_tokens;

@@ -45,8 +45,9 @@ static size_t count_edits(const char *name, size_t rows, const char *known, size
     return edits[rows][columns];
 }
 
-/* One letter makes another word of a short one: top_a is not top_p, nor speed seed. */
-static bool is_slip(const char *word, size_t size, const char *known, size_t known_size) {
+/* Whether `word` is a typo for `known`. Short words get less leeway, since one letter makes another
+ * word of them: top_a is not top_p, and speed is not seed. */
+static bool is_typo(const char *word, size_t size, const char *known, size_t known_size) {
     size_t shorter = GL_MIN(size, known_size);
     if (size > LONGEST_NAME || known_size > LONGEST_NAME)
         return false;
@@ -61,7 +62,7 @@ static bool is_slip(const char *word, size_t size, const char *known, size_t kno
 static bool is_misspelling(const char *name, const char *known) {
     for (;;) {
         size_t size = strcspn(name, "_"), known_size = strcspn(known, "_");
-        if (!is_slip(name, size, known, known_size))
+        if (!is_typo(name, size, known, known_size))
             return false;
         if (!name[size] || !known[known_size])
             return !name[size] && !known[known_size];
@@ -70,7 +71,7 @@ static bool is_misspelling(const char *name, const char *known) {
     }
 }
 
-/* As maxTokens and top-p do. */
+/* Whether the names differ only in case and separators, as maxTokens and top-p do from ours. */
 static bool has_same_letters(const char *name, const char *known) {
     for (;; name++, known++) {
         name += strspn(name, "_- ");

@@ -10,7 +10,7 @@ typedef gl_status gl_triton_send(void *context, Inference__ModelInferResponse *r
 /* Sends the responses to a request as its call makes them. If that fails, or the request
  * does, no final response has gone out. GL_CANCELLED leaves the cause to gl_call_finish. */
 gl_status gl_triton_answer(const gl_inference *inference, const gl_triton_request *request,
-                           gl_call *generation, gl_triton_send *send, void *context, gl_error *err);
+                           gl_call *api_call, gl_triton_send *send, void *context, gl_error *err);
 /* Sends a final response with no outputs. */
 void gl_triton_refuse(const gl_triton_request *request, const gl_error *cause, gl_triton_send *send,
                       void *context);

@@ -8,8 +8,8 @@
 #include "base/memory.h"
 #include "coordinator/server/triton/answer.h"
 
-/* A stream with this many open, or with no memory for another, is not read until one ends. Beyond
- * the second, requests fail. */
+/* A stream that has MAX_OPEN_ON_STREAM requests open, or no memory for another, is not read until
+ * one ends. Beyond MAX_OPEN_IN_ALL, requests fail. */
 enum { MAX_OPEN_ON_STREAM = 1024, MAX_OPEN_IN_ALL = 8192 };
 
 static gl_quota threads = {.most = MAX_OPEN_IN_ALL};
@@ -17,7 +17,7 @@ static gl_quota threads = {.most = MAX_OPEN_IN_ALL};
 typedef struct job {
     struct stream *stream;
     gl_triton_request request;
-    gl_call *generation;
+    gl_call *api_call;
     gl_share memory; /* of its message */
     uint32_t ahead;  /* the stream's open requests when it came */
     LIST_ENTRY(job) link;
@@ -29,7 +29,7 @@ typedef struct stream {
     gl_triton_send *send;
     pthread_mutex_t writing;
 
-    pthread_mutex_t lock; /* for the rest */
+    pthread_mutex_t lock; /* guards the members below */
     pthread_cond_t changed;
     LIST_HEAD(, job) running;
     uint32_t open;
@@ -64,7 +64,7 @@ static void cancel(void *context) {
     pthread_mutex_lock(&s->lock);
     s->cancelled = true;
     LIST_FOREACH(j, &s->running, link)
-    gl_call_interrupt(j->generation);
+    gl_call_interrupt(j->api_call);
     pthread_mutex_unlock(&s->lock);
 }
 
@@ -105,7 +105,7 @@ static void close_stream(stream *s) {
     pthread_mutex_destroy(&s->writing);
 }
 
-/* For the message that was read last. */
+/* Creates the job for the message that was read last. */
 static job *create_job(stream *s) {
     job *j = gl_alloc(1, sizeof *j);
     j->stream = s;
@@ -130,31 +130,31 @@ static gl_status submit(job *j, Inference__ModelInferRequest *message, gl_error 
     if (j->ahead > 0 && another > 0 && gl_quota_left(memory) < another + memory->most / 4)
         return gl_fail(err, GL_RESOURCE_EXHAUSTED, GL_BUSY ": requests fill its --queue-memory");
     j->request.batch.requests_ahead = j->ahead; /* a stream takes turns as one call */
-    j->generation = gl_call_create(s->inference->engine, &s->inference->rules, &j->request.batch,
-                                   gl_rpc_call_deadline(s->call));
+    j->api_call = gl_call_create(s->inference->engine, &s->inference->rules, &j->request.batch,
+                                 gl_rpc_call_deadline(s->call));
     pthread_mutex_lock(&s->lock);
     LIST_INSERT_HEAD(&s->running, j, link);
     if (s->cancelled)
-        gl_call_interrupt(j->generation);
+        gl_call_interrupt(j->api_call);
     pthread_mutex_unlock(&s->lock);
-    gl_call_admit(j->generation);
+    gl_call_admit(j->api_call);
     return GL_OK;
 }
 
 static gl_status answer(job *j, gl_error *err) {
-    return gl_triton_answer(j->stream->inference, &j->request, j->generation, j->stream->send,
+    return gl_triton_answer(j->stream->inference, &j->request, j->api_call, j->stream->send,
                             j->stream, err);
 }
 
 /* Frees the job, and on a stream tells the client if it failed. Returns its final status. */
 static gl_status end_job(job *j, gl_status status, gl_error *err) {
     stream *s = j->stream;
-    if (j->generation) {
+    if (j->api_call) {
         gl_error cause;
         pthread_mutex_lock(&s->lock);
         LIST_REMOVE(j, link);
         pthread_mutex_unlock(&s->lock);
-        if (gl_call_finish(j->generation, &cause) != GL_OK && status == GL_CANCELLED)
+        if (gl_call_finish(j->api_call, &cause) != GL_OK && status == GL_CANCELLED)
             status = (*err = cause).status;
     } else {
         gl_engine_count_failures(s->inference->engine, status, 1);

@@ -11,8 +11,8 @@
 #include "coordinator/api/request_memory.h"
 
 enum { MAX_PARAMETER_BYTES = 1 << 20 };
-/* Parsed JSON takes up to so many times its text, as "[{},{}]" does. The allowance is part of what
- * the request's thread counts. */
+/* Parsed JSON takes up to JSON_GROWTH times the bytes of its text, as "[{},{}]" does. The memory
+ * that is counted for the request's thread covers ALLOWANCE_BYTES of that. */
 enum { JSON_GROWTH = 100, ALLOWANCE_BYTES = 32 << 10 };
 
 typedef struct {
@@ -100,7 +100,7 @@ static gl_status choose_outputs(const input inputs[GL_TRITON_INPUTS], gl_triton_
     return GL_OK;
 }
 
-/* NULL for what JSON cannot hold. */
+/* Returns NULL for a value that JSON cannot hold. */
 static json_t *parameter_to_json(const Inference__InferParameter *parameter) {
     switch (parameter ? (int)parameter->parameter_choice_case : 0) {
     case INFERENCE__INFER_PARAMETER__PARAMETER_CHOICE_BOOL_PARAM:
@@ -134,7 +134,7 @@ static gl_status gather_parameters(const Inference__ModelInferRequest *message, 
                                 parameter_to_json(message->parameters[i]->value)) != 0)
             return gl_fail(err, GL_INVALID_ARGUMENT, "the parameter \"%s\" has no valid value",
                            message->parameters[i]->key);
-    /* Triton keeps these from its back end. */
+    /* Triton handles these itself, and never passes them to its back end. */
     json_object_del(*out, "triton_enable_empty_final_response");
     json_object_del(*out, "priority");
     json_object_del(*out, "timeout");

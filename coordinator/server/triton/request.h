@@ -1,5 +1,4 @@
-/* request.h: turns Triton's tensors, and vLLM's sampling parameters, into a batch of one request.
- */
+/* request.h: turns Triton's tensors, and vLLM's sampling parameters, into a batch of one. */
 #ifndef GL_COORDINATOR_SERVER_TRITON_REQUEST_H
 #define GL_COORDINATOR_SERVER_TRITON_REQUEST_H
 #include "coordinator/server/service.h"

@@ -147,7 +147,7 @@ static gl_value join_method(const call *c) {
     return glue(c->work, c->arguments[0], c->subject);
 }
 
-/* Templates do this to the names of roles. */
+/* Templates change the case of the names of roles. */
 static gl_value change_case(const call *c) {
     gl_traced_text changed = {0};
     gl_work_put(c->work, &changed, gl_value_print(c->work, c->subject));

@@ -219,7 +219,7 @@ static gl_node *expression(parser *p) {
     return made;
 }
 
-/* A name, a namespace's member, or several names. */
+/* Parses what a loop or an assignment sets: a name, a namespace's member, or several names. */
 static gl_node *target(parser *p) {
     gl_node *first = name(p);
     if (accept(p, "."))
@@ -278,7 +278,7 @@ static gl_node *macro_block(parser *p) {
     return made;
 }
 
-/* From after a "{%" up to the last "%}" of the statement. */
+/* Parses one statement, from after its "{%" up to its last "%}". */
 static gl_node *tag(parser *p) {
     if (accept(p, "if"))
         return if_block(p);

@@ -1,4 +1,4 @@
-/* template.c: walks the tree. */
+/* template.c: renders a template by walking its tree. */
 #include "coordinator/text/jinja/template.h"
 
 #include <stdlib.h>
@@ -74,7 +74,7 @@ static void define(renderer *r, gl_value name, gl_value value) {
         memcpy(found - 1, (gl_value[]){name, value}, 2 * sizeof value);
 }
 
-/* Returns what leave_scope needs. */
+/* Starts a scope, and returns what leave_scope needs to restore the outer one. */
 static size_t enter_scope(renderer *r) {
     size_t outer = r->scope;
     r->scope = r->locals.count;
@@ -186,7 +186,7 @@ static gl_value evaluate_call(renderer *r, const gl_node *node) {
     return space;
 }
 
-/* The nodes that start from the value of their first part. */
+/* Evaluates the kinds of node that start from the value of their first part. */
 static gl_value evaluate_from(renderer *r, const gl_node *node, gl_value first) {
     gl_work *work = &r->work;
     if (node->kind == GL_N_DOT)

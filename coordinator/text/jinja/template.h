@@ -21,7 +21,7 @@ typedef struct {
 
 /* Any pointer may be NULL. */
 typedef struct {
-    json_t *own, *given; /* objects of variables, whose strings are the template's and the user's */
+    json_t *own, *given; /* variables, whose strings count as the template's and as the user's */
     const gl_template_message *messages;
     size_t message_count;
     const json_t *unsure; /* a list of names. Reading one fails, unless a variable has it. */

@@ -113,7 +113,7 @@ gl_status gl_work_finish(gl_work *work, gl_error *err);
 
 /* Appends a string. `origins` stays empty while the template has written all of the text. */
 void gl_work_put(gl_work *work, gl_traced_text *buffer, gl_value string);
-/* The same text, all from `origin`. */
+/* Returns a string of `text` in which `origin` wrote every byte. */
 gl_value gl_string_from(gl_work *work, gl_text text, char origin);
 void gl_work_push(gl_work *work, gl_value_list *list, gl_value value);
 /* These two hand what was built over to the work. */

@@ -6,7 +6,8 @@
 #include "base/random.h"
 #include "coordinator/text/tokenizer/internal.h"
 
-/* In letters, of which a word has one for each byte. */
+/* A long word is merged in windows. These sizes are in letters, of which a word has one for each
+ * byte. */
 enum { WINDOW = 1 << 14, OVERLAP = 1 << 11 };
 
 typedef struct {
@@ -32,7 +33,7 @@ static int32_t character_of(uint8_t byte) {
     return byte == 0xAD ? 0x143 : byte;
 }
 
-/* -1 for a character outside that alphabet. */
+/* Returns -1 for a character outside that alphabet. */
 static int byte_of(int32_t c) {
     int byte = c < 0x100 ? c : c < 0x121 ? c - 0x100 : c < 0x143 ? c - 0x121 + 0x7F : 0xAD;
     return character_of(byte) == c ? byte : -1;
@@ -64,7 +65,7 @@ static int32_t id_of_bytes(const gl_bpe *bpe, gl_text bytes) {
     return id;
 }
 
-/* The pair's slot, or the free one where it belongs. */
+/* Returns the pair's slot in the hash table, or the free one where it belongs. */
 static merge *find_merge(const gl_bpe *bpe, int32_t left, int32_t right) {
     for (uint64_t slot = gl_mix((uint64_t)left << 32 | (uint32_t)right);; slot++) {
         merge *entry = &bpe->merges[slot & bpe->mask];

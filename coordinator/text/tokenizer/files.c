@@ -177,7 +177,8 @@ static gl_status join_vocabulary_files(const char *folder, const tokenizer_class
     return GL_OK;
 }
 
-/* A class builds its last step itself, from the config. */
+/* transformers' tokenizer classes build the pre-tokenizer's last step themselves, from the
+ * config. */
 static void set_prefix_space(json_t *step, const json_t *config) {
     json_t *wanted = json_object_get(config, "add_prefix_space");
     json_t *steps = json_object_get(step, "pretokenizers");

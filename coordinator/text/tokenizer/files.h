@@ -13,12 +13,13 @@ gl_status gl_tokenizer_read_text(const char *folder, const char *name, json_t **
 /* Adds the fields of a JSON file, if there is one, to `object`. */
 gl_status gl_tokenizer_read_fields(const char *folder, const char *name, json_t *object,
                                    gl_error *err);
-/* The same for tokenizer_config.json, and for special_tokens_map.json where that counts. */
+/* Adds to `config` the fields of tokenizer_config.json, and those of special_tokens_map.json in a
+ * checkpoint so old that transformers reads it. */
 gl_status gl_tokenizer_read_config(const char *folder, json_t *config, gl_error *err);
 /* The text of a token, which a config gives as a string or as an object; NULL if it has none. */
 json_t *gl_token_content(json_t *token);
-/* A new object with the tokens that a config names, such as eos_token, each as the config has it.
- */
+/* Returns a new object with the tokens that a config names, such as eos_token, each as the config
+ * has it. */
 json_t *gl_named_tokens(json_t *config);
 
 /* Gives a tokenizer.json: the folder's own, or else one made of its vocab.json and merges.txt, with

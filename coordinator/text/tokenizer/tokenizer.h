@@ -13,8 +13,8 @@ typedef struct gl_tokenizer gl_tokenizer;
 /* Reads the tokenizer's files in `folder`. Where there are none, it succeeds and *out is NULL.
  * A damaged file, or a part that is not supported, is refused by name. */
 gl_status gl_tokenizer_load(const char *folder, gl_tokenizer **out, gl_error *err);
-/* Loads a speech model's tokenizer, which only decodes. Each token is its name in the vocabulary.
- */
+/* Loads a speech model's tokenizer, which only decodes. Each token's text is its name in the
+ * vocabulary, as it stands. */
 gl_status gl_tokenizer_load_pieces(const char *folder, gl_tokenizer **out, gl_error *err);
 /* Accepts NULL. */
 void gl_tokenizer_destroy(gl_tokenizer *tokenizer);

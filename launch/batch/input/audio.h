@@ -4,7 +4,7 @@
 #include "base/status.h"
 #include "launch/batch/input/line.h"
 
-/* The rest of a message is for the other fields. */
+/* This leaves 1 MiB of a message for the request's other fields. */
 enum { GL_MAX_AUDIO_BYTES = GL_RPC_MAX_REQUEST_BYTES - (1 << 20) };
 
 /* Reads a file, a pipe, or standard input for "-". On success the caller frees the data. */

@@ -1,6 +1,6 @@
 #include "launch/batch/input/records.h"
 
-/* What becomes of one byte. After the last two it is looked at again. */
+/* What becomes of one byte. After END_BEFORE and DROP_RECORD, the same byte is looked at again. */
 typedef enum { SKIP, TAKE, END_WITH, END_BEFORE, DROP_RECORD } verdict;
 
 static bool is_line_break(char c) {

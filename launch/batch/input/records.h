@@ -6,7 +6,7 @@
 
 #include "base/text.h"
 
-/* A longer record fails alone. */
+/* A record that is longer than this fails alone. */
 enum { GL_MAX_LINE_BYTES = 32 << 20 };
 
 typedef struct {
@@ -21,11 +21,12 @@ typedef struct {
     enum { GL_BETWEEN_RECORDS, GL_AFTER_OPENER, GL_WITHIN_RECORD } place;
     gl_record record;
     gl_text_buffer text;
-    uint64_t line_breaks, folded_breaks, items; /* so far; the second are within objects */
+    uint64_t line_breaks, items; /* so far */
+    uint64_t folded_breaks;      /* the line breaks so far that lay within objects */
     bool in_array, has_lines;
     char last_byte;
 
-    /* Of the record: */
+    /* These describe the record that is being read. */
     char opener, last_token;
     int64_t braces, brackets;
     bool quoted, escaped;

@@ -10,7 +10,7 @@ import grpc
 
 from . import wire
 from .chat import ChatTemplate
-from .connection import SERVICE, Patience, Tls, channel_options, error_of, headers
+from .connection import SERVICE, RetryBudget, Tls, channel_options, error_of, headers
 from .run import Run, checked
 from .types import ModelInfo, Request, Result, Status
 
@@ -61,14 +61,14 @@ class AsyncClient:
     async def batch(
         self, requests: Iterable[Request], *, timeout: float | None = None
     ) -> list[Result]:
-        run = Run(requests, Patience(self._retries, timeout), streams=False)
+        run = Run(requests, RetryBudget(self._retries, timeout), streams=False)
         results = [result async for result in self._drive(run)]
         return sorted(results, key=lambda result: result.index)
 
     def stream_batch(
         self, requests: Iterable[Request], *, timeout: float | None = None
     ) -> AsyncGenerator[Result, None]:
-        return self._drive(Run(requests, Patience(self._retries, timeout), streams=True))
+        return self._drive(Run(requests, RetryBudget(self._retries, timeout), streams=True))
 
     async def status(self, *, timeout: float | None = None) -> Status:
         return cast(Status, await self._ask("Status", timeout))
@@ -84,7 +84,7 @@ class AsyncClient:
     async def _drive(self, run: Run) -> AsyncGenerator[Result, None]:
         method: Any = self._channel.unary_stream(SERVICE + "Generate")
         while message := run.next_call():
-            call = method(message, timeout=run.patience.time_left(), metadata=self._headers)
+            call = method(message, timeout=run.budget.time_left(), metadata=self._headers)
             error = None
             try:
                 async for response in call:
@@ -102,10 +102,10 @@ class AsyncClient:
     async def _ask(self, subject: str, timeout: float | None, **fields: Any) -> Any:
         method: Any = self._channel.unary_unary(f"{SERVICE}Get{subject}")
         question = wire.message_class(f"Get{subject}Request")(**fields).SerializeToString()
-        patience = Patience(self._retries, timeout)
+        budget = RetryBudget(self._retries, timeout)
         while True:
             try:
-                reply = await method(question, timeout=patience.time_left(), metadata=self._headers)
+                reply = await method(question, timeout=budget.time_left(), metadata=self._headers)
                 return wire.decode(wire.message_class(subject).FromString(reply))
             except grpc.RpcError as fault:
-                await asyncio.sleep(patience.pause_after(error_of(fault)))
+                await asyncio.sleep(budget.pause_after(error_of(fault)))

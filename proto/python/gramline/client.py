@@ -9,7 +9,7 @@ import grpc
 
 from . import wire
 from .chat import ChatTemplate
-from .connection import SERVICE, Patience, Tls, channel_options, error_of, headers
+from .connection import SERVICE, RetryBudget, Tls, channel_options, error_of, headers
 from .run import Run, checked
 from .types import ModelInfo, Request, Result, Status
 
@@ -59,14 +59,14 @@ class Client:
 
     def batch(self, requests: Iterable[Request], *, timeout: float | None = None) -> list[Result]:
         """Returns results in the order of the requests. One that failed has its `error` set."""
-        run = Run(requests, Patience(self._retries, timeout), streams=False)
+        run = Run(requests, RetryBudget(self._retries, timeout), streams=False)
         return sorted(self._drive(run), key=lambda result: result.index)
 
     def stream_batch(
         self, requests: Iterable[Request], *, timeout: float | None = None
     ) -> Generator[Result, None, None]:
         """Yields the pieces of all results as they come. `index` says whose each is."""
-        return self._drive(Run(requests, Patience(self._retries, timeout), streams=True))
+        return self._drive(Run(requests, RetryBudget(self._retries, timeout), streams=True))
 
     def status(self, *, timeout: float | None = None) -> Status:
         return cast(Status, self._ask("Status", timeout))
@@ -81,7 +81,7 @@ class Client:
     def _drive(self, run: Run) -> Generator[Result, None, None]:
         method: Any = self._channel.unary_stream(SERVICE + "Generate")
         while message := run.next_call():
-            call = method(message, timeout=run.patience.time_left(), metadata=self._headers)
+            call = method(message, timeout=run.budget.time_left(), metadata=self._headers)
             error = None
             try:
                 for response in call:
@@ -97,10 +97,10 @@ class Client:
     def _ask(self, subject: str, timeout: float | None, **fields: Any) -> Any:
         method: Any = self._channel.unary_unary(f"{SERVICE}Get{subject}")
         question = wire.message_class(f"Get{subject}Request")(**fields).SerializeToString()
-        patience = Patience(self._retries, timeout)
+        budget = RetryBudget(self._retries, timeout)
         while True:
             try:
-                reply = method(question, timeout=patience.time_left(), metadata=self._headers)
+                reply = method(question, timeout=budget.time_left(), metadata=self._headers)
                 return wire.decode(wire.message_class(subject).FromString(reply))
             except grpc.RpcError as fault:
-                time.sleep(patience.pause_after(error_of(fault)))
+                time.sleep(budget.pause_after(error_of(fault)))

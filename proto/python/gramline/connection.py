@@ -68,12 +68,12 @@ def error_of(fault: grpc.RpcError) -> Error:
     return Error(fault.code().name, fault.details() or "")
 
 
-def will_pass(error: Error) -> bool:
+def is_transient(error: Error) -> bool:
     busy = error.code == "RESOURCE_EXHAUSTED" and error.message.startswith("the server is busy")
     return busy or error.code == "UNAVAILABLE"
 
 
-class Patience:
+class RetryBudget:
     """The retries and the time that one call of a client's method has left."""
 
     def __init__(self, retries: int, timeout: float | None) -> None:
@@ -89,7 +89,7 @@ class Patience:
         pause = min(FIRST_PAUSE * 2.0 ** min(self.failures, 16), LONGEST_PAUSE)
         pause *= random.SystemRandom().uniform(0.75, 1.25)  # leaves the user's generator alone
         left = self.time_left()
-        if not will_pass(error) or self.failures >= self.retries:
+        if not is_transient(error) or self.failures >= self.retries:
             raise error from None
         if left is not None and pause >= left:
             raise error from None

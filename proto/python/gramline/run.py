@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from . import wire
-from .connection import Patience, will_pass
+from .connection import RetryBudget, is_transient
 from .types import Error, Request, Result
 
 # One call takes at most this much, unless a single request is larger.
@@ -27,22 +27,22 @@ JOINED = (
 class Open:
     message: Any
     so_far: Result
-    heard: Counter[str] = field(default_factory=Counter)  # of each field, in this call
+    received: Counter[str] = field(default_factory=Counter)  # of each field, in this call
 
-    def take_news(self, piece: Result) -> bool:
+    def add_new_part(self, piece: Result) -> bool:
         """Cuts what is old from the piece, and adds the rest. Returns whether the old agreed."""
         for name in JOINED:
             if not (values := getattr(piece, name)):
                 continue
-            known, start = getattr(self.so_far, name), self.heard[name]
+            known, start = getattr(self.so_far, name), self.received[name]
             old = known[start : start + len(values)]
             if name in ("text", "token_ids") and old != values[: len(old)]:
                 return False
-            self.heard[name] += len(values)
+            self.received[name] += len(values)
             setattr(piece, name, values[len(old) :])
             known += values[len(old) :]
             setattr(self.so_far, name, known)
-        ends_early = self.heard["token_ids"] < len(self.so_far.token_ids)
+        ends_early = self.received["token_ids"] < len(self.so_far.token_ids)
         return not (piece.finish_reason and ends_early)
 
 
@@ -52,17 +52,17 @@ class Run:
     After each step, take() has what is ready: pieces if `streams`, and otherwise whole results.
     """
 
-    def __init__(self, requests: Iterable[Request], patience: Patience, streams: bool) -> None:
+    def __init__(self, requests: Iterable[Request], budget: RetryBudget, streams: bool) -> None:
         if isinstance(requests, Mapping | str):
             raise TypeError("a batch is a list of requests; for one, use generate or stream")
-        self.patience = patience
+        self.budget = budget
         self._streams = streams
         self._unread = enumerate(requests)
         self._open: dict[int, Open] = {}
         self._sent: list[Open] = []
         self._ready: list[Result] = []
         self._call_requests = CALL_REQUESTS
-        self._setback: Error | None = None
+        self._transient_error: Error | None = None
         self._has_begun = False
         self._fingerprint = ""  # of the model whose answers the user has, which later calls demand
 
@@ -90,10 +90,10 @@ class Run:
         if not self._open:
             self._read()
         self._sent = list(itertools.islice(self._open.values(), self._call_requests))
-        self._setback = None
+        self._transient_error = None
         batch = wire.message_class("GenerateRequest")(system_fingerprint=self._fingerprint)
         for entry in self._sent:
-            entry.heard.clear()
+            entry.received.clear()
             if not self._streams:  # nobody has seen it, so another answer is as good
                 entry.so_far = Result(entry.so_far.index, entry.so_far.id)
             batch.requests.append(entry.message)
@@ -107,10 +107,10 @@ class Run:
         self._ready.append(last)
 
     def _add(self, entry: Open, piece: Result) -> None:
-        if piece.error and will_pass(piece.error):
-            self._setback = piece.error
+        if piece.error and is_transient(piece.error):
+            self._transient_error = piece.error
             return
-        if not entry.take_news(piece):
+        if not entry.add_new_part(piece):
             cause = "after a retry the server gave other tokens; on CUDA, use --deterministic"
             piece = Result(error=Error("ABORTED", cause))
         if piece.finish_reason or piece.error:
@@ -120,7 +120,7 @@ class Run:
             self._ready.append(piece)
         else:
             return
-        self.patience.failures = 0
+        self.budget.failures = 0
         self._has_begun = True
         self._fingerprint = self._fingerprint or piece.system_fingerprint
 
@@ -138,8 +138,14 @@ class Run:
         left = [entry for entry in self._sent if entry.so_far.index in self._open]
         if not left:
             return 0
-        error = error or self._setback or Error("INTERNAL", "the call ended before its requests")
-        if error.code == "RESOURCE_EXHAUSTED" and not will_pass(error):  # the message is too large
+        error = (
+            error
+            or self._transient_error
+            or Error("INTERNAL", "the call ended before its requests")
+        )
+        if error.code == "RESOURCE_EXHAUSTED" and not is_transient(
+            error
+        ):  # the message is too large
             if len(left) > 1:
                 self._call_requests = len(left) // 2
             else:
@@ -147,7 +153,7 @@ class Run:
                 self._call_requests = CALL_REQUESTS
             return 0
         try:
-            return self.patience.pause_after(error)
+            return self.budget.pause_after(error)
         except Error:
             if not self._has_begun:
                 raise

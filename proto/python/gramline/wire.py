@@ -47,8 +47,8 @@ def _to_wire(name: str, value: Any) -> Any:
     return value
 
 
-def _is_slip(word: str, known: str) -> bool:
-    """One letter makes another word of a short one: top_a is not top_p, nor speed seed."""
+def _is_typo(word: str, known: str) -> bool:
+    """Short words must match exactly: top_a is not top_p, and speed is not seed."""
     if min(len(word), len(known)) < 5:
         return word == known
     forms = (
@@ -61,8 +61,8 @@ def _hint(name: str, fields: Iterable[str]) -> str:
     words = name.lower().split("_")
     for field in fields:
         known = field.split("_")
-        slips = len(words) == len(known) and all(map(_is_slip, words, known))
-        if slips or "".join(words) == "".join(known):
+        is_typo = len(words) == len(known) and all(map(_is_typo, words, known))
+        if is_typo or "".join(words) == "".join(known):
             return f'; did you mean "{field}"?'
     return ""
 
