@@ -8,7 +8,7 @@
 #include "base/memory.h"
 #include "coordinator/api/call.h"
 #include "coordinator/audio/audio.h"
-#include "coordinator/audio/joined.h"
+#include "coordinator/audio/signatures.h"
 #include "coordinator/audio/wav_header.h"
 #include "proto/riva_asr.pb-c.h"
 
