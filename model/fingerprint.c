@@ -7,7 +7,7 @@
 #include "base/memory.h"
 #include "base/random.h"
 #include "model/family.h"
-#include "model/lora.h"
+#include "model/weights/lora.h"
 
 /* Hashing WHOLE_BYTES takes about as long as SAMPLES reads of a cold SSD do. */
 enum { WHOLE_BYTES = 1 << 30, SAMPLES = 16384, SAMPLE_BYTES = 4096, READ_BYTES = 256 << 10 };

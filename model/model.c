@@ -11,7 +11,7 @@
 #include "model/families/parakeet/parakeet.h"
 #include "model/families/qwen4/qwen4.h"
 #include "model/family.h"
-#include "model/tensor_check.h"
+#include "model/tensors.h"
 #include "model/weights/locate.h"
 
 static const gl_family *const FAMILIES[] = {&gl_longcat_family, &gl_llama_family, &gl_qwen4_family,

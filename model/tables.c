@@ -6,7 +6,7 @@
 #include "base/memory.h"
 #include "base/random.h"
 #include "model/family.h"
-#include "model/tensor_check.h"
+#include "model/tensors.h"
 #include "model/weights/quantize.h"
 
 enum {

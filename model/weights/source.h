@@ -2,7 +2,7 @@
 #ifndef GL_MODEL_WEIGHTS_SOURCE_H
 #define GL_MODEL_WEIGHTS_SOURCE_H
 #include "base/json.h"
-#include "model/lora.h"
+#include "model/weights/lora.h"
 
 /* What a family's FP8 release stores in 8 bits, which is also what --quantize fp8 narrows. */
 typedef struct {

@@ -1,4 +1,4 @@
-#include "model/tensor_check.h"
+#include "model/tensors.h"
 
 #include <fnmatch.h>
 #include <inttypes.h>

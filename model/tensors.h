@@ -1,6 +1,6 @@
-/* tensor_check.h: whether a checkpoint holds the tensors that its config calls for. */
-#ifndef GL_MODEL_TENSOR_CHECK_H
-#define GL_MODEL_TENSOR_CHECK_H
+/* tensors.h: whether a checkpoint holds the tensors that its config calls for. */
+#ifndef GL_MODEL_TENSORS_H
+#define GL_MODEL_TENSORS_H
 #include "model/family.h"
 
 /* Finds a tensor, and fails unless it has the right shape and kind of type. */

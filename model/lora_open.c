@@ -1,4 +1,4 @@
-#include "model/lora.h"
+#include "model/weights/lora.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -6,7 +6,7 @@
 
 #include "base/memory.h"
 #include "model/lora_config.h"
-#include "model/tensor_check.h"
+#include "model/tensors.h"
 #include "model/weights/locate.h"
 
 #define CONFIG_FILE "adapter_config.json"

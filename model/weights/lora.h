@@ -1,6 +1,6 @@
 /* lora.h: LoRA adapters as PEFT saves them, matched with a model's tensors. */
-#ifndef GL_MODEL_LORA_H
-#define GL_MODEL_LORA_H
+#ifndef GL_MODEL_WEIGHTS_LORA_H
+#define GL_MODEL_WEIGHTS_LORA_H
 #include "base/json.h"
 #include "model/model.h"
 #include "model/weights/checkpoint.h"
