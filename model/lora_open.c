@@ -222,7 +222,7 @@ static gl_status read_files(adapter *item, const char *folder, gl_error *err) {
         status = gl_fail_within(err, "%s", config);
     free(config);
     GL_TRY(status);
-    return gl_checkpoint_open_file(item->folder, WEIGHTS_FILE, &item->weights, err);
+    return gl_checkpoint_open(item->folder, WEIGHTS_FILE, &item->weights, err);
 }
 
 static gl_status open_adapter(gl_model *model, adapter *item, const char *folder, json_t *modules,

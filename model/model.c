@@ -182,8 +182,8 @@ static gl_status open_checkpoint(gl_model *model, gl_error *err) {
     if (named && !json_is_string(named))
         return gl_fail(err, GL_INVALID_ARGUMENT,
                        "%s/config.json: transformers_weights must be a string", model->info.folder);
-    GL_TRY(gl_checkpoint_open_file(model->info.folder, json_string_value(named), &model->checkpoint,
-                                   err));
+    GL_TRY(
+        gl_checkpoint_open(model->info.folder, json_string_value(named), &model->checkpoint, err));
     gl_checkpoint *checkpoint = model->checkpoint;
     model->source.checkpoint = checkpoint;
     /* A model that was saved without its head has no such prefix, and transformers adds it. */

@@ -216,8 +216,8 @@ static gl_status open_shards(gl_checkpoint *checkpoint, const char *folder, json
     return GL_OK;
 }
 
-gl_status gl_checkpoint_open_file(const char *folder, const char *name, gl_checkpoint **out,
-                                  gl_error *err) {
+gl_status gl_checkpoint_open(const char *folder, const char *name, gl_checkpoint **out,
+                             gl_error *err) {
     *out = gl_alloc(1, sizeof **out);
     json_t *files = json_object();
     gl_status status = gl_list_weight_files(folder, name, files, err);
@@ -229,10 +229,6 @@ gl_status gl_checkpoint_open_file(const char *folder, const char *name, gl_check
         *out = NULL;
     }
     return status;
-}
-
-gl_status gl_checkpoint_open(const char *folder, gl_checkpoint **out, gl_error *err) {
-    return gl_checkpoint_open_file(folder, NULL, out, err);
 }
 
 void gl_checkpoint_close(gl_checkpoint *checkpoint) {

@@ -39,11 +39,10 @@ typedef struct {
     size_t shard_count, tensor_count;
 } gl_checkpoint;
 
-/* Reads the headers only. On failure *out is NULL. */
-gl_status gl_checkpoint_open(const char *folder, gl_checkpoint **out, gl_error *err);
-/* The same for one file or index of the folder. A NULL name finds the model's files. */
-gl_status gl_checkpoint_open_file(const char *folder, const char *name, gl_checkpoint **out,
-                                  gl_error *err);
+/* Reads the headers of the files that `name`, a file or an index in the folder, stands for. A NULL
+ * name finds the model's usual files. On failure *out is NULL. */
+gl_status gl_checkpoint_open(const char *folder, const char *name, gl_checkpoint **out,
+                             gl_error *err);
 /* Accepts NULL. */
 void gl_checkpoint_close(gl_checkpoint *checkpoint);
 /* NULL if there is none of that name. */

@@ -1,25 +1,45 @@
-/* loader.c: the loader's buffers, vectors and plain rows. */
+#include "model/weights/loader.h"
+
+#include <assert.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 
 #include "base/memory.h"
-#include "model/weights/loader_internal.h"
+#include "base/vector_clones.h"
+#include "model/weights/quantize.h"
+
+/* Back ends pack whole tiles of rows faster. */
+enum { TILE_ROWS = 32 };
+
+enum {
+    /* Stays in a core's cache between being read and being converted or packed. */
+    PIECE_BYTES = 64 << 10,
+    /* Spans several huge pages, so that two threads seldom fault in the same one. */
+    STRETCH_BYTES = 8 << 20,
+};
+
+static bool is_loading(const gl_loader *loader) {
+    return loader->device && gl_loader_ok(loader);
+}
 
 void gl_declare(gl_loader *loader, const gl_tensor *tensors, size_t count) {
     for (size_t i = 0; i < count && loader->visit && gl_loader_ok(loader); i++)
         loader->visit(loader->context, &tensors[i], &loader->error);
 }
 
-void *gl_loader_allocate(gl_loader *loader, size_t bytes, uint64_t *tally) {
+/* Adds the bytes to `tally`. Returns NULL unless the loader has a device. */
+static void *allocate(gl_loader *loader, size_t bytes, uint64_t *tally) {
     void *memory = NULL;
     *tally += bytes;
-    if (gl_loading(loader) && bytes > 0)
+    if (is_loading(loader) && bytes > 0)
         loader->device->allocate(loader->device, bytes, &memory, &loader->error);
     return memory;
 }
 
+/* Reads items [first, first + count) of a job. */
+typedef gl_status read_range_fn(const void *job, size_t first, size_t count, gl_error *err);
 typedef struct {
-    gl_read_range_fn *read;
+    read_range_fn *read;
     const void *job;
     size_t count, piece;
     atomic_flag failed;
@@ -36,8 +56,10 @@ static void read_piece(void *context, size_t task, uint32_t thread) {
         *shared->error = err;
 }
 
-bool gl_loader_read(gl_loader *loader, size_t count, size_t piece, gl_read_range_fn *read,
-                    const void *job) {
+/* Shares `count` items among the loader's threads, `piece` at a time. Returns whether all were
+ * read. */
+static bool read_in_parallel(gl_loader *loader, size_t count, size_t piece, read_range_fn *read,
+                             const void *job) {
     shared_read shared = {read, job, count, piece, ATOMIC_FLAG_INIT, &loader->error};
     size_t tasks = GL_CEIL_DIV(count, shared.piece);
     if (loader->pool)
@@ -48,20 +70,20 @@ bool gl_loader_read(gl_loader *loader, size_t count, size_t piece, gl_read_range
 }
 
 void *gl_load_buffer(gl_loader *loader, size_t rows, size_t row_bytes) {
-    return gl_loader_allocate(loader, rows * row_bytes, &loader->buffer_bytes);
+    return allocate(loader, rows * row_bytes, &loader->buffer_bytes);
 }
 
 void *gl_load_pinned(gl_loader *loader, size_t rows, size_t row_bytes) {
     void *memory = NULL;
     loader->pinned_bytes += rows * row_bytes;
-    if (gl_loading(loader) && rows * row_bytes > 0)
+    if (is_loading(loader) && rows * row_bytes > 0)
         loader->device->allocate_pinned(loader->device, rows * row_bytes, &memory, &loader->error);
     return memory;
 }
 
 static void write_bytes(gl_loader *loader, char *to, const char *from, size_t bytes) {
     gl_device *device = loader->device;
-    for (size_t done = 0; done < bytes && gl_loading(loader); done += GL_STAGING_BYTES) {
+    for (size_t done = 0; done < bytes && is_loading(loader); done += GL_STAGING_BYTES) {
         size_t chunk = GL_MIN(bytes - done, (size_t)GL_STAGING_BYTES);
         device->write(device, to + done, memcpy(device->staging(device), from + done, chunk),
                       chunk);
@@ -78,8 +100,8 @@ static const float *load_floats(gl_loader *loader, const gl_tensor *tensor, floa
                                 float (*map)(float), bool transposed) {
     gl_declare(loader, tensor, 1);
     size_t count = tensor->rows * tensor->cols;
-    float *memory = gl_loader_allocate(loader, count * sizeof(float), &loader->weight_bytes);
-    if (!gl_loading(loader))
+    float *memory = allocate(loader, count * sizeof(float), &loader->weight_bytes);
+    if (!is_loading(loader))
         return memory;
     float *stored = gl_alloc(2 * count, sizeof *stored), *held = stored + count;
     gl_read_tensor(loader->source.checkpoint, tensor, 0, count, GL_F32, stored, &loader->error);
@@ -93,13 +115,13 @@ static const float *load_floats(gl_loader *loader, const gl_tensor *tensor, floa
 
 void gl_read_values(gl_loader *loader, gl_tensor tensor, float *out) {
     gl_declare(loader, &tensor, 1);
-    if (gl_loading(loader))
+    if (is_loading(loader))
         gl_read_tensor(loader->source.checkpoint, &tensor, 0, tensor.rows * tensor.cols, GL_F32,
                        out, &loader->error);
 }
 
 const float *gl_load_values(gl_loader *loader, const float *values, size_t count) {
-    float *memory = gl_loader_allocate(loader, count * sizeof *values, &loader->weight_bytes);
+    float *memory = allocate(loader, count * sizeof *values, &loader->weight_bytes);
     write_bytes(loader, (char *)memory, (const char *)values, count * sizeof *values);
     return memory;
 }
@@ -142,21 +164,21 @@ static gl_status read_elements(const void *opaque, size_t first, size_t count, g
 void gl_load_elements(gl_loader *loader, const gl_tensor *tensor, uint64_t first, uint64_t count,
                       gl_dtype dtype, void *to) {
     gl_device *device = loader->device;
-    if (gl_loading(loader) && !loader->source.checkpoint && dtype != GL_FP8) {
+    if (is_loading(loader) && !loader->source.checkpoint && dtype != GL_FP8) {
         device->randomize(device, to, dtype, count, gl_tensor_key(tensor), first, tensor->bound);
         return;
     }
     size_t size = gl_dtype_size(dtype), most = GL_STAGING_BYTES / size;
-    if (gl_loading(loader) && device->pack_rows) {
+    if (is_loading(loader) && device->pack_rows) {
         staged_elements job = {loader->source.checkpoint, tensor, first, dtype, to};
-        gl_loader_read(loader, count, GL_STRETCH_BYTES / size, read_elements, &job);
+        read_in_parallel(loader, count, STRETCH_BYTES / size, read_elements, &job);
         return;
     }
-    for (uint64_t done = 0; done < count && gl_loading(loader); done += most) {
+    for (uint64_t done = 0; done < count && is_loading(loader); done += most) {
         size_t chunk = GL_MIN(count - done, most);
         staged_elements job = {loader->source.checkpoint, tensor, first + done, dtype,
                                device->staging(device)};
-        if (gl_loader_read(loader, chunk, GL_PIECE_BYTES / size, read_elements, &job))
+        if (read_in_parallel(loader, chunk, PIECE_BYTES / size, read_elements, &job))
             device->write(device, (char *)to + done * size, job.staged, chunk * size);
     }
 }
@@ -164,8 +186,311 @@ void gl_load_elements(gl_loader *loader, const gl_tensor *tensor, uint64_t first
 const void *gl_load_rows(gl_loader *loader, gl_tensor tensor) {
     gl_declare(loader, &tensor, 1);
     uint64_t count = tensor.rows * tensor.cols;
-    void *memory = gl_loader_allocate(loader, count * gl_dtype_size(loader->weight_dtype),
-                                      &loader->weight_bytes);
+    void *memory =
+        allocate(loader, count * gl_dtype_size(loader->weight_dtype), &loader->weight_bytes);
     gl_load_elements(loader, &tensor, 0, count, loader->weight_dtype, memory);
     return memory;
+}
+
+/* Weights that were multiplied by their scales are no longer exact in BF16. */
+static gl_dtype wide_dtype(const gl_loader *loader, const gl_tensor *parts, size_t count) {
+    gl_dtype dtype = loader->weight_dtype;
+    for (size_t i = 0; i < count; i++)
+        if (gl_stored_in_fp8(&loader->source, &parts[i]))
+            dtype = loader->act;
+    return parts->f32 ? GL_F32 : dtype;
+}
+
+static gl_dtype choose_dtype(const gl_loader *loader, const gl_tensor *parts, size_t count) {
+    bool int8 = loader->source.quantize == GL_QUANTIZE_INT8, fp8 = true;
+    for (size_t i = 0; i < count; i++) {
+        int8 &= !parts[i].f32 && !parts[i].wide;
+        fp8 &= gl_held_in_fp8(&loader->source, &parts[i]);
+    }
+    return int8 ? GL_INT8 : fp8 ? GL_FP8 : wide_dtype(loader, parts, count);
+}
+
+static size_t row_bytes(const gl_matrix *matrix) {
+    size_t bytes =
+        matrix->cols * gl_dtype_size(matrix->dtype) +
+        (gl_is_quantized(matrix->dtype) ? gl_scales_in_row(matrix->cols) * sizeof(float) : 0);
+    assert(bytes > 0);
+    return bytes;
+}
+
+gl_matrix gl_place_matrix(gl_loader *loader, gl_matrix matrix) {
+    size_t rows = (size_t)matrix.groups * matrix.rows;
+    size_t bytes = loader->device ? loader->device->matrix_bytes(loader->device, &matrix)
+                                  : rows * row_bytes(&matrix);
+    matrix.data = allocate(loader, bytes, &loader->weight_bytes);
+    loader->f32_elements += matrix.dtype == GL_F32 ? rows * matrix.cols : 0;
+    loader->flops += 2.0 * (double)rows * matrix.cols;
+    gl_work_limits *limits = &loader->limits;
+    limits->cols = GL_MAX(limits->cols, matrix.cols);
+    return matrix;
+}
+
+/* Whether the group is still to be read: otherwise it is random, or nothing is being loaded. */
+static bool needs_reading(gl_loader *loader, const gl_matrix *matrix, uint32_t group,
+                          const gl_tensor *like) {
+    if (is_loading(loader) && !loader->source.checkpoint)
+        loader->device->randomize_matrix(loader->device, matrix, group, gl_tensor_key(like),
+                                         like->bound);
+    return is_loading(loader) && loader->source.checkpoint;
+}
+
+static uint32_t rows_per_staging(const gl_matrix *matrix) {
+    enum { SCALES_ALIGNMENT = 16 };
+    size_t rows = (GL_STAGING_BYTES - SCALES_ALIGNMENT) / row_bytes(matrix);
+    return (uint32_t)(rows < TILE_ROWS ? rows : rows / TILE_ROWS * TILE_ROWS);
+}
+
+/* Rows on their way from tensors that lie side by side to a staging buffer. */
+typedef struct {
+    const gl_checkpoint *checkpoint;
+    const gl_matrix *matrix;
+    const gl_tensor *parts;
+    size_t part_count;
+    uint64_t first_row;
+    char *values;
+    float *scales;
+} staged_rows;
+
+static gl_status read_side_by_side(const staged_rows *job, size_t first, size_t rows,
+                                   gl_dtype dtype, char *out, gl_error *err) {
+    size_t cols = job->parts->cols, bytes = cols * gl_dtype_size(dtype);
+    uint64_t start = (job->first_row + first) * cols;
+    if (job->part_count == 1)
+        return gl_read_tensor(job->checkpoint, job->parts, start, rows * cols, dtype, out, err);
+    char *part = gl_alloc(rows, bytes);
+    gl_status status = GL_OK;
+    for (size_t i = 0; i < job->part_count && status == GL_OK; i++) {
+        status =
+            gl_read_tensor(job->checkpoint, &job->parts[i], start, rows * cols, dtype, part, err);
+        for (size_t row = 0; row < rows; row++)
+            memcpy(out + (row * job->part_count + i) * bytes, part + row * bytes, bytes);
+    }
+    free(part);
+    return status;
+}
+
+static gl_status read_rows(const void *opaque, size_t first, size_t rows, gl_error *err) {
+    const staged_rows *job = opaque;
+    gl_dtype dtype = job->matrix->dtype;
+    size_t cols = job->matrix->cols, in_row = gl_scales_in_row(job->matrix->cols);
+    char *values = job->values + first * cols * gl_dtype_size(dtype);
+    if (!gl_is_quantized(dtype))
+        return read_side_by_side(job, first, rows, dtype, values, err);
+    float *scales = job->scales + first * in_row;
+    if (dtype == GL_FP8 && gl_is_fp8(job->checkpoint, job->parts))
+        return gl_read_fp8_rows(job->checkpoint, job->parts, job->first_row + first, rows, values,
+                                scales, err);
+    float *wide = gl_resize(NULL, rows * cols, sizeof *wide);
+    gl_status status = read_side_by_side(job, first, rows, GL_F32, (char *)wide, err);
+    for (size_t row = 0; row < rows && status == GL_OK; row++)
+        if (!gl_quantize_row(wide + row * cols, cols, dtype, (uint8_t *)values + row * cols,
+                             scales + row * in_row))
+            status = gl_fail(err, GL_DATA_LOSS,
+                             "tensor %s holds a NaN or an infinity, which cannot be quantised",
+                             job->parts->name);
+    free(wide);
+    return status;
+}
+
+typedef struct {
+    staged_rows rows;
+    gl_device *device;
+    uint32_t group, to_row;
+} packed_rows;
+
+/* Packs a few rows at a time, while they are still in this core's cache. */
+static gl_status read_and_pack(const void *opaque, size_t first, size_t rows, gl_error *err) {
+    const packed_rows *whole = opaque;
+    staged_rows job = whole->rows;
+    const gl_matrix *matrix = job.matrix;
+    size_t most = GL_ROUND_UP(GL_CEIL_DIV(PIECE_BYTES, row_bytes(matrix)), TILE_ROWS);
+    job.values = gl_resize(NULL, most, row_bytes(matrix));
+    gl_status status = GL_OK;
+    for (size_t row = first; row < first + rows && status == GL_OK; row += most) {
+        uint32_t chunk = (uint32_t)GL_MIN(first + rows - row, most);
+        job.first_row = whole->rows.first_row + row;
+        job.scales = (float *)(job.values + gl_staged_scales_offset(chunk, matrix->cols));
+        status = read_rows(&job, 0, chunk, err);
+        if (status == GL_OK)
+            whole->device->pack_rows(whole->device, matrix, whole->group,
+                                     whole->to_row + (uint32_t)row, chunk, job.values);
+    }
+    free(job.values);
+    return status;
+}
+
+/* Takes `rows` rows of `job`, from its first_row on. */
+static void copy_rows(gl_loader *loader, staged_rows job, uint32_t group, uint32_t to_row,
+                      uint32_t rows) {
+    gl_device *device = loader->device;
+    const gl_matrix *matrix = job.matrix;
+    if (is_loading(loader) && device->pack_rows) {
+        uint32_t threads = loader->pool ? gl_pool_threads(loader->pool) : 1;
+        size_t share =
+            GL_MIN(GL_CEIL_DIV(rows, threads), GL_CEIL_DIV(STRETCH_BYTES, row_bytes(matrix)));
+        read_in_parallel(loader, rows, GL_ROUND_UP(share, TILE_ROWS), read_and_pack,
+                         &(packed_rows){job, device, group, to_row});
+        return;
+    }
+    uint32_t most = rows_per_staging(matrix);
+    for (uint32_t done = 0; done < rows && is_loading(loader); done += most) {
+        uint32_t chunk = GL_MIN(rows - done, most);
+        job.values = device->staging(device);
+        job.scales = (float *)(job.values + gl_staged_scales_offset(chunk, matrix->cols));
+        if (read_in_parallel(loader, chunk, GL_CEIL_DIV(PIECE_BYTES, row_bytes(matrix)), read_rows,
+                             &job))
+            device->write_rows(device, matrix, group, to_row + done, chunk, job.values);
+        job.first_row += chunk;
+    }
+}
+
+static staged_rows rows_of(const gl_loader *loader, const gl_matrix *matrix,
+                           const gl_tensor *tensor) {
+    return (staged_rows){.checkpoint = loader->source.checkpoint,
+                         .matrix = matrix,
+                         .parts = tensor,
+                         .part_count = 1};
+}
+
+gl_matrix gl_new_matrix(gl_loader *loader, uint32_t groups, const gl_tensor *parts, size_t count,
+                        bool gated) {
+    gl_matrix matrix = {.groups = groups,
+                        .cols = parts[0].cols,
+                        .dtype = choose_dtype(loader, parts, count),
+                        .gated = gated};
+    for (size_t i = 0; i < count; i++)
+        matrix.rows += (uint32_t)parts[i].rows;
+    return gl_place_matrix(loader, matrix);
+}
+
+void gl_fill_group(gl_loader *loader, const gl_matrix *matrix, uint32_t group,
+                   const gl_tensor *parts, size_t count) {
+    gl_declare(loader, parts, count);
+    if (matrix->groups > 1 && loader->source.checkpoint && gl_loader_ok(loader) &&
+        (choose_dtype(loader, parts, count) == GL_FP8) != (matrix->dtype == GL_FP8))
+        gl_fail(&loader->error, GL_UNIMPLEMENTED,
+                "tensor %s must be in FP8 if the layer's first expert is, and only then",
+                parts->name);
+    if (!needs_reading(loader, matrix, group, parts))
+        return;
+    uint32_t row = 0;
+    for (size_t i = 0; i < count; row += (uint32_t)parts[i++].rows)
+        copy_rows(loader, rows_of(loader, matrix, &parts[i]), group, row, (uint32_t)parts[i].rows);
+}
+
+gl_matrix gl_load_stacked(gl_loader *loader, const gl_tensor *parts, size_t count, bool gated) {
+    gl_matrix matrix = gl_new_matrix(loader, 1, parts, count, gated);
+    gl_fill_group(loader, &matrix, 0, parts, count);
+    if (gated)
+        loader->limits.gated_rows = GL_MAX(loader->limits.gated_rows, matrix.rows);
+    return matrix;
+}
+
+gl_matrix gl_load_matrix(gl_loader *loader, gl_tensor tensor) {
+    return gl_load_stacked(loader, &tensor, 1, false);
+}
+
+gl_matrix gl_load_side_by_side(gl_loader *loader, const gl_tensor *parts, size_t count) {
+    gl_declare(loader, parts, count);
+    gl_dtype dtype = choose_dtype(loader, parts, count);
+    /* The parts' blocks would not line up with the matrix's. */
+    if (dtype == GL_FP8)
+        dtype = wide_dtype(loader, parts, count);
+    gl_matrix matrix = gl_place_matrix(loader, (gl_matrix){.groups = 1,
+                                                           .rows = (uint32_t)parts->rows,
+                                                           .cols = parts->cols * count,
+                                                           .dtype = dtype});
+    staged_rows job = rows_of(loader, &matrix, parts);
+    job.part_count = count;
+    if (needs_reading(loader, &matrix, 0, parts))
+        copy_rows(loader, job, 0, 0, matrix.rows);
+    return matrix;
+}
+
+void gl_write_group(gl_loader *loader, const gl_matrix *matrix, uint32_t group, const float *values,
+                    size_t row_stride, size_t col_stride) {
+    uint32_t most = rows_per_staging(matrix);
+    float *gathered = gl_alloc(matrix->cols, sizeof *gathered);
+    for (uint32_t done = 0; done < matrix->rows && is_loading(loader); done += most) {
+        uint32_t chunk = GL_MIN(matrix->rows - done, most);
+        char *staged = loader->device->staging(loader->device);
+        for (size_t row = 0; row < chunk; row++) {
+            const float *from = values + (done + row) * row_stride;
+            for (size_t col = 0; col_stride != 1 && col < matrix->cols; col++)
+                gathered[col] = from[col * col_stride];
+            gl_convert_stored(GL_STORED_F32, col_stride == 1 ? from : gathered, matrix->cols,
+                              matrix->dtype, staged + row * row_bytes(matrix));
+        }
+        loader->device->write_rows(loader->device, matrix, group, done, chunk, staged);
+    }
+    free(gathered);
+}
+
+/* Rows of a tensor in f32, with a LoRA's product added. */
+typedef struct {
+    const gl_checkpoint *checkpoint;
+    const gl_tensor *tensor;
+    uint64_t first_row;
+    size_t rank;
+    float *down, *up, *values;
+} merged_rows;
+
+GL_WIDEST_VECTORS static void add_multiple(float *restrict sums, const float *restrict values,
+                                           float factor, size_t count) {
+    size_t whole = count / 16 * 16; /* a loop with no remainder is vectorised */
+    for (size_t i = 0; i < whole; i++)
+        sums[i] += factor * values[i];
+    for (size_t i = whole; i < count; i++)
+        sums[i] += factor * values[i];
+}
+
+static void scale_values(float *values, float factor, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        values[i] *= factor;
+}
+
+static gl_status read_merged(const void *opaque, size_t first, size_t rows, gl_error *err) {
+    const merged_rows *job = opaque;
+    size_t cols = job->tensor->cols;
+    GL_TRY(gl_read_tensor(job->checkpoint, job->tensor, (job->first_row + first) * cols,
+                          rows * cols, GL_F32, job->values + first * cols, err));
+    for (size_t row = first; row < first + rows; row++)
+        for (size_t k = 0; k < job->rank; k++)
+            add_multiple(job->values + row * cols, job->down + k * cols,
+                         job->up[(job->first_row + row) * job->rank + k], cols);
+    return GL_OK;
+}
+
+void gl_load_split(gl_loader *loader, gl_tensor tensor, const gl_lora *lora, uint32_t groups,
+                   uint32_t top_rows, float top_scale, gl_matrix *top, gl_matrix *bottom) {
+    gl_declare(loader, &tensor, 1);
+    uint32_t run = (uint32_t)(tensor.rows / groups), cols = tensor.cols;
+    gl_dtype dtype = lora || top_scale != 1 ? loader->act : wide_dtype(loader, &tensor, 1);
+    *top = gl_place_matrix(loader, (gl_matrix){groups, cols, top_rows, .dtype = dtype});
+    *bottom = gl_place_matrix(loader, (gl_matrix){groups, run - top_rows, cols, .dtype = dtype});
+    if (!is_loading(loader))
+        return;
+    merged_rows job = {loader->source.checkpoint, &tensor, .rank = lora ? lora->rank : 0};
+    job.values = gl_alloc((size_t)run * cols, sizeof(float));
+    job.down = gl_alloc(job.rank * cols, sizeof(float));
+    job.up = gl_alloc(tensor.rows * job.rank, sizeof(float));
+    if (lora)
+        gl_read_lora(lora, job.down, job.up, &loader->error);
+    for (uint32_t group = 0; group < groups && gl_loader_ok(loader);
+         group++, job.first_row += run) {
+        read_in_parallel(loader, run, GL_CEIL_DIV(PIECE_BYTES / sizeof(float), cols), read_merged,
+                         &job);
+        if (top_scale != 1)
+            scale_values(job.values, top_scale, (size_t)top_rows * cols);
+        gl_write_group(loader, top, group, job.values, 1, cols);
+        gl_write_group(loader, bottom, group, job.values + (size_t)top_rows * cols, cols, 1);
+    }
+    free(job.values);
+    free(job.down);
+    free(job.up);
 }

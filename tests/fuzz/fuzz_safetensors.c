@@ -22,7 +22,7 @@ void fuzz_try(gl_text input) {
     gl_checkpoint *checkpoint;
     gl_error err;
     fuzz_write_file("model.safetensors", input);
-    if (!fuzz_ok(gl_checkpoint_open(".", &checkpoint, &err), &err))
+    if (!fuzz_ok(gl_checkpoint_open(".", NULL, &checkpoint, &err), &err))
         return;
     for (size_t i = 0; i < checkpoint->tensor_count; i++) {
         const gl_stored_tensor *tensor = &checkpoint->tensors[i];

@@ -175,7 +175,7 @@ static void f16_and_f32_are_converted(void **state) {
                  &data, sizeof data);
     gl_checkpoint *checkpoint = NULL;
     gl_error err;
-    assert_int_equal(gl_checkpoint_open(".", &checkpoint, &err), GL_OK);
+    assert_int_equal(gl_checkpoint_open(".", NULL, &checkpoint, &err), GL_OK);
     const gl_stored_tensor *halves = gl_checkpoint_find(checkpoint, "h");
     float values[8];
     assert_int_equal(gl_checkpoint_read(halves, 0, 8, GL_F32, values, &err), GL_OK);

@@ -38,7 +38,7 @@ static void large_tensors_arrive_whole(void **state) {
     gl_loader loader = {.act = GL_F32, .weight_dtype = GL_F32};
     gl_device_options options = {.kind = GL_DEVICE_REFERENCE, .dtype = GL_F32};
     assert_int_equal(gl_device_open(&options, &loader.device, &loader.error), GL_OK);
-    assert_int_equal(gl_checkpoint_open(".", &checkpoint, &loader.error), GL_OK);
+    assert_int_equal(gl_checkpoint_open(".", NULL, &checkpoint, &loader.error), GL_OK);
     loader.source.checkpoint = checkpoint;
     gl_tensor parts[] = {gl_linear_tensor(ROWS, COLS, 1, "a"),
                          gl_linear_tensor(ROWS, COLS, 1, "b")};
