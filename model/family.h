@@ -2,52 +2,9 @@
 #ifndef GL_MODEL_FAMILY_H
 #define GL_MODEL_FAMILY_H
 #include "base/json.h"
-#include "model/cost/costs.h"
+#include "model/pass.h"
 #include "model/speech_family.h"
-#include "model/tables.h"
 #include "model/weights/loader.h"
-#include "parallel/transport/links.h"
-
-/* No width in a config may exceed this, so one row of any matrix fits a staging buffer. */
-enum { GL_MAX_WIDTH = GL_STAGING_BYTES / 8, GL_MAX_LOGIT_ROWS = 256 };
-
-/* The part of a model that one worker runs. Each range is [first, end). */
-typedef struct {
-    bool embedding, head;
-    uint32_t first_layer, end_layer, first_expert, end_expert;
-    uint32_t first_rank, lane, lanes; /* the stage's workers have consecutive ranks */
-    uint32_t rows;                    /* the most in one lane's step */
-} gl_stage_plan;
-
-/* Consecutive rows of a pass. After each piece but the last, `slot` is copied to `snapshot`. */
-typedef struct {
-    gl_batch batch;
-    uint32_t slot, snapshot;
-} gl_state_piece;
-
-/* One step on one stage. Pointers are device addresses, except `lane_rows` and `pieces`. */
-typedef struct {
-    gl_device *device;
-    gl_links *links;
-    gl_batch batch;
-    const uint32_t *lane_rows; /* of each lane in this step */
-    /* f32 [rows, stream_width]: what the stage before sent, and afterwards what the next is to get.
-     */
-    float *x;
-    void *cache; /* kv_bytes for each of the stage's layers and each slot of `cache_pages` */
-    uint32_t cache_pages;
-    /* A slot has state_bytes for each of the stage's layers. See blocks/recurrent.h. */
-    gl_state state;
-    const gl_state_piece *pieces;
-    uint32_t piece_count;
-    /* Of each row: 0 for none, else 1 + the adapter's place. NULL if all would be 0; a graph that
-     * was recorded so is replayed only for such steps. */
-    const int32_t *loras;
-    const int32_t *host_loras; /* the same; read it only if the model is split_by_lora */
-
-    const int32_t *tokens; /* -1 in a padding row */
-    gl_step_tables tables;
-} gl_pass;
 
 /* A config and a stage are each one allocation, released with free. */
 typedef struct {
@@ -79,10 +36,17 @@ typedef struct {
     void (*forward)(const void *stage, const gl_pass *);
     /* After `forward`, queues the logits of rows picks[first] on, or with no `picks` of rows
      * `first` on: at most GL_MAX_LOGIT_ROWS. Returns them, f32 [count, vocab]. */
-    float *(*logits)(const void *stage, gl_device *, const int32_t *picks, uint32_t first,
+    float *(*logits)(const void *stage, gl_device *, const int32_t *row_indexes, uint32_t first,
                      uint32_t count);
     const gl_speech_family *speech; /* NULL unless it takes the place of those two */
 } gl_family;
+
+typedef struct {
+    bool needs_f32;              /* some part is stored in a type that BF16 would round */
+    bool stored_in_fp8;          /* in the checkpoint, or without one in the config's release */
+    bool held_in_fp8;            /* as stored, or by --quantize fp8 */
+    float scales[GL_MAX_TABLES]; /* of each table's rows */
+} gl_table_format;
 
 struct gl_model {
     gl_model_info info;
@@ -105,8 +69,9 @@ static inline gl_loader gl_model_loader(const gl_model *model, gl_dtype act) {
                        .weight_dtype = model->needs_f32_weights ? act : GL_BF16};
 }
 
-/* Visits each tensor that a checkpoint of the model must have, once, until `visit` fails. */
-gl_status gl_model_list_tensors(const gl_model *model, gl_visit_tensor_fn *visit, void *context,
-                                gl_error *err);
+/* These serve files that do not yet include what they use. */
+#include "model/cost/costs.h"
+#include "model/tables.h"
+#include "model/tensors.h"
 
 #endif

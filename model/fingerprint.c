@@ -7,7 +7,6 @@
 #include "base/memory.h"
 #include "base/random.h"
 #include "model/family.h"
-#include "model/weights/lora.h"
 
 /* Hashing WHOLE_BYTES takes about as long as SAMPLES reads of a cold SSD do. */
 enum { WHOLE_BYTES = 1 << 30, SAMPLES = 16384, SAMPLE_BYTES = 4096, READ_BYTES = 256 << 10 };
@@ -132,11 +131,10 @@ gl_status gl_fingerprint_take(const gl_model *model, const gl_fingerprint *known
     if (model->checkpoint)
         GL_TRY(add_shards(model->checkpoint, GL_PART_WEIGHTS, known, out, err));
     for (uint32_t i = 0; i < gl_lora_count(model->loras); i++) {
-        const json_t *config;
-        const gl_checkpoint *weights = gl_lora_files(model->loras, i, &config);
-        add_config(config, info->options.loras[i].folder, "adapter_config.json", GL_PART_LORAS + i,
-                   out);
-        GL_TRY(add_shards(weights, GL_PART_LORAS + i, known, out, err));
+        const gl_lora_files *lora = &model->loras->items[i];
+        add_config(lora->config, info->options.loras[i].folder, "adapter_config.json",
+                   GL_PART_LORAS + i, out);
+        GL_TRY(add_shards(lora->weights, GL_PART_LORAS + i, known, out, err));
     }
     return gl_fingerprint_check_files(out, err);
 }

@@ -1,6 +1,5 @@
-#include "model/weights/lora.h"
+#include "model/lora_open.h"
 
-#include <math.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -17,57 +16,12 @@
 
 enum { MAX_NAME_BYTES = 128, COMPARED_VALUES = 8192 };
 
-typedef struct {
-    char *folder;
-    json_t *config;
-    gl_checkpoint *weights;
-    json_t *places; /* in `loras`, by module_key */
-    gl_lora *loras;
-} adapter;
-
-struct gl_lora_set {
-    uint32_t count;
-    char *names[GL_MAX_LORAS];
-    adapter items[GL_MAX_LORAS];
-};
-
-/* A tensor's module. A multimodal checkpoint and its text model name theirs differently, and an
- * adapter may have been trained on either. */
-static gl_tensor_name module_key(const char *name) {
-    static const char INNER[] = "language_model.", SUFFIX[] = ".weight";
-    const char *inner = strstr(name, INNER);
-    gl_tensor_name key = inner ? gl_name("%.*s%s", (int)(inner - name), name, inner + strlen(INNER))
-                               : gl_name("%s", name);
-    char *suffix = strrchr(key.text, '.');
-    if (suffix && strcmp(suffix, SUFFIX) == 0)
-        *suffix = '\0';
-    return key;
-}
-
-uint32_t gl_lora_count(const gl_lora_set *loras) {
-    return loras ? loras->count : 0;
-}
-
-const gl_checkpoint *gl_lora_files(const gl_lora_set *loras, uint32_t index,
-                                   const json_t **config) {
-    *config = loras->items[index].config;
-    return loras->items[index].weights;
-}
-
-const gl_lora *gl_find_lora(const gl_lora_set *loras, uint32_t index, const gl_tensor *matrix) {
-    if (!loras)
-        return NULL;
-    const adapter *item = &loras->items[index];
-    const json_t *place = json_object_get(item->places, module_key(matrix->name).text);
-    return place ? &item->loras[json_integer_value(place)] : NULL;
-}
-
-/* Every tensor of the model, by module_key: [rows, cols, how a LoRA applies]. */
+/* Every tensor of the model, by gl_module_key: [rows, cols, how a LoRA applies]. */
 static gl_status note_module(void *modules, const gl_tensor *tensor, gl_error *err) {
     (void)err;
     json_object_set_new(
-        modules, module_key(tensor->name).text,
-        json_pack("[Iii]", (json_int_t)tensor->rows, (int)tensor->cols, (int)tensor->adapting));
+        modules, gl_module_key(tensor->name).text,
+        json_pack("[Iii]", (json_int_t)tensor->rows, (int)tensor->cols, (int)tensor->lora_use));
     return GL_OK;
 }
 
@@ -75,8 +29,8 @@ static json_int_t module_field(const json_t *module, size_t field) {
     return json_integer_value(json_array_get(module, field));
 }
 
-static gl_adapting adapting_of(const json_t *module) {
-    return (gl_adapting)module_field(module, 2);
+static gl_lora_use lora_use_of(const json_t *module) {
+    return (gl_lora_use)module_field(module, 2);
 }
 
 static gl_status refuse_target(const char *what, const char *name, gl_error *err) {
@@ -87,8 +41,9 @@ static gl_status refuse_target(const char *what, const char *name, gl_error *err
         what, name);
 }
 
-static gl_status find_half(const adapter *item, const char *stem, const char *suffix, uint64_t rows,
-                           uint32_t cols, const gl_stored_tensor **out, gl_error *err) {
+static gl_status find_half(const gl_lora_files *item, const char *stem, const char *suffix,
+                           uint64_t rows, uint32_t cols, const gl_stored_tensor **out,
+                           gl_error *err) {
     gl_tensor half = gl_linear_tensor(rows, cols, 1, "%s%s", stem, suffix);
     half.f32 = true; /* any type but FP8 */
     return gl_find_tensor(item->weights, &half, out, err);
@@ -126,7 +81,7 @@ static gl_status compare_values(const gl_stored_tensor *a, const gl_stored_tenso
 /* PEFT may save the embedding and the head beside the LoRAs, and loads them over the model's. */
 static gl_status check_saved_weight(const gl_model *model, const gl_stored_tensor *saved,
                                     gl_error *err) {
-    gl_tensor_name key = module_key(without_prefix(saved->name));
+    gl_tensor_name key = gl_module_key(without_prefix(saved->name));
     bool head = strcmp(key.text, "lm_head") == 0, same = false;
     if (!model->checkpoint || (!head && strcmp(key.text, "model.embed_tokens") != 0))
         return refuse_target("tensor", saved->name, err);
@@ -147,7 +102,7 @@ static gl_status check_saved_weight(const gl_model *model, const gl_stored_tenso
 }
 
 /* Adds the LoRA of which `tensor` is one half, unless the other half did. */
-static gl_status add_lora(gl_model *model, adapter *item, const json_t *modules,
+static gl_status add_lora(gl_model *model, gl_lora_files *item, const json_t *modules,
                           const gl_stored_tensor *tensor, gl_error *err) {
     const char *name = tensor->name;
     /* An adapter of the multimodal model may have LoRAs for the vision tower too. */
@@ -157,12 +112,12 @@ static gl_status add_lora(gl_model *model, adapter *item, const json_t *modules,
         return check_saved_weight(model, tensor, err);
     gl_tensor_name stem = gl_name("%.*s", (int)(strlen(name) - strlen(DOWN_SUFFIX)), name);
     gl_tensor_name module = gl_name("%s", without_prefix(stem.text));
-    gl_tensor_name key = module_key(module.text);
+    gl_tensor_name key = gl_module_key(module.text);
     const json_t *target = json_object_get(modules, key.text);
     if (!target)
         return gl_fail(err, GL_INVALID_ARGUMENT, "it targets %s, which this model does not have",
                        module.text);
-    if (adapting_of(target) == GL_NOT_ADAPTED)
+    if (lora_use_of(target) == GL_LORA_NONE)
         return refuse_target("the target", module.text, err);
     bool targeted = false;
     GL_TRY(gl_lora_targets(item->config, module.text, &targeted, err));
@@ -183,7 +138,7 @@ static gl_status add_lora(gl_model *model, adapter *item, const json_t *modules,
     GL_TRY(find_half(item, stem.text, UP_SUFFIX, (uint64_t)module_field(target, 0), lora->rank,
                      &lora->up, err));
     json_object_set_new(item->places, key.text, json_integer((json_int_t)count));
-    model->info.split_by_lora |= adapting_of(target) == GL_ADAPTED_MERGED;
+    model->info.split_by_lora |= lora_use_of(target) == GL_LORA_MERGED;
     return GL_OK;
 }
 
@@ -196,16 +151,16 @@ static const char *first_match(json_t *modules, const char *target) {
 }
 
 /* PEFT passes over a listed target that the model lacks, so that one list serves many models. */
-static gl_status check_listed_targets(const adapter *item, json_t *modules, gl_error *err) {
+static gl_status check_listed_targets(const gl_lora_files *item, json_t *modules, gl_error *err) {
     const json_t *targets = json_object_get(item->config, "target_modules");
     for (size_t i = 0; i < json_array_size(targets); i++) {
         const char *listed = json_string_value(json_array_get(targets, i));
         if (!listed)
             return gl_fail(err, GL_INVALID_ARGUMENT, "target_modules must hold strings");
-        gl_tensor_name target = module_key(listed);
+        gl_tensor_name target = gl_module_key(listed);
         const char *module =
             first_match(item->places, target.text) ? NULL : first_match(modules, target.text);
-        if (module && adapting_of(json_object_get(modules, module)) == GL_NOT_ADAPTED)
+        if (module && lora_use_of(json_object_get(modules, module)) == GL_LORA_NONE)
             return refuse_target("the target", listed, err);
         if (module)
             return gl_fail(err, GL_DATA_LOSS, "target_modules lists %s, but it has no tensors",
@@ -214,7 +169,7 @@ static gl_status check_listed_targets(const adapter *item, json_t *modules, gl_e
     return GL_OK;
 }
 
-static gl_status read_files(adapter *item, const char *folder, gl_error *err) {
+static gl_status read_files(gl_lora_files *item, const char *folder, gl_error *err) {
     GL_TRY(gl_locate_model(folder, &item->folder, err));
     char *config = gl_format("%s/" CONFIG_FILE, item->folder);
     gl_status status = gl_json_load(config, &item->config, err);
@@ -225,8 +180,8 @@ static gl_status read_files(adapter *item, const char *folder, gl_error *err) {
     return gl_checkpoint_open(item->folder, WEIGHTS_FILE, &item->weights, err);
 }
 
-static gl_status open_adapter(gl_model *model, adapter *item, const char *folder, json_t *modules,
-                              gl_error *err) {
+static gl_status open_lora(gl_model *model, gl_lora_files *item, const char *folder,
+                           json_t *modules, gl_error *err) {
     GL_TRY(read_files(item, folder, err));
     item->places = json_object();
     item->loras = gl_alloc(item->weights->tensor_count, sizeof *item->loras);
@@ -261,7 +216,7 @@ static gl_status open_each(gl_model *model, json_t *modules, gl_error *err) {
         gl_lora_place *place = &options->loras[i];
         GL_TRY(check_name(loras, place->name, err));
         loras->names[loras->count++] = gl_format("%s", place->name);
-        if (open_adapter(model, &loras->items[i], place->folder, modules, err) != GL_OK)
+        if (open_lora(model, &loras->items[i], place->folder, modules, err) != GL_OK)
             return gl_fail_within(err, "adapter %s", place->name);
         *place = (gl_lora_place){loras->names[i], loras->items[i].folder};
     }
@@ -287,7 +242,7 @@ static bool has_file(const char *folder, const char *name) {
     return found;
 }
 
-static bool is_given_as_adapter(const gl_model_info *info) {
+static bool is_given_as_lora(const gl_model_info *info) {
     bool given = false;
     for (uint32_t i = 0; i < info->options.lora_count && !given; i++) {
         char *folder = NULL;
@@ -304,7 +259,7 @@ gl_status gl_refuse_lora_as_model(const gl_model_info *info, gl_error *err) {
     if (!has_file(folder, CONFIG_FILE))
         return GL_OK;
     if (has_file(folder, "config.json")) {
-        if (is_given_as_adapter(info))
+        if (is_given_as_lora(info))
             return GL_OK;
         return gl_fail(err, GL_FAILED_PRECONDITION,
                        "%s also has an " CONFIG_FILE ", which transformers would apply; give the "
@@ -323,36 +278,4 @@ gl_status gl_refuse_lora_as_model(const gl_model_info *info, gl_error *err) {
     json_decref(config);
     free(path);
     return err->status;
-}
-
-void gl_lora_set_close(gl_lora_set *loras) {
-    for (uint32_t i = 0; i < gl_lora_count(loras); i++) {
-        adapter *item = &loras->items[i];
-        free(loras->names[i]);
-        free(item->folder);
-        json_decref(item->config);
-        gl_checkpoint_close(item->weights);
-        json_decref(item->places);
-        free(item->loras);
-    }
-    free(loras);
-}
-
-static gl_status read_scaled(const gl_stored_tensor *tensor, float scale, float *out,
-                             gl_error *err) {
-    size_t count = tensor->shape[0] * tensor->shape[1];
-    GL_TRY(gl_checkpoint_read(tensor, 0, count, GL_F32, out, err));
-    /* All adapters share one product, in which another's zero times infinity would spread. */
-    for (size_t i = 0; i < count; i++) {
-        out[i] *= scale;
-        if (!isfinite(gl_bf16_to_f32(gl_f32_to_bf16(out[i]))))
-            return gl_fail(err, GL_DATA_LOSS, "%s: tensor %s holds a NaN or an infinity",
-                           tensor->shard->path, tensor->name);
-    }
-    return GL_OK;
-}
-
-gl_status gl_read_lora(const gl_lora *lora, float *down, float *up, gl_error *err) {
-    GL_TRY(read_scaled(lora->down, 1, down, err));
-    return read_scaled(lora->up, lora->scale, up, err);
 }

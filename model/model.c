@@ -6,53 +6,11 @@
 #include "base/memory.h"
 #include "model/audio_config.h"
 #include "model/config_keys.h"
-#include "model/families/llama/llama.h"
-#include "model/families/longcat/longcat.h"
-#include "model/families/parakeet/parakeet.h"
-#include "model/families/qwen4/qwen4.h"
-#include "model/family.h"
+#include "model/families/registry.h"
+#include "model/lora_open.h"
+#include "model/tables.h"
 #include "model/tensors.h"
 #include "model/weights/locate.h"
-
-static const gl_family *const FAMILIES[] = {&gl_longcat_family, &gl_llama_family, &gl_qwen4_family,
-                                            &gl_parakeet_family, NULL};
-
-/* Its place in the list, or -1. */
-static int find_name(const char *const *names, const char *name) {
-    for (int i = 0; name && names && names[i]; i++)
-        if (strcmp(names[i], name) == 0)
-            return i;
-    return -1;
-}
-
-static bool take_family(gl_model *model, const char *name, bool is_type) {
-    for (size_t i = 0; FAMILIES[i]; i++) {
-        const gl_family *family = FAMILIES[i];
-        int place = find_name(is_type ? family->model_types : family->architectures, name);
-        if (place >= 0) {
-            model->family = family;
-            model->info.architecture = family->architectures[place];
-            return true;
-        }
-    }
-    return false;
-}
-
-/* transformers goes by model_type, and saves the name of whatever class or wrapper held the
- * weights. But LongCat's releases have no model_type, and a name in auto_map stands for other code.
- */
-static gl_status choose_family(gl_model *model, const json_t *json, gl_error *err) {
-    const char *name = json_string_value(json_array_get(json_object_get(json, "architectures"), 0));
-    const char *type = json_string_value(json_object_get(json, "model_type"));
-    bool custom = name && gl_key_is_set(json, "auto_map");
-    if (take_family(model, name, false) || (!custom && take_family(model, type, true)))
-        return GL_OK;
-    if (!name && !type)
-        return gl_fail(err, GL_INVALID_ARGUMENT, "architectures is missing");
-    return gl_fail(err, GL_UNIMPLEMENTED,
-                   "the %s %s is not supported; docs/models.md lists those that are",
-                   name ? "architecture" : "model_type", name ? name : type);
-}
 
 static gl_status add_eos_id(gl_model_info *info, const json_t *value, gl_error *err) {
     json_int_t id = json_is_integer(value) ? json_integer_value(value) : -1;
@@ -96,7 +54,7 @@ static gl_status read_family_config(gl_model *model, json_t *json, gl_error *err
 
 static gl_status apply_config(gl_model *model, const json_t *json, gl_error *err) {
     model->json = json_deep_copy(json);
-    GL_TRY(choose_family(model, model->json, err));
+    GL_TRY(gl_choose_family(model, model->json, err));
     model->source.fp8 = model->family->fp8;
     GL_TRY(gl_source_configure(&model->source, model->json, err));
     json_t *completed = json_deep_copy(json);
@@ -130,51 +88,6 @@ static gl_status apply_settings(gl_model *model, gl_error *err) {
     gl_status status =
         apply_file(model, gl_format("%s/generation_config.json", folder), add_eos_ids, err);
     return status == GL_NOT_FOUND ? GL_OK : status;
-}
-
-typedef struct {
-    const gl_source *source;
-    gl_visit_tensor_fn *visit;
-    void *context;
-    json_t *seen; /* names come again for slices, and for a head that is tied to the embedding */
-} listing;
-
-static gl_status list_once(void *context, const gl_tensor *tensor, gl_error *err) {
-    const listing *list = context;
-    if (json_object_get(list->seen, tensor->name))
-        return GL_OK;
-    json_object_set_new(list->seen, tensor->name, json_null());
-    gl_tensor stored = *tensor;
-    stored.fp8 = gl_stored_in_fp8(list->source, tensor);
-    GL_TRY(list->visit(list->context, &stored, err));
-    if (!stored.fp8)
-        return GL_OK;
-    gl_tensor scales = gl_scale_tensor(tensor);
-    scales.f32 = list->source->fp8.f32_scales;
-    return list->visit(list->context, &scales, err);
-}
-
-/* Lists and counts the whole model. */
-static gl_status load_whole(const gl_model *model, gl_loader *loader, gl_error *err) {
-    gl_stage_plan whole = {.embedding = true,
-                           .head = true,
-                           .end_layer = model->info.layers,
-                           .end_expert = model->info.experts,
-                           .lanes = 1};
-    free(model->family->load_stage(model->config, &whole, loader));
-    if (!gl_loader_ok(loader))
-        *err = loader->error;
-    return loader->error.status;
-}
-
-gl_status gl_model_list_tensors(const gl_model *model, gl_visit_tensor_fn *visit, void *context,
-                                gl_error *err) {
-    listing list = {&model->source, visit, context, json_object()};
-    gl_loader loader = {.source = model->source, .visit = list_once, .context = &list};
-    gl_status status = load_whole(model, &loader, err);
-    json_decref(list.seen);
-    GL_TRY(status);
-    return gl_list_table_tensors(model, visit, context, err);
 }
 
 static gl_status open_checkpoint(gl_model *model, gl_error *err) {
@@ -222,13 +135,13 @@ static gl_status open_model(gl_model *model, const char *name, bool random_weigh
     return random_weights ? GL_OK : open_checkpoint(model, err);
 }
 
-static gl_status add_adapters(gl_model *model, gl_error *err) {
+static gl_status add_loras(gl_model *model, gl_error *err) {
     if (gl_hears_speech(&model->info) && model->info.options.lora_count > 0)
         return gl_fail(err, GL_UNIMPLEMENTED, "--lora does not apply to a speech model");
     GL_TRY(gl_lora_set_open(model, err));
     gl_loader loader = gl_model_loader(model, GL_F32);
     if (model->loras)
-        GL_TRY(load_whole(model, &loader, err));
+        GL_TRY(gl_model_count_whole(model, &loader, err));
     model->lora = (gl_lora_work){.rank = loader.lora.rank, .width = loader.lora.width};
     return GL_OK;
 }
@@ -243,7 +156,7 @@ gl_status gl_model_open(const char *name, const gl_model_options *options, gl_mo
     if (status == GL_OK && options->random_weights)
         status = gl_open_tables(*out, &cause);
     if (status == GL_OK)
-        status = add_adapters(*out, &cause);
+        status = add_loras(*out, &cause);
     if (status != GL_OK) {
         *err = cause;
         gl_model_close(*out);

@@ -1,60 +1,7 @@
 /* model.h: a model of any family, as the coordinator and the planner see it. */
 #ifndef GL_MODEL_MODEL_H
 #define GL_MODEL_MODEL_H
-#include <stdbool.h>
-
-#include "base/dtype.h"
-#include "base/status.h"
-#include "model/speech.h"
-
-enum { GL_MAX_EOS_IDS = 16, GL_MAX_TABLES = 64, GL_MAX_HISTORY = 15, GL_MAX_LORAS = 64 };
-
-typedef enum { GL_QUANTIZE_NONE, GL_QUANTIZE_INT8, GL_QUANTIZE_FP8 } gl_quantize;
-
-/* A PEFT LoRA. */
-typedef struct {
-    const char *name, *folder;
-} gl_lora_place;
-
-typedef struct {
-    bool random_weights;
-    gl_quantize quantize;
-    uint32_t lora_count;
-    gl_lora_place loras[GL_MAX_LORAS];
-} gl_model_options;
-
-typedef struct {
-    const char *architecture;
-    const char *path;         /* absolute; opens the same model again */
-    const char *folder;       /* absolute; where config.json and any tokenizer.json are */
-    gl_model_options options; /* as opened, but the adapters' folders are absolute */
-    uint32_t vocab, max_context;
-    /* What ends a generation: the ids of config.json and of generation_config.json. */
-    int32_t eos_ids[GL_MAX_EOS_IDS];
-    uint32_t eos_count;
-    uint32_t layers, width;
-    uint32_t stream_width;    /* floats of a row that pass from one layer to the next */
-    uint32_t experts;         /* of one layer, not counting identity experts */
-    double experts_per_token; /* how many of those a token uses, if routing is uniform */
-    /* A token reads one row of each n-gram table. Rows are numbered through the `table_parts`
-     * stored tensors; see tables.h. */
-    uint32_t tables, table_width, table_parts;
-    uint32_t table_layers[GL_MAX_TABLES]; /* which reads each, ascending; the embedding is 0 */
-    uint64_t table_rows;
-    uint32_t history; /* earlier ids that choose a token's rows */
-    uint32_t loras;
-    const char *const *lora_names;
-    bool split_by_lora; /* what a pass queues depends on which rows have which adapter */
-    gl_speech_info speech;
-} gl_model_info;
-
-/* Such a model takes clips and no prompts. Its contexts and batches are counted in frames. */
-static inline bool gl_hears_speech(const gl_model_info *info) {
-    return info->speech.mel_bins > 0;
-}
-
-/* Immutable once open, so any thread may use it. */
-typedef struct gl_model gl_model;
+#include "model/info.h"
 
 /* `name` is a checkpoint folder, or "org/name" in the local Hugging Face cache. Every tensor's
  * name, shape and type is checked. With `random_weights` only config.json is read, and `name`

@@ -5,8 +5,6 @@
 
 #include "base/memory.h"
 #include "base/random.h"
-#include "model/family.h"
-#include "model/tensors.h"
 #include "model/weights/quantize.h"
 
 enum {
@@ -25,7 +23,7 @@ gl_table_range gl_tables_of_layers(const gl_model_info *info, uint32_t first_lay
 }
 
 gl_dtype gl_model_table_dtype(const gl_model *model, gl_dtype act) {
-    return model->tables.held_in_fp8 ? GL_FP8 : model->tables.wide ? act : GL_BF16;
+    return model->tables.held_in_fp8 ? GL_FP8 : model->tables.needs_f32 ? act : GL_BF16;
 }
 
 void gl_gather_table_rows(const gl_step_tables *tables, gl_device *device, uint32_t layer,
@@ -54,12 +52,12 @@ void gl_convert_table_elements(const gl_model *model, gl_stored_type type, const
         gl_convert_stored(type, raw, count, dtype, out);
         return;
     }
-    float wide[CHUNK_ELEMENTS];
+    float floats[CHUNK_ELEMENTS];
     for (size_t done = 0; done < count; done += CHUNK_ELEMENTS) {
         size_t chunk = GL_MIN(count - done, CHUNK_ELEMENTS);
         gl_convert_stored(type, (const char *)raw + done * gl_stored_size(type), chunk, GL_F32,
-                          wide);
-        gl_quantize_to_fp8(wide, chunk, model->tables.scales[0], (uint8_t *)out + done);
+                          floats);
+        gl_quantize_to_fp8(floats, chunk, model->tables.scales[0], (uint8_t *)out + done);
     }
 }
 
@@ -142,7 +140,7 @@ static gl_status check_parts(gl_model *model, gl_error *err) {
                            "tensor %s is %s and %s is %s, but tables must be FP8 all or none",
                            first->name, first->type_name, part.name, stored->type_name);
         model->tables.stored_in_fp8 = fp8;
-        model->tables.wide |= !fp8 && stored->type != GL_STORED_BF16;
+        model->tables.needs_f32 |= !fp8 && stored->type != GL_STORED_BF16;
     }
     return GL_OK;
 }

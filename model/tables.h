@@ -4,8 +4,7 @@
  * tensors ("parts"), whose bounds need not be those of the tables. */
 #ifndef GL_MODEL_TABLES_H
 #define GL_MODEL_TABLES_H
-#include "model/model.h"
-#include "model/weights/loader.h"
+#include "model/family.h"
 
 /* A worker serves rows that are on its device this many at a time. */
 enum { GL_TABLE_GATHER_ROWS = 8192 };
@@ -21,27 +20,10 @@ typedef struct {
 gl_table_range gl_tables_of_layers(const gl_model_info *info, uint32_t first_layer,
                                    uint32_t end_layer);
 
-/* The rows that one step reads on one stage. Pointers are device addresses, except `model`. */
-typedef struct {
-    const gl_model *model;
-    const void *rows;
-    /* For each layer that reads tables in turn, [tokens, its tables] places in `rows`, or -1 for a
-     * padding token. */
-    const int32_t *index;
-    uint32_t first_table, tokens;
-} gl_step_tables;
-
 /* Queues on MAIN: out, act [tokens, the layer's tables * table_width], gets their rows side by
  * side. An FP8 table's scale is applied. */
 void gl_gather_table_rows(const gl_step_tables *tables, gl_device *device, uint32_t layer,
                           void *out);
-
-typedef struct {
-    bool wide;                   /* some part is stored in a type that BF16 would round */
-    bool stored_in_fp8;          /* in the checkpoint, or without one in the config's release */
-    bool held_in_fp8;            /* as stored, or by --quantize fp8 */
-    float scales[GL_MAX_TABLES]; /* of each table's rows */
-} gl_table_format;
 
 /* How workers hold rows when devices compute in `act`. */
 gl_dtype gl_model_table_dtype(const gl_model *model, gl_dtype act);

@@ -1,66 +1,59 @@
 #include "model/tensors.h"
 
 #include <fnmatch.h>
-#include <inttypes.h>
-#include <stdio.h>
 #include <stdlib.h>
 
 #include "base/memory.h"
+#include "model/tables.h"
+
+typedef struct {
+    const gl_source *source;
+    gl_visit_tensor_fn *visit;
+    void *context;
+    json_t *seen; /* names come again for slices, and for a head that is tied to the embedding */
+} listing;
+
+static gl_status list_once(void *context, const gl_tensor *tensor, gl_error *err) {
+    const listing *list = context;
+    if (json_object_get(list->seen, tensor->name))
+        return GL_OK;
+    json_object_set_new(list->seen, tensor->name, json_null());
+    gl_tensor stored = *tensor;
+    stored.fp8 = gl_stored_in_fp8(list->source, tensor);
+    GL_TRY(list->visit(list->context, &stored, err));
+    if (!stored.fp8)
+        return GL_OK;
+    gl_tensor scales = gl_scale_tensor(tensor);
+    scales.f32 = list->source->fp8.f32_scales;
+    return list->visit(list->context, &scales, err);
+}
+
+gl_status gl_model_count_whole(const gl_model *model, gl_loader *loader, gl_error *err) {
+    gl_stage_plan whole = {.embedding = true,
+                           .head = true,
+                           .end_layer = model->info.layers,
+                           .end_expert = model->info.experts,
+                           .lanes = 1};
+    free(model->family->load_stage(model->config, &whole, loader));
+    if (!gl_loader_ok(loader))
+        *err = loader->error;
+    return loader->error.status;
+}
+
+gl_status gl_model_list_tensors(const gl_model *model, gl_visit_tensor_fn *visit, void *context,
+                                gl_error *err) {
+    listing list = {&model->source, visit, context, json_object()};
+    gl_loader loader = {.source = model->source, .visit = list_once, .context = &list};
+    gl_status status = gl_model_count_whole(model, &loader, err);
+    json_decref(list.seen);
+    GL_TRY(status);
+    return gl_list_table_tensors(model, visit, context, err);
+}
 
 typedef struct {
     gl_model *model;
     bool *expected; /* of each stored tensor */
 } tensor_check;
-
-typedef struct {
-    char text[GL_MAX_DIMS * 22 + 1];
-} shape_text;
-
-static shape_text format_shape(const uint64_t *shape, uint32_t dims) {
-    shape_text out = {""};
-    for (size_t i = 0, used = 0; i < dims; i++)
-        used += (size_t)snprintf(out.text + used, sizeof out.text - used, "%s%" PRIu64,
-                                 i ? ", " : "", shape[i]);
-    return out;
-}
-
-/* NULL if the type will do, or else those that would. */
-static const char *wanted_types(const gl_tensor *tensor, gl_stored_type type) {
-    bool real = type == GL_STORED_BF16 || type == GL_STORED_F16 || type == GL_STORED_F32;
-    if (tensor->integers)
-        return type == GL_STORED_I64 ? NULL : "I64";
-    if (tensor->vector || tensor->filter || tensor->f32 || tensor->scales)
-        return real ? NULL : "BF16, F16 or F32";
-    return real || type == GL_STORED_FP8 ? NULL : "BF16, F16, F32 or F8_E4M3";
-}
-
-gl_status gl_find_tensor(const gl_checkpoint *checkpoint, const gl_tensor *tensor,
-                         const gl_stored_tensor **out, gl_error *err) {
-    const gl_stored_tensor *stored = *out = gl_checkpoint_find(checkpoint, tensor->name);
-    if (!stored) {
-        gl_fail(err, GL_DATA_LOSS, "tensor %s is missing", tensor->name);
-        return GL_DATA_LOSS;
-    }
-    const char *wanted = wanted_types(tensor, stored->type);
-    if (wanted)
-        return gl_fail(err, GL_UNIMPLEMENTED, "tensor %s is %s, but must be %s", tensor->name,
-                       stored->type_name, wanted);
-    uint64_t shape[GL_MAX_TENSOR_DIMS];
-    uint32_t dims = gl_tensor_shape(tensor, shape);
-    bool scalar = stored->dims == 0 && dims == 1 && shape[0] == 1;
-    if (scalar || (stored->dims == dims && memcmp(stored->shape, shape, dims * sizeof *shape) == 0))
-        return GL_OK;
-    return gl_fail(err, GL_DATA_LOSS, "tensor %s has shape [%s], but the config needs [%s]",
-                   tensor->name, format_shape(stored->shape, stored->dims).text,
-                   format_shape(shape, dims).text);
-}
-
-gl_status gl_read_integers(const gl_checkpoint *checkpoint, const gl_tensor *tensor, int64_t *out,
-                           gl_error *err) {
-    const gl_stored_tensor *stored;
-    GL_TRY(gl_find_tensor(checkpoint, tensor, &stored, err));
-    return gl_checkpoint_read_bytes(stored, 0, stored->bytes, out, err);
-}
 
 static bool is_table(const gl_model *model, const char *name) {
     for (uint32_t i = 0; i < model->info.table_parts; i++)

@@ -3,12 +3,12 @@
 #define GL_MODEL_TENSORS_H
 #include "model/family.h"
 
-/* Finds a tensor, and fails unless it has the right shape and kind of type. */
-gl_status gl_find_tensor(const gl_checkpoint *checkpoint, const gl_tensor *tensor,
-                         const gl_stored_tensor **out, gl_error *err);
-/* Checks an I64 vector, and reads it. */
-gl_status gl_read_integers(const gl_checkpoint *checkpoint, const gl_tensor *tensor, int64_t *out,
-                           gl_error *err);
+/* Visits each tensor that a checkpoint of the model must have, once, until `visit` fails. */
+gl_status gl_model_list_tensors(const gl_model *model, gl_visit_tensor_fn *visit, void *context,
+                                gl_error *err);
+
+/* Runs the family's `load_stage` for the whole model, with a loader that has no device. */
+gl_status gl_model_count_whole(const gl_model *model, gl_loader *loader, gl_error *err);
 /* Whether a tensor of this name has no part in the results. */
 bool gl_is_extra_tensor(const gl_family *family, const char *name);
 /* Checks them all, and notes in the model how they are stored. */

@@ -15,21 +15,21 @@ bool gl_head_stays_tied(gl_checkpoint *checkpoint, const char *embedding, bool t
 
 gl_embedding gl_load_embedding(gl_loader *loader, gl_tensor tensor);
 /* out, f32 [rows, width], = scale * the embedding of each of the pass's tokens. */
-void gl_run_embedding(const gl_embedding *words, const gl_pass *pass, float scale, float *out);
+void gl_run_embedding(const gl_embedding *embedding, const gl_pass *pass, float scale, float *out);
 
 typedef struct {
     gl_matrix matrix;
-    void *picked;
+    void *selected;
     float *logits;
 } gl_head;
 
 /* A tied head takes the embedding's tensor. */
 gl_head gl_load_head(gl_loader *loader, gl_tensor tensor, uint32_t rows);
 /* Returns the act rows that a family's `logits` is asked for. It gathers picked ones in `room`. */
-const void *gl_pick_rows(gl_device *device, const void *rows, uint32_t width, const int32_t *picks,
-                         uint32_t first, uint32_t count, void *room);
+const void *gl_select_rows(gl_device *device, const void *rows, uint32_t width,
+                           const int32_t *row_indexes, uint32_t first, uint32_t count, void *room);
 /* As a family's `logits`, from `normed`, act [rows, width]. */
-float *gl_run_head(const gl_head *head, gl_device *device, const void *normed, const int32_t *picks,
-                   uint32_t first, uint32_t count);
+float *gl_run_head(const gl_head *head, gl_device *device, const void *normed,
+                   const int32_t *row_indexes, uint32_t first, uint32_t count);
 
 #endif

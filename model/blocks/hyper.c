@@ -3,24 +3,25 @@
 #include "model/blocks/dense.h"
 
 gl_hyper_work gl_load_hyper_work(gl_loader *loader, const gl_hyper_config *config, uint32_t rows) {
-    size_t act = gl_dtype_size(loader->act), wide = (size_t)config->copies * config->width;
+    size_t act = gl_dtype_size(loader->act), all_copies = (size_t)config->copies * config->width;
     gl_hyper_work work = {.config = *config};
-    work.normed = gl_load_buffer(loader, rows, wide * act);
+    work.normed = gl_load_buffer(loader, rows, all_copies * act);
     work.lowered = gl_load_buffer(loader, rows, (config->rank + config->copies) * sizeof(float));
     work.hidden = gl_load_buffer(loader, rows, config->rank * act);
-    work.gates = gl_load_buffer(loader, rows, wide * sizeof(float));
+    work.gates = gl_load_buffer(loader, rows, all_copies * sizeof(float));
     return work;
 }
 
 gl_hyper gl_load_hyper(gl_loader *loader, const char *name, const gl_hyper_config *config,
                        bool writes) {
-    uint32_t copies = config->copies, wide = copies * config->width;
+    uint32_t copies = config->copies, all_copies = copies * config->width;
     gl_tensor down[] = {
-        gl_linear_tensor(config->rank, wide, copies, "%s.input_mix_weight_down.weight", name),
-        gl_linear_tensor(copies, wide, copies, "%s.block_inject_weight.weight", name)};
-    gl_tensor up = gl_linear_tensor(wide, config->rank, 1, "%s.input_mix_weight_up.weight", name);
+        gl_linear_tensor(config->rank, all_copies, copies, "%s.input_mix_weight_down.weight", name),
+        gl_linear_tensor(copies, all_copies, copies, "%s.block_inject_weight.weight", name)};
+    gl_tensor up =
+        gl_linear_tensor(all_copies, config->rank, 1, "%s.input_mix_weight_up.weight", name);
     gl_hyper hyper;
-    hyper.norm = gl_load_offset_norm(loader, gl_name("%s.hc_norm", name).text, wide);
+    hyper.norm = gl_load_offset_norm(loader, gl_name("%s.hc_norm", name).text, all_copies);
     hyper.down = gl_load_linear(loader, down, writes ? 2 : 1, false);
     hyper.up = gl_load_linear(loader, &up, 1, false);
     return hyper;

@@ -7,7 +7,7 @@
 
 /* Each adapter starts at a multiple of the first, so that its sums pair up alike whatever others
  * are loaded. The whole is a multiple of the second, which suits the kernels. */
-enum { ADAPTER_ALIGNMENT = 8, RANK_ALIGNMENT = 32 };
+enum { LORA_ALIGNMENT = 8, RANK_ALIGNMENT = 32 };
 
 static uint32_t rank_of(const gl_lora_set *loras, uint32_t index, const gl_tensor *parts,
                         size_t count) {
@@ -16,7 +16,7 @@ static uint32_t rank_of(const gl_lora_set *loras, uint32_t index, const gl_tenso
         const gl_lora *lora = gl_find_lora(loras, index, &parts[i]);
         rank += lora ? lora->rank : 0;
     }
-    return GL_ROUND_UP(rank, ADAPTER_ALIGNMENT);
+    return GL_ROUND_UP(rank, LORA_ALIGNMENT);
 }
 
 /* `up` is written transposed, so that each LoRA fills whole rows of both. */
@@ -25,8 +25,8 @@ typedef struct {
     int32_t *owners;
 } host_loras;
 
-static void read_adapter(gl_loader *loader, const gl_linear *linear, host_loras host,
-                         uint32_t index, size_t first, const gl_tensor *parts, size_t count) {
+static void read_lora(gl_loader *loader, const gl_linear *linear, host_loras host, uint32_t index,
+                      size_t first, const gl_tensor *parts, size_t count) {
     size_t rows = linear->up.rows;
     for (size_t i = 0, row = 0; i < count && gl_loader_ok(loader); row += parts[i++].rows) {
         const gl_lora *lora = gl_find_lora(loader->source.loras, index, &parts[i]);
@@ -51,7 +51,7 @@ static void fill_loras(gl_loader *loader, gl_linear *linear, const gl_tensor *pa
     for (size_t k = 0; k < rank; k++)
         host.owners[k] = -1;
     for (uint32_t i = 0, first = 0; i < gl_lora_count(loras); i++) {
-        read_adapter(loader, linear, host, i, first, parts, count);
+        read_lora(loader, linear, host, i, first, parts, count);
         first += rank_of(loras, i, parts, count);
     }
     gl_write_group(loader, &linear->down, 0, host.down, cols, 1);
@@ -90,7 +90,7 @@ gl_linear gl_load_linear(gl_loader *loader, const gl_tensor *parts, size_t count
     gl_tensor marked[GL_MAX_LINEAR_PARTS];
     for (size_t i = 0; i < count; i++) {
         marked[i] = parts[i];
-        marked[i].adapting = GL_ADAPTED_BESIDE;
+        marked[i].lora_use = GL_LORA_BESIDE;
     }
     uint32_t rank = 0;
     for (uint32_t i = 0; i < gl_lora_count(loader->source.loras); i++)
@@ -138,11 +138,11 @@ static void add_loras(const gl_linear *linear, const gl_pass *pass, const void *
 
 void gl_run_linear(const gl_linear *linear, const gl_pass *pass, const void *in,
                    gl_epilogue epilogue, void *out) {
-    bool adapted = linear->owners && pass->loras;
-    bool rounds_later = epilogue == GL_STORE_ACT && (adapted || linear->gate_apart);
+    bool has_lora = linear->owners && pass->loras;
+    bool rounds_later = epilogue == GL_STORE_ACT && (has_lora || linear->gate_apart);
     void *sums = rounds_later ? linear->work.sums : out;
     multiply(&linear->matrix, linear->bias, pass, in, rounds_later ? GL_STORE_F32 : epilogue, sums);
-    if (adapted)
+    if (has_lora)
         add_loras(linear, pass, in, sums);
     if (!rounds_later)
         return;

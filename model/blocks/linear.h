@@ -1,7 +1,8 @@
 /* linear.h: a projection, in whatever type it is held and with each row's adapter, if any. */
 #ifndef GL_MODEL_BLOCKS_LINEAR_H
 #define GL_MODEL_BLOCKS_LINEAR_H
-#include "model/family.h"
+#include "model/pass.h"
+#include "model/weights/loader.h"
 
 enum { GL_MAX_LINEAR_PARTS = 8 };
 

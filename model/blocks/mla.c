@@ -37,7 +37,7 @@ gl_mla_work gl_load_mla_work(gl_loader *loader, const gl_mla_config *config, uin
 static void load_up(gl_mla *mla, gl_loader *loader, const gl_mla_config *config, gl_tensor tensor) {
     const gl_mla_shape *shape = &config->shape;
     float key_scale = (float)(1 / rotary_gain(config));
-    tensor.adapting = GL_ADAPTED_MERGED;
+    tensor.lora_use = GL_LORA_MERGED;
     gl_load_split(loader, tensor, NULL, shape->heads, shape->nope_dim, key_scale, &mla->up[0].keys,
                   &mla->up[0].values);
     double flops = loader->flops; /* a row meets only one copy */
@@ -99,8 +99,7 @@ static gl_batch part_of(gl_batch batch, uint32_t first, uint32_t end, gl_span *s
 }
 
 /* Runs `whole` once for each run of rows that share their kv_b_proj. */
-static void attend_by_adapter(const gl_mla *mla, const gl_pass *pass,
-                              const gl_mla_attend_op *whole) {
+static void attend_by_lora(const gl_mla *mla, const gl_pass *pass, const gl_mla_attend_op *whole) {
     const gl_mla_shape *shape = &whole->cache.shape;
     size_t head_bytes = shape->heads * gl_dtype_size(pass->device->dtype);
     gl_span *spans = gl_alloc(pass->batch.span_count, sizeof *spans);
@@ -146,7 +145,7 @@ void gl_run_mla(const gl_mla *mla, const gl_mla_work *work, const gl_pass *pass,
                                .cache = cache,
                                .batch = pass->batch};
     if (mla->merged && pass->loras)
-        attend_by_adapter(mla, pass, &attend);
+        attend_by_lora(mla, pass, &attend);
     else
         device->mla_attend(device, GL_STREAM_MAIN, &attend);
     gl_run_linear(&mla->output, pass, work->heads, GL_ADD_F32, pass->x);

@@ -36,7 +36,7 @@ static void load_router(gl_loader *loader, const char *name, const gl_moe_config
     uint32_t options = config->experts + config->identity_experts;
     gl_tensor router = gl_linear_tensor(options, config->width, 1, "%s.%s.weight", name,
                                         config->biased ? "router.classifier" : "gate");
-    router.wide = true;
+    router.unquantized = true;
     router.f32 = config->biased;
     moe->router = gl_load_matrix(loader, router);
     if (!config->biased)
@@ -84,7 +84,7 @@ gl_moe gl_load_moe(gl_loader *loader, const char *name, const gl_moe_work *work)
                                  config->shared_width);
         gl_tensor gate =
             gl_linear_tensor(1, config->width, 1, "%s.shared_expert_gate.weight", name);
-        gate.wide = true;
+        gate.unquantized = true;
         moe.shared_gate = gl_load_linear(loader, &gate, 1, false);
     }
     return moe;

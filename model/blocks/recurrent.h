@@ -2,7 +2,8 @@
  * span, so that the prefix cache costs a prompt no extra step. */
 #ifndef GL_MODEL_BLOCKS_RECURRENT_H
 #define GL_MODEL_BLOCKS_RECURRENT_H
-#include "model/family.h"
+#include "model/pass.h"
+#include "model/weights/loader.h"
 
 /* The state that starts `offset` floats into each slot of the pass. */
 static inline gl_state gl_state_at(const gl_pass *pass, size_t offset) {

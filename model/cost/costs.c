@@ -4,7 +4,8 @@
 #include <stdlib.h>
 
 #include "base/memory.h"
-#include "model/family.h"
+#include "model/tables.h"
+#include "model/tensors.h"
 
 static gl_loader count(const gl_model *model, gl_dtype dtype, gl_stage_plan plan) {
     gl_loader loader = gl_model_loader(model, dtype);
@@ -36,8 +37,8 @@ gl_model_costs *gl_model_count_costs(const gl_model *model, gl_dtype dtype) {
     costs->embedding = cost_of(model, dtype, (gl_stage_plan){.embedding = true});
     costs->head = cost_of(model, dtype, (gl_stage_plan){.head = true});
     if (!gl_hears_speech(info))
-        costs->word_bytes = (uint64_t)info->vocab * info->width *
-                            gl_dtype_size(gl_model_loader(model, dtype).weight_dtype);
+        costs->lookup_bytes = (uint64_t)info->vocab * info->width *
+                              gl_dtype_size(gl_model_loader(model, dtype).weight_dtype);
     costs->table_row_bytes = info->table_width * gl_dtype_size(gl_model_table_dtype(model, dtype));
     for (uint32_t i = 0; i < info->layers; i++)
         costs->layers[i] = count_layer(model, dtype, i);

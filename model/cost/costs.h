@@ -14,17 +14,6 @@ typedef struct {
     double flops;   /* for one token */
 } gl_part_cost;
 
-/* What a layer keeps of a sequence's past, and the arithmetic to use it. Any may be 0. */
-typedef struct {
-    uint64_t kv_bytes;    /* of one token in the pages, index_bytes included */
-    double key_flops;     /* for one token to attend to one key */
-    uint32_t most_keys;   /* that a token attends to; 0 is no limit */
-    uint64_t index_bytes; /* of each earlier token, read to choose those keys */
-    double index_flops;   /* for one token to score one earlier token */
-    uint64_t state_bytes; /* of one sequence in the state pool */
-    double state_flops;   /* for one token to update and read that */
-} gl_context_cost;
-
 typedef struct {
     gl_part_cost dense;  /* all but its experts */
     gl_part_cost expert; /* one */
@@ -35,7 +24,7 @@ typedef struct {
     const gl_model_info *info;
     gl_part_cost embedding; /* on the first stage; without the tables */
     gl_part_cost head;      /* on the last stage */
-    uint64_t word_bytes;    /* the part of the embedding of which a token reads just one row */
+    uint64_t lookup_bytes;  /* the part of the embedding of which a token reads just one row */
     uint64_t table_row_bytes;
     gl_layer_cost layers[];
 } gl_model_costs;

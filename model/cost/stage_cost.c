@@ -3,7 +3,8 @@
 
 #include "base/memory.h"
 #include "kernels/scratch.h"
-#include "model/family.h"
+#include "model/cost/costs.h"
+#include "model/tables.h"
 
 /* For each row that a lookup may list. */
 enum { LOOKUP_BYTES = 40 };

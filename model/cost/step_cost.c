@@ -36,10 +36,10 @@ static void add_ends(gl_step_cost *cost, const gl_model_costs *costs, const gl_s
                      double rows, double logits) {
     const gl_model_info *info = costs->info;
     double row_bytes =
-        (double)costs->word_bytes / info->vocab + (double)(info->tables * costs->table_row_bytes);
+        (double)costs->lookup_bytes / info->vocab + (double)(info->tables * costs->table_row_bytes);
     if (share->first_layer == 0 && rows > 0)
         add(cost, GL_COST_EMBEDDING,
-            (double)(costs->embedding.bytes - costs->word_bytes) + rows * row_bytes,
+            (double)(costs->embedding.bytes - costs->lookup_bytes) + rows * row_bytes,
             rows * costs->embedding.flops);
     if (share->end_layer == info->layers && logits > 0)
         add(cost, GL_COST_HEAD, (double)costs->head.bytes, logits * costs->head.flops);

@@ -6,7 +6,6 @@
 
 #include "base/memory.h"
 #include "base/vector_clones.h"
-#include "model/weights/quantize.h"
 
 /* Back ends pack whole tiles of rows faster. */
 enum { TILE_ROWS = 32 };
@@ -193,7 +192,7 @@ const void *gl_load_rows(gl_loader *loader, gl_tensor tensor) {
 }
 
 /* Weights that were multiplied by their scales are no longer exact in BF16. */
-static gl_dtype wide_dtype(const gl_loader *loader, const gl_tensor *parts, size_t count) {
+static gl_dtype unquantized_dtype(const gl_loader *loader, const gl_tensor *parts, size_t count) {
     gl_dtype dtype = loader->weight_dtype;
     for (size_t i = 0; i < count; i++)
         if (gl_stored_in_fp8(&loader->source, &parts[i]))
@@ -201,19 +200,17 @@ static gl_dtype wide_dtype(const gl_loader *loader, const gl_tensor *parts, size
     return parts->f32 ? GL_F32 : dtype;
 }
 
+/* A matrix is quantized only if all its parts are to have the same format. */
 static gl_dtype choose_dtype(const gl_loader *loader, const gl_tensor *parts, size_t count) {
-    bool int8 = loader->source.quantize == GL_QUANTIZE_INT8, fp8 = true;
-    for (size_t i = 0; i < count; i++) {
-        int8 &= !parts[i].f32 && !parts[i].wide;
-        fp8 &= gl_held_in_fp8(&loader->source, &parts[i]);
-    }
-    return int8 ? GL_INT8 : fp8 ? GL_FP8 : wide_dtype(loader, parts, count);
+    const gl_weight_format *format = gl_held_format(&loader->source, parts);
+    for (size_t i = 1; i < count; i++)
+        if (gl_held_format(&loader->source, &parts[i]) != format)
+            format = NULL;
+    return format ? format->dtype : unquantized_dtype(loader, parts, count);
 }
 
 static size_t row_bytes(const gl_matrix *matrix) {
-    size_t bytes =
-        matrix->cols * gl_dtype_size(matrix->dtype) +
-        (gl_is_quantized(matrix->dtype) ? gl_scales_in_row(matrix->cols) * sizeof(float) : 0);
+    size_t bytes = gl_weight_row_bytes(matrix->dtype, matrix->cols);
     assert(bytes > 0);
     return bytes;
 }
@@ -279,21 +276,22 @@ static gl_status read_rows(const void *opaque, size_t first, size_t rows, gl_err
     gl_dtype dtype = job->matrix->dtype;
     size_t cols = job->matrix->cols, in_row = gl_scales_in_row(job->matrix->cols);
     char *values = job->values + first * cols * gl_dtype_size(dtype);
-    if (!gl_is_quantized(dtype))
+    const gl_weight_format *format = gl_weight_format_of(dtype);
+    if (!format)
         return read_side_by_side(job, first, rows, dtype, values, err);
     float *scales = job->scales + first * in_row;
     if (dtype == GL_FP8 && gl_is_fp8(job->checkpoint, job->parts))
         return gl_read_fp8_rows(job->checkpoint, job->parts, job->first_row + first, rows, values,
                                 scales, err);
-    float *wide = gl_resize(NULL, rows * cols, sizeof *wide);
-    gl_status status = read_side_by_side(job, first, rows, GL_F32, (char *)wide, err);
+    float *floats = gl_resize(NULL, rows * cols, sizeof *floats);
+    gl_status status = read_side_by_side(job, first, rows, GL_F32, (char *)floats, err);
     for (size_t row = 0; row < rows && status == GL_OK; row++)
-        if (!gl_quantize_row(wide + row * cols, cols, dtype, (uint8_t *)values + row * cols,
-                             scales + row * in_row))
+        if (!format->quantize_row(floats + row * cols, cols, (uint8_t *)values + row * cols,
+                                  scales + row * in_row))
             status = gl_fail(err, GL_DATA_LOSS,
                              "tensor %s holds a NaN or an infinity, which cannot be quantised",
                              job->parts->name);
-    free(wide);
+    free(floats);
     return status;
 }
 
@@ -400,7 +398,7 @@ gl_matrix gl_load_side_by_side(gl_loader *loader, const gl_tensor *parts, size_t
     gl_dtype dtype = choose_dtype(loader, parts, count);
     /* The parts' blocks would not line up with the matrix's. */
     if (dtype == GL_FP8)
-        dtype = wide_dtype(loader, parts, count);
+        dtype = unquantized_dtype(loader, parts, count);
     gl_matrix matrix = gl_place_matrix(loader, (gl_matrix){.groups = 1,
                                                            .rows = (uint32_t)parts->rows,
                                                            .cols = parts->cols * count,
@@ -470,7 +468,7 @@ void gl_load_split(gl_loader *loader, gl_tensor tensor, const gl_lora *lora, uin
                    uint32_t top_rows, float top_scale, gl_matrix *top, gl_matrix *bottom) {
     gl_declare(loader, &tensor, 1);
     uint32_t run = (uint32_t)(tensor.rows / groups), cols = tensor.cols;
-    gl_dtype dtype = lora || top_scale != 1 ? loader->act : wide_dtype(loader, &tensor, 1);
+    gl_dtype dtype = lora || top_scale != 1 ? loader->act : unquantized_dtype(loader, &tensor, 1);
     *top = gl_place_matrix(loader, (gl_matrix){groups, cols, top_rows, .dtype = dtype});
     *bottom = gl_place_matrix(loader, (gl_matrix){groups, run - top_rows, cols, .dtype = dtype});
     if (!is_loading(loader))

@@ -2,7 +2,7 @@
 #ifndef GL_MODEL_WEIGHTS_LORA_H
 #define GL_MODEL_WEIGHTS_LORA_H
 #include "base/json.h"
-#include "model/model.h"
+#include "model/info.h"
 #include "model/weights/checkpoint.h"
 #include "model/weights/tensor.h"
 
@@ -13,15 +13,26 @@ typedef struct {
     float scale;
 } gl_lora;
 
-/* A model's adapters. Immutable once open. */
-typedef struct gl_lora_set gl_lora_set;
+/* This is one PEFT folder, which has a LoRA for each matrix that it targets. */
+typedef struct {
+    char *folder;
+    json_t *config;
+    gl_checkpoint *weights;
+    json_t *places; /* in `loras`, by gl_module_key */
+    gl_lora *loras;
+} gl_lora_files;
 
-/* Opens those of the model's options, checks every tensor's name and shape, and completes the
- * model's info. The model owns them, even after a failure. */
-gl_status gl_lora_set_open(gl_model *model, gl_error *err);
-/* transformers applies an adapter that lies in the model's folder, but here requests choose theirs.
- * So this fails on one, unless the options list it. */
-gl_status gl_refuse_lora_as_model(const gl_model_info *info, gl_error *err);
+/* A set has all that --lora names. lora_open.h fills it, and after that it does not change. */
+typedef struct {
+    uint32_t count;
+    char *names[GL_MAX_LORAS];
+    gl_lora_files items[GL_MAX_LORAS];
+} gl_lora_set;
+
+/* Returns the name of a tensor's module. A multimodal checkpoint and its text model name theirs
+ * differently, and a LoRA may have been trained on either, so both give the same key. */
+gl_tensor_name gl_module_key(const char *name);
+
 /* Accepts NULL. */
 void gl_lora_set_close(gl_lora_set *loras);
 
@@ -29,8 +40,6 @@ void gl_lora_set_close(gl_lora_set *loras);
 uint32_t gl_lora_count(const gl_lora_set *loras);
 /* NULL if adapter `index` leaves the matrix alone. */
 const gl_lora *gl_find_lora(const gl_lora_set *loras, uint32_t index, const gl_tensor *matrix);
-
-const gl_checkpoint *gl_lora_files(const gl_lora_set *loras, uint32_t index, const json_t **config);
 
 /* Reads both matrices in f32, `up` times the scale. All values must be finite. */
 gl_status gl_read_lora(const gl_lora *lora, float *down, float *up, gl_error *err);

@@ -59,8 +59,8 @@ GL_WIDEST_VECTORS static float quantize_block(const float *restrict values, gl_d
     return scale;
 }
 
-bool gl_quantize_row(const float *values, size_t count, gl_dtype dtype, uint8_t *out,
-                     float *scales) {
+static bool quantize_row(const float *values, size_t count, gl_dtype dtype, uint8_t *out,
+                         float *scales) {
     bool finite = true;
     for (size_t i = 0; i < count; i += BLOCK, scales++) {
         if (count - i >= BLOCK) {
@@ -77,19 +77,27 @@ bool gl_quantize_row(const float *values, size_t count, gl_dtype dtype, uint8_t 
     return finite;
 }
 
-GL_WIDEST_VECTORS static void narrow_block(const float *restrict values, float factor,
-                                           uint8_t *restrict out) {
+bool gl_quantize_int8_row(const float *values, size_t count, uint8_t *out, float *scales) {
+    return quantize_row(values, count, GL_INT8, out, scales);
+}
+
+bool gl_quantize_fp8_row(const float *values, size_t count, uint8_t *out, float *scales) {
+    return quantize_row(values, count, GL_FP8, out, scales);
+}
+
+GL_WIDEST_VECTORS static void encode_fp8_block(const float *restrict values, float factor,
+                                               uint8_t *restrict out) {
     encode_fp8(values, factor, out);
 }
 
 void gl_quantize_to_fp8(const float *values, size_t count, float scale, uint8_t *out) {
     size_t whole = count / BLOCK * BLOCK;
     for (size_t i = 0; i < whole; i += BLOCK)
-        narrow_block(values + i, 1 / scale, out + i);
+        encode_fp8_block(values + i, 1 / scale, out + i);
     float rest[BLOCK] = {0};
     uint8_t codes[BLOCK];
     memcpy(rest, values + whole, (count - whole) * sizeof *rest);
-    narrow_block(rest, 1 / scale, codes);
+    encode_fp8_block(rest, 1 / scale, codes);
     memcpy(out + whole, codes, count - whole);
 }
 
@@ -98,20 +106,20 @@ typedef float unaligned_float __attribute__((aligned(1)));
 
 GL_WIDEST_VECTORS void gl_widen_bf16(const void *restrict values, size_t count,
                                      float *restrict out) {
-    const unaligned_bf16 *narrow = values;
+    const unaligned_bf16 *bf16s = values;
     size_t whole = count / BLOCK * BLOCK;
     for (size_t i = 0; i < whole; i++)
-        out[i] = gl_bf16_to_f32(narrow[i]);
+        out[i] = gl_bf16_to_f32(bf16s[i]);
     for (size_t i = whole; i < count; i++)
-        out[i] = gl_bf16_to_f32(narrow[i]);
+        out[i] = gl_bf16_to_f32(bf16s[i]);
 }
 
 GL_WIDEST_VECTORS void gl_round_to_bf16(const void *restrict values, size_t count,
                                         gl_bf16 *restrict out) {
-    const unaligned_float *wide = values;
+    const unaligned_float *floats = values;
     size_t whole = count / BLOCK * BLOCK;
     for (size_t i = 0; i < whole; i++)
-        out[i] = gl_f32_to_bf16(wide[i]);
+        out[i] = gl_f32_to_bf16(floats[i]);
     for (size_t i = whole; i < count; i++)
-        out[i] = gl_f32_to_bf16(wide[i]);
+        out[i] = gl_f32_to_bf16(floats[i]);
 }

@@ -7,10 +7,10 @@
 
 #define GL_FP8_LARGEST 448.0F
 
-/* One row of a matrix as GL_INT8 or GL_FP8, with a scale for every GL_SCALE_COLS values that maps
- * their largest to the format's. Returns whether all were finite. */
-bool gl_quantize_row(const float *values, size_t count, gl_dtype dtype, uint8_t *out,
-                     float *scales);
+/* These are the formats' `quantize_row`. Each group of GL_SCALE_COLS values gets the scale that
+ * maps its largest to the format's largest. */
+bool gl_quantize_int8_row(const float *values, size_t count, uint8_t *out, float *scales);
+bool gl_quantize_fp8_row(const float *values, size_t count, uint8_t *out, float *scales);
 /* values / scale to the nearest FP8, ties to even. What is too large becomes the largest. */
 void gl_quantize_to_fp8(const float *values, size_t count, float scale, uint8_t *out);
 /* BF16 to F32, and back. `values` may have any alignment. */

@@ -1,7 +1,9 @@
 #include "model/weights/source.h"
 
 #include <fnmatch.h>
+#include <inttypes.h>
 #include <math.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "base/memory.h"
@@ -43,7 +45,7 @@ gl_status gl_source_configure(gl_source *source, const json_t *config, gl_error 
 }
 
 static bool release_would_quantize(const gl_source *source, const gl_tensor *tensor) {
-    if (tensor->vector || tensor->filter || tensor->f32 || tensor->wide)
+    if (tensor->vector || tensor->filter || tensor->f32 || tensor->unquantized)
         return false;
     for (const char *const *pattern = source->fp8.tensors; pattern && *pattern; pattern++)
         if (fnmatch(*pattern, tensor->name, 0) == 0)
@@ -74,9 +76,12 @@ bool gl_stored_in_fp8(const gl_source *source, const gl_tensor *tensor) {
            !is_ignored(source, tensor->name);
 }
 
-bool gl_held_in_fp8(const gl_source *source, const gl_tensor *tensor) {
-    return gl_stored_in_fp8(source, tensor) ||
-           (source->quantize == GL_QUANTIZE_FP8 && release_would_quantize(source, tensor));
+const gl_weight_format *gl_held_format(const gl_source *source, const gl_tensor *tensor) {
+    const gl_weight_format *asked = gl_weight_format_for(source->quantize);
+    if (asked && (asked->as_released ? release_would_quantize(source, tensor)
+                                     : !tensor->f32 && !tensor->unquantized))
+        return asked;
+    return gl_stored_in_fp8(source, tensor) ? gl_weight_format_of(GL_FP8) : NULL;
 }
 
 gl_tensor gl_scale_tensor(const gl_tensor *matrix) {
@@ -153,4 +158,54 @@ gl_status gl_read_fp8_rows(const gl_checkpoint *checkpoint, const gl_tensor *mat
     GL_TRY(read_row_scales(checkpoint, matrix, first_row, rows, scales, err));
     return read_stored(checkpoint, matrix, first_row * matrix->cols, rows * matrix->cols, GL_FP8,
                        out, err);
+}
+
+typedef struct {
+    char text[GL_MAX_DIMS * 22 + 1];
+} shape_text;
+
+static shape_text format_shape(const uint64_t *shape, uint32_t dims) {
+    shape_text out = {""};
+    for (size_t i = 0, used = 0; i < dims; i++)
+        used += (size_t)snprintf(out.text + used, sizeof out.text - used, "%s%" PRIu64,
+                                 i ? ", " : "", shape[i]);
+    return out;
+}
+
+/* NULL if the type will do, or else those that would. */
+static const char *wanted_types(const gl_tensor *tensor, gl_stored_type type) {
+    bool real = type == GL_STORED_BF16 || type == GL_STORED_F16 || type == GL_STORED_F32;
+    if (tensor->integers)
+        return type == GL_STORED_I64 ? NULL : "I64";
+    if (tensor->vector || tensor->filter || tensor->f32 || tensor->scales)
+        return real ? NULL : "BF16, F16 or F32";
+    return real || type == GL_STORED_FP8 ? NULL : "BF16, F16, F32 or F8_E4M3";
+}
+
+gl_status gl_find_tensor(const gl_checkpoint *checkpoint, const gl_tensor *tensor,
+                         const gl_stored_tensor **out, gl_error *err) {
+    const gl_stored_tensor *stored = *out = gl_checkpoint_find(checkpoint, tensor->name);
+    if (!stored) {
+        gl_fail(err, GL_DATA_LOSS, "tensor %s is missing", tensor->name);
+        return GL_DATA_LOSS;
+    }
+    const char *wanted = wanted_types(tensor, stored->type);
+    if (wanted)
+        return gl_fail(err, GL_UNIMPLEMENTED, "tensor %s is %s, but must be %s", tensor->name,
+                       stored->type_name, wanted);
+    uint64_t shape[GL_MAX_TENSOR_DIMS];
+    uint32_t dims = gl_tensor_shape(tensor, shape);
+    bool scalar = stored->dims == 0 && dims == 1 && shape[0] == 1;
+    if (scalar || (stored->dims == dims && memcmp(stored->shape, shape, dims * sizeof *shape) == 0))
+        return GL_OK;
+    return gl_fail(err, GL_DATA_LOSS, "tensor %s has shape [%s], but the config needs [%s]",
+                   tensor->name, format_shape(stored->shape, stored->dims).text,
+                   format_shape(shape, dims).text);
+}
+
+gl_status gl_read_integers(const gl_checkpoint *checkpoint, const gl_tensor *tensor, int64_t *out,
+                           gl_error *err) {
+    const gl_stored_tensor *stored;
+    GL_TRY(gl_find_tensor(checkpoint, tensor, &stored, err));
+    return gl_checkpoint_read_bytes(stored, 0, stored->bytes, out, err);
 }

@@ -25,10 +25,18 @@ gl_status gl_source_configure(gl_source *source, const json_t *config, gl_error 
 
 /* Whether the checkpoint has it in FP8, or without one whether the config's release would. */
 bool gl_stored_in_fp8(const gl_source *source, const gl_tensor *tensor);
-/* Whether it is to be held in FP8, as stored or by --quantize fp8. */
-bool gl_held_in_fp8(const gl_source *source, const gl_tensor *tensor);
+/* Returns the format in which a matrix is to be held: that of --quantize where it applies, or else
+ * the one that it is stored in. NULL means unquantized. */
+const gl_weight_format *gl_held_format(const gl_source *source, const gl_tensor *tensor);
 /* The scales of a matrix in FP8, one for each block of 128 by 128. */
 gl_tensor gl_scale_tensor(const gl_tensor *matrix);
+
+/* Finds a tensor, and fails unless it has the right shape and kind of type. */
+gl_status gl_find_tensor(const gl_checkpoint *checkpoint, const gl_tensor *tensor,
+                         const gl_stored_tensor **out, gl_error *err);
+/* Checks an I64 vector, and reads it. */
+gl_status gl_read_integers(const gl_checkpoint *checkpoint, const gl_tensor *tensor, int64_t *out,
+                           gl_error *err);
 
 /* Any thread may call the rest. */
 bool gl_is_fp8(const gl_checkpoint *checkpoint, const gl_tensor *tensor);

@@ -6,6 +6,7 @@
 
 #include "base/random.h"
 #include "base/vector_clones.h"
+#include "kernels/ops.h"
 #include "model/weights/quantize.h"
 
 enum { BLOCK = 256 };
@@ -108,7 +109,8 @@ GL_WIDEST_VECTORS static void fill_fp8_block(uint64_t key, uint64_t first, uint8
     memcpy(out, draws, sizeof draws);
 }
 
-static void fill_narrow(uint64_t key, uint64_t first, size_t count, gl_dtype dtype, uint8_t *out) {
+static void fill_quantized(uint64_t key, uint64_t first, size_t count, gl_dtype dtype,
+                           uint8_t *out) {
     for (size_t i = 0; i < count;) {
         if (dtype == GL_FP8 && (first + i) % 8 == 0 && count - i >= BLOCK) {
             fill_fp8_block(key, first + i, out + i);
@@ -123,8 +125,8 @@ static void fill_narrow(uint64_t key, uint64_t first, size_t count, gl_dtype dty
 void gl_tensor_randomize(const gl_tensor *tensor, uint64_t first, size_t count, gl_dtype dtype,
                          void *out) {
     uint64_t key = gl_tensor_key(tensor);
-    if (gl_dtype_size(dtype) == 1) {
-        fill_narrow(key, first, count, dtype, out);
+    if (gl_is_quantized(dtype)) {
+        fill_quantized(key, first, count, dtype, out);
         return;
     }
     bool bulk = tensor->center == 0;

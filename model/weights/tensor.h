@@ -14,7 +14,7 @@ typedef struct {
 gl_tensor_name gl_name(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
 /* How a LoRA applies: as a product beside the matrix's, or merged into a copy of the matrix. */
-typedef enum { GL_NOT_ADAPTED, GL_ADAPTED_BESIDE, GL_ADAPTED_MERGED } gl_adapting;
+typedef enum { GL_LORA_NONE, GL_LORA_BESIDE, GL_LORA_MERGED } gl_lora_use;
 
 typedef struct {
     char name[GL_MAX_NAME_BYTES];
@@ -25,9 +25,9 @@ typedef struct {
     bool vector;
     bool filter;             /* a convolution's, stored as [rows, 1, cols] */
     bool f32;                /* released and held in F32, whatever the others are */
-    bool wide;               /* never quantised, as a router should not be */
+    bool unquantized;        /* never quantised, as a router should not be */
     bool fp8, scales;        /* gl_model_list_tensors marks one in FP8, and then its scales */
-    gl_adapting adapting;    /* set by the block that loads it */
+    gl_lora_use lora_use;    /* set by the block that loads it */
     float center, bound;     /* random values lie within center +- bound */
     const int64_t *integers; /* the values of an I64 vector, for `synth` */
 } gl_tensor;

@@ -73,13 +73,13 @@ gl_model *open_model(const char *name, bool random_weights) {
     return model;
 }
 
-void expect_refusal(const char *name, bool random_weights, const char *words) {
+void expect_refusal(const char *name, bool random_weights, const char *message) {
     gl_model *model = NULL;
     gl_error err = {0};
     gl_status status =
         gl_model_open(name, &(gl_model_options){.random_weights = random_weights}, &model, &err);
-    if (status == GL_OK || !strstr(err.message, words))
-        fail_msg("wanted a refusal with \"%s\", got \"%s\"", words, err.message);
+    if (status == GL_OK || !strstr(err.message, message))
+        fail_msg("wanted a refusal with \"%s\", got \"%s\"", message, err.message);
     assert_int_equal(status, err.status);
     assert_null(model);
 }

@@ -9,7 +9,11 @@
 #include <cmocka.h>
 
 #include "base/memory.h"
+#include "model/cost/costs.h"
 #include "model/family.h"
+#include "model/model.h"
+#include "model/tables.h"
+#include "model/tensors.h"
 
 #define TINY GL_SOURCE_DIR "/tests/fixtures/longcat-tiny"
 #define LITE GL_SOURCE_DIR "/model/longcat/configs/longcat-flash-lite.json"
@@ -29,7 +33,7 @@ void write_config(const char *base, const char *changes);
 void write_safetensors(const char *path, const json_t *header, const void *data, size_t bytes);
 
 gl_model *open_model(const char *name, bool random_weights);
-void expect_refusal(const char *name, bool random_weights, const char *words);
+void expect_refusal(const char *name, bool random_weights, const char *message);
 /* Fails on a NaN too. */
 void expect_near(double value, double wanted, double tolerance);
 

@@ -4,6 +4,7 @@
 #include <math.h>
 
 #include "base/random.h"
+#include "model/weights/formats.h"
 #include "model/weights/quantize.h"
 
 enum { ALL_BF16 = 1 << 16 };
@@ -21,18 +22,18 @@ static uint8_t nearest_fp8(float value) {
 
 static void every_bf16_becomes_the_nearest_fp8(void **state) {
     (void)state;
-    static gl_bf16 narrow[ALL_BF16];
+    static gl_bf16 bf16s[ALL_BF16];
     static float values[ALL_BF16];
     static uint8_t codes[ALL_BF16];
     for (size_t i = 0; i < ALL_BF16; i++)
-        narrow[i] = (gl_bf16)i;
-    gl_widen_bf16(narrow, ALL_BF16, values);
+        bf16s[i] = (gl_bf16)i;
+    gl_widen_bf16(bf16s, ALL_BF16, values);
     gl_quantize_to_fp8(values, ALL_BF16 - 1, 1, codes);
     for (size_t i = 0; i < ALL_BF16 - 1; i++)
-        if (isnan(gl_bf16_to_f32(narrow[i])))
+        if (isnan(gl_bf16_to_f32(bf16s[i])))
             assert_true(isnan(gl_fp8_to_f32(codes[i])));
         else
-            assert_int_equal(codes[i], nearest_fp8(gl_bf16_to_f32(narrow[i])));
+            assert_int_equal(codes[i], nearest_fp8(gl_bf16_to_f32(bf16s[i])));
 }
 
 /* Blocks of very different sizes, one of zeros, and a last one that is not whole. */
@@ -44,7 +45,7 @@ static void each_block_uses_the_whole_range(gl_dtype dtype) {
     uint8_t codes[COLS];
     for (size_t i = 0; i < COLS; i++)
         values[i] = gl_bf16_to_f32(gl_random_weight(1, i, BOUNDS[i / GL_SCALE_COLS]));
-    assert_true(gl_quantize_row(values, COLS, dtype, codes, scales));
+    assert_true(gl_weight_format_of(dtype)->quantize_row(values, COLS, codes, scales));
     for (size_t i = 0; i < COLS; i++) {
         size_t block = i / GL_SCALE_COLS;
         float held = dtype == GL_FP8 ? gl_fp8_to_f32(codes[i]) : (float)(int8_t)codes[i];
@@ -55,7 +56,7 @@ static void each_block_uses_the_whole_range(gl_dtype dtype) {
     for (size_t i = 0; i < GL_COUNT(BOUNDS); i++)
         expect_near(largest[i], BOUNDS[i] == 0 ? 0 : dtype == GL_FP8 ? GL_FP8_LARGEST : 127, 0);
     values[COLS - 1] = -INFINITY;
-    assert_false(gl_quantize_row(values, COLS, dtype, codes, scales));
+    assert_false(gl_weight_format_of(dtype)->quantize_row(values, COLS, codes, scales));
 }
 
 static void rows_are_scaled_block_by_block(void **state) {

@@ -2,6 +2,7 @@
 #ifndef GL_MODEL_FAMILIES_LLAMA_LLAMA_H
 #define GL_MODEL_FAMILIES_LLAMA_LLAMA_H
 #include "model/blocks/gqa.h"
+#include "model/family.h"
 
 typedef struct {
     uint32_t vocab, width, ffn_width;
@@ -10,8 +11,6 @@ typedef struct {
     bool ffn_biased;
     gl_gqa_config attention;
 } gl_llama_config;
-
-extern const gl_family gl_llama_family;
 
 gl_status gl_llama_read_config(const json_t *json, void **out, gl_model_info *info, gl_error *err);
 

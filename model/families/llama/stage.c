@@ -16,7 +16,7 @@ typedef struct {
 
 typedef struct {
     gl_stage_plan plan;
-    gl_embedding words;
+    gl_embedding embedding;
     gl_norm last_norm;
     gl_head head;
     gl_gqa_work attention;
@@ -65,16 +65,16 @@ static void *load_stage(const void *opaque, const gl_stage_plan *plan, gl_loader
     if (config->ffn_biased)
         stage->ffn_sums = gl_load_buffer(loader, plan->rows, 2 * sizeof(float) * config->ffn_width);
     stage->attention = gl_load_gqa_work(loader, &config->attention, plan->rows);
-    gl_tensor words =
+    gl_tensor embedding =
         gl_linear_tensor(config->vocab, width, config->tied ? 2 : sqrt(width), EMBEDDING ".weight");
     if (plan->embedding)
-        stage->words = gl_load_embedding(loader, words);
+        stage->embedding = gl_load_embedding(loader, embedding);
     for (uint32_t i = plan->first_layer; i < plan->end_layer && gl_loader_ok(loader); i++)
         stage->layers[i - plan->first_layer] = load_layer(config, loader, i, stage->ffn_sums);
     if (plan->head) {
         stage->last_norm = gl_load_norm(loader, "model.norm", width, config->eps);
         stage->head = gl_load_head(
-            loader, config->tied ? words : gl_linear_tensor(config->vocab, width, 2, HEAD),
+            loader, config->tied ? embedding : gl_linear_tensor(config->vocab, width, 2, HEAD),
             plan->rows);
     }
     return stage;
@@ -83,7 +83,7 @@ static void *load_stage(const void *opaque, const gl_stage_plan *plan, gl_loader
 static void forward(const void *opaque, const gl_pass *pass) {
     const llama_stage *stage = opaque;
     if (stage->plan.embedding)
-        gl_run_embedding(&stage->words, pass, 1, pass->x);
+        gl_run_embedding(&stage->embedding, pass, 1, pass->x);
     for (uint32_t i = 0; i < stage->plan.end_layer - stage->plan.first_layer; i++) {
         const layer_weights *layer = &stage->layers[i];
         gl_run_norm(&layer->attention_norm, pass, NULL, stage->normed);
@@ -96,10 +96,10 @@ static void forward(const void *opaque, const gl_pass *pass) {
         gl_run_norm(&stage->last_norm, pass, NULL, stage->normed);
 }
 
-static float *logits(const void *opaque, gl_device *device, const int32_t *picks, uint32_t first,
-                     uint32_t count) {
+static float *logits(const void *opaque, gl_device *device, const int32_t *row_indexes,
+                     uint32_t first, uint32_t count) {
     const llama_stage *stage = opaque;
-    return gl_run_head(&stage->head, device, stage->normed, picks, first, count);
+    return gl_run_head(&stage->head, device, stage->normed, row_indexes, first, count);
 }
 
 static gl_context_cost count_context(const void *opaque, uint32_t layer, gl_dtype act) {

@@ -4,6 +4,7 @@
 #define GL_MODEL_FAMILIES_LONGCAT_LONGCAT_H
 #include "model/blocks/mla.h"
 #include "model/blocks/moe.h"
+#include "model/family.h"
 
 #define GL_LONGCAT_FLASH "LongcatFlashForCausalLM"
 #define GL_LONGCAT_LITE "LongcatFlashNgramForCausalLM"
@@ -25,8 +26,6 @@ typedef struct {
     uint32_t table_count;
     gl_longcat_table tables[GL_MAX_TABLES];
 } gl_longcat_config;
-
-extern const gl_family gl_longcat_family;
 
 /* The members of the family that have a file of their own. */
 gl_status gl_longcat_read_config(const json_t *json, void **out, gl_model_info *info,

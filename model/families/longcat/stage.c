@@ -4,6 +4,7 @@
 #include "base/memory.h"
 #include "model/blocks/head.h"
 #include "model/families/longcat/longcat.h"
+#include "model/tables.h"
 
 /* A layer is two of these, and a mixture of experts that runs beside them. */
 typedef struct {
@@ -20,7 +21,7 @@ typedef struct {
 typedef struct {
     const gl_longcat_config *config;
     gl_stage_plan plan;
-    gl_embedding words;
+    gl_embedding embedding;
     gl_matrix table_projection;
     gl_norm last_norm;
     gl_head head;
@@ -30,7 +31,7 @@ typedef struct {
     layer_weights layers[];
 } longcat_stage;
 
-static gl_tensor word_tensor(const gl_longcat_config *config) {
+static gl_tensor embedding_tensor(const gl_longcat_config *config) {
     double gain = sqrt(config->table_count + 1.0); /* so that the mean of the terms is of size 1 */
     return gl_linear_tensor(config->vocab, config->width,
                             config->tied ? 2 : gain * sqrt(config->width),
@@ -40,7 +41,7 @@ static gl_tensor word_tensor(const gl_longcat_config *config) {
 static void load_embedding(longcat_stage *stage, gl_loader *loader) {
     const gl_longcat_config *config = stage->config;
     uint32_t width = config->width, tables = config->table_count;
-    stage->words = gl_load_embedding(loader, word_tensor(config));
+    stage->embedding = gl_load_embedding(loader, embedding_tensor(config));
     if (tables == 0)
         return;
     gl_tensor projections[GL_MAX_TABLES];
@@ -88,7 +89,8 @@ static void *load_stage(const void *opaque, const gl_stage_plan *plan, gl_loader
     if (plan->head) {
         stage->last_norm = gl_load_norm(loader, "model.norm", config->width, config->eps);
         gl_tensor own = gl_linear_tensor(config->vocab, config->width, 2, "lm_head.weight");
-        stage->head = gl_load_head(loader, config->tied ? word_tensor(config) : own, plan->rows);
+        stage->head =
+            gl_load_head(loader, config->tied ? embedding_tensor(config) : own, plan->rows);
     }
     return stage;
 }
@@ -99,7 +101,7 @@ static void embed(const longcat_stage *stage, const gl_pass *pass) {
     uint32_t rows = pass->batch.rows;
     uint32_t tables = stage->config->table_count;
     float share = 1.0F / (float)(tables + 1);
-    gl_run_embedding(&stage->words, pass, share, pass->x);
+    gl_run_embedding(&stage->embedding, pass, share, pass->x);
     if (tables == 0)
         return;
     gl_gather_table_rows(&pass->tables, device, 0, stage->normed);
@@ -147,10 +149,10 @@ static void forward(const void *opaque, const gl_pass *pass) {
         gl_run_norm(&(gl_norm){.width = stage->config->width}, pass, pending, NULL);
 }
 
-static float *logits(const void *opaque, gl_device *device, const int32_t *picks, uint32_t first,
-                     uint32_t count) {
+static float *logits(const void *opaque, gl_device *device, const int32_t *row_indexes,
+                     uint32_t first, uint32_t count) {
     const longcat_stage *stage = opaque;
-    return gl_run_head(&stage->head, device, stage->normed, picks, first, count);
+    return gl_run_head(&stage->head, device, stage->normed, row_indexes, first, count);
 }
 
 static gl_context_cost count_context(const void *opaque, uint32_t layer, gl_dtype act) {

@@ -16,8 +16,8 @@ gl_affine gl_load_affine(gl_loader *loader, gl_tensor weight, bool biased) {
     return gl_load_affines(loader, &weight, 1, biased);
 }
 
-gl_affine gl_load_wide_affine(gl_loader *loader, gl_tensor weight) {
-    weight.wide = true;
+gl_affine gl_load_unquantized_affine(gl_loader *loader, gl_tensor weight) {
+    weight.unquantized = true;
     return gl_load_affine(loader, weight, true);
 }
 

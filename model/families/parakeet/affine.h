@@ -16,7 +16,7 @@ gl_tensor gl_module_weight(const char *name, uint32_t rows, uint32_t cols, uint3
 gl_affine gl_load_affines(gl_loader *loader, const gl_tensor *weights, size_t count, bool biased);
 gl_affine gl_load_affine(gl_loader *loader, gl_tensor weight, bool biased);
 /* With a bias, and never quantised. */
-gl_affine gl_load_wide_affine(gl_loader *loader, gl_tensor weight);
+gl_affine gl_load_unquantized_affine(gl_loader *loader, gl_tensor weight);
 
 /* `op` lacks only the matrix and the bias. */
 void gl_run_affine(gl_device *device, const gl_affine *affine, gl_matmul_op op);

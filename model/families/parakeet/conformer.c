@@ -65,7 +65,7 @@ static void load_attention(const block_loader *from, gl_conformer *block) {
     block->position_bias = load_head_bias(from, "self_attn.bias_v");
 
     gl_tensor relative = weight(from, "self_attn.relative_k_proj", width, 0);
-    relative.wide = true;
+    relative.unquantized = true;
     double flops = loader->flops;
     block->relative_keys = gl_load_matrix(loader, relative);
     loader->flops = flops; /* its products are kept, and no frame passes through it */

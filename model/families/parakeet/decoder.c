@@ -1,4 +1,3 @@
-/* decoder.c: what the two heads share, and the rest of CTC. */
 #include "model/families/parakeet/decoder.h"
 
 #include <math.h>
@@ -9,48 +8,43 @@ gl_decoder gl_load_decoder(gl_loader *loader, const gl_parakeet_config *config,
                            uint32_t tile_rows) {
     gl_decoder decoder = {.config = config, .tile_rows = tile_rows};
     uint32_t width = config->width;
-    decoder.narrowed = gl_load_buffer(loader, tile_rows, width * gl_dtype_size(loader->act));
+    decoder.rounded = gl_load_buffer(loader, tile_rows, width * gl_dtype_size(loader->act));
     if (config->speech.predicts_durations) {
-        decoder.projector = gl_load_wide_affine(
+        decoder.projector = gl_load_unquantized_affine(
             loader, gl_module_weight("encoder_projector", config->tdt.width, width, 0));
         decoder.tdt = gl_load_tdt(loader, config);
     } else {
-        decoder.projector =
-            gl_load_wide_affine(loader, gl_module_weight("ctc_head", config->vocab, width, 1));
+        decoder.projector = gl_load_unquantized_affine(
+            loader, gl_module_weight("ctc_head", config->vocab, width, 1));
         decoder.logits = gl_load_buffer(loader, tile_rows, config->vocab * sizeof(float));
     }
     return decoder;
 }
 
-gl_decoder_room gl_load_decoder_room(gl_loader *loader, const gl_parakeet_config *config,
-                                     uint32_t frames, uint32_t clips) {
-    bool tdt = config->speech.predicts_durations;
-    size_t emission_bytes = (tdt ? config->tdt.max_symbols : 1) * sizeof(gl_emission);
-    gl_decoder_room room = {.pinned_emissions = gl_load_pinned(loader, frames, emission_bytes)};
-    if (tdt) {
-        room.encoded = gl_load_buffer(loader, frames, config->tdt.width * sizeof(float));
-        room.emissions = gl_load_buffer(loader, frames, emission_bytes);
-        room.batch = gl_load_tdt_batch(loader, config, clips);
-    } else {
-        room.best = gl_load_buffer(loader, frames, sizeof(gl_best_token));
-        room.pinned_best = gl_load_pinned(loader, frames, sizeof(gl_best_token));
-    }
-    return room;
+gl_decoder_buffers gl_load_decoder_buffers(gl_loader *loader, const gl_parakeet_config *config,
+                                           uint32_t frames, uint32_t clips) {
+    if (config->speech.predicts_durations)
+        return (gl_decoder_buffers){.tdt = gl_load_tdt_buffers(loader, config, frames, clips)};
+    gl_decoder_buffers buffers = {.pinned_emissions =
+                                      gl_load_pinned(loader, frames, sizeof(gl_emission))};
+    buffers.best = gl_load_buffer(loader, frames, sizeof(gl_best_token));
+    buffers.pinned_best = gl_load_pinned(loader, frames, sizeof(gl_best_token));
+    return buffers;
 }
 
 static void project(const gl_decoder *decoder, gl_device *device, const float *x, uint32_t rows,
                     float *out) {
     uint32_t width = decoder->config->width;
     device->activate(device, GL_STREAM_MAIN,
-                     &(gl_activate_op){.out = decoder->narrowed,
+                     &(gl_activate_op){.out = decoder->rounded,
                                        .in = x,
                                        .rows = rows,
                                        .width = width,
                                        .in_stride = width,
                                        .scale = 1});
-    gl_run_affine(device, &decoder->projector,
-                  (gl_matmul_op){
-                      .out = out, .in = decoder->narrowed, .rows = rows, .epilogue = GL_STORE_F32});
+    gl_run_affine(
+        device, &decoder->projector,
+        (gl_matmul_op){.out = out, .in = decoder->rounded, .rows = rows, .epilogue = GL_STORE_F32});
 }
 
 /* A NaN is always reported, since it fails the clip. */
@@ -68,20 +62,20 @@ static gl_heard collapse(const gl_best_token *best, gl_frame_range frames, int32
     return (gl_heard){out, count};
 }
 
-static gl_status read_ctc(const gl_decoder *decoder, const gl_decoder_room *room,
+static gl_status read_ctc(const gl_decoder *decoder, const gl_decoder_buffers *buffers,
                           const gl_decoding *decoding, uint32_t rows, gl_heard *heard,
                           gl_error *err) {
     const gl_speech_pass *pass = decoding->pass;
-    pass->device->download(pass->device, GL_STREAM_MAIN, room->pinned_best, room->best,
+    pass->device->download(pass->device, GL_STREAM_MAIN, buffers->pinned_best, buffers->best,
                            rows * sizeof(gl_best_token));
     GL_TRY(pass->links->finish(pass->links, GL_STREAM_MAIN, err));
     for (uint32_t i = 0, row = 0; i < pass->count; row += decoding->frames[i++].count)
-        heard[i] = collapse(room->pinned_best + row, decoding->frames[i],
-                            decoder->config->speech.blank, room->pinned_emissions + row);
+        heard[i] = collapse(buffers->pinned_best + row, decoding->frames[i],
+                            decoder->config->speech.blank, buffers->pinned_emissions + row);
     return GL_OK;
 }
 
-gl_status gl_run_decoder(const gl_decoder *decoder, gl_decoder_room *room,
+gl_status gl_run_decoder(const gl_decoder *decoder, gl_decoder_buffers *buffers,
                          const gl_decoding *decoding, gl_speech_rows rows, gl_heard *heard,
                          gl_error *err) {
     const gl_parakeet_config *config = decoder->config;
@@ -90,12 +84,12 @@ gl_status gl_run_decoder(const gl_decoder *decoder, gl_decoder_room *room,
     for (size_t first = 0; first < rows.count; first += decoder->tile_rows) {
         uint32_t count = GL_MIN(rows.count - (uint32_t)first, decoder->tile_rows);
         project(decoder, device, rows.x + first * config->width, count,
-                tdt ? room->encoded + first * config->tdt.width : decoder->logits);
+                tdt ? buffers->tdt.encoded + first * config->tdt.width : decoder->logits);
         if (!tdt)
             device->best_token(
                 device, GL_STREAM_MAIN,
-                &(gl_best_token_op){room->best + first, decoder->logits, count, config->vocab});
+                &(gl_best_token_op){buffers->best + first, decoder->logits, count, config->vocab});
     }
-    return tdt ? gl_run_tdt(decoder, room, decoding, heard, err)
-               : read_ctc(decoder, room, decoding, rows.count, heard, err);
+    return tdt ? gl_run_tdt(&decoder->tdt, config, &buffers->tdt, decoding, heard, err)
+               : read_ctc(decoder, buffers, decoding, rows.count, heard, err);
 }

@@ -17,8 +17,6 @@ typedef struct {
     gl_tdt_config tdt; /* if speech.predicts_durations */
 } gl_parakeet_config;
 
-extern const gl_family gl_parakeet_family;
-
 gl_status gl_parakeet_read_config(const json_t *json, void **out, gl_model_info *info,
                                   gl_error *err);
 

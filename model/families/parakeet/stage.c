@@ -13,8 +13,8 @@ typedef struct {
     float *x;
     void *qkv, *mixed; /* act, of three widths and of one; the first is used for scratch too */
     void *positions;   /* NULL if all that its clips can need are kept */
-    gl_decoder_room decoder;
-} room;
+    gl_decoder_buffers decoder;
+} step_buffers;
 
 typedef struct {
     const gl_parakeet_config *config;
@@ -24,7 +24,7 @@ typedef struct {
     gl_decoder decoder;
     gl_conformer_work work;
     gl_position_cache positions;
-    room for_clips, for_pieces, for_long_clip;
+    step_buffers for_clips, for_pieces, for_long_clip;
     void *kept; /* for each layer, between pieces */
     gl_conformer blocks[];
 } parakeet_stage;
@@ -32,18 +32,20 @@ typedef struct {
 typedef struct {
     uint32_t frames, clips;
     uint32_t extra_x_rows, extra_rows;
-} room_size;
+} buffer_sizes;
 
-static room load_room(const parakeet_stage *stage, gl_loader *loader, room_size size) {
+static step_buffers load_step_buffers(const parakeet_stage *stage, gl_loader *loader,
+                                      buffer_sizes size) {
     size_t width = stage->config->width, row = width * gl_dtype_size(loader->act);
     size_t frames = size.frames;
-    room made = {.x = gl_load_buffer(loader, frames + size.extra_x_rows, width * sizeof(float))};
+    step_buffers made = {
+        .x = gl_load_buffer(loader, frames + size.extra_x_rows, width * sizeof(float))};
     made.qkv = gl_load_buffer(loader, frames + size.extra_rows, 3 * row);
     made.mixed = gl_load_buffer(loader, frames + size.extra_rows, row);
     if (size.extra_rows == 0 && frames > GL_KEPT_REACH)
         made.positions = gl_load_buffer(loader, 2 * frames, row);
     if (stage->plan.head)
-        made.decoder = gl_load_decoder_room(loader, stage->config, size.frames, size.clips);
+        made.decoder = gl_load_decoder_buffers(loader, stage->config, size.frames, size.clips);
     return made;
 }
 
@@ -53,10 +55,10 @@ static void load_buffers(parakeet_stage *stage, gl_loader *loader) {
     uint32_t most_lag = stage->layers * (GL_MOST_PIECE_WINDOW + config->speech.filter_reach);
     stage->work = gl_load_conformer_work(loader, config, rows);
     stage->positions = gl_load_position_cache(loader, config->width, stage->layers);
-    stage->for_clips =
-        load_room(stage, loader, (room_size){.frames = rows, .clips = GL_MIN(rows, GL_MAX_CLIPS)});
-    stage->for_pieces =
-        load_room(stage, loader, (room_size){rows, 1, most_lag, gl_piece_extra_rows(config)});
+    stage->for_clips = load_step_buffers(
+        stage, loader, (buffer_sizes){.frames = rows, .clips = GL_MIN(rows, GL_MAX_CLIPS)});
+    stage->for_pieces = load_step_buffers(
+        stage, loader, (buffer_sizes){rows, 1, most_lag, gl_piece_extra_rows(config)});
     stage->kept = gl_load_buffer(loader, stage->layers, gl_piece_kept_bytes(config, loader->act));
 }
 
@@ -78,10 +80,11 @@ static void *load_stage(const void *config, const gl_stage_plan *plan, gl_loader
 
 static void load_long_room(void *opaque, uint32_t frames, gl_loader *loader) {
     parakeet_stage *stage = opaque;
-    stage->for_long_clip = load_room(stage, loader, (room_size){.frames = frames, .clips = 1});
+    stage->for_long_clip =
+        load_step_buffers(stage, loader, (buffer_sizes){.frames = frames, .clips = 1});
 }
 
-static room *room_for(parakeet_stage *stage, const gl_speech_pass *pass) {
+static step_buffers *buffers_for(parakeet_stage *stage, const gl_speech_pass *pass) {
     if (pass->parts->piece_frames > 0)
         return &stage->for_pieces;
     bool is_long = gl_frames_of(pass->parts->mel_frames) > stage->plan.rows;
@@ -96,7 +99,7 @@ static float *piece_row(const parakeet_stage *stage, gl_clip_part part, int64_t 
 
 static gl_speech_rows find_rows(void *opaque, const gl_speech_pass *pass, uint32_t layers) {
     parakeet_stage *stage = opaque;
-    gl_speech_rows rows = {.x = room_for(stage, pass)->x};
+    gl_speech_rows rows = {.x = buffers_for(stage, pass)->x};
     for (uint32_t i = 0; i < pass->count; i++) {
         gl_frame_range frames = gl_frames_after(&stage->config->speech, pass->parts[i], layers);
         rows.count += frames.count;
@@ -116,7 +119,7 @@ static gl_reach widest_reach(const gl_speech_pass *pass) {
 }
 
 static void encode_clips(parakeet_stage *stage, const gl_speech_pass *pass, gl_reach reach) {
-    const room *in = room_for(stage, pass);
+    const step_buffers *in = buffers_for(stage, pass);
     const gl_conformer_work *work = &stage->work;
     gl_clip_span clips[GL_MAX_CLIPS];
     uint32_t rows = 0;
@@ -160,7 +163,7 @@ static gl_status encode(void *opaque, const gl_speech_pass *pass, gl_error *err)
     gl_reach reach = widest_reach(pass);
     if (gl_reach_is_kept(reach))
         gl_extend_positions(&stage->positions, stage->blocks, stage->layers, reach,
-                            room_for(stage, pass)->qkv);
+                            buffers_for(stage, pass)->qkv);
     if (pass->parts->piece_frames > 0)
         encode_piece(stage, pass);
     else
@@ -179,8 +182,8 @@ static gl_status decode(void *opaque, const gl_speech_pass *pass, gl_heard *hear
     for (uint32_t i = 0; i < pass->count; i++)
         decoding.frames[i] =
             gl_frames_after(&stage->config->speech, pass->parts[i], stage->plan.end_layer);
-    return gl_run_decoder(&stage->decoder, &room_for(stage, pass)->decoder, &decoding, rows, heard,
-                          err);
+    return gl_run_decoder(&stage->decoder, &buffers_for(stage, pass)->decoder, &decoding, rows,
+                          heard, err);
 }
 
 /* A score has a term for the key and one for its offset, and then the value is added. */

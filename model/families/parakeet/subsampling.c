@@ -25,7 +25,8 @@ static gl_separable load_separable(gl_loader *loader, gl_affine *pointwise, uint
                                    uint32_t channels, uint32_t points) {
     gl_filters depthwise = load_filters(loader, number, channels, points);
     gl_tensor_name name = gl_name(MODULE "layers.%u", number + 1);
-    *pointwise = gl_load_wide_affine(loader, gl_module_weight(name.text, channels, channels, 2));
+    *pointwise =
+        gl_load_unquantized_affine(loader, gl_module_weight(name.text, channels, channels, 2));
     loader->flops += 2.0 * channels * channels * (points - 1);
     return (gl_separable){depthwise, &pointwise->matrix, pointwise->bias};
 }
@@ -45,8 +46,9 @@ void gl_load_subsampling(gl_subsampling *self, gl_loader *loader, const gl_parak
                                               2 * gl_subsampled_once(gl_subsampled_once(bins)));
     subsampler->separable[1] =
         load_separable(loader, &self->pointwise[1], 5, channels, gl_subsampled(bins));
-    self->linear = gl_load_wide_affine(loader, gl_module_weight(MODULE "linear", config->width,
-                                                                channels * gl_subsampled(bins), 0));
+    self->linear =
+        gl_load_unquantized_affine(loader, gl_module_weight(MODULE "linear", config->width,
+                                                            channels * gl_subsampled(bins), 0));
     subsampler->linear = &self->linear.matrix;
     subsampler->linear_bias = self->linear.bias;
     subsampler->scratch =

@@ -1,9 +1,8 @@
-/* tdt.c: greedy TDT decoding. All of a step's clips take their decisions together, so that the
- * weights are read once for all. The decisions are made on the device. */
+#include "model/families/parakeet/tdt.h"
+
 #include <math.h>
 
 #include "base/memory.h"
-#include "model/families/parakeet/decoder.h"
 
 /* The decisions that a GPU takes between two looks by the host. */
 enum { GPU_BURST = 8 };
@@ -18,22 +17,24 @@ static const int32_t *load_tokens(gl_loader *loader, int32_t token) {
 }
 
 static gl_affine load_gates(gl_loader *loader, uint32_t width, const char *kind, uint32_t layer) {
-    return gl_load_wide_affine(loader, gl_linear_tensor(4 * (uint64_t)width, width, 1,
-                                                        "decoder.lstm.weight_%s_l%u", kind, layer));
+    return gl_load_unquantized_affine(
+        loader,
+        gl_linear_tensor(4 * (uint64_t)width, width, 1, "decoder.lstm.weight_%s_l%u", kind, layer));
 }
 
 gl_tdt gl_load_tdt(gl_loader *loader, const gl_parakeet_config *config) {
     uint32_t width = config->tdt.width, outputs = config->vocab + config->tdt.duration_count;
-    gl_tdt tdt = {.words =
+    gl_tdt tdt = {.embedding =
                       gl_load_embedding(loader, gl_linear_tensor(config->vocab, width, sqrt(width),
                                                                  "decoder.embedding.weight"))};
     for (uint32_t i = 0; i < config->tdt.lstm_layers; i++) {
         tdt.lstm_inputs[i] = load_gates(loader, width, "ih", i);
         tdt.lstm_states[i] = load_gates(loader, width, "hh", i);
     }
-    tdt.predictor =
-        gl_load_wide_affine(loader, gl_module_weight("decoder.decoder_projector", width, width, 0));
-    tdt.joint = gl_load_wide_affine(loader, gl_module_weight("joint.head", outputs, width, 0));
+    tdt.predictor = gl_load_unquantized_affine(
+        loader, gl_module_weight("decoder.decoder_projector", width, width, 0));
+    tdt.joint =
+        gl_load_unquantized_affine(loader, gl_module_weight("joint.head", outputs, width, 0));
     tdt.durations = gl_load_constants(loader, config->tdt.durations, config->tdt.duration_count);
     tdt.no_tokens = load_tokens(loader, -1);
     tdt.blanks = load_tokens(loader, config->speech.blank);
@@ -48,17 +49,17 @@ static uint32_t size_class(uint32_t clips) {
     return exponent;
 }
 
-gl_tdt_batch gl_load_tdt_batch(gl_loader *loader, const gl_parakeet_config *config,
+static gl_tdt_batch load_batch(gl_loader *loader, const gl_parakeet_config *config,
                                uint32_t clips) {
     gl_tdt_batch batch = {.clips = 1U << size_class(clips)};
     size_t rows = batch.clips, layers = config->tdt.lstm_layers;
-    size_t narrow = config->tdt.width * gl_dtype_size(loader->act);
-    size_t wide = config->tdt.width * sizeof(float);
-    batch.hidden = gl_load_buffer(loader, layers * rows, narrow);
-    batch.cells = gl_load_buffer(loader, layers * rows, wide);
-    batch.predicted = gl_load_buffer(loader, rows, wide);
-    batch.input = gl_load_buffer(loader, rows, narrow);
-    batch.gates = gl_load_buffer(loader, rows, 4 * wide);
+    size_t act_bytes = config->tdt.width * gl_dtype_size(loader->act);
+    size_t f32_bytes = config->tdt.width * sizeof(float);
+    batch.hidden = gl_load_buffer(loader, layers * rows, act_bytes);
+    batch.cells = gl_load_buffer(loader, layers * rows, f32_bytes);
+    batch.predicted = gl_load_buffer(loader, rows, f32_bytes);
+    batch.input = gl_load_buffer(loader, rows, act_bytes);
+    batch.gates = gl_load_buffer(loader, rows, 4 * f32_bytes);
     batch.logits =
         gl_load_buffer(loader, rows, (config->vocab + config->tdt.duration_count) * sizeof(float));
     batch.tokens = gl_load_buffer(loader, rows, sizeof(int32_t));
@@ -67,11 +68,21 @@ gl_tdt_batch gl_load_tdt_batch(gl_loader *loader, const gl_parakeet_config *conf
     return batch;
 }
 
+gl_tdt_buffers gl_load_tdt_buffers(gl_loader *loader, const gl_parakeet_config *config,
+                                   uint32_t frames, uint32_t clips) {
+    size_t emission_bytes = config->tdt.max_symbols * sizeof(gl_emission);
+    gl_tdt_buffers buffers = {.pinned_emissions = gl_load_pinned(loader, frames, emission_bytes)};
+    buffers.encoded = gl_load_buffer(loader, frames, config->tdt.width * sizeof(float));
+    buffers.emissions = gl_load_buffer(loader, frames, emission_bytes);
+    buffers.batch = load_batch(loader, config, clips);
+    return buffers;
+}
+
 typedef struct {
     gl_device *device;
     const gl_parakeet_config *config;
     const gl_tdt *tdt;
-    gl_decoder_room *room;
+    gl_tdt_buffers *buffers;
     gl_tdt_batch *batch;
     uint32_t rows; /* the cursors after these have ended */
 } search;
@@ -86,15 +97,15 @@ static float *cells_of(const search *self, uint32_t layer) {
 }
 
 static void embed(const search *self, const int32_t *tokens, void *out, gl_dtype dtype) {
-    const gl_embedding *words = &self->tdt->words;
+    const gl_embedding *embedding = &self->tdt->embedding;
     self->device->gather(self->device, GL_STREAM_MAIN,
                          &(gl_gather_op){.out = out,
-                                         .table = words->rows,
+                                         .table = embedding->rows,
                                          .index = tokens,
                                          .out_dtype = dtype,
-                                         .table_dtype = words->dtype,
+                                         .table_dtype = embedding->dtype,
                                          .rows = self->rows,
-                                         .width = words->width,
+                                         .width = embedding->width,
                                          .scale = 1});
 }
 
@@ -134,12 +145,12 @@ static void decide(const search *self) {
     const gl_parakeet_config *config = self->config;
     const gl_tdt_batch *batch = self->batch;
     device->tdt_join(device, GL_STREAM_MAIN,
-                     &(gl_tdt_join_op){batch->input, self->room->encoded, batch->predicted,
+                     &(gl_tdt_join_op){batch->input, self->buffers->encoded, batch->predicted,
                                        batch->cursors, self->rows, config->tdt.width});
     multiply(self, &self->tdt->joint, batch->input, GL_STORE_F32, batch->logits);
     device->tdt_advance(device, GL_STREAM_MAIN,
                         &(gl_tdt_advance_op){.cursors = batch->cursors,
-                                             .emissions = self->room->emissions,
+                                             .emissions = self->buffers->emissions,
                                              .tokens = batch->tokens,
                                              .logits = batch->logits,
                                              .durations = self->tdt->durations,
@@ -216,34 +227,33 @@ static void place_cursors(const search *self, const gl_decoding *decoding, uint3
     }
 }
 
-gl_status gl_run_tdt(const gl_decoder *decoder, gl_decoder_room *room, const gl_decoding *decoding,
-                     gl_heard *heard, gl_error *err) {
+gl_status gl_run_tdt(const gl_tdt *tdt, const gl_parakeet_config *config, gl_tdt_buffers *buffers,
+                     const gl_decoding *decoding, gl_heard *heard, gl_error *err) {
     const gl_speech_pass *pass = decoding->pass;
     gl_device *device = pass->device;
-    search self = {device, decoder->config, &decoder->tdt,
-                   room,   &room->batch,    rows_for(device, pass->count)};
-    gl_tdt_cursor *cursors = room->batch.pinned_cursors;
+    search self = {device, config, tdt, buffers, &buffers->batch, rows_for(device, pass->count)};
+    gl_tdt_cursor *cursors = buffers->batch.pinned_cursors;
     uint32_t parts[GL_MAX_CLIPS] = {0}, first_frame = decoding->frames[0].first;
     place_cursors(&self, decoding, parts);
     if (first_frame == 0)
         start_clips(&self);
     else
-        cursors->frame = room->overshoot;
-    device->upload(device, GL_STREAM_MAIN, room->batch.cursors, cursors,
+        cursors->frame = buffers->overshoot;
+    device->upload(device, GL_STREAM_MAIN, buffers->batch.cursors, cursors,
                    self.rows * sizeof *cursors);
     GL_TRY(run_to_the_end(&self, pass, err));
-    room->overshoot = cursors->frame - cursors->frames;
+    buffers->overshoot = cursors->frame - cursors->frames;
 
     for (uint32_t i = 0; i < pass->count; i++) {
-        gl_emission *out = room->pinned_emissions + cursors[i].first_emission;
+        gl_emission *out = buffers->pinned_emissions + cursors[i].first_emission;
         heard[parts[i]] = (gl_heard){out, cursors[i].emitted};
         if (cursors[i].emitted > 0)
             device->download(device, GL_STREAM_MAIN, out,
-                             room->emissions + cursors[i].first_emission,
+                             buffers->emissions + cursors[i].first_emission,
                              cursors[i].emitted * sizeof *out);
     }
     GL_TRY(pass->links->finish(pass->links, GL_STREAM_MAIN, err));
     for (uint32_t i = 0; first_frame > 0 && i < cursors->emitted; i++)
-        room->pinned_emissions[i].frame += first_frame;
+        buffers->pinned_emissions[i].frame += first_frame;
     return GL_OK;
 }

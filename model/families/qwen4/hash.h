@@ -1,7 +1,7 @@
 /* hash.h: the XOR hash that chooses a token's rows of one n-gram table. */
 #ifndef GL_MODEL_FAMILIES_QWEN4_HASH_H
 #define GL_MODEL_FAMILIES_QWEN4_HASH_H
-#include "model/model.h"
+#include "model/info.h"
 
 /* Each order of n-gram, from 2 to `longest`, has `heads_per_order` heads, and each head has a run
  * of the table's rows to itself. */

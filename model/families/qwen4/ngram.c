@@ -4,7 +4,6 @@
 
 #include "base/memory.h"
 #include "model/families/qwen4/qwen4.h"
-#include "model/tensors.h"
 
 enum { DEFAULT_SEED = 1234, SEED_STEP = 10007, MAX_SHARDS = 4096 };
 

@@ -1,6 +1,7 @@
 #include "model/families/qwen4/ple.h"
 
 #include "model/blocks/recurrent.h"
+#include "model/tables.h"
 
 static uint32_t stream_width(const gl_qwen4_config *config) {
     return config->hyper.copies * config->width;
@@ -17,26 +18,27 @@ gl_context_cost gl_ple_cost(const gl_qwen4_config *config) {
 }
 
 gl_ple_work gl_load_ple_work(gl_loader *loader, const gl_qwen4_config *config, uint32_t rows) {
-    size_t wide = stream_width(config);
+    size_t all_copies = stream_width(config);
     gl_ple_work work = {.config = config};
     work.rows = gl_load_buffer(loader, rows, config->ple_width * gl_dtype_size(loader->act));
-    work.projected = gl_load_buffer(loader, rows, (wide + config->width) * sizeof(float));
-    work.normed = gl_load_buffer(loader, rows, wide * sizeof(float));
+    work.projected = gl_load_buffer(loader, rows, (all_copies + config->width) * sizeof(float));
+    work.normed = gl_load_buffer(loader, rows, all_copies * sizeof(float));
     return work;
 }
 
 gl_ple gl_load_ple(gl_loader *loader, const char *name, const gl_qwen4_config *config,
                    const gl_qwen4_table *table) {
-    uint32_t wide = stream_width(config);
-    gl_tensor inputs[] = {gl_linear_tensor(wide, config->ple_width, 1, "%s.key_proj.weight", name),
-                          gl_linear_tensor(config->width, config->ple_width, GL_RANDOM_OUTPUT_GAIN,
-                                           "%s.value_proj.weight", name)};
+    uint32_t all_copies = stream_width(config);
+    gl_tensor inputs[] = {
+        gl_linear_tensor(all_copies, config->ple_width, 1, "%s.key_proj.weight", name),
+        gl_linear_tensor(config->width, config->ple_width, GL_RANDOM_OUTPUT_GAIN,
+                         "%s.value_proj.weight", name)};
     gl_ple ple = {.table = table};
     ple.input = gl_load_linear(loader, inputs, 2, false);
-    ple.key_norm = gl_load_offset_norm(loader, gl_name("%s.norm_key", name).text, wide);
-    ple.query_norm = gl_load_offset_norm(loader, gl_name("%s.norm_query", name).text, wide);
-    ple.filter_norm = gl_load_offset_norm(loader, gl_name("%s.norm_conv", name).text, wide);
-    ple.filter = gl_load_filter(loader, name, wide, config->ple_taps);
+    ple.key_norm = gl_load_offset_norm(loader, gl_name("%s.norm_key", name).text, all_copies);
+    ple.query_norm = gl_load_offset_norm(loader, gl_name("%s.norm_query", name).text, all_copies);
+    ple.filter_norm = gl_load_offset_norm(loader, gl_name("%s.norm_conv", name).text, all_copies);
+    ple.filter = gl_load_filter(loader, name, all_copies, config->ple_taps);
     gl_qwen4_declare_hash(loader, config, table);
     return ple;
 }

@@ -8,6 +8,7 @@
 #include "model/blocks/moe.h"
 #include "model/config_keys.h"
 #include "model/families/qwen4/hash.h"
+#include "model/family.h"
 
 #define GL_QWEN4_RELEASE_PREFIX "model.language_model"
 #define GL_QWEN4_TEXT_PREFIX "model"
@@ -34,8 +35,6 @@ typedef struct {
     uint32_t ple_width, ple_taps, table_count;
     gl_qwen4_table tables[GL_QWEN4_MAX_PLES]; /* by rising layer */
 } gl_qwen4_config;
-
-extern const gl_family gl_qwen4_family;
 
 /* The members of the family that have a file of their own. */
 gl_status gl_qwen4_read_config(const json_t *json, void **out, gl_model_info *info, gl_error *err);

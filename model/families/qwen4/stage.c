@@ -19,7 +19,7 @@ typedef struct {
 typedef struct {
     const gl_qwen4_config *config;
     gl_stage_plan plan;
-    gl_embedding words;
+    gl_embedding embedding;
     gl_hyper head_hyper;
     gl_head head;
     gl_hyper_work hyper;
@@ -27,7 +27,7 @@ typedef struct {
     gl_gqa_work attention;
     gl_delta_work delta;
     gl_moe_work moe;
-    void *input, *picked;
+    void *input, *selected;
     float *result;
     uint32_t attentions; /* loaded so far */
     size_t state_floats; /* likewise */
@@ -90,7 +90,7 @@ static void load_layer(qwen4_stage *stage, gl_loader *loader, uint32_t number) {
     layer->moe = gl_load_moe(loader, in_layer(config, number, "mlp").text, &stage->moe);
 }
 
-static gl_tensor word_tensor(const gl_qwen4_config *config) {
+static gl_tensor embedding_tensor(const gl_qwen4_config *config) {
     /* Tied, it is the head too, whose logits should be of size 2. */
     return gl_linear_tensor(config->vocab, config->width, config->tied ? 4 : sqrt(config->width),
                             "%s.embed_tokens.weight", config->prefix);
@@ -101,8 +101,9 @@ static void load_head(qwen4_stage *stage, gl_loader *loader) {
     stage->head_hyper = gl_load_hyper(
         loader, gl_name("%s.hyper_connection_mixer", config->prefix).text, &config->hyper, false);
     gl_tensor own = gl_linear_tensor(config->vocab, config->width, 4, "lm_head.weight");
-    stage->head = gl_load_head(loader, config->tied ? word_tensor(config) : own, stage->plan.rows);
-    stage->picked =
+    stage->head =
+        gl_load_head(loader, config->tied ? embedding_tensor(config) : own, stage->plan.rows);
+    stage->selected =
         gl_load_buffer(loader, GL_MIN(stage->plan.rows, GL_MAX_LOGIT_ROWS),
                        gl_dtype_size(loader->act) * config->hyper.copies * config->width);
 }
@@ -114,7 +115,7 @@ static void *load_stage(const void *opaque, const gl_stage_plan *plan, gl_loader
     stage->plan = *plan;
     load_work(stage, loader);
     if (plan->embedding)
-        stage->words = gl_load_embedding(loader, word_tensor(stage->config));
+        stage->embedding = gl_load_embedding(loader, embedding_tensor(stage->config));
     for (uint32_t i = plan->first_layer; i < plan->end_layer && gl_loader_ok(loader); i++)
         load_layer(stage, loader, i);
     if (plan->head)
@@ -156,7 +157,7 @@ static bool mixes_all_rows(const qwen4_stage *stage) {
 static void forward(const void *opaque, const gl_pass *pass) {
     const qwen4_stage *stage = opaque;
     if (stage->plan.embedding) {
-        gl_run_embedding(&stage->words, pass, 1, stage->result);
+        gl_run_embedding(&stage->embedding, pass, 1, stage->result);
         gl_hyper_fill(&stage->hyper, pass, stage->result);
     }
     const float *pending = NULL;
@@ -168,14 +169,14 @@ static void forward(const void *opaque, const gl_pass *pass) {
 }
 
 /* The last mix is left until here, so that only the rows with logits pay for it. */
-static float *logits(const void *opaque, gl_device *device, const int32_t *picks, uint32_t first,
-                     uint32_t count) {
+static float *logits(const void *opaque, gl_device *device, const int32_t *row_indexes,
+                     uint32_t first, uint32_t count) {
     const qwen4_stage *stage = opaque;
     if (mixes_all_rows(stage))
-        return gl_run_head(&stage->head, device, stage->input, picks, first, count);
+        return gl_run_head(&stage->head, device, stage->input, row_indexes, first, count);
     const void *normed =
-        gl_pick_rows(device, stage->hyper.normed, stage->head_hyper.down.matrix.cols, picks, first,
-                     count, stage->picked);
+        gl_select_rows(device, stage->hyper.normed, stage->head_hyper.down.matrix.cols, row_indexes,
+                       first, count, stage->selected);
     gl_hyper_mix(&stage->head_hyper, &stage->hyper,
                  &(gl_pass){.device = device, .batch.rows = count}, normed, stage->input);
     return gl_run_head(&stage->head, device, stage->input, NULL, 0, count);

@@ -1,0 +1,59 @@
+/* pass.h: which part of a text model a worker runs, and the inputs of one forward pass there. */
+#ifndef GL_MODEL_PASS_H
+#define GL_MODEL_PASS_H
+#include "kernels/device.h"
+#include "model/info.h"
+#include "parallel/transport/links.h"
+
+/* No width in a config may exceed this, so one row of any matrix fits a staging buffer. */
+enum { GL_MAX_WIDTH = GL_STAGING_BYTES / 8, GL_MAX_LOGIT_ROWS = 256 };
+
+/* The part of a model that one worker runs. Each range is [first, end). */
+typedef struct {
+    bool embedding, head;
+    uint32_t first_layer, end_layer, first_expert, end_expert;
+    uint32_t first_rank, lane, lanes; /* the stage's workers have consecutive ranks */
+    uint32_t rows;                    /* the most in one lane's step */
+} gl_stage_plan;
+
+/* Consecutive rows of a pass. After each piece but the last, `slot` is copied to `snapshot`. */
+typedef struct {
+    gl_batch batch;
+    uint32_t slot, snapshot;
+} gl_state_piece;
+
+/* The rows that one step reads on one stage. Pointers are device addresses, except `model`. */
+typedef struct {
+    const gl_model *model;
+    const void *rows;
+    /* For each layer that reads tables in turn, [tokens, its tables] places in `rows`, or -1 for a
+     * padding token. */
+    const int32_t *index;
+    uint32_t first_table, tokens;
+} gl_step_tables;
+
+/* One step on one stage. Pointers are device addresses, except `lane_rows` and `pieces`. */
+typedef struct {
+    gl_device *device;
+    gl_links *links;
+    gl_batch batch;
+    const uint32_t *lane_rows; /* of each lane in this step */
+    /* f32 [rows, stream_width]: what the stage before sent, and afterwards what the next is to get.
+     */
+    float *x;
+    void *cache; /* kv_bytes for each of the stage's layers and each slot of `cache_pages` */
+    uint32_t cache_pages;
+    /* A slot has state_bytes for each of the stage's layers. See blocks/recurrent.h. */
+    gl_state state;
+    const gl_state_piece *pieces;
+    uint32_t piece_count;
+    /* Of each row: 0 for none, else 1 + the adapter's place. NULL if all would be 0; a graph that
+     * was recorded so is replayed only for such steps. */
+    const int32_t *loras;
+    const int32_t *host_loras; /* the same; read it only if the model is split_by_lora */
+
+    const int32_t *tokens; /* -1 in a padding row */
+    gl_step_tables tables;
+} gl_pass;
+
+#endif
