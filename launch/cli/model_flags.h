@@ -13,8 +13,8 @@ typedef struct {
 /* The rows of an option table that fill `flags`. */
 // clang-format off
 #define GL_WEIGHT_OPTIONS(flags)                                                                   \
-    {"--quantize", "none|int8|fp8", "narrow the matrices to 8 bits while loading (default: none)", \
-     .choice = &(flags).quantize},                                                                 \
+    {"--quantize", GL_QUANTIZE_CHOICES,                                                            \
+     "narrow the matrices to 8 bits while loading (default: none)", .choice = &(flags).quantize},  \
     {"--lora", "NAME=DIR", "load a PEFT adapter that requests may choose; repeat it for more",     \
      .texts = &(flags).loras}
 #define GL_MODEL_OPTIONS(flags)                                                                    \

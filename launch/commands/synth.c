@@ -16,7 +16,7 @@
 #include "launch/cli/exit_status.h"
 #include "launch/cli/options.h"
 #include "launch/commands/commands.h"
-#include "model/family.h"
+#include "model/tensors.h"
 
 enum { PIECE_BYTES = 1 << 20 };
 static const uint64_t SHARD_BYTES = 4000000000;

@@ -10,6 +10,7 @@
 #include "base/random.h"
 #include "launch/cli/exit_status.h"
 #include "launch/cli/options.h"
+#include "model/model.h"
 #include "worker/tables/disk.h"
 
 typedef struct {

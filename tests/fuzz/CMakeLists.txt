@@ -33,5 +33,5 @@ set(untraced -fno-sanitize=fuzzer-no-link)
 target_compile_options(gl_fuzzing PRIVATE ${untraced})
 target_compile_options(gl_kernels PRIVATE ${untraced} -O1)
 set(model ${PROJECT_SOURCE_DIR}/model/weights)
-set_source_files_properties(${model}/tensor.c ${model}/quantize.c ${model}/loader_matrix.c
+set_source_files_properties(${model}/tensor.c ${model}/quantize.c ${model}/loader.c
   TARGET_DIRECTORY gl_model PROPERTIES COMPILE_OPTIONS "${untraced};-O1")

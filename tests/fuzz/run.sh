@@ -11,7 +11,7 @@ declare -A runs=([safetensors]=200 [config]=200 [control]=300 [batch]=400 [token
     [template]=3000)
 declare -A sources=(
     [safetensors]='model/weights/checkpoint.c model/weights/source.c'
-    [config]='model/*.c model/families/*/config.c model/families/*/ngram.c model/blocks/rope.c'
+    [config]='model/*.c model/families/registry.c model/families/*/config.c model/families/*/ngram.c model/blocks/rope.c'
     [control]='tests/fuzz/fuzz_control.c'
     [batch]='launch/batch/*.c launch/batch/input/*.c coordinator/api/*/*.c'
     [tokenizer]='coordinator/text/tokenizer/*'

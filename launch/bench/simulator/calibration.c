@@ -94,8 +94,9 @@ static void load_layers(gl_calibration *self, gl_loader *loader, double bytes) {
 
 static gl_dtype dtype_of(const gl_model_info *info, gl_part_cost part) {
     double weight_bytes = 2 * (double)part.bytes / part.flops;
-    gl_dtype narrow = info->options.quantize == GL_QUANTIZE_INT8 ? GL_INT8 : GL_FP8;
-    return weight_bytes < 1.5 ? narrow : weight_bytes < 3 ? GL_BF16 : GL_F32;
+    const gl_weight_format *asked = gl_weight_format_for(info->options.quantize);
+    gl_dtype quantized = asked ? asked->dtype : GL_FP8; /* which is what checkpoints store */
+    return weight_bytes < 1.5 ? quantized : weight_bytes < 3 ? GL_BF16 : GL_F32;
 }
 
 static gl_matrix random_matrix(gl_loader *loader, gl_matrix shape) {
@@ -257,11 +258,10 @@ gl_step_cost gl_calibrate_sampling(gl_calibration *self, gl_span_shape shape) {
     gl_sampling sampling[GL_CALIBRATION_SEQUENCES];
     gl_sample samples[GL_CALIBRATION_SEQUENCES];
     for (uint32_t row = 0; row < shape.tokens; row++)
-        sampling[row] = (gl_sampling){.forced_token = -1,
-                                      .random = (uint32_t)gl_random(0, self->draws++),
-                                      .temperature = 1,
-                                      .top_p = 1,
-                                      .repetition_penalty = 1};
+        sampling[row] =
+            (gl_sampling){.forced_token = -1,
+                          .random = (uint32_t)gl_random(0, self->draws++),
+                          .params = {.temperature = 1, .top_p = 1, .repetition_penalty = 1}};
     self->device->sample(self->device, GL_STREAM_MAIN,
                          &(gl_sample_op){.samples = samples,
                                          .logits = self->logits,

@@ -2,7 +2,8 @@
  * by. Each is several times the size of the caches, unless the model's own part is smaller. */
 #ifndef GL_LAUNCH_BENCH_SIMULATOR_CALIBRATION_H
 #define GL_LAUNCH_BENCH_SIMULATOR_CALIBRATION_H
-#include "model/family.h"
+#include "model/cost/costs.h"
+#include "model/tables.h"
 
 /* The most in one call: rows; sequences, or rows of logits; and the tokens of all sequences. */
 enum { GL_CALIBRATION_ROWS = 256, GL_CALIBRATION_SEQUENCES = 32, GL_CALIBRATION_TOKENS = 1 << 14 };
