@@ -102,8 +102,9 @@ static void add_sample(filling *fill, uint32_t row, gl_sampling sampling) {
 /* Returns a sampling row that only reports the log-probability of `token`. It also fills the rows
  * of a decode step whose sample nobody wants. */
 static gl_sampling scoring(int32_t token, uint32_t top_logprobs) {
-    return (gl_sampling){
-        .forced_token = token, .top_p = 1, .repetition_penalty = 1, .top_logprobs = top_logprobs};
+    return (gl_sampling){.forced_token = token,
+                         .params = {.top_p = 1, .repetition_penalty = 1},
+                         .top_logprobs = top_logprobs};
 }
 
 /* Makes the kernel's row for a sampled token, with its seen tokens and biases in `lists`. */
@@ -122,13 +123,7 @@ static void add_sampled_row(filling *fill, uint32_t row, const gl_sampling_messa
     add_sample(fill, row,
                (gl_sampling){.forced_token = -1,
                              .random = wanted->random,
-                             .temperature = params.temperature,
-                             .top_p = params.top_p,
-                             .min_p = params.min_p,
-                             .top_k = params.top_k,
-                             .repetition_penalty = params.repetition_penalty,
-                             .presence_penalty = params.presence_penalty,
-                             .frequency_penalty = params.frequency_penalty,
+                             .params = params,
                              .seen_start = (uint32_t)start,
                              .seen_count = (uint32_t)wanted->n_seen_tokens,
                              .top_logprobs = wanted->top_logprobs,
