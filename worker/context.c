@@ -69,14 +69,14 @@ static bool span_is_valid(const gl_worker_context *ctx, const gl_span_message *s
     const gl_model_info *info = &ctx->model->info;
     size_t end = span->first_position + span->n_tokens;
     return span->n_tokens > 0 && end <= ctx->setup->max_context &&
-           span->adapter <= ctx->setup->n_adapters &&
+           span->lora <= ctx->setup->n_loras &&
            (!own || span->n_pages >= GL_CEIL_DIV(end, GL_PAGE_TOKENS)) &&
            span->n_history >= GL_MIN(span->first_position, info->history) &&
-           span->n_targets + (span->sampling != NULL) <= span->n_tokens &&
-           span->target_top_logprobs <= GL_MIN(info->vocab, GL_MAX_TOP_LOGPROBS) &&
+           span->n_scored_tokens + (span->sampling != NULL) <= span->n_tokens &&
+           span->scored_top_logprobs <= GL_MIN(info->vocab, GL_MAX_TOP_LOGPROBS) &&
            in_vocabulary(span->tokens, span->n_tokens, info->vocab) &&
            in_vocabulary(span->history, span->n_history, info->vocab) &&
-           in_vocabulary(span->targets, span->n_targets, info->vocab) &&
+           in_vocabulary(span->scored_tokens, span->n_scored_tokens, info->vocab) &&
            (!span->sampling || sampling_is_valid(ctx, span->sampling));
 }
 

@@ -63,9 +63,9 @@ static gl_setup_message *copy_setup(const gl_setup_message *setup) {
 static gl_status open_model(const gl_setup_message *setup, gl_model **out, gl_error *err) {
     gl_model_options options = {.random_weights = setup->random_weights,
                                 .quantize = (gl_quantize)setup->quantize,
-                                .lora_count = GL_MIN(setup->n_adapters, GL_MAX_LORAS)};
+                                .lora_count = GL_MIN(setup->n_loras, GL_MAX_LORAS)};
     for (uint32_t i = 0; i < options.lora_count; i++)
-        options.loras[i] = (gl_lora_place){setup->adapters[i]->name, setup->adapters[i]->folder};
+        options.loras[i] = (gl_lora_place){setup->loras[i]->name, setup->loras[i]->folder};
     return gl_model_open(setup->model, &options, out, err);
 }
 

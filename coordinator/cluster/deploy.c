@@ -141,14 +141,14 @@ static gl_status load(gl_cluster *cluster, gl_from_worker ***replies, gl_error *
     const gl_model_options *options = &gl_model_describe(sizing->model)->options;
     setup.random_weights = options->random_weights;
     setup.quantize = options->quantize;
-    Gramline__Control__Adapter adapters[GL_MAX_LORAS], *listed[GL_MAX_LORAS];
+    Gramline__Control__Lora loras[GL_MAX_LORAS], *listed[GL_MAX_LORAS];
     for (uint32_t i = 0; i < options->lora_count; i++) {
-        gramline__control__adapter__init(listed[i] = &adapters[i]);
-        adapters[i].name = (char *)options->loras[i].name;
-        adapters[i].folder = (char *)options->loras[i].folder;
+        gramline__control__lora__init(listed[i] = &loras[i]);
+        loras[i].name = (char *)options->loras[i].name;
+        loras[i].folder = (char *)options->loras[i].folder;
     }
-    setup.adapters = listed;
-    setup.n_adapters = options->lora_count;
+    setup.loras = listed;
+    setup.n_loras = options->lora_count;
     setup.stages = cluster->layout.stages;
     setup.lanes = cluster->layout.lanes;
     setup.tables_on_device = cluster->layout.tables == GL_TABLES_DEVICE;

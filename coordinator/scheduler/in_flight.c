@@ -50,8 +50,8 @@ static int compare_spans(const void *a, const void *b) {
     const gl_span_message *right = *(gl_span_message *const *)b;
     if ((left->n_tokens > 1) != (right->n_tokens > 1))
         return left->n_tokens > 1 ? 1 : -1;
-    if (left->adapter != right->adapter)
-        return left->adapter > right->adapter ? 1 : -1;
+    if (left->lora != right->lora)
+        return left->lora > right->lora ? 1 : -1;
     return (left > right) - (left < right);
 }
 

@@ -40,7 +40,7 @@ static gl_prefix empty_prefix(const gl_sequence *sequence) {
     const gl_request *request = &sequence->submitted.request;
     uint64_t scope;
     memcpy(&scope, request->cache_scope, sizeof scope);
-    return gl_empty_prefix(scope, request->adapter);
+    return gl_empty_prefix(scope, request->lora);
 }
 
 /* What the prefix cache has of a sequence, in pages from position 0. */

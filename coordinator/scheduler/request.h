@@ -50,7 +50,7 @@ typedef struct {
     uint32_t logit_rule_count;
     gl_sampling_params sampling;
     uint64_t seed;
-    uint32_t adapter; /* 0 for none, else 1 + its place among the model's */
+    uint32_t lora; /* 0 for none, else 1 + its place among the model's */
     /* GL_NO_LOGPROBS, or the number of alternatives: at most GL_MAX_TOP_LOGPROBS and the
      * vocabulary's size. */
     int32_t logprobs, prompt_logprobs;

@@ -156,14 +156,14 @@ void gl_sequence_next_span(gl_sequence *sequence, uint32_t most, uint32_t histor
         end = GL_MIN(end, sequence->reached);
     gl_sequence_view(sequence, first, end, history, span);
     if (scoring && first == sequence->reached) {
-        span->n_targets = GL_MIN(end, scored_positions(sequence)) - first;
-        span->targets = sequence->tokens + first + 1;
-        span->target_top_logprobs = alternatives(request->prompt_logprobs);
+        span->n_scored_tokens = GL_MIN(end, scored_positions(sequence)) - first;
+        span->scored_tokens = sequence->tokens + first + 1;
+        span->scored_top_logprobs = alternatives(request->prompt_logprobs);
     }
     span->n_pages = GL_CEIL_DIV(end, GL_PAGE_TOKENS);
     span->pages = sequence->pages;
     span->state_slot = sequence->state_slot;
-    span->adapter = request->adapter;
+    span->lora = request->lora;
     if (end == sequence->length) {
         describe_sampling(sequence, sampling);
         span->sampling = sampling;
@@ -173,12 +173,12 @@ void gl_sequence_next_span(gl_sequence *sequence, uint32_t most, uint32_t histor
 }
 
 gl_span_request gl_span_request_of(gl_sequence *sequence, const gl_span_message *span) {
-    uint32_t scored = (uint32_t)span->n_targets;
+    uint32_t scored = (uint32_t)span->n_scored_tokens;
     return (gl_span_request){.sequence = sequence,
                              .first = span->first_position,
                              .end = span->first_position + (uint32_t)span->n_tokens,
                              .scored = scored,
-                             .tops = scored * span->target_top_logprobs +
+                             .tops = scored * span->scored_top_logprobs +
                                      (span->sampling ? span->sampling->top_logprobs : 0),
                              .samples = span->sampling != NULL,
                              .completes = span->sampling || gl_sequence_unscheduled(sequence) == 0};

@@ -40,13 +40,13 @@ static uint8_t *put_span(uint8_t *at, const gl_span_message *span, bool full) {
     at = gl_wire_number(at, 1, span->first_position);
     at = put_list(at, 2, span->tokens, span->n_tokens);
     at = put_list(at, 3, span->history, span->n_history);
-    at = put_list(at, 5, span->targets, span->n_targets);
+    at = put_list(at, 5, span->scored_tokens, span->n_scored_tokens);
     if (full) {
         at = put_list(at, 4, span->pages, span->n_pages);
-        at = gl_wire_number(at, 6, span->target_top_logprobs);
+        at = gl_wire_number(at, 6, span->scored_top_logprobs);
         at = span->sampling ? put_sampling(at, span->sampling) : at;
         at = gl_wire_number(at, 8, span->state_slot);
-        at = gl_wire_number(at, 9, span->adapter);
+        at = gl_wire_number(at, 9, span->lora);
         for (size_t i = 0; i < span->n_snapshots; i++)
             at = put_pair(at, 10, span->snapshots[i]->tokens, span->snapshots[i]->slot);
     }
@@ -69,7 +69,7 @@ static size_t most_lane_bytes(const gl_lane_message *lane) {
     for (size_t i = 0; i < lane->n_spans; i++) {
         const gl_span_message *span = lane->spans[i];
         fields += SPAN_FIELDS + 3 * span->n_snapshots;
-        items += span->n_tokens + span->n_history + span->n_pages + span->n_targets;
+        items += span->n_tokens + span->n_history + span->n_pages + span->n_scored_tokens;
         if (span->sampling) {
             bytes += span->sampling->params.len;
             items += span->sampling->n_seen_tokens + span->sampling->n_seen_generated +

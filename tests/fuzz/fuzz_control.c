@@ -69,8 +69,8 @@ static bool is_modest(const gl_to_worker *request) {
     const Gramline__Control__Setup *setup = request->setup;
     bool modest = fuzz_stays_inside(setup->model) && setup->max_batch_tokens <= MOST_SIZE &&
                   setup->max_context <= MOST_SIZE && setup->max_sequences <= MOST_SIZE;
-    for (size_t i = 0; i < setup->n_adapters; i++)
-        modest &= fuzz_stays_inside(setup->adapters[i]->folder);
+    for (size_t i = 0; i < setup->n_loras; i++)
+        modest &= fuzz_stays_inside(setup->loras[i]->folder);
     return modest;
 }
 
@@ -199,8 +199,8 @@ static void drop_fixtures_folder(char *path) {
 static void add_coordinator_seed(gl_text rest, bool tables_on_disk) {
     gl_to_worker *first = unpack_request(next_message(&rest));
     drop_fixtures_folder(first->setup->model);
-    for (size_t i = 0; i < first->setup->n_adapters; i++)
-        drop_fixtures_folder(first->setup->adapters[i]->folder);
+    for (size_t i = 0; i < first->setup->n_loras; i++)
+        drop_fixtures_folder(first->setup->loras[i]->folder);
     first->setup->tables_on_disk = tables_on_disk;
     uint8_t packed[4096];
     gl_text_buffer seed = {0};
@@ -212,8 +212,8 @@ static void add_coordinator_seed(gl_text rest, bool tables_on_disk) {
     gl_control_free(first);
 }
 
-static void record(const char *fixture, const char *adapter) {
-    gl_model_options options = {.lora_count = adapter != NULL, .loras = {{"adapter", adapter}}};
+static void record(const char *fixture, const char *lora) {
+    gl_model_options options = {.lora_count = lora != NULL, .loras = {{"adapter", lora}}};
     gl_text_append(&recorded[1], fuzz_text("W"));
     assert(run_fixture(fixture, &options, work_and_record) == FUZZ_SERVED);
     add_coordinator_seed(gl_text_of(&recorded[0]), false);

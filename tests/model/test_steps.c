@@ -100,8 +100,8 @@ static void only_decode_steps_on_devices_with_graphs_are_padded(void **state) {
             assert_int_equal(input.host.positions[row], row == 0 ? 0 : -1);
     }
 
-    g->span.n_targets = 1;
-    g->span.targets = g->tokens;
+    g->span.n_scored_tokens = 1;
+    g->span.scored_tokens = g->tokens;
     assert_int_equal(gl_step_input_fill(&input, &g->step, PAGES, &err), GL_OK);
     assert_false(input.shape.decode);
     assert_int_equal(input.shape.rows, 1);
@@ -123,7 +123,7 @@ static void steps_that_would_overrun_are_refused(void **state) {
     bad[3].tokens = &(int32_t){-1};
     bad[4].n_pages = 0;
     bad[5].first_position = 1; /* with no history */
-    bad[6].target_top_logprobs = GL_MAX_TOP_LOGPROBS + 1;
+    bad[6].scored_top_logprobs = GL_MAX_TOP_LOGPROBS + 1;
     for (size_t i = 0; i < GL_COUNT(bad); i++) {
         g->span = bad[i];
         g->ctx.plan.lane = 0;

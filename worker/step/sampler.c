@@ -65,8 +65,8 @@ void gl_sampler_collect(gl_sampler *sampler, const gl_step_message *step, bool d
     const gl_sample *next = sampler->pinned;
     for (size_t i = 0; i < lane->n_spans; i++) {
         const gl_span_message *span = lane->spans[i];
-        for (size_t j = 0; j < span->n_targets; j++)
-            report(result, next++, span->target_top_logprobs);
+        for (size_t j = 0; j < span->n_scored_tokens; j++)
+            report(result, next++, span->scored_top_logprobs);
         if (span->sampling)
             report(result, next, span->sampling->top_logprobs);
         next += span->sampling || decode;

@@ -30,11 +30,11 @@ static void find_shape(gl_step_shape *shape, const gl_worker_context *ctx,
         for (size_t i = 0; i < step->lanes[lane]->n_spans; i++) {
             const gl_span_message *span = step->lanes[lane]->spans[i];
             rows += (uint32_t)span->n_tokens;
-            shape->decode &= span->n_tokens == 1 && span->n_targets == 0;
+            shape->decode &= span->n_tokens == 1 && span->n_scored_tokens == 0;
             if (lane != ctx->plan.lane)
                 continue;
-            shape->samples += (uint32_t)span->n_targets + (span->sampling != NULL);
-            shape->has_lora |= span->adapter != 0;
+            shape->samples += (uint32_t)span->n_scored_tokens + (span->sampling != NULL);
+            shape->has_lora |= span->lora != 0;
         }
         shape->lane_rows[lane] = rows;
         most = GL_MAX(most, rows);
@@ -151,7 +151,7 @@ static gl_status add_rows(filling *fill, const gl_span_message *span, uint32_t k
         arrays->positions[fill->rows] = (int32_t)(span->first_position + i);
         arrays->page_starts[fill->rows] = (int32_t)added->page_start;
         arrays->state_slots[fill->rows] = (int32_t)span->state_slot;
-        arrays->loras[fill->rows] = (int32_t)span->adapter;
+        arrays->loras[fill->rows] = (int32_t)span->lora;
     }
     return GL_OK;
 }
@@ -180,8 +180,9 @@ gl_status gl_step_input_fill(gl_step_input *input, const gl_step_message *step, 
         GL_TRY(add_rows(&fill, span, kv_pages, &input->spans[i], err));
         if (!ctx->plan.head)
             continue;
-        for (uint32_t j = 0; j < span->n_targets; j++)
-            add_sample(&fill, first + j, scoring(span->targets[j], span->target_top_logprobs));
+        for (uint32_t j = 0; j < span->n_scored_tokens; j++)
+            add_sample(&fill, first + j,
+                       scoring(span->scored_tokens[j], span->scored_top_logprobs));
         if (span->sampling)
             add_sampled_row(&fill, fill.rows - 1, span->sampling);
         else if (shape->decode)

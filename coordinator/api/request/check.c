@@ -253,7 +253,7 @@ static gl_status take_request(const gl_request_rules *rules, const gl_api_reques
                              &out->logprobs, err));
     GL_TRY(take_alternatives("prompt_logprobs", request->prompt_logprobs_set_case,
                              request->prompt_logprobs, vocab, &out->prompt_logprobs, err));
-    GL_TRY(take_lora(rules->engine->model, request->adapter, &out->adapter, err));
+    GL_TRY(take_lora(rules->engine->model, request->adapter, &out->lora, err));
     GL_TRY(take_prompt(rules, request, out, err));
     GL_TRY(take_length(rules, request, out, err));
     GL_TRY(take_stops(rules, request, out, err));

@@ -11,8 +11,8 @@ enum { GL_NO_PREFIX = 0, GL_NO_PAGE = -1 };
 
 /* Returns the name of the empty run. Each LoRA has its own in each cache scope, so no two of those
  * share a longer run. Longer runs are numbered from 1, and never reach the top bit. */
-static inline gl_prefix gl_empty_prefix(uint64_t scope, uint32_t adapter) {
-    return (scope + adapter) | UINT64_C(1) << 63;
+static inline gl_prefix gl_empty_prefix(uint64_t scope, uint32_t lora) {
+    return (scope + lora) | UINT64_C(1) << 63;
 }
 
 typedef struct gl_kv_pages gl_kv_pages;

@@ -83,8 +83,8 @@ static void post(simulation *self, const gl_step_message *step) {
     for (size_t lane = 0; lane < step->n_lanes; lane++)
         for (size_t i = 0; i < step->lanes[lane]->n_spans; i++) {
             const gl_span_message *span = step->lanes[lane]->spans[i];
-            fresh->lanes[lane].entries += span->n_targets + (span->sampling != NULL);
-            fresh->lanes[lane].tops += span->n_targets * span->target_top_logprobs +
+            fresh->lanes[lane].entries += span->n_scored_tokens + (span->sampling != NULL);
+            fresh->lanes[lane].tops += span->n_scored_tokens * span->scored_top_logprobs +
                                        (span->sampling ? span->sampling->top_logprobs : 0);
             self->now += SPAN_SECONDS;
         }

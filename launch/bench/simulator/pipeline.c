@@ -61,7 +61,7 @@ static void read_lane(lane_step *lane, const Gramline__Control__Lane *message) {
     for (size_t i = 0; i < message->n_spans; i++) {
         const gl_span_message *span = message->spans[i];
         uint32_t tokens = (uint32_t)span->n_tokens;
-        uint32_t logits = (uint32_t)span->n_targets + (span->sampling != NULL);
+        uint32_t logits = (uint32_t)span->n_scored_tokens + (span->sampling != NULL);
         lane->rows += tokens;
         lane->picks += logits;
         if (tokens == 1 && logits == 1) {

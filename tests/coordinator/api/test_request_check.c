@@ -77,7 +77,7 @@ static void every_field_arrives(void **state) {
     assert_int_equal(checked.stop_token_count, 3);
     assert_memory_equal(checked.stop_tokens, ((int32_t[]){9, 2, 3}), 3 * sizeof(int32_t));
     assert_int_equal(checked.max_tokens, 7);
-    assert_int_equal(checked.adapter, 2);
+    assert_int_equal(checked.lora, 2);
     assert_true(checked.seed == UINT64_MAX - 1);
     assert_int_equal(checked.logprobs, 0);
     assert_int_equal(checked.prompt_logprobs, 16);
@@ -93,7 +93,7 @@ static void unset_fields_are_neutral(void **state) {
     assert_int_equal(checked.max_tokens, 256);
     assert_int_equal(checked.stop_token_count, 0);
     assert_true(checked.logprobs == GL_NO_LOGPROBS && checked.prompt_logprobs == GL_NO_LOGPROBS);
-    assert_int_equal(checked.adapter, 0);
+    assert_int_equal(checked.lora, 0);
     uint64_t seed = checked.seed;
     assert_int_equal(check_fields("\"top_k\": -1, \"temperature\": 1e-40"), GL_OK);
     assert_memory_equal(&checked.sampling, (&(gl_sampling_params){0, 1, 0, 0, 1, 0, 0}),

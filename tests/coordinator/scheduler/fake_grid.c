@@ -29,14 +29,14 @@ static uint64_t extend(uint64_t digest, int32_t token) {
     return gl_random(digest, (uint64_t)token);
 }
 
-static int32_t stored(int32_t token, uint32_t adapter) {
-    return token + (int32_t)adapter * FAKE_VOCAB;
+static int32_t stored(int32_t token, uint32_t lora) {
+    return token + (int32_t)lora * FAKE_VOCAB;
 }
 
-uint64_t fake_digest(uint32_t adapter, const int32_t *tokens, size_t count) {
+uint64_t fake_digest(uint32_t lora, const int32_t *tokens, size_t count) {
     uint64_t digest = 0;
     for (size_t i = 0; i < count; i++)
-        digest = extend(digest, stored(tokens[i], adapter));
+        digest = extend(digest, stored(tokens[i], lora));
     return digest;
 }
 
@@ -109,10 +109,10 @@ static size_t check_lane(const gl_scheduler_config *config, const Gramline__Cont
     size_t rows = 0, seen = 0;
     for (size_t i = 0; i < lane->n_spans; i++) {
         const gl_span_message *span = lane->spans[i], *last = lane->spans[i - (i > 0)];
-        assert_true(span->adapter >= last->adapter || (span->n_tokens > 1 && last->n_tokens == 1));
+        assert_true(span->lora >= last->lora || (span->n_tokens > 1 && last->n_tokens == 1));
         seen += span->sampling ? span->sampling->n_seen_tokens : 0;
         assert_true(span->n_tokens > 1 || (span->n_tokens == 1 && rows == i));
-        assert_true(span->n_targets + (span->sampling != NULL) <= span->n_tokens);
+        assert_true(span->n_scored_tokens + (span->sampling != NULL) <= span->n_tokens);
         assert_int_equal(span->n_history, GL_MIN(config->history, span->first_position));
         assert_int_equal(span->n_pages,
                          GL_CEIL_DIV(span->first_position + span->n_tokens, GL_PAGE_TOKENS));
@@ -168,7 +168,7 @@ static int32_t *slot(const fake_worker *worker, const gl_span_message *span, siz
 
 static void attend(const fake_worker *worker, const gl_span_message *span, uint64_t *digests) {
     for (size_t i = 0; i < span->n_history; i++)
-        assert_int_equal(stored(span->history[i], span->adapter),
+        assert_int_equal(stored(span->history[i], span->lora),
                          *slot(worker, span, span->first_position - span->n_history + i));
     uint64_t digest = 0;
     for (size_t position = 0; position < span->first_position + span->n_tokens; position++) {
@@ -181,7 +181,7 @@ static void attend(const fake_worker *worker, const gl_span_message *span, uint6
 static void recur(const fake_worker *worker, const gl_span_message *span, const uint64_t *digests) {
     uint64_t state = span->first_position ? worker->states[span->state_slot] : 0;
     for (size_t row = 0; row < span->n_tokens; row++) {
-        state = extend(state, stored(span->tokens[row], span->adapter));
+        state = extend(state, stored(span->tokens[row], span->lora));
         assert_int_equal(state, digests[row]);
     }
     worker->states[span->state_slot] = state;
@@ -202,8 +202,8 @@ static void add_entry(gl_step_result *result, uint64_t digest, int32_t token, ui
 
 static void compute_results(const gl_span_message *span, const uint64_t *digests,
                             gl_step_result *result) {
-    for (size_t i = 0; i < span->n_targets; i++)
-        add_entry(result, digests[i], span->targets[i], span->target_top_logprobs);
+    for (size_t i = 0; i < span->n_scored_tokens; i++)
+        add_entry(result, digests[i], span->scored_tokens[i], span->scored_top_logprobs);
     const gl_sampling_message *sampling = span->sampling;
     if (!sampling)
         return;
@@ -237,7 +237,7 @@ void fake_grid_advance(fake_grid *grid, uint32_t stage, uint32_t lane, gl_schedu
     for (size_t i = 0; i < work->n_spans; i++)
         for (size_t row = 0; row < work->spans[i]->n_tokens; row++)
             *slot(worker, work->spans[i], work->spans[i]->first_position + row) =
-                stored(work->spans[i]->tokens[row], work->spans[i]->adapter);
+                stored(work->spans[i]->tokens[row], work->spans[i]->lora);
 
     uint64_t *first_found = grid->digests[result.id % MOST_STAGES][lane];
     for (size_t i = 0; i < work->n_spans; first_found += work->spans[i++]->n_tokens) {

@@ -8,7 +8,7 @@
 
 enum { FAKE_VOCAB = 40 };
 
-uint64_t fake_digest(uint32_t adapter, const int32_t *tokens, size_t count);
+uint64_t fake_digest(uint32_t lora, const int32_t *tokens, size_t count);
 float fake_logprob(uint64_t digest, int32_t token);
 int32_t fake_alternative(uint64_t digest, uint32_t place);
 /* generated[t] is the times that t is in the output, or -1 if no penalty applies to it. */

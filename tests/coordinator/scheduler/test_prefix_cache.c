@@ -56,7 +56,7 @@ static void the_prefix_cache_keeps_adapters_apart(void **state) {
     world *w = roomy_world(1, 1);
     for (uint32_t i = 0; i < 6; i++) {
         client *c = new_client(w, 0, 100, 1);
-        c->asked.adapter = i % 3;
+        c->asked.lora = i % 3;
         assert_int_equal(run_alone(w, c), i < 3 ? 0 : 96);
     }
     finish_world(w);

@@ -25,7 +25,7 @@ static void submit_at_random(world *w, uint64_t *dice, double now) {
     c->asked.prompt_logprobs = below(dice, 4) ? GL_NO_LOGPROBS : (int32_t)below(dice, 3);
     c->asked.sampling.repetition_penalty = below(dice, 4) ? 1 : 2;
     c->asked.sampling.frequency_penalty = below(dice, 4) ? 0 : 1;
-    c->asked.adapter = below(dice, 4) ? 0 : below(dice, 3);
+    c->asked.lora = below(dice, 4) ? 0 : below(dice, 3);
     c->stop_token = (int32_t)below(dice, 4 * FAKE_VOCAB);
     c->asked.share = (gl_request_share){.ahead = below(dice, 6), .bulk = below(dice, 3) > 0};
     c->deadline = below(dice, 8) ? 0 : now + below(dice, 500);
@@ -123,7 +123,7 @@ static bool has_poison(const gl_step_message *step, uint32_t position) {
     for (size_t lane = 0; lane < step->n_lanes; lane++)
         for (size_t i = 0; i < step->lanes[lane]->n_spans; i++) {
             const gl_span_message *span = step->lanes[lane]->spans[i];
-            if (span->adapter && position - span->first_position < span->n_tokens)
+            if (span->lora && position - span->first_position < span->n_tokens)
                 return true;
         }
     return false;
@@ -136,7 +136,7 @@ static void a_request_that_keeps_killing_workers_fails_alone(void **state) {
         world *w = recurrent_world(1 + position % 3, 1 + position % 2, position % 4 ? 0 : 20);
         for (uint32_t i = 0; i < 12; i++) {
             client *c = new_client(w, i, 300, 120);
-            c->asked.adapter = i == 2 || i == 7;
+            c->asked.lora = i == 2 || i == 7;
             c->asked.prompt_logprobs = i % 2 ? 0 : GL_NO_LOGPROBS;
             submit(w, c);
         }
@@ -154,7 +154,7 @@ static void a_request_that_keeps_killing_workers_fails_alone(void **state) {
         }
         assert_int_equal(blamed, 2);
         for (const client *c = w->clients; c < w->clients + w->client_count; c++)
-            assert_int_equal(c->error, c->asked.adapter ? GL_INTERNAL : GL_OK);
+            assert_int_equal(c->error, c->asked.lora ? GL_INTERNAL : GL_OK);
         finish_world(w);
     }
 }

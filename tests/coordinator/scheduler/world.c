@@ -9,7 +9,7 @@
 
 static void check_scored(const client *c, uint32_t position, const gl_scored_token *scored,
                          int32_t alternatives) {
-    uint64_t digest = fake_digest(c->asked.adapter, c->tokens, position);
+    uint64_t digest = fake_digest(c->asked.lora, c->tokens, position);
     assert_int_equal(scored->token, c->tokens[position]);
     assert_true(scored->logprob == fake_logprob(digest, scored->token));
     assert_int_equal(scored->top_count, GL_MAX(alternatives, 0));
@@ -27,7 +27,7 @@ static int32_t expected_sample(const client *c) {
     for (uint32_t i = repetition ? 0 : c->asked.prompt_length; penalised && i < c->length; i++)
         generated[c->tokens[i]] =
             GL_MAX(generated[c->tokens[i]], 0) + (i >= c->asked.prompt_length);
-    return fake_sample(fake_digest(c->asked.adapter, c->tokens, c->length),
+    return fake_sample(fake_digest(c->asked.lora, c->tokens, c->length),
                        (uint32_t)(gl_random(c->asked.seed, c->length) >> 32), generated);
 }
 
