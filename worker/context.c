@@ -2,6 +2,7 @@
 
 #include "base/memory.h"
 #include "kernels/sampling_params.h"
+#include "model/cost/costs.h"
 
 /* The stages must cover the layers, and the workers the table's rows. */
 static bool shares_are_valid(const gl_setup_message *setup, const gl_model_info *info) {

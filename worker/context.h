@@ -2,7 +2,7 @@
  * against it. It never changes once the worker has loaded. */
 #ifndef GL_WORKER_CONTEXT_H
 #define GL_WORKER_CONTEXT_H
-#include "model/family.h"
+#include "model/tables.h"
 #include "parallel/control/control.h"
 #include "parallel/transport/mpi_job.h"
 #include "worker/step_timer.h"

@@ -28,8 +28,6 @@ static uint64_t digest_defaults(const gl_model_info *model, const gl_api_request
 gl_identity gl_identity_of(const gl_model_info *model, const gl_fingerprint *files,
                            const gl_tokenizer *tokenizer, const gl_chat *chat,
                            const gl_api_request *defaults, gl_dtype dtype) {
-    static const char *const quantizations[] = {
-        [GL_QUANTIZE_NONE] = "none", [GL_QUANTIZE_INT8] = "int8", [GL_QUANTIZE_FP8] = "fp8"};
     json_t *parts = json_object(), *adapters = json_object();
     for (uint32_t i = 0; i < model->loras; i++)
         json_object_set_new(adapters, model->lora_names[i],
@@ -42,7 +40,7 @@ gl_identity gl_identity_of(const gl_model_info *model, const gl_fingerprint *fil
     json_object_set_new(parts, "sampling_defaults", as_hex(digest_defaults(model, defaults)));
     json_object_set_new(parts, "adapters", adapters);
     json_object_set_new(parts, "dtype", json_string(dtype == GL_F32 ? "f32" : "bf16"));
-    json_object_set_new(parts, "quantize", json_string(quantizations[model->options.quantize]));
+    json_object_set_new(parts, "quantize", json_string(gl_quantize_name(model->options.quantize)));
 
     gl_identity identity = {.parts = json_dumps(parts, JSON_COMPACT | JSON_SORT_KEYS)};
     snprintf(identity.fingerprint, sizeof identity.fingerprint, "fp_%016" PRIx64,

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/memory.h"
+#include "model/cost/costs.h"
 
 gl_status gl_token_step_init(gl_token_step *self, const gl_worker_context *ctx, const void *weights,
                              const gl_table_shard *shard, gl_stage_io *stage_io, gl_error *err) {

@@ -3,7 +3,7 @@
  * Threads: any may call in. One of its own reads ahead, and gives way to those who wait. */
 #ifndef GL_WORKER_TABLES_DISK_H
 #define GL_WORKER_TABLES_DISK_H
-#include "model/family.h"
+#include "model/tables.h"
 
 typedef struct gl_table_disk gl_table_disk;
 
