@@ -225,7 +225,7 @@ def test_a_pattern_that_backtracks_without_end_is_stopped(longcat, tmp_path):
 )
 def test_text_that_is_not_utf8_is_refused(longcat, tmp_path, bad):
     answers = ask(write(tmp_path, spec_of(longcat)), [{"bytes": "ab" + bad}]).succeed().results
-    assert answers == [{"error": "the text is not UTF-8 at byte 2"}]
+    assert answers == [{"error": "prompt is not valid UTF-8 at byte 2"}]
 
 
 def split_on(pattern, behavior="Isolated"):

@@ -19,13 +19,14 @@ static void stream_back(const gl_tokenizer *tokenizer, const int32_t *ids, size_
 }
 
 static void encode(const gl_tokenizer *tokenizer, gl_text text) {
-    int32_t *ids;
-    size_t count;
+    gl_encode_options options = {.most_ids = SIZE_MAX, .adds_leading = true};
+    gl_int_list ids;
     gl_error err;
-    if (!fuzz_ok(gl_tokenizer_encode(tokenizer, text, &ids, &count, &err), &err))
+    text.size = gl_text_valid_size(text); /* the tokenizer takes only UTF-8 */
+    if (!fuzz_ok(gl_tokenizer_encode(tokenizer, text, options, &ids, &err), &err))
         return;
-    stream_back(tokenizer, ids, count);
-    free(ids);
+    stream_back(tokenizer, ids.items, ids.count);
+    free(ids.items);
 }
 
 static void use_for_speech(void) {

@@ -75,7 +75,7 @@ static gl_status tokenize(const gl_request_rules *rules, const gl_api_request *r
                                                      : request->n_messages == 0;
     gl_encode_options options = {most, adds, traced->origins.bytes,
                                  gl_chat_token_guards(rules->engine->chat), rules->cancelled};
-    return gl_tokenizer_encode_within(tokenizer, text, options, ids, err);
+    return gl_tokenizer_encode(tokenizer, text, options, ids, err);
 }
 
 static gl_status take_text(const gl_request_rules *rules, const gl_api_request *request,

@@ -300,8 +300,8 @@ bool gl_tokenizer_must_have_over(const gl_tokenizer *tokenizer, gl_text text, si
     return counted > most;
 }
 
-gl_status gl_tokenizer_encode_within(const gl_tokenizer *tokenizer, gl_text text,
-                                     gl_encode_options options, gl_int_list *ids, gl_error *err) {
+gl_status gl_tokenizer_encode(const gl_tokenizer *tokenizer, gl_text text,
+                              gl_encode_options options, gl_int_list *ids, gl_error *err) {
     if (gl_tokenizer_must_have_over(tokenizer, text, options.most_ids))
         return gl_encoding_too_long(err);
     job work = {tokenizer,
@@ -318,19 +318,6 @@ gl_status gl_tokenizer_encode_within(const gl_tokenizer *tokenizer, gl_text text
     else
         free(work.encoding.ids.items);
     return status;
-}
-
-gl_status gl_tokenizer_encode(const gl_tokenizer *tokenizer, gl_text text, int32_t **ids,
-                              size_t *count, gl_error *err) {
-    size_t valid = gl_text_valid_size(text);
-    if (valid < text.size)
-        return gl_fail(err, GL_INVALID_ARGUMENT, "the text is not UTF-8 at byte %zu", valid);
-    gl_int_list list = {0};
-    gl_encode_options options = {.most_ids = SIZE_MAX, .adds_leading = true};
-    GL_TRY(gl_tokenizer_encode_within(tokenizer, text, options, &list, err));
-    *ids = list.items;
-    *count = list.count;
-    return GL_OK;
 }
 
 int32_t gl_tokenizer_eos(const gl_tokenizer *tokenizer) {

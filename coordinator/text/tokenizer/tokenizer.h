@@ -33,11 +33,8 @@ size_t gl_tokenizer_added_tokens(const gl_tokenizer *tokenizer, const gl_added_t
  * UTF-8. Once it is sure to have over `most_ids` tokens, this stops with GL_RESOURCE_EXHAUSTED.
  * On success the caller frees ids->items; the count may be 0. The ids are the files', so check them
  * against the model's vocabulary. */
-gl_status gl_tokenizer_encode_within(const gl_tokenizer *tokenizer, gl_text text,
-                                     gl_encode_options options, gl_int_list *ids, gl_error *err);
-/* Encodes with the leading tokens and no limit. Text that is not UTF-8 is refused. */
-gl_status gl_tokenizer_encode(const gl_tokenizer *tokenizer, gl_text text, int32_t **ids,
-                              size_t *count, gl_error *err);
+gl_status gl_tokenizer_encode(const gl_tokenizer *tokenizer, gl_text text,
+                              gl_encode_options options, gl_int_list *ids, gl_error *err);
 /* Whether the text's length alone shows that it has more than `tokens` tokens. It reads no more of
  * the text than it takes to be sure. */
 bool gl_tokenizer_must_have_over(const gl_tokenizer *tokenizer, gl_text text, size_t tokens);

@@ -8,6 +8,7 @@
 #include <stdlib.h>
 
 #include "base/memory.h"
+#include "coordinator/api/request/fields.h"
 #include "coordinator/text/detokenizer.h"
 
 static json_t *encode(const gl_tokenizer *tokenizer, const json_t *string) {
@@ -15,17 +16,23 @@ static json_t *encode(const gl_tokenizer *tokenizer, const json_t *string) {
     gl_text_buffer text = {0};
     for (size_t at = 0; at < characters.size;)
         gl_text_append(&text, (gl_text){&(char){(char)gl_text_next(characters, &at)}, 1});
-    int32_t *ids;
-    size_t count;
+    /* As in a server, the request's checks keep invalid UTF-8 from the tokenizer. */
+    gl_api_request request = GRAMLINE__V1__REQUEST__INIT;
+    request.prompt_set_case = GRAMLINE__V1__REQUEST__PROMPT_SET_PROMPT;
+    request.prompt = (ProtobufCBinaryData){text.size, (uint8_t *)text.bytes};
+    gl_encode_options options = {.most_ids = SIZE_MAX, .adds_leading = true};
+    gl_int_list ids = {0};
     gl_error err;
-    gl_status status = gl_tokenizer_encode(tokenizer, gl_text_of(&text), &ids, &count, &err);
+    gl_status status = gl_fields_check(&request, &err);
+    if (status == GL_OK)
+        status = gl_tokenizer_encode(tokenizer, gl_text_of(&text), options, &ids, &err);
     free(text.bytes);
     if (status != GL_OK)
         return json_pack("{ss}", "error", err.message);
     json_t *list = json_array();
-    for (size_t i = 0; i < count; i++)
-        json_array_append_new(list, json_integer(ids[i]));
-    free(ids);
+    for (size_t i = 0; i < ids.count; i++)
+        json_array_append_new(list, json_integer(ids.items[i]));
+    free(ids.items);
     return json_pack("{so}", "ids", list);
 }
 
