@@ -21,7 +21,7 @@ static gl_status read_settings(const json_t *json, gl_speech_info *speech, gl_er
     return GL_OK;
 }
 
-/* GL_NOT_FOUND if the file is absent, or has no settings. */
+/* Returns GL_NOT_FOUND if the file is absent, or has no settings. */
 static gl_status read_file(const char *folder, const char *name, bool nested_only,
                            gl_speech_info *speech, gl_error *err) {
     char *path = gl_format("%s/%s", folder, name);

@@ -17,8 +17,8 @@ enum {
 typedef struct {
     uint32_t mel_frames; /* of the whole clip */
     gl_key_mask mask;
-    /* The frames that enter the first layer. The last pieces start past the clip's end, while later
-     * layers catch up. Both are 0 for a whole clip. */
+    /* These are the frames that enter the first layer. The last pieces start past the clip's end,
+     * while later layers catch up. Both are 0 for a whole clip. */
     uint32_t piece_start, piece_frames;
 } gl_clip_part;
 
@@ -35,13 +35,14 @@ static inline bool gl_allows_pieces(gl_key_mask mask) {
     return mask.kind == GL_MASK_LOCAL && (uint64_t)mask.left + mask.right <= GL_MOST_PIECE_WINDOW;
 }
 
-/* Where a piece starts once it has passed this many layers; it may be before the clip does. */
+/* Returns where a piece starts once it has passed this many layers. That may be before the clip
+ * does. */
 static inline int64_t gl_piece_start(const gl_speech_info *speech, gl_clip_part part,
                                      uint32_t layers) {
     return part.piece_start - (int64_t)layers * (part.mask.right + speech->filter_reach);
 }
 
-/* The frames from `first` to before `end` that the clip has. */
+/* Returns those of the frames from `first` to before `end` that the clip has. */
 static inline gl_frame_range gl_frames_within(gl_clip_part part, int64_t first, int64_t end) {
     int64_t frames = gl_frames_of(part.mel_frames);
     first = first < 0 ? 0 : first;
@@ -50,7 +51,7 @@ static inline gl_frame_range gl_frames_within(gl_clip_part part, int64_t first, 
                        : (gl_frame_range){0, 0};
 }
 
-/* The frames that this many layers give in the part's step. */
+/* Returns the frames that come out of this many layers in the part's step. */
 static inline gl_frame_range gl_frames_after(const gl_speech_info *speech, gl_clip_part part,
                                              uint32_t layers) {
     if (part.piece_frames == 0)
@@ -59,7 +60,8 @@ static inline gl_frame_range gl_frames_after(const gl_speech_info *speech, gl_cl
     return gl_frames_within(part, start, start + part.piece_frames);
 }
 
-/* The mel frames from which `frames` are made: frame t reads those from 8t - 7 to 8t + 7. */
+/* Returns the mel frames from which `frames` are made: frame t reads those from 8t - 7 to 8t +
+ * 7. */
 static inline gl_frame_range gl_mel_frames_for(gl_clip_part part, gl_frame_range frames) {
     if (frames.count == 0)
         return frames;

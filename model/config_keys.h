@@ -15,20 +15,21 @@ typedef struct {
     uint32_t low, high, *value;
 } gl_size_key;
 
-/* A key may be absent if its value is already other than 0. */
+/* Reads each key into its `value`. A key may be absent if that already holds a default other than
+ * 0. */
 gl_status gl_read_size_keys(const json_t *json, const gl_size_key *keys, size_t count,
                             gl_error *err);
-/* Whether it is there, and not null, false, 0 or empty. */
+/* Returns whether the key is there, and is not null, false, 0 or empty. */
 bool gl_key_is_set(const json_t *json, const char *key);
 gl_status gl_refuse_set_keys(const json_t *json, const char *const *keys, size_t count,
                              gl_error *err);
-/* These accept an absent key. */
+/* These fail if the key has any other value than the one wanted. An absent key passes. */
 gl_status gl_require_count(const json_t *json, const char *key, uint32_t wanted, gl_error *err);
 gl_status gl_require_text(const json_t *json, const char *key, const char *wanted, gl_error *err);
-/* Of hidden_act. */
+/* Requires hidden_act to be SiLU, under either of its names. */
 gl_status gl_require_silu(const json_t *json, gl_error *err);
-/* transformers' masks and caches obey some keys in every text model, whatever its own code reads.
- */
+/* Refuses sliding windows and attention that is not causal. transformers' masks and caches obey
+ * those keys in every text model, whatever the model's own code reads. */
 gl_status gl_require_full_attention(const json_t *json, uint32_t context, gl_error *err);
 
 #endif

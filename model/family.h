@@ -1,4 +1,8 @@
-/* family.h: what a family of models provides, and what a worker asks of it. */
+/* family.h: what a family of models provides. families/registry.c lists the families.
+ *
+ * Opening a model calls `read_config` and then `inspect`. It also calls `load_stage` with a loader
+ * that has no device, to list the tensors and count their bytes. A worker calls `load_stage` once
+ * with its device, and then `forward` and `logits` for each step. */
 #ifndef GL_MODEL_FAMILY_H
 #define GL_MODEL_FAMILY_H
 #include "base/json.h"
@@ -14,17 +18,21 @@ typedef struct {
     gl_fp8_format fp8;
     const char *const *extras; /* patterns for the names of tensors to skip, then NULL */
 
-    /* Fills the sizes in `info`. */
+    /* Reads config.json, and fills the sizes in `info`. It must refuse any setting that would
+     * change the arithmetic and is not implemented. */
     gl_status (*read_config)(const json_t *json, void **config, gl_model_info *info, gl_error *);
-    /* Lets the config follow a checkpoint's layout and buffers, before that is checked. May be
-     * NULL. */
+    /* Adjusts the config to a checkpoint's layout and buffers, before the tensors are checked. It
+     * may be NULL. */
     gl_status (*inspect)(void *config, gl_checkpoint *, gl_model_info *info, gl_error *);
-    /* A stage's cache and state pool are sized by the sums over its layers. */
+    /* Says what a layer keeps of a sequence. A stage's cache and state pool are the sums over its
+     * layers. */
     gl_context_cost (*count_context)(const void *config, uint32_t layer, gl_dtype act);
 
-    /* These three may be NULL in a family without tables. */
+    /* The next three may be NULL in a family without n-gram tables. This one names a stored
+     * part. */
     gl_tensor (*table)(const void *config, uint32_t part);
-    /* The scalar that multiplies a layer's rows if they are FP8. NULL if they never are. */
+    /* Names the scalar that multiplies a layer's rows if they are FP8. It is NULL if they never
+     * are. */
     gl_tensor (*table_scale)(const void *config, uint32_t layer);
     /* Writes [count, tables] rows for `tokens`, which follow `history` in their sequence. */
     void (*hash)(const void *config, const int32_t *history, size_t history_count,
@@ -32,15 +40,18 @@ typedef struct {
 
     /* Loads every tensor of the plan but the tables, and the working buffers. */
     void *(*load_stage)(const void *config, const gl_stage_plan *, gl_loader *);
-    /* Queues the embedding and the layers. All that it queues ends up ordered before MAIN. */
+    /* Queues the embedding and the layers, and waits for nothing. MAIN ends up ordered after all of
+     * it. */
     void (*forward)(const void *stage, const gl_pass *);
-    /* After `forward`, queues the logits of rows picks[first] on, or with no `picks` of rows
-     * `first` on: at most GL_MAX_LOGIT_ROWS. Returns them, f32 [count, vocab]. */
+    /* After `forward`, queues the logits of `count` rows, at most GL_MAX_LOGIT_ROWS, and returns
+     * them as f32 [count, vocab]. The rows are those from row_indexes[first] on, or without
+     * `row_indexes` those from `first` on. */
     float *(*logits)(const void *stage, gl_device *, const int32_t *row_indexes, uint32_t first,
                      uint32_t count);
-    const gl_speech_family *speech; /* NULL unless it takes the place of those two */
+    const gl_speech_family *speech; /* a speech family has this in place of those two */
 } gl_family;
 
+/* This says how the n-gram tables are stored and held. tables.h fills it in and reads it. */
 typedef struct {
     bool needs_f32;              /* some part is stored in a type that BF16 would round */
     bool stored_in_fp8;          /* in the checkpoint, or without one in the config's release */
@@ -55,13 +66,13 @@ struct gl_model {
     void *config;
     gl_checkpoint *checkpoint; /* NULL with random weights */
     gl_lora_set *loras;        /* NULL if there are none */
-    gl_lora_work lora;         /* the sizes alone */
+    gl_lora_work lora;         /* only the sizes are set */
     gl_source source;
     bool needs_f32_weights; /* some matrix is stored in a type that BF16 would round */
     gl_table_format tables;
 };
 
-/* A loader of this model's weights, with no device yet. */
+/* Returns a loader of this model's weights, with no device yet. */
 static inline gl_loader gl_model_loader(const gl_model *model, gl_dtype act) {
     return (gl_loader){.source = model->source,
                        .lora = model->lora,

@@ -10,7 +10,7 @@
 
 enum { GL_MAX_EOS_IDS = 16, GL_MAX_TABLES = 64, GL_MAX_HISTORY = 15, GL_MAX_LORAS = 64 };
 
-/* A PEFT LoRA. */
+/* This is one --lora NAME=DIR: the name that requests use, and the folder that PEFT saved. */
 typedef struct {
     const char *name, *folder;
 } gl_lora_place;
@@ -26,9 +26,9 @@ typedef struct {
     const char *architecture;
     const char *path;         /* absolute; opens the same model again */
     const char *folder;       /* absolute; where config.json and any tokenizer.json are */
-    gl_model_options options; /* as opened, but the adapters' folders are absolute */
+    gl_model_options options; /* as opened, but the LoRAs' folders are absolute */
     uint32_t vocab, max_context;
-    /* What ends a generation: the ids of config.json and of generation_config.json. */
+    /* These ids end a generation. They come from config.json and generation_config.json. */
     int32_t eos_ids[GL_MAX_EOS_IDS];
     uint32_t eos_count;
     uint32_t layers, width;
@@ -43,16 +43,16 @@ typedef struct {
     uint32_t history; /* earlier ids that choose a token's rows */
     uint32_t loras;
     const char *const *lora_names;
-    bool split_by_lora; /* what a pass queues depends on which rows have which adapter */
+    bool split_by_lora; /* what a pass queues depends on which rows have which LoRA */
     gl_speech_info speech;
 } gl_model_info;
 
-/* Such a model takes clips and no prompts. Its contexts and batches are counted in frames. */
+/* A speech model takes clips and no prompts. Its contexts and batches are counted in frames. */
 static inline bool gl_hears_speech(const gl_model_info *info) {
     return info->speech.mel_bins > 0;
 }
 
-/* What a layer keeps of a sequence's past, and the arithmetic to use it. Any may be 0. */
+/* This is what a layer keeps of a sequence's past, and the arithmetic to use it. Any may be 0. */
 typedef struct {
     uint64_t kv_bytes;    /* of one token in the pages, index_bytes included */
     double key_flops;     /* for one token to attend to one key */
@@ -63,7 +63,7 @@ typedef struct {
     double state_flops;   /* for one token to update and read that */
 } gl_context_cost;
 
-/* Immutable once open, so any thread may use it. */
+/* A model does not change once it is open, so any thread may use it. family.h has its members. */
 typedef struct gl_model gl_model;
 
 #endif

@@ -16,7 +16,7 @@ static bool is_set(const json_t *value) {
     return value && !json_is_false(value);
 }
 
-/* PEFT changes the base weights when it loads an adapter that began in one of these ways. */
+/* PEFT changes the base weights when it loads a LoRA that was initialised in one of these ways. */
 static bool rewrites_base(const char *initialization) {
     static const char *const ways[] = {"pissa", "olora", "corda", "loftq", "lora_ga", "astra"};
     for (size_t i = 0; initialization && i < GL_COUNT(ways); i++)
@@ -54,7 +54,7 @@ gl_status gl_check_lora_config(const json_t *config, gl_error *err) {
     return GL_OK;
 }
 
-/* Whether `pattern` matches `module` once it stands between `before` and `after`. */
+/* Finds whether `pattern`, put between `before` and `after`, matches `module`. */
 static gl_status pattern_matches(const char *before, const char *pattern, const char *after,
                                  const char *module, bool *matches, gl_error *err) {
     char *whole = gl_format("^%s(?:%s)%s", before, pattern, after);

@@ -16,7 +16,7 @@
 
 enum { MAX_NAME_BYTES = 128, COMPARED_VALUES = 8192 };
 
-/* Every tensor of the model, by gl_module_key: [rows, cols, how a LoRA applies]. */
+/* Notes a tensor of the model under its gl_module_key, as [rows, cols, gl_lora_use]. */
 static gl_status note_module(void *modules, const gl_tensor *tensor, gl_error *err) {
     (void)err;
     json_object_set_new(
@@ -105,7 +105,7 @@ static gl_status check_saved_weight(const gl_model *model, const gl_stored_tenso
 static gl_status add_lora(gl_model *model, gl_lora_files *item, const json_t *modules,
                           const gl_stored_tensor *tensor, gl_error *err) {
     const char *name = tensor->name;
-    /* An adapter of the multimodal model may have LoRAs for the vision tower too. */
+    /* A LoRA of the multimodal model may have tensors for the vision tower too. */
     if (gl_is_extra_tensor(model->family, without_prefix(name)))
         return GL_OK;
     if (!has_suffix(name, DOWN_SUFFIX) && !has_suffix(name, UP_SUFFIX))
@@ -142,7 +142,7 @@ static gl_status add_lora(gl_model *model, gl_lora_files *item, const json_t *mo
     return GL_OK;
 }
 
-/* The first of `modules` that a target names, or NULL. */
+/* Returns the first of `modules` that a target names, or NULL. */
 static const char *first_match(json_t *modules, const char *target) {
     for (void *next = json_object_iter(modules); next; next = json_object_iter_next(modules, next))
         if (gl_target_matches(target, json_object_iter_key(next)))
@@ -246,7 +246,7 @@ static bool is_given_as_lora(const gl_model_info *info) {
     bool given = false;
     for (uint32_t i = 0; i < info->options.lora_count && !given; i++) {
         char *folder = NULL;
-        gl_error ignored; /* opening the adapter reports it */
+        gl_error ignored; /* opening the LoRA reports it */
         given = gl_locate_model(info->options.loras[i].folder, &folder, &ignored) == GL_OK &&
                 strcmp(folder, info->folder) == 0;
         free(folder);

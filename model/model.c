@@ -16,7 +16,8 @@ static gl_status add_eos_id(gl_model_info *info, const json_t *value, gl_error *
     json_int_t id = json_is_integer(value) ? json_integer_value(value) : -1;
     if (id < 0)
         return gl_fail(err, GL_INVALID_ARGUMENT, "eos_token_id must hold whole numbers, from 0 up");
-    /* A cut vocabulary may leave such an id behind, and the model never gives it. */
+    /* A vocabulary that was cut short may leave such an id behind. The model can never sample
+     * it. */
     if (id >= info->vocab)
         return GL_OK;
     for (uint32_t i = 0; i < info->eos_count; i++)
@@ -38,7 +39,7 @@ static gl_status add_eos_ids(gl_model *model, const json_t *json, gl_error *err)
     return GL_OK;
 }
 
-/* Lets the family read `json`, once that has the keys that it left to transformers' defaults. */
+/* Adds transformers' defaults for the keys that `json` lacks, and lets the family read it. */
 static gl_status read_family_config(gl_model *model, json_t *json, gl_error *err) {
     static const char *const unsupported[] = {"per_layer_config", "configuration_files"};
     json_t *nested = gl_json_field(json, "text_config"), *text = nested ? nested : json;
@@ -67,7 +68,7 @@ static gl_status apply_config(gl_model *model, const json_t *json, gl_error *err
     return add_eos_ids(model, gl_json_field(json, "text_config"), err);
 }
 
-/* Takes over `path`. */
+/* Loads a JSON file and applies it. This frees `path`. */
 static gl_status apply_file(gl_model *model, char *path,
                             gl_status (*apply)(gl_model *, const json_t *, gl_error *),
                             gl_error *err) {
@@ -80,7 +81,7 @@ static gl_status apply_file(gl_model *model, char *path,
     return status;
 }
 
-/* The files beside config.json, any of which may be absent. */
+/* Reads the settings files beside config.json, any of which may be absent. */
 static gl_status apply_settings(gl_model *model, gl_error *err) {
     const char *folder = model->info.folder;
     if (gl_hears_speech(&model->info))
@@ -135,6 +136,8 @@ static gl_status open_model(gl_model *model, const char *name, bool random_weigh
     return random_weights ? GL_OK : open_checkpoint(model, err);
 }
 
+/* Opens the LoRAs, and finds the largest rank and width, which size every stage's buffers for
+ * them. */
 static gl_status add_loras(gl_model *model, gl_error *err) {
     if (gl_hears_speech(&model->info) && model->info.options.lora_count > 0)
         return gl_fail(err, GL_UNIMPLEMENTED, "--lora does not apply to a speech model");

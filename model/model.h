@@ -1,11 +1,12 @@
-/* model.h: a model of any family, as the coordinator and the planner see it. */
+/* model.h: opens a model of any family. This is all that the coordinator and the planner see. */
 #ifndef GL_MODEL_MODEL_H
 #define GL_MODEL_MODEL_H
 #include "model/info.h"
 
-/* `name` is a checkpoint folder, or "org/name" in the local Hugging Face cache. Every tensor's
- * name, shape and type is checked. With `random_weights` only config.json is read, and `name`
- * may be that file. On failure *out is NULL. */
+/* Opens `name`, which is a checkpoint folder, or "org/name" in the local Hugging Face cache. It
+ * checks every tensor's name, shape and type, so a bad checkpoint fails before a worker starts.
+ * With `random_weights` only config.json is read, and `name` may be that file. On failure *out is
+ * NULL. */
 gl_status gl_model_open(const char *name, const gl_model_options *options, gl_model **out,
                         gl_error *err);
 /* Accepts NULL. */

@@ -8,7 +8,7 @@
 /* No width in a config may exceed this, so one row of any matrix fits a staging buffer. */
 enum { GL_MAX_WIDTH = GL_STAGING_BYTES / 8, GL_MAX_LOGIT_ROWS = 256 };
 
-/* The part of a model that one worker runs. Each range is [first, end). */
+/* A plan is the part of a model that one worker runs. Each range is [first, end). */
 typedef struct {
     bool embedding, head;
     uint32_t first_layer, end_layer, first_expert, end_expert;
@@ -16,30 +16,33 @@ typedef struct {
     uint32_t rows;                    /* the most in one lane's step */
 } gl_stage_plan;
 
-/* Consecutive rows of a pass. After each piece but the last, `slot` is copied to `snapshot`. */
+/* A piece is consecutive rows of a pass. After each piece but the last, the recurrent state in
+ * `slot` is copied to `snapshot`, from which the prefix cache can resume. */
 typedef struct {
     gl_batch batch;
     uint32_t slot, snapshot;
 } gl_state_piece;
 
-/* The rows that one step reads on one stage. Pointers are device addresses, except `model`. */
+/* These are the table rows that one step reads on one stage. Pointers are device addresses, except
+ * `model`. */
 typedef struct {
     const gl_model *model;
     const void *rows;
-    /* For each layer that reads tables in turn, [tokens, its tables] places in `rows`, or -1 for a
-     * padding token. */
+    /* This has [tokens, the layer's tables] places in `rows`, for each layer that reads tables in
+     * turn. A padding token's are -1. */
     const int32_t *index;
     uint32_t first_table, tokens;
 } gl_step_tables;
 
-/* One step on one stage. Pointers are device addresses, except `lane_rows` and `pieces`. */
+/* A pass is one step on one stage. Pointers are device addresses, except `lane_rows`, `pieces` and
+ * `host_loras`. */
 typedef struct {
     gl_device *device;
     gl_links *links;
     gl_batch batch;
     const uint32_t *lane_rows; /* of each lane in this step */
-    /* f32 [rows, stream_width]: what the stage before sent, and afterwards what the next is to get.
-     */
+    /* This is the residual stream, f32 [rows, stream_width]. It holds what the stage before sent,
+     * and afterwards what the next stage is to get. */
     float *x;
     void *cache; /* kv_bytes for each of the stage's layers and each slot of `cache_pages` */
     uint32_t cache_pages;
@@ -47,8 +50,8 @@ typedef struct {
     gl_state state;
     const gl_state_piece *pieces;
     uint32_t piece_count;
-    /* Of each row: 0 for none, else 1 + the adapter's place. NULL if all would be 0; a graph that
-     * was recorded so is replayed only for such steps. */
+    /* Each row has 0 for no LoRA, or else 1 + its LoRA's index. This is NULL if all would be 0, and
+     * a graph that was recorded so is replayed only for such steps. */
     const int32_t *loras;
     const int32_t *host_loras; /* the same; read it only if the model is split_by_lora */
 

@@ -13,7 +13,8 @@ typedef struct {
     float preemphasis;
     uint32_t filter_reach; /* the frames on each side that a layer's convolution reads */
     int32_t blank;
-    /* TDT, which predicts each token's frames. With CTC they are the run that it repeats for. */
+    /* A TDT head predicts each token's frames. With CTC they are the run that the token repeats
+     * for. */
     bool predicts_durations;
 } gl_speech_info;
 

@@ -5,20 +5,22 @@
 #include "model/weights/loader.h"
 #include "parallel/transport/links.h"
 
-/* One step on one stage. It has whole clips that fit the plan's rows together, or one longer clip,
- * or one piece of at most that many frames. A lane is in the middle of at most one clip. */
+/* A pass is one step on one stage. It has whole clips that fit the plan's rows together, or one
+ * longer clip, or one piece of at most that many frames. A lane is in the middle of at most one
+ * clip. */
 typedef struct {
     gl_device *device;
     gl_links *links;
     bool graphs;
     uint32_t count;
     gl_clip_part parts[GL_MAX_CLIPS];
-    /* Host, on the first stage: each part's gl_mel_frames_for, f32 [mel frames, mel bins]. */
+    /* The first stage gets each part's gl_mel_frames_for on the host, as f32 [mel frames, mel
+     * bins]. */
     const float *features[GL_MAX_CLIPS];
 } gl_speech_pass;
 
-/* A part's tokens, on the host until the next step. CTC gives each run of a token, so a run that
- * two pieces share comes twice. */
+/* These are the tokens recognised in one part. They stay on the host until the next step. CTC gives
+ * each run of a token, so a run that two pieces share comes twice. */
 typedef struct {
     const gl_emission *emissions;
     uint32_t count;
@@ -31,13 +33,15 @@ typedef struct {
 
 /* Calls that return a status wait for the device. */
 typedef struct {
-    /* Once, after load_stage: the buffers for one whole clip of up to `frames`. */
+    /* Allocates the buffers for one whole clip of up to `frames`. Call it once, after
+     * load_stage. */
     void (*load_long_room)(void *stage, uint32_t frames, gl_loader *);
-    /* Where the step's rows are after this many of the model's layers: the stage's first or end. */
+    /* Returns where the step's rows are after this many of the model's layers, which must be the
+     * stage's first_layer or end_layer. */
     gl_speech_rows (*rows)(void *stage, const gl_speech_pass *, uint32_t layers);
     /* Queues the subsampling and the layers on MAIN. */
     gl_status (*encode)(void *stage, const gl_speech_pass *, gl_error *);
-    /* On the last stage. Fills one gl_heard for each part. */
+    /* Decodes on the last stage, and fills one result for each part. */
     gl_status (*decode)(void *stage, const gl_speech_pass *, gl_heard *, gl_error *);
 } gl_speech_family;
 

@@ -82,8 +82,8 @@ static bool matches_any(const char *const *patterns, const char *name) {
 }
 
 bool gl_is_extra_tensor(const gl_family *family, const char *name) {
-    /* RoPE's frequencies follow from the config, a value head serves only training, and we round
-     * neither activations nor the KV cache to FP8. */
+    /* Every family may have these. RoPE's frequencies follow from the config, a value head serves
+     * only training, and we round neither activations nor the KV cache to FP8. */
     static const char *const common[] = {"*.rotary_emb.inv_freq",
                                          "v_head.*",
                                          "*.input_scale",

@@ -1,4 +1,5 @@
-/* tensors.h: whether a checkpoint holds the tensors that its config calls for. */
+/* tensors.h: lists the tensors that a model's config calls for, and checks a checkpoint for
+ * them. */
 #ifndef GL_MODEL_TENSORS_H
 #define GL_MODEL_TENSORS_H
 #include "model/family.h"
@@ -9,9 +10,9 @@ gl_status gl_model_list_tensors(const gl_model *model, gl_visit_tensor_fn *visit
 
 /* Runs the family's `load_stage` for the whole model, with a loader that has no device. */
 gl_status gl_model_count_whole(const gl_model *model, gl_loader *loader, gl_error *err);
-/* Whether a tensor of this name has no part in the results. */
+/* Returns whether a tensor of this name has no part in the results, and so may be skipped. */
 bool gl_is_extra_tensor(const gl_family *family, const char *name);
-/* Checks them all, and notes in the model how they are stored. */
+/* Fails if a tensor is missing, unknown or of the wrong shape. It also sets `needs_f32_weights`. */
 gl_status gl_check_tensors(gl_model *model, gl_error *err);
 
 #endif

@@ -7,7 +7,7 @@ static uint32_t value_width(const gl_delta_shape *shape) {
     return shape->value_heads * shape->value_dim;
 }
 
-/* The queries, keys and values, which pass through the convolution. */
+/* Returns the width of the queries, keys and values, which pass through the convolution. */
 static uint32_t channels(const gl_delta_shape *shape) {
     return 2 * shape->key_heads * shape->key_dim + value_width(shape);
 }

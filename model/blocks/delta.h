@@ -10,7 +10,7 @@ typedef struct {
     double eps;
 } gl_delta_config;
 
-/* What all the DeltaNets of a stage share. */
+/* All the DeltaNets of a stage share this working memory. */
 typedef struct {
     gl_delta_config config;
     float *projected, *convolved;

@@ -13,10 +13,10 @@ typedef struct {
     float eps;
 } gl_norm;
 
-/* The tensor is `name` followed by ".weight". */
+/* Describes a norm's tensor, which is `name` followed by ".weight". */
 gl_tensor gl_norm_tensor(const char *name, uint32_t width);
 gl_norm gl_load_norm(gl_loader *loader, const char *name, uint32_t width, double eps);
-/* The weights of a norm that stores them less 1. */
+/* Loads the weights of a norm whose checkpoint stores them less 1. */
 const float *gl_load_offset_norm(gl_loader *loader, const char *name, uint32_t width);
 /* Adds `addend`, if any, to the pass's x, and writes the normalised x to `out`. */
 void gl_run_norm(const gl_norm *norm, const gl_pass *pass, const float *addend, void *out);
@@ -31,7 +31,7 @@ typedef struct {
 
 gl_ffn_tensors gl_name_ffn(const char *name, uint32_t width, uint32_t hidden);
 gl_ffn gl_load_ffn(gl_loader *loader, const char *name, uint32_t width, uint32_t hidden);
-/* The same with biases. `sums` is f32 [rows, 2 * hidden] of working memory. */
+/* Loads the same with biases. `sums` is f32 [rows, 2 * hidden] of working memory. */
 gl_ffn gl_load_biased_ffn(gl_loader *loader, const char *name, uint32_t width, uint32_t hidden,
                           float *sums);
 /* x += ffn(in). `hidden` is act [rows, hidden] of working memory. */

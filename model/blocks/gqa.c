@@ -24,7 +24,7 @@ static size_t key_value_bytes(const gl_gqa_config *config, gl_dtype act) {
     return 2 * gl_dtype_size(act) * kv_width(config);
 }
 
-/* A token's share of its block's entry, rounded up so that pages stay aligned. */
+/* Returns a token's share of its block's entry, rounded up so that pages stay aligned. */
 static size_t index_bytes(const gl_index_shape *index) {
     size_t entry = index->head_dim * sizeof(float);
     return index->heads ? GL_CEIL_DIV(entry, (size_t)2 * index->block_tokens) * 2 : 0;

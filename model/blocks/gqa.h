@@ -16,7 +16,7 @@ typedef struct {
     double eps;
 } gl_gqa_config;
 
-/* What all the attentions of a stage share. */
+/* All the attentions of a stage share this working memory. */
 typedef struct {
     gl_gqa_config config;
     gl_rotation rotation;
@@ -31,11 +31,12 @@ typedef struct {
     const float *q_norm, *k_norm, *index_q_norm, *index_k_norm;
 } gl_gqa;
 
-/* Of one attention. */
+/* Returns what one attention keeps of each token, and the arithmetic to attend to it. */
 gl_context_cost gl_gqa_context_cost(const gl_gqa_config *config, gl_dtype act);
 gl_gqa_work gl_load_gqa_work(gl_loader *loader, const gl_gqa_config *config, uint32_t rows);
 gl_gqa gl_load_gqa(gl_loader *loader, const char *name, const gl_gqa_config *config);
-/* `index` counts the stage's attentions, and picks this one's part of the cache. */
+/* Attends from `in` into `out`. `index` counts the stage's attentions, and selects this one's part
+ * of the KV cache. */
 void gl_run_gqa(const gl_gqa *gqa, const gl_gqa_work *work, const gl_pass *pass, uint32_t index,
                 const void *in, gl_epilogue epilogue, float *out);
 

@@ -37,11 +37,12 @@ gl_head gl_load_head(gl_loader *loader, gl_tensor tensor, uint32_t rows) {
 }
 
 const void *gl_select_rows(gl_device *device, const void *rows, uint32_t width,
-                           const int32_t *row_indexes, uint32_t first, uint32_t count, void *room) {
+                           const int32_t *row_indexes, uint32_t first, uint32_t count,
+                           void *buffer) {
     if (!row_indexes)
         return (const char *)rows + (size_t)first * width * gl_dtype_size(device->dtype);
     device->gather(device, GL_STREAM_MAIN,
-                   &(gl_gather_op){.out = room,
+                   &(gl_gather_op){.out = buffer,
                                    .table = rows,
                                    .index = row_indexes + first,
                                    .out_dtype = device->dtype,
@@ -49,7 +50,7 @@ const void *gl_select_rows(gl_device *device, const void *rows, uint32_t width,
                                    .rows = count,
                                    .width = width,
                                    .scale = 1});
-    return room;
+    return buffer;
 }
 
 float *gl_run_head(const gl_head *head, gl_device *device, const void *normed,

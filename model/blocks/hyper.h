@@ -9,7 +9,7 @@ typedef struct {
     double eps;
 } gl_hyper_config;
 
-/* What all the connections of a stage share. */
+/* All the connections of a stage share this working memory. */
 typedef struct {
     gl_hyper_config config;
     void *normed, *hidden;

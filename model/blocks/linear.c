@@ -5,8 +5,8 @@
 
 #include "base/memory.h"
 
-/* Each adapter starts at a multiple of the first, so that its sums pair up alike whatever others
- * are loaded. The whole is a multiple of the second, which suits the kernels. */
+/* Each LoRA starts at a multiple of the first, so that its sums pair up alike whatever others are
+ * loaded. The whole rank is a multiple of the second, which suits the kernels. */
 enum { LORA_ALIGNMENT = 8, RANK_ALIGNMENT = 32 };
 
 static uint32_t rank_of(const gl_lora_set *loras, uint32_t index, const gl_tensor *parts,
@@ -65,7 +65,7 @@ static void fill_loras(gl_loader *loader, gl_linear *linear, const gl_tensor *pa
 static void load_loras(gl_loader *loader, gl_linear *linear, uint32_t rank, const gl_tensor *parts,
                        size_t count) {
     uint32_t rows = linear->matrix.rows;
-    double flops = loader->flops; /* most rows have no adapter */
+    double flops = loader->flops; /* most rows have no LoRA */
     linear->down = gl_place_matrix(loader, (gl_matrix){1, rank, parts->cols, .dtype = loader->act});
     linear->up = gl_place_matrix(loader, (gl_matrix){1, rows, rank, .dtype = loader->act});
     loader->flops = flops;
@@ -118,8 +118,8 @@ static void multiply(const gl_matrix *matrix, const float *bias, const gl_pass *
     pass->device->matmul(pass->device, GL_STREAM_MAIN, &op);
 }
 
-/* Every row meets all adapters, and keeps only its own adapter's columns in between. The others
- * add exact zeros, so the row's bits do not depend on its neighbours. */
+/* Every row is multiplied by all LoRAs, and keeps only its own one's columns between the two
+ * products. The others add exact zeros, so the row's bits do not depend on its neighbours. */
 static void add_loras(const gl_linear *linear, const gl_pass *pass, const void *in, float *sums) {
     const gl_lora_work *work = &linear->work;
     multiply(&linear->down, NULL, pass, in, GL_STORE_F32, work->reduced);

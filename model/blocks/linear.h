@@ -1,4 +1,4 @@
-/* linear.h: a projection, in whatever type it is held and with each row's adapter, if any. */
+/* linear.h: a projection, in whatever dtype it is held and with each row's LoRA, if any. */
 #ifndef GL_MODEL_BLOCKS_LINEAR_H
 #define GL_MODEL_BLOCKS_LINEAR_H
 #include "model/pass.h"
@@ -9,7 +9,7 @@ enum { GL_MAX_LINEAR_PARTS = 8 };
 typedef struct {
     gl_matrix matrix;
     const float *bias; /* may be NULL, and must be if `matrix` is gated */
-    /* The LoRAs of all adapters for all parts, side by side along their rank. */
+    /* These hold every LoRA for every part, side by side along their rank. */
     gl_matrix down, up;
     const int32_t *owners; /* of each row of `down`, as in a pass; NULL if there is no LoRA */
     bool gate_apart;       /* gated, though `matrix` is not */

@@ -83,7 +83,7 @@ static const gl_mla_up *up_of_row(const gl_mla *mla, const gl_pass *pass, uint32
     return up->keys.groups > 0 ? up : mla->up;
 }
 
-/* Rows [first, end) of a batch, which are whole spans. Its spans go to `spans`. */
+/* Returns rows [first, end) of a batch, which must be whole spans. It writes those to `spans`. */
 static gl_batch part_of(gl_batch batch, uint32_t first, uint32_t end, gl_span *spans) {
     gl_batch part = {.rows = end - first,
                      .positions = batch.positions + first,

@@ -12,7 +12,7 @@ typedef struct {
     double eps;               /* of those norms */
 } gl_mla_config;
 
-/* What all the attentions of a stage share. */
+/* All the attentions of a stage share this working memory. */
 typedef struct {
     gl_mla_config config;
     const float *frequencies;
@@ -27,14 +27,15 @@ typedef struct {
 
 typedef struct {
     gl_linear to_latents, to_queries, output;
-    /* Attention absorbs kv_b_proj, so no LoRA can run beside it. An adapter that targets it has a
-     * merged copy, at the number that a pass gives it. The others' have no groups. */
+    /* Attention absorbs kv_b_proj, so no LoRA can run beside it. A LoRA that targets it has a
+     * merged copy here, at the number that a pass gives it. The entries of other LoRAs have no
+     * groups. */
     gl_mla_up up[1 + GL_MAX_LORAS];
-    bool merged; /* whether any has */
+    bool merged; /* whether any LoRA has such a copy */
     const float *q_norm, *kv_norm;
 } gl_mla;
 
-/* Of one token in one attention. */
+/* Returns the bytes that one token takes in one attention's cache. */
 size_t gl_mla_slot_bytes(const gl_mla_shape *shape, gl_dtype act);
 
 gl_mla_work gl_load_mla_work(gl_loader *loader, const gl_mla_config *config, uint32_t rows);

@@ -1,3 +1,19 @@
+/* Each lane of a stage has its own rows and holds some of each layer's experts, so rows travel to
+ * the experts and results travel back.
+ *
+ * 1. Dispatch. A lane routes its rows, and sends all of them with their choices to every other
+ *    lane. Sizes then depend on the row counts alone and not on the routing, so the host never
+ *    waits for the device, and a decode step can be replayed as a graph.
+ * 2. Compute. Once all rows are there, a lane runs the experts that it holds, and adds their
+ *    weighted outputs into one partial sum a row. It sends each lane the partials of that lane's
+ *    rows.
+ * 3. Collect. A lane adds up the partials that it got, the identity experts and the shared expert.
+ *    On a deterministic device these sums are exact (see GL_SUM_GRID), so the result does not
+ *    depend on which lane held which expert.
+ *
+ * All of this is queued on the experts' stream, and a transfer is waited for only by the next call.
+ * So MAIN is free meanwhile for the shared expert, or for a family's dense branch. A lane with no
+ * rows still takes part, because the others need its experts. */
 #include "model/blocks/moe.h"
 
 gl_moe_work gl_load_moe_work(gl_loader *loader, const gl_moe_config *config,
@@ -169,6 +185,7 @@ void gl_moe_dispatch(const gl_moe *moe, const gl_moe_work *work, const gl_pass *
         run_shared_expert(moe, work, pass);
 }
 
+/* Sends every other lane the partials of its rows, and receives theirs for this lane's rows. */
 static void return_partials(const gl_moe_work *work, const gl_pass *pass) {
     const gl_stage_plan *plan = &work->plan;
     size_t row_bytes = work->config.width * gl_partial_size(pass->device);

@@ -1,8 +1,7 @@
 /* moe.h: a mixture of experts that are spread over a stage's lanes.
  *
- * Every lane gets all lanes' rows, runs the experts that it holds, and returns one partial sum a
- * row. It all happens on the experts' stream, in three calls, so that the caller can queue other
- * work while each exchange is in flight. A shared expert is such work, on the main stream. */
+ * A layer calls gl_moe_dispatch, gl_moe_compute and gl_moe_collect in that order, on every lane. It
+ * may queue other work on MAIN between them. moe.c explains the exchange. */
 #ifndef GL_MODEL_BLOCKS_MOE_H
 #define GL_MODEL_BLOCKS_MOE_H
 #include "model/blocks/dense.h"
@@ -18,7 +17,7 @@ typedef struct {
     uint32_t spare_experts; /* stored gate and up projections past `experts`, which are not read */
 } gl_moe_config;
 
-/* What all the mixtures of a stage share. */
+/* All the mixtures of a stage share this working memory. */
 typedef struct {
     gl_moe_config config;
     gl_stage_plan plan;
@@ -41,12 +40,13 @@ gl_moe_work gl_load_moe_work(gl_loader *loader, const gl_moe_config *config,
                              const gl_stage_plan *plan);
 gl_moe gl_load_moe(gl_loader *loader, const char *name, const gl_moe_work *work);
 
-/* Where the main stream is to put this lane's rows. They stay until the next layer's replace them.
- */
+/* Returns where MAIN is to put this lane's rows. They stay until the next layer's replace them. */
 void *gl_moe_input(const gl_moe_work *work, const gl_pass *pass);
+/* Routes this lane's rows, and starts to send them to the other lanes. */
 void gl_moe_dispatch(const gl_moe *moe, const gl_moe_work *work, const gl_pass *pass);
+/* Runs this lane's experts on all lanes' rows, and starts to send the partial sums back. */
 void gl_moe_compute(const gl_moe *moe, const gl_moe_work *work, const gl_pass *pass);
-/* Returns the result, f32 [rows, width], ready for what the main stream gets next. */
+/* Adds up the partial sums. The result, f32 [rows, width], is ready for what MAIN gets next. */
 const float *gl_moe_collect(const gl_moe_work *work, const gl_pass *pass);
 
 #endif

@@ -5,17 +5,18 @@
 #include "model/pass.h"
 #include "model/weights/loader.h"
 
-/* The state that starts `offset` floats into each slot of the pass. */
+/* Returns the state that starts `offset` floats into each slot of the pass. */
 static inline gl_state gl_state_at(const gl_pass *pass, size_t offset) {
     return (gl_state){pass->state.values + offset, pass->state.slot_stride};
 }
 
-/* The floats of a slot that a state of `floats` takes, so that the next one is aligned too. */
+/* Returns how many floats of a slot a state takes, rounded up so that the next one is aligned
+ * too. */
 static inline size_t gl_state_room(size_t floats) {
     return (floats + 15) / 16 * 16;
 }
 
-/* The weights of `name`.conv1d, as gl_convolve_op takes them. */
+/* Loads the weights of `name`.conv1d, as gl_convolve_op takes them. */
 const float *gl_load_filter(gl_loader *loader, const char *name, uint32_t width, uint32_t taps);
 
 /* Each queues its operation on MAIN for all the rows of the pass. `op.batch` is not read. */

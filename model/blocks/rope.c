@@ -6,13 +6,13 @@
 #include "base/memory.h"
 #include "model/config_keys.h"
 
-/* The keys of one config.json that describe RoPE. */
+/* RoPE's keys are in an object of parameters, or at the top of config.json. */
 typedef struct {
     const json_t *config, *parameters;
     uint32_t context; /* max_position_embeddings */
 } rope_keys;
 
-/* A key of the parameters, for which one at the top of the config stands in. */
+/* Returns the parameters if they have the key, and otherwise the top of the config. */
 static const json_t *holder_of(rope_keys keys, const char *key) {
     return gl_json_field(keys.parameters, key) ? keys.parameters : keys.config;
 }
@@ -144,12 +144,12 @@ gl_status gl_rope_read(const json_t *config, bool partial, gl_rope *rope, uint32
     return GL_OK;
 }
 
-/* The pair that turns `turns` times over the original context. */
+/* Returns the pair that turns `turns` times over the original context. */
 static double pair_turning(const gl_rope *rope, uint32_t dims, double turns) {
     return dims * log(rope->original_context / (2 * M_PI * turns)) / (2 * log(rope->theta));
 }
 
-/* How much of the stretch a pair gets, before that is clamped to [0, 1]. */
+/* Returns how much of the stretch a pair gets, before that is clamped to [0, 1]. */
 static double stretch_share(const gl_rope *rope, uint32_t dims, uint32_t pair, double frequency) {
     if (rope->kind == GL_ROPE_PLAIN || rope->kind == GL_ROPE_LINEAR)
         return rope->kind == GL_ROPE_LINEAR;

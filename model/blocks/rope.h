@@ -23,9 +23,9 @@ typedef struct {
  * must hold the family's default. Unless the family is `partial`, whole heads turn. */
 gl_status gl_rope_read(const json_t *config, bool partial, gl_rope *rope, uint32_t *context,
                        gl_error *err);
-/* Writes dims / 2 of them. */
+/* Writes the frequency of each of the dims / 2 pairs. */
 void gl_rope_frequencies(const gl_rope *rope, uint32_t dims, float *frequencies);
-/* What latent attention multiplies its scores by, for mscale_all_dim. */
+/* Returns what latent attention multiplies its scores by, for mscale_all_dim. */
 double gl_rope_score_gain(const gl_rope *rope);
 
 #endif

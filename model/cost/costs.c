@@ -61,7 +61,7 @@ static gl_status add_tensor(void *context, const gl_tensor *tensor, gl_error *er
     gl_release_size *size = context;
     size->tensors++;
     size->bytes += gl_tensor_release_bytes(tensor);
-    /* Every family's releases name them so. */
+    /* Every family's releases have this in the names of their routed experts. */
     size->expert_bytes += strstr(tensor->name, ".experts.") ? gl_tensor_release_bytes(tensor) : 0;
     return GL_OK;
 }

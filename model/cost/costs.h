@@ -4,7 +4,7 @@
 #include "kernels/key_mask.h"
 #include "model/model.h"
 
-/* Two flops to a multiply-add. */
+/* Here and below, a multiply-add counts as two flops. */
 typedef struct {
     double bytes, flops;
 } gl_effort;
@@ -29,7 +29,7 @@ typedef struct {
     gl_layer_cost layers[];
 } gl_model_costs;
 
-/* Release them with free, before the model. */
+/* Counts each part of the model. Release the result with free, before the model. */
 gl_model_costs *gl_model_count_costs(const gl_model *model, gl_dtype dtype);
 
 typedef struct {
@@ -37,11 +37,11 @@ typedef struct {
     uint64_t state_bytes; /* of one sequence */
 } gl_cache_cost;
 
-/* The sums over layers [first_layer, end_layer). Either may be 0. */
+/* Returns the sums over layers [first_layer, end_layer). Either may be 0. */
 gl_cache_cost gl_model_cache_cost(const gl_model *model, gl_dtype dtype, uint32_t first_layer,
                                   uint32_t end_layer);
 
-/* What is loaded from a release of the model's config. */
+/* This counts the tensors that are loaded from a release of the model's config. */
 typedef struct {
     uint64_t tensors, bytes;
     uint64_t table_bytes, expert_bytes; /* of those */
@@ -49,15 +49,15 @@ typedef struct {
 
 gl_release_size gl_model_release_size(const gl_model *model);
 
-/* The largest step of one lane. */
+/* These limits describe the largest step of one lane. */
 typedef struct {
     uint32_t tokens, sequences, context, lanes;
 } gl_step_limits;
 
-/* The most seen tokens that the penalised picks of one lane's step may have together. */
+/* Returns how many seen tokens the rows with penalties may have together, in one lane's step. */
 uint64_t gl_most_seen_tokens(const gl_model_info *info, uint32_t sequences, uint32_t context);
 
-/* One worker's memory, without experts, table rows, KV cache and state pool. */
+/* This is one worker's memory, without experts, table rows, KV cache and state pool. */
 typedef struct {
     uint64_t weight_bytes;
     uint64_t working_bytes, host_bytes; /* estimates, on the device and beside it */
@@ -87,12 +87,13 @@ typedef struct {
     gl_effort operations[GL_COST_KINDS];
 } gl_step_cost;
 
-/* Sequences that each add `tokens` tokens to `cached` earlier ones, and need `logits` rows. */
+/* A shape stands for sequences that each add `tokens` tokens to `cached` earlier ones, and need
+ * `logits` rows of logits. */
 typedef struct {
     uint32_t sequences, tokens, cached, logits;
 } gl_span_shape;
 
-/* One worker's part of a step. Routing is taken to be uniform. */
+/* A share is one worker's part of a step. Routing is taken to be uniform. */
 typedef struct {
     uint32_t first_layer, end_layer;
     uint32_t experts;           /* that it holds of each layer */
@@ -101,17 +102,19 @@ typedef struct {
     uint32_t other_rows; /* of the other lanes, which use its experts too */
 } gl_step_share;
 
-/* What it must read and compute. */
+/* Returns what a worker must read and compute for its share. */
 gl_step_cost gl_share_cost(const gl_model_costs *costs, const gl_step_share *share);
-/* The same for the whole model, in a step in which each of `sequences` adds `tokens` tokens to
- * `cached` earlier ones and picks one more. */
+/* Returns the same for the whole model, in a step in which each of `sequences` adds `tokens` tokens
+ * to `cached` earlier ones and samples one more. */
 gl_step_cost gl_model_step_cost(const gl_model *model, gl_dtype dtype, uint32_t sequences,
                                 uint32_t tokens, uint32_t cached);
-/* The arithmetic of one layer of a speech model for a clip, which has at least one frame. */
+/* Returns the arithmetic of one layer of a speech model for a clip, which has at least one
+ * frame. */
 double gl_clip_layer_flops(const gl_layer_cost *layer, uint32_t frames, gl_key_mask mask);
-/* Of subsampling and all layers. Decoding depends on what is said, and is left out. */
+/* Returns that of subsampling and all layers. Decoding depends on what is said, and is left out. */
 double gl_clip_flops(const gl_model_costs *costs, uint32_t frames, gl_key_mask mask);
-/* The least time at these rates a second: each operation is bound by memory or by arithmetic. */
+/* Returns the least time at these rates a second. Each operation is bound by memory or by
+ * arithmetic. */
 double gl_step_limit_seconds(const gl_step_cost *cost, gl_effort rates);
 
 #endif

@@ -6,7 +6,7 @@
 #include "model/cost/costs.h"
 #include "model/tables.h"
 
-/* For each row that a lookup may list. */
+/* A table lookup takes this many bytes for each row that it may list. */
 enum { LOOKUP_BYTES = 40 };
 
 enum { SEEN_TOKENS = 1 << 21 };
@@ -16,7 +16,7 @@ uint64_t gl_most_seen_tokens(const gl_model_info *info, uint32_t sequences, uint
     return GL_MIN(sequences * of_one, GL_MAX(of_one, SEEN_TOKENS));
 }
 
-/* A step's inputs and results, each of which is on the device and in pinned memory. */
+/* Counts a step's inputs and results, each of which is on the device and in pinned memory. */
 static uint64_t message_bytes(const gl_model *model, const gl_stage_plan *plan,
                               gl_step_limits limits) {
     const gl_model_info *info = &model->info;
@@ -30,7 +30,8 @@ static uint64_t message_bytes(const gl_model *model, const gl_stage_plan *plan,
     return bytes + limits.tokens * sizeof(gl_sample) + seen * sizeof(gl_seen_token);
 }
 
-/* Where rows land, and where a device gathers those that it serves. Also in both memories. */
+/* Counts the buffers where table rows land, and where a device gathers those that it serves. These
+ * are in both memories too. */
 static uint64_t row_bytes(const gl_model *model, gl_dtype dtype, const gl_stage_plan *plan,
                           uint64_t tokens) {
     const gl_model_info *info = &model->info;

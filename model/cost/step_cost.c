@@ -12,7 +12,8 @@ static void add(gl_step_cost *cost, gl_cost_kind kind, double bytes, double flop
     cost->flops += flops;
 }
 
-/* The keys that a sequence's first `tokens` tokens attend to, if none sees more than `most`. */
+/* Counts the keys that a sequence's first `tokens` tokens attend to, if none sees more than
+ * `most`. */
 static double keys_seen(double tokens, double most) {
     double rising = fmin(tokens, most);
     return rising * (rising + 1) / 2 + (tokens - rising) * rising;

@@ -18,7 +18,7 @@ FAMILIES(DECLARE)
 #define ADDRESS(name) &gl_##name##_family,
 static const gl_family *const KNOWN[] = {FAMILIES(ADDRESS)};
 
-/* Its place in the list, or -1. */
+/* Returns the name's index in the list, or -1. */
 static int find_name(const char *const *names, const char *name) {
     for (int i = 0; name && names && names[i]; i++)
         if (strcmp(names[i], name) == 0)
@@ -39,9 +39,10 @@ static bool take_family(gl_model *model, const char *name, bool is_type) {
     return false;
 }
 
-/* transformers goes by model_type, and saves the name of whatever class or wrapper held the
- * weights. But LongCat's releases have no model_type, and a name in auto_map stands for other code.
- */
+/* The architecture decides if it is known. Otherwise model_type does, as in transformers, which
+ * saves the name of whatever class or wrapper held the weights. It cannot come first because
+ * LongCat's releases have none, and it does not count beside auto_map, which stands for other
+ * code. */
 gl_status gl_choose_family(gl_model *model, const json_t *json, gl_error *err) {
     const char *name = json_string_value(json_array_get(json_object_get(json, "architectures"), 0));
     const char *type = json_string_value(json_object_get(json, "model_type"));

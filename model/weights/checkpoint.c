@@ -59,7 +59,7 @@ uint64_t gl_checkpoint_bytes_read(void) {
     return atomic_load_explicit(&bytes_read, memory_order_relaxed);
 }
 
-/* Whether `array` holds at most `capacity` integers, none negative. */
+/* Reads `array`, and returns whether it holds at most `capacity` integers, none negative. */
 static bool parse_sizes(const json_t *array, size_t capacity, uint64_t *out) {
     if (!json_is_array(array) || json_array_size(array) > capacity)
         return false;

@@ -31,8 +31,9 @@ typedef struct {
     uint64_t offset, bytes; /* in the shard's file */
 } gl_stored_tensor;
 
-/* Immutable once its model is open. The tensors are sorted by name. Each lies within its file,
- * overlaps no other, and has the bytes that its shape needs unless its type is GL_STORED_OTHER. */
+/* A checkpoint does not change once its model is open. The tensors are sorted by name. Each lies
+ * within its file, overlaps no other, and has the bytes that its shape needs unless its type is
+ * GL_STORED_OTHER. */
 typedef struct {
     gl_shard *shards;
     gl_stored_tensor *tensors;
@@ -45,7 +46,7 @@ gl_status gl_checkpoint_open(const char *folder, const char *name, gl_checkpoint
                              gl_error *err);
 /* Accepts NULL. */
 void gl_checkpoint_close(gl_checkpoint *checkpoint);
-/* NULL if there is none of that name. */
+/* Returns NULL if there is no tensor of that name. */
 const gl_stored_tensor *gl_checkpoint_find(const gl_checkpoint *checkpoint, const char *name);
 bool gl_checkpoint_has_prefix(const gl_checkpoint *checkpoint, const char *prefix);
 /* Names that start with `from` get `to` in its place. No name may start with `to` yet. */
@@ -54,15 +55,17 @@ void gl_checkpoint_rename(gl_checkpoint *checkpoint, const char *from, const cha
  * call these. */
 gl_status gl_checkpoint_read(const gl_stored_tensor *tensor, uint64_t first, size_t count,
                              gl_dtype dtype, void *out, gl_error *err);
-/* `offset` counts from the tensor's start. */
+/* Reads the bytes as they are stored. `offset` counts from the tensor's start. */
 gl_status gl_checkpoint_read_bytes(const gl_stored_tensor *tensor, uint64_t offset, size_t bytes,
                                    void *out, gl_error *err);
 
-/* All that this process has read of any checkpoint, which shows that a load is moving. */
+/* Returns the bytes that this process has read of any checkpoint, which shows that a load is
+ * moving. */
 uint64_t gl_checkpoint_bytes_read(void);
 
 size_t gl_stored_size(gl_stored_type type);
-/* BF16, F16 or F32 elements, at any alignment, to GL_BF16 or GL_F32; or FP8 ones to GL_FP8. */
+/* Converts BF16, F16 or F32 elements, at any alignment, to GL_BF16 or GL_F32. FP8 ones can only be
+ * copied, as GL_FP8. */
 void gl_convert_stored(gl_stored_type type, const void *raw, size_t count, gl_dtype dtype,
                        void *out);
 

@@ -5,7 +5,7 @@
 
 #define GL_CHECKPOINT_INDEX "model.safetensors.index.json"
 
-/* Adds their names to the object `files`, as keys. `name` is a safetensors file or an index of
+/* Adds the files' names to the object `files`, as keys. `name` is a safetensors file or an index of
  * them, and NULL chooses a model's usual one. */
 gl_status gl_list_weight_files(const char *folder, const char *name, json_t *files, gl_error *err);
 

@@ -11,9 +11,9 @@
 enum { TILE_ROWS = 32 };
 
 enum {
-    /* Stays in a core's cache between being read and being converted or packed. */
+    /* A piece stays in a core's cache between being read and being converted or packed. */
     PIECE_BYTES = 64 << 10,
-    /* Spans several huge pages, so that two threads seldom fault in the same one. */
+    /* A stretch spans several huge pages, so that two threads seldom fault in the same one. */
     STRETCH_BYTES = 8 << 20,
 };
 
@@ -191,7 +191,7 @@ const void *gl_load_rows(gl_loader *loader, gl_tensor tensor) {
     return memory;
 }
 
-/* Weights that were multiplied by their scales are no longer exact in BF16. */
+/* Stored FP8 takes the activations' dtype, because a value times its scale is not exact in BF16. */
 static gl_dtype unquantized_dtype(const gl_loader *loader, const gl_tensor *parts, size_t count) {
     gl_dtype dtype = loader->weight_dtype;
     for (size_t i = 0; i < count; i++)
@@ -227,7 +227,8 @@ gl_matrix gl_place_matrix(gl_loader *loader, gl_matrix matrix) {
     return matrix;
 }
 
-/* Whether the group is still to be read: otherwise it is random, or nothing is being loaded. */
+/* Fills the group if weights are random. Returns whether it is still to be read from a
+ * checkpoint. */
 static bool needs_reading(gl_loader *loader, const gl_matrix *matrix, uint32_t group,
                           const gl_tensor *like) {
     if (is_loading(loader) && !loader->source.checkpoint)
@@ -242,7 +243,7 @@ static uint32_t rows_per_staging(const gl_matrix *matrix) {
     return (uint32_t)(rows < TILE_ROWS ? rows : rows / TILE_ROWS * TILE_ROWS);
 }
 
-/* Rows on their way from tensors that lie side by side to a staging buffer. */
+/* These are rows on their way to a staging buffer, from tensors that lie side by side. */
 typedef struct {
     const gl_checkpoint *checkpoint;
     const gl_matrix *matrix;
@@ -322,7 +323,8 @@ static gl_status read_and_pack(const void *opaque, size_t first, size_t rows, gl
     return status;
 }
 
-/* Takes `rows` rows of `job`, from its first_row on. */
+/* Copies `rows` rows of `job`, from its first_row on, into a group. Where the device's memory is
+ * the host's, each thread packs its own rows; otherwise they go through the staging buffers. */
 static void copy_rows(gl_loader *loader, staged_rows job, uint32_t group, uint32_t to_row,
                       uint32_t rows) {
     gl_device *device = loader->device;
@@ -396,7 +398,8 @@ gl_matrix gl_load_matrix(gl_loader *loader, gl_tensor tensor) {
 gl_matrix gl_load_side_by_side(gl_loader *loader, const gl_tensor *parts, size_t count) {
     gl_declare(loader, parts, count);
     gl_dtype dtype = choose_dtype(loader, parts, count);
-    /* The parts' blocks would not line up with the matrix's. */
+    /* A release's FP8 scales cover blocks of each part, which would not line up with the
+     * matrix's. */
     if (dtype == GL_FP8)
         dtype = unquantized_dtype(loader, parts, count);
     gl_matrix matrix = gl_place_matrix(loader, (gl_matrix){.groups = 1,
@@ -429,7 +432,7 @@ void gl_write_group(gl_loader *loader, const gl_matrix *matrix, uint32_t group, 
     free(gathered);
 }
 
-/* Rows of a tensor in f32, with a LoRA's product added. */
+/* These are rows of a tensor in f32, with a LoRA's product added. */
 typedef struct {
     const gl_checkpoint *checkpoint;
     const gl_tensor *tensor;

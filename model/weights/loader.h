@@ -11,7 +11,7 @@
 
 typedef gl_status gl_visit_tensor_fn(void *context, const gl_tensor *tensor, gl_error *err);
 
-/* The working memory that all of a stage's LoRAs share. The first to be loaded allocates it. */
+/* All of a stage's LoRAs share this working memory. The first to be loaded allocates it. */
 typedef struct {
     uint32_t rank, width; /* the largest in the model */
     bool allocated;
@@ -29,7 +29,7 @@ typedef struct {
     void *context;
 
     uint64_t weight_bytes, buffer_bytes, pinned_bytes;
-    uint64_t f32_elements; /* of matrices, which a GPU may hold wider still */
+    uint64_t f32_elements; /* of matrices, for which a GPU may need more bytes */
     double flops;          /* to multiply one row by every matrix */
     gl_work_limits limits; /* the loader keeps `cols` and `gated_rows`, and blocks add the rest */
     gl_lora_work lora;
@@ -43,48 +43,51 @@ static inline bool gl_loader_ok(const gl_loader *loader) {
 /* Lists tensors that are not loaded through the calls below, such as I64 buffers. */
 void gl_declare(gl_loader *loader, const gl_tensor *tensors, size_t count);
 
-/* Uninitialised working memory. */
+/* Allocates uninitialised working memory on the device. */
 void *gl_load_buffer(gl_loader *loader, size_t rows, size_t row_bytes);
-/* The same on the host, for uploads and downloads. */
+/* Allocates the same on the host, for uploads and downloads. */
 void *gl_load_pinned(gl_loader *loader, size_t rows, size_t row_bytes);
-/* `values` are f32 or int32. */
+/* Copies f32 or int32 values that are no weights, such as RoPE's frequencies, to the device. */
 const void *gl_load_constants(gl_loader *loader, const void *values, uint32_t count);
-/* In f32, multiplied by `scale`. */
+/* Loads a tensor in f32, multiplied by `scale`. */
 const float *gl_load_vector(gl_loader *loader, gl_tensor tensor, double scale);
-/* In f32, each value through `map` unless that is NULL. `transposed` gives [cols, rows]. */
+/* Loads a tensor in f32, with each value put through `map` unless that is NULL. `transposed` gives
+ * [cols, rows]. */
 const float *gl_load_mapped(gl_loader *loader, gl_tensor tensor, float (*map)(float),
                             bool transposed);
-/* For weights that are combined on the host first. The first leaves `out` alone unless loading. */
+/* These two are for weights that are combined on the host: read them, and then load the result.
+ * Without a device the first leaves `out` alone. */
 void gl_read_values(gl_loader *loader, gl_tensor tensor, float *out);
 const float *gl_load_values(gl_loader *loader, const float *values, size_t count);
-/* The biases that go with `weights`, one after another. */
+/* Loads the biases that go with `weights`, one after another. */
 const float *gl_load_biases(gl_loader *loader, const gl_tensor *weights, size_t count);
-/* Row-major in the weights' dtype, for `gather`. */
+/* Loads a table for `gather`, such as an embedding: row-major, and in `weight_dtype`. */
 const void *gl_load_rows(gl_loader *loader, gl_tensor tensor);
-/* Elements [first, first + count) of a tensor, into memory that the caller allocated. */
+/* Loads elements [first, first + count) of a tensor into memory that the caller has allocated. */
 void gl_load_elements(gl_loader *loader, const gl_tensor *tensor, uint64_t first, uint64_t count,
                       gl_dtype dtype, void *to);
 
-/* An unfilled matrix, each of whose groups has the shape of `parts` one below another. Their names
- * choose its type, so every layout must give the same ones, such as expert 0's. */
+/* Allocates a matrix for gl_fill_group to fill. Each group has the shape of `parts` one below
+ * another. Their names choose the dtype, so every layout must give the same ones, such as expert
+ * 0's. */
 gl_matrix gl_new_matrix(gl_loader *loader, uint32_t groups, const gl_tensor *parts, size_t count,
                         bool gated);
 void gl_fill_group(gl_loader *loader, const gl_matrix *matrix, uint32_t group,
                    const gl_tensor *parts, size_t count);
-/* Both of those, for one group. */
+/* These two allocate and fill a matrix of one group. */
 gl_matrix gl_load_stacked(gl_loader *loader, const gl_tensor *parts, size_t count, bool gated);
 gl_matrix gl_load_matrix(gl_loader *loader, gl_tensor tensor);
-/* `parts` have one shape. */
+/* Loads `parts`, which have one shape, as the columns of one matrix. */
 gl_matrix gl_load_side_by_side(gl_loader *loader, const gl_tensor *parts, size_t count);
 /* Cuts `tensor` into `groups` runs of rows. The first `top_rows` of each run become a group of
  * `top`, transposed and times `top_scale`, and the others a group of `bottom`. Neither is ever
- * 8-bit. `lora`, which may be NULL, is merged in. */
+ * quantized. `lora`, which may be NULL, is merged in. */
 void gl_load_split(gl_loader *loader, gl_tensor tensor, const gl_lora *lora, uint32_t groups,
                    uint32_t top_rows, float top_scale, gl_matrix *top, gl_matrix *bottom);
 
 /* Gives memory to a matrix of any shape and type. */
 gl_matrix gl_place_matrix(gl_loader *loader, gl_matrix matrix);
-/* Fills a group of a wide matrix from the host. Strides are in elements. */
+/* Fills a group of an unquantized matrix from the host. Strides are in elements. */
 void gl_write_group(gl_loader *loader, const gl_matrix *matrix, uint32_t group, const float *values,
                     size_t row_stride, size_t col_stride);
 

@@ -48,7 +48,7 @@ static char *cache_folder(void) {
     return gl_format(".cache/huggingface/hub");
 }
 
-/* The snapshot that the repository's main branch names, or NULL. */
+/* Returns the snapshot that the repository's main branch names, or NULL. */
 static char *main_snapshot(const char *repository) {
     char *reference = gl_format("%s/refs/main", repository);
     FILE *file = fopen(reference, "re");

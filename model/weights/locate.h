@@ -1,4 +1,4 @@
-/* locate.h: finds a model or an adapter on this host. */
+/* locate.h: finds a model or a LoRA on this host. */
 #ifndef GL_MODEL_WEIGHTS_LOCATE_H
 #define GL_MODEL_WEIGHTS_LOCATE_H
 #include "base/status.h"

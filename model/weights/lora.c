@@ -43,7 +43,7 @@ static gl_status read_scaled(const gl_stored_tensor *tensor, float scale, float 
                              gl_error *err) {
     size_t count = tensor->shape[0] * tensor->shape[1];
     GL_TRY(gl_checkpoint_read(tensor, 0, count, GL_F32, out, err));
-    /* All adapters share one product, in which another's zero times infinity would spread. */
+    /* All LoRAs share one product, where zero times one's infinity would spoil the others' rows. */
     for (size_t i = 0; i < count; i++) {
         out[i] *= scale;
         if (!isfinite(gl_bf16_to_f32(gl_f32_to_bf16(out[i]))))

@@ -1,4 +1,4 @@
-/* lora.h: LoRA adapters as PEFT saves them, matched with a model's tensors. */
+/* lora.h: the LoRAs that a model has opened, and their matrices. */
 #ifndef GL_MODEL_WEIGHTS_LORA_H
 #define GL_MODEL_WEIGHTS_LORA_H
 #include "base/json.h"
@@ -6,7 +6,7 @@
 #include "model/weights/checkpoint.h"
 #include "model/weights/tensor.h"
 
-/* What one adapter adds to one matrix: scale * up * down. */
+/* One LoRA adds scale * up * down to one matrix. */
 typedef struct {
     const gl_stored_tensor *down, *up; /* [rank, cols] and [rows, rank] */
     uint32_t rank;
@@ -36,12 +36,13 @@ gl_tensor_name gl_module_key(const char *name);
 /* Accepts NULL. */
 void gl_lora_set_close(gl_lora_set *loras);
 
-/* These two accept NULL, which is none. */
+/* These two accept a NULL set, which is an empty one. */
 uint32_t gl_lora_count(const gl_lora_set *loras);
-/* NULL if adapter `index` leaves the matrix alone. */
+/* Returns NULL if LoRA `index` leaves the matrix alone. */
 const gl_lora *gl_find_lora(const gl_lora_set *loras, uint32_t index, const gl_tensor *matrix);
 
-/* Reads both matrices in f32, `up` times the scale. All values must be finite. */
+/* Reads both matrices in f32, with the scale multiplied into `up`. It fails unless all is
+ * finite. */
 gl_status gl_read_lora(const gl_lora *lora, float *down, float *up, gl_error *err);
 
 #endif

@@ -20,7 +20,7 @@ BLOCK_INLINE float float_of(int32_t bits) {
     return value;
 }
 
-/* Sizes order as their bits do, and a NaN comes last. */
+/* Returns the largest magnitude. Magnitudes order as their bits do, and a NaN comes last. */
 BLOCK_INLINE float largest_size(const float *values) {
     int32_t largest = 0;
     for (size_t i = 0; i < BLOCK; i++)

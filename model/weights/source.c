@@ -100,7 +100,8 @@ static gl_status read_stored(const gl_checkpoint *checkpoint, const gl_tensor *t
                               gl_tensor_start(tensor) + first, count, dtype, out, err);
 }
 
-/* The stored scales of `rows` rows, repeated for each. */
+/* Reads the scales of `rows` rows. They are stored by blocks of rows, and repeated here for
+ * each. */
 static gl_status read_row_scales(const gl_checkpoint *checkpoint, const gl_tensor *tensor,
                                  uint64_t first_row, size_t rows, float *scales, gl_error *err) {
     gl_tensor blocks = gl_scale_tensor(tensor);
@@ -172,7 +173,7 @@ static shape_text format_shape(const uint64_t *shape, uint32_t dims) {
     return out;
 }
 
-/* NULL if the type will do, or else those that would. */
+/* Returns NULL if the type will do, or else the names of those that would. */
 static const char *wanted_types(const gl_tensor *tensor, gl_stored_type type) {
     bool real = type == GL_STORED_BF16 || type == GL_STORED_F16 || type == GL_STORED_F32;
     if (tensor->integers)

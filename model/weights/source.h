@@ -1,34 +1,35 @@
-/* source.h: where a model's weights come from, and which of them have 8 bits. */
+/* source.h: where a model's weights come from, and which of them are quantized. */
 #ifndef GL_MODEL_WEIGHTS_SOURCE_H
 #define GL_MODEL_WEIGHTS_SOURCE_H
 #include "base/json.h"
 #include "model/weights/lora.h"
 
-/* What a family's FP8 release stores in 8 bits, which is also what --quantize fp8 narrows. */
+/* This says what a family's FP8 release quantizes. --quantize fp8 does the same tensors. */
 typedef struct {
     const char *const *tensors; /* patterns as in a shell, then NULL */
     bool f32_scales;            /* or else BF16 */
 } gl_fp8_format;
 
-/* It borrows all that it points at from the model. */
+/* A source borrows all that it points at from the model. */
 typedef struct {
     const gl_checkpoint *checkpoint; /* checked already; NULL makes random weights */
     const gl_lora_set *loras;        /* may be NULL */
     gl_quantize quantize;
     gl_fp8_format fp8;
     bool fp8_release;      /* config.json says so */
-    const json_t *ignored; /* the modules that it says are wide; may be NULL */
+    const json_t *ignored; /* the modules that it says are unquantized; may be NULL */
 } gl_source;
 
-/* Reads quantization_config. */
+/* Reads config.json's quantization_config, and refuses any but FP8 in blocks of 128 by 128. */
 gl_status gl_source_configure(gl_source *source, const json_t *config, gl_error *err);
 
-/* Whether the checkpoint has it in FP8, or without one whether the config's release would. */
+/* Returns whether the checkpoint has it in FP8, or without one whether the config's release
+ * would. */
 bool gl_stored_in_fp8(const gl_source *source, const gl_tensor *tensor);
 /* Returns the format in which a matrix is to be held: that of --quantize where it applies, or else
  * the one that it is stored in. NULL means unquantized. */
 const gl_weight_format *gl_held_format(const gl_source *source, const gl_tensor *tensor);
-/* The scales of a matrix in FP8, one for each block of 128 by 128. */
+/* Describes the stored scales of a matrix in FP8, one for each block of 128 by 128. */
 gl_tensor gl_scale_tensor(const gl_tensor *matrix);
 
 /* Finds a tensor, and fails unless it has the right shape and kind of type. */
@@ -41,7 +42,7 @@ gl_status gl_read_integers(const gl_checkpoint *checkpoint, const gl_tensor *ten
 /* Any thread may call the rest. */
 bool gl_is_fp8(const gl_checkpoint *checkpoint, const gl_tensor *tensor);
 /* Reads elements from `checkpoint`, or draws them if that is NULL. GL_FP8 gives the stored bytes,
- * and a wide dtype applies a matrix's scales. */
+ * and an unquantized dtype applies a matrix's scales. */
 gl_status gl_read_tensor(const gl_checkpoint *checkpoint, const gl_tensor *tensor, uint64_t first,
                          size_t count, gl_dtype dtype, void *out, gl_error *err);
 /* Reads whole rows of a matrix in FP8, and gl_scales_in_row scales for each. */

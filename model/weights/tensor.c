@@ -89,7 +89,7 @@ uint64_t gl_tensor_key(const gl_tensor *tensor) {
     return tensor->slice ? gl_random(key, tensor->slice) : key;
 }
 
-/* gl_random_weight for BLOCK elements, from a multiple of 4 on, in loops that vectorise. */
+/* Does gl_random_weight for BLOCK elements, from a multiple of 4 on, in loops that vectorise. */
 GL_WIDEST_VECTORS static void fill_block(uint64_t key, uint64_t first, float bound, gl_bf16 *out) {
     union {
         uint64_t draws[BLOCK / 4];
@@ -101,7 +101,7 @@ GL_WIDEST_VECTORS static void fill_block(uint64_t key, uint64_t first, float bou
         out[i] = gl_f32_to_bf16((float)block.bits[i] * (bound / 32768.0F));
 }
 
-/* gl_random_quantized for BLOCK elements of FP8, from a multiple of 8 on. */
+/* Does gl_random_quantized for BLOCK elements of FP8, from a multiple of 8 on. */
 GL_WIDEST_VECTORS static void fill_fp8_block(uint64_t key, uint64_t first, uint8_t *out) {
     uint64_t draws[BLOCK / 8];
     for (uint64_t i = 0; i < BLOCK / 8; i++)

@@ -80,6 +80,11 @@ static void *load_stage(const void *opaque, const gl_stage_plan *plan, gl_loader
     return stage;
 }
 
+/* The first stage writes the embedding to x, the residual stream; later stages get x from the one
+ * before. Each layer adds attention over the normalised x, and then the feed-forward network over x
+ * normalised again. Both add straight into x from their last product, which saves a pass over it.
+ * The last stage ends with the final norm, and leaves the head to `logits`, since most rows of a
+ * prompt need none. */
 static void forward(const void *opaque, const gl_pass *pass) {
     const llama_stage *stage = opaque;
     if (stage->plan.embedding)

@@ -9,7 +9,7 @@
 static const double LATENT_NORM_EPS = 1e-6; /* whatever rms_norm_eps is */
 static const double DEFAULT_ROPE_THETA = 1e7;
 
-/* Settings that change the arithmetic in ways that are not implemented. */
+/* Refuses settings that change the arithmetic in ways that are not implemented. */
 static gl_status refuse_variants(const json_t *json, const char *architecture, gl_error *err) {
     static const char *const keys[] = {"oe_ignore_tokens",
                                        "ngram_exclude_sp_token",

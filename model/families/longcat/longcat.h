@@ -27,7 +27,7 @@ typedef struct {
     gl_longcat_table tables[GL_MAX_TABLES];
 } gl_longcat_config;
 
-/* The members of the family that have a file of their own. */
+/* stage.c puts these in the gl_family. config.c and ngram.c define them. */
 gl_status gl_longcat_read_config(const json_t *json, void **out, gl_model_info *info,
                                  gl_error *err);
 gl_status gl_longcat_inspect(void *opaque, gl_checkpoint *checkpoint, gl_model_info *info,

@@ -10,7 +10,7 @@ static const char *spelling(const json_t *json, const char *usual, const char *o
     return !gl_json_field(json, usual) && gl_json_field(json, other) ? other : usual;
 }
 
-/* The id that ends an n-gram. It may stand alone in a list. */
+/* Reads the id that ends an n-gram. It may stand alone in a list. */
 static gl_status read_eos(const json_t *json, gl_longcat_config *config, gl_error *err) {
     const json_t *field = gl_json_field(json, "eos_token_id");
     const json_t *id = json_array_size(field) == 1 ? json_array_get(field, 0) : field;
@@ -60,7 +60,7 @@ gl_tensor gl_longcat_table_tensor(const void *opaque, uint32_t index) {
                             "model.ngram_embeddings.embedders.%u.weight", index);
 }
 
-/* The ids that an n-gram may use, newest first, and 0 where there is none. */
+/* A window has the ids that an n-gram may use, newest first, and 0 where there is none. */
 typedef struct {
     int32_t ids[GL_MAX_HISTORY + 1];
 } window;

@@ -95,7 +95,7 @@ static void *load_stage(const void *opaque, const gl_stage_plan *plan, gl_loader
     return stage;
 }
 
-/* x = the mean of the word's embedding and its projected table rows. */
+/* Sets x to the mean of the token's embedding and its projected table rows. */
 static void embed(const longcat_stage *stage, const gl_pass *pass) {
     gl_device *device = pass->device;
     uint32_t rows = pass->batch.rows;
@@ -114,8 +114,13 @@ static void embed(const longcat_stage *stage, const gl_pass *pass) {
                                    .add_scale = share});
 }
 
-/* Takes the experts' output of the layer before, if any, and returns this layer's: the next norm
- * adds it to x. Each exchange among the lanes is in flight during dense work. */
+/* A layer is two halves, each an attention and a dense feed-forward network. The experts are a
+ * shortcut around most of it: they read what the first half's network reads, and nothing needs
+ * their output until the layer ends. So the rows travel between the lanes while the first network
+ * runs, and the experts and their results' way back overlap the second half.
+ *
+ * The experts' output is returned and not added, because the next norm can add it in the same pass
+ * over x. `pending` is that output of the layer before, if any. */
 static const float *run_layer(const longcat_stage *stage, const gl_pass *pass, uint32_t index,
                               const float *pending) {
     const layer_weights *layer = &stage->layers[index];
@@ -136,6 +141,9 @@ static const float *run_layer(const longcat_stage *stage, const gl_pass *pass, u
     return gl_moe_collect(&stage->moe, pass);
 }
 
+/* The first stage embeds, and then each layer runs. The last layer's experts are added by the final
+ * norm, or on an earlier stage by a norm that only adds, so that x is whole before it is sent
+ * on. */
 static void forward(const void *opaque, const gl_pass *pass) {
     const longcat_stage *stage = opaque;
     if (stage->plan.embedding)

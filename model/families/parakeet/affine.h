@@ -8,20 +8,20 @@ typedef struct {
     const float *bias; /* may be NULL */
 } gl_affine;
 
-/* The weight of the module `name`, stored with `unit_dims` more dimensions of 1, as a pointwise
- * convolution's is. */
+/* Describes the weight of the module `name`. It is stored with `unit_dims` more dimensions of 1, as
+ * a pointwise convolution's is. */
 gl_tensor gl_module_weight(const char *name, uint32_t rows, uint32_t cols, uint32_t unit_dims);
 
 /* Stacks `weights`, and their biases. */
 gl_affine gl_load_affines(gl_loader *loader, const gl_tensor *weights, size_t count, bool biased);
 gl_affine gl_load_affine(gl_loader *loader, gl_tensor weight, bool biased);
-/* With a bias, and never quantised. */
+/* Loads a matrix that has a bias and that --quantize leaves alone. */
 gl_affine gl_load_unquantized_affine(gl_loader *loader, gl_tensor weight);
 
-/* `op` lacks only the matrix and the bias. */
+/* Queues `op` on MAIN, after filling in its matrix and bias. */
 void gl_run_affine(gl_device *device, const gl_affine *affine, gl_matmul_op op);
 
-/* Row `row` of a device array. */
+/* Returns row `row` of a device array. */
 static inline void *gl_row_of(const void *rows, size_t row, size_t row_bytes) {
     return (char *)rows + row * row_bytes;
 }

@@ -21,7 +21,7 @@ static gl_tensor vector(const block_loader *from, const char *part, double cente
     return gl_vector_tensor(from->config->width, center, 0.1, "%s", in_block(from, part).text);
 }
 
-/* Of a module that takes a whole row. */
+/* Describes the weight of a module that takes a whole row. */
 static gl_tensor weight(const block_loader *from, const char *module, uint32_t rows,
                         uint32_t unit_dims) {
     return gl_module_weight(in_block(from, module).text, rows, from->config->width, unit_dims);
@@ -72,6 +72,7 @@ static void load_attention(const block_loader *from, gl_conformer *block) {
     loader->limits.relative_head_dim = width / from->config->heads;
 }
 
+/* Loads the depthwise filter, and folds into it the batch norm that follows. */
 static void load_taps(const block_loader *from, gl_conformer *block) {
     gl_loader *loader = from->loader;
     size_t width = from->config->width, taps = from->config->taps;
@@ -126,7 +127,7 @@ gl_conformer_work gl_load_conformer_work(gl_loader *loader, const gl_parakeet_co
     return work;
 }
 
-/* Consecutive rows of a call. */
+/* A tile is consecutive rows of a call. */
 typedef struct {
     const gl_conformer_work *work;
     float *x;

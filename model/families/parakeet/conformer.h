@@ -31,7 +31,7 @@ typedef struct {
     void *normed, *hidden;
 } gl_conformer_work;
 
-/* Projected sinusoids, as relative_attend takes them. */
+/* These are projected sinusoids, as relative_attend takes them. */
 typedef struct {
     const void *rows;
     uint32_t zero_row;
@@ -41,8 +41,12 @@ gl_conformer gl_load_conformer(gl_loader *loader, const gl_parakeet_config *conf
 gl_conformer_work gl_load_conformer_work(gl_loader *loader, const gl_parakeet_config *config,
                                          uint32_t tile_rows);
 
-/* In the order of a block. `x` is f32 [rows, width] and the rest are act: `qkv` three widths a
- * row, `glu` two, and `mixed` one. */
+/* A block calls these five in order. `open` is the first feed-forward network and the projection to
+ * queries, keys and values. `gate` adds attention's result and projects for the convolution.
+ * `close` adds that one's result, and has the second network and the last norm.
+ *
+ * `x` is f32 [rows, width] and the rest are act: `qkv` three widths a row, `glu` two, and `mixed`
+ * one. */
 void gl_conformer_open(const gl_conformer *block, const gl_conformer_work *work, float *x,
                        void *qkv, uint32_t rows);
 void gl_conformer_attend(const gl_conformer *block, const gl_conformer_work *work, void *mixed,

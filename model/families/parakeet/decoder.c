@@ -47,7 +47,8 @@ static void project(const gl_decoder *decoder, gl_device *device, const float *x
         (gl_matmul_op){.out = out, .in = decoder->rounded, .rows = rows, .epilogue = GL_STORE_F32});
 }
 
-/* A NaN is always reported, since it fails the clip. */
+/* Merges each run of one token and drops the blanks, as CTC asks. A NaN is always reported, since
+ * it fails the clip. */
 static gl_heard collapse(const gl_best_token *best, gl_frame_range frames, int32_t blank,
                          gl_emission *out) {
     uint32_t count = 0;

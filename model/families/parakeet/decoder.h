@@ -12,7 +12,7 @@ typedef struct {
     float *logits; /* CTC's, [tile_rows, vocab] */
 } gl_decoder;
 
-/* For steps of one kind, so that others may come between a clip's pieces. */
+/* Each kind of step has its own buffers, so that other steps may come between a clip's pieces. */
 typedef struct {
     gl_emission *pinned_emissions; /* these three are CTC's */
     gl_best_token *best, *pinned_best;

@@ -14,7 +14,7 @@ size_t gl_piece_kept_bytes(const gl_parakeet_config *config, gl_dtype act) {
                             (3 * (size_t)MOST_KEPT_KEYS + 4 * reach) * size);
 }
 
-/* A buffer whose rows are consecutive frames. */
+/* A strip is a buffer whose rows are consecutive frames. */
 typedef struct {
     char *rows;
     int64_t first; /* the frame of row 0 */
@@ -48,7 +48,7 @@ static gl_frame_range piece_from(gl_clip_part part, int64_t start) {
     return gl_frames_within(part, start, start + part.piece_frames);
 }
 
-/* The frames from `first` to `after` past the end of `frames`, as a clip of their own. */
+/* Returns the frames from `first` to `after` past the end of `frames`, as a clip of their own. */
 static gl_clip_span surroundings(gl_clip_part part, strip buffer, int64_t first,
                                  gl_frame_range frames, uint32_t after) {
     gl_frame_range seen =

@@ -3,9 +3,9 @@
 #define GL_MODEL_FAMILIES_PARAKEET_PIECE_H
 #include "model/families/parakeet/conformer.h"
 
-/* Rows that a piece needs in `qkv` and `mixed`, besides its own. */
+/* Returns how many rows a piece needs in `qkv` and `mixed`, besides its own. */
 uint32_t gl_piece_extra_rows(const gl_parakeet_config *config);
-/* Of what one block keeps from one piece to the next. */
+/* Returns the bytes that one block keeps from one piece to the next. */
 size_t gl_piece_kept_bytes(const gl_parakeet_config *config, gl_dtype act);
 
 typedef struct {

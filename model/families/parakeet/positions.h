@@ -20,7 +20,8 @@ static inline bool gl_reach_is_kept(gl_reach reach) {
     return reach.past <= GL_KEPT_REACH && reach.future <= GL_KEPT_REACH;
 }
 
-/* `scratch` is act [2 * the longer side of the reach + 1, width], and so is `out`. */
+/* Here and in gl_make_positions, `scratch` and `out` are act [2 * the longer side of the reach + 1,
+ * width]. */
 void gl_extend_positions(gl_position_cache *cache, const gl_conformer *blocks, uint32_t layers,
                          gl_reach reach, void *scratch);
 gl_positions gl_kept_positions(const gl_position_cache *cache, uint32_t layer);

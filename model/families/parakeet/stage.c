@@ -7,7 +7,7 @@
 
 _Static_assert((int)GL_MOST_PIECE_WINDOW <= GL_KEPT_REACH, "a piece's positions are kept");
 
-/* The buffers that grow with a step. Each kind of step has its own, and a host's memory is not
+/* These buffers grow with a step. Each kind of step has its own, and a host's memory is not
  * resident until a step of that kind has used it. */
 typedef struct {
     float *x;
@@ -155,6 +155,11 @@ static void encode_piece(const parakeet_stage *stage, const gl_speech_pass *pass
     }
 }
 
+/* The first stage subsamples the features into frames; later stages get frames from the one before.
+ * Then the layers' projected positions are extended to the step's longest reach, once, since they
+ * depend on no audio. Whole clips pass through each block together, so that its weights are read
+ * once for all. A piece of a long clip goes alone, and each block keeps the frames that the next
+ * piece needs. The last stage then calls `decode`. */
 static gl_status encode(void *opaque, const gl_speech_pass *pass, gl_error *err) {
     parakeet_stage *stage = opaque;
     if (stage->plan.embedding)

@@ -8,7 +8,7 @@
 
 enum { FILTER_SIZE = 9 };
 
-/* `points` is how often a frame applies it. */
+/* `points` is how often one frame applies the filters, which the count of flops needs. */
 static gl_filters load_filters(gl_loader *loader, uint32_t number, uint32_t channels,
                                uint32_t points) {
     gl_tensor weight =
@@ -35,7 +35,7 @@ void gl_load_subsampling(gl_subsampling *self, gl_loader *loader, const gl_parak
                          uint32_t rows) {
     uint32_t bins = config->speech.mel_bins, channels = config->channels;
     gl_subsampler *subsampler = &self->subsampler;
-    /* A count with no device takes the larger tile. */
+    /* Without a device the loader only counts, and assumes the GPU's larger tile. */
     gl_device_kind kind = loader->device ? loader->device->kind : GL_DEVICE_CUDA;
     *subsampler = (gl_subsampler){.bins = bins,
                                   .channels = channels,
@@ -60,7 +60,7 @@ void gl_load_subsampling(gl_subsampling *self, gl_loader *loader, const gl_parak
     self->uploaded = gl_load_buffer(loader, rows + 1, frame_bytes);
 }
 
-/* Frames of one part. `given` is what its features are. */
+/* A stretch is some frames of one part. `given` is the range of mel frames in `features`. */
 typedef struct {
     gl_clip_part part;
     gl_frame_range frames, given;

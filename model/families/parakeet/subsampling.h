@@ -5,7 +5,7 @@
 #include "model/families/parakeet/affine.h"
 #include "model/families/parakeet/parakeet.h"
 
-/* It points into itself. */
+/* This struct points into itself, so it must not be copied once it is loaded. */
 typedef struct {
     gl_subsampler subsampler;
     gl_affine pointwise[2], linear;

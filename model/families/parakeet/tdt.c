@@ -4,7 +4,7 @@
 
 #include "base/memory.h"
 
-/* The decisions that a GPU takes between two looks by the host. */
+/* A GPU takes this many decisions before the host looks whether the clips have ended. */
 enum { GPU_BURST = 8 };
 
 _Static_assert(1 << (GL_TDT_GRAPHS - 1) == GL_MAX_CLIPS, "each batch has its graph");
@@ -41,7 +41,7 @@ gl_tdt gl_load_tdt(gl_loader *loader, const gl_parakeet_config *config) {
     return tdt;
 }
 
-/* The exponent of the least power of two that holds `clips`. */
+/* Returns the exponent of the least power of two that holds `clips`. */
 static uint32_t size_class(uint32_t clips) {
     uint32_t exponent = 0;
     while (1U << exponent < clips)
@@ -117,7 +117,8 @@ static void multiply(const search *self, const gl_affine *affine, const void *in
             .out = out, .in = in, .rows = self->rows, .epilogue = epilogue, .add_scale = 1});
 }
 
-/* A row whose token is negative keeps its state, and so its prediction. */
+/* Runs the prediction network. A row whose token is negative keeps its state, and so its
+ * prediction. */
 static void predict(const search *self, const int32_t *tokens) {
     const gl_tdt_batch *batch = self->batch;
     const void *in = batch->input;
@@ -210,7 +211,8 @@ static gl_status run_to_the_end(search *self, const gl_speech_pass *pass, gl_err
     return GL_OK;
 }
 
-/* Longest first, so that the batch shrinks from its end. Sets which part each cursor is for. */
+/* Puts the longest clip first, so that the batch shrinks from its end. `parts` gets the part that
+ * each cursor is for. */
 static void place_cursors(const search *self, const gl_decoding *decoding, uint32_t *parts) {
     gl_tdt_cursor *cursors = self->batch->pinned_cursors;
     memset(cursors, 0, self->rows * sizeof *cursors);

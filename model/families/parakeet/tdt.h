@@ -16,7 +16,7 @@ typedef struct {
     const int32_t *no_tokens, *blanks; /* GL_MAX_CLIPS of each */
 } gl_tdt;
 
-/* Arrays that have a row for each clip being decoded. */
+/* These arrays have a row for each clip being decoded. */
 typedef struct {
     uint32_t clips;
     void *hidden; /* these two for each LSTM layer */
@@ -35,7 +35,7 @@ typedef struct {
     uint32_t overshoot; /* of the last piece: frames past its end that its last token covers */
 } gl_tdt_buffers;
 
-/* The frames of each of a pass's parts. Their rows follow one another. */
+/* This has the frames of each of a pass's parts. Their rows follow one another. */
 typedef struct {
     const gl_speech_pass *pass;
     gl_frame_range frames[GL_MAX_CLIPS];

@@ -5,7 +5,7 @@
 
 enum { MAX_HEADS = 256, MAX_HEAD_DIM = GL_MAX_ROPE_DIM, DEFAULT_ROPE_THETA = 10000 };
 
-/* Whether the field is this string. */
+/* Returns whether the field is this string. */
 static bool says(const json_t *field, const char *text) {
     return json_is_string(field) && strcmp(json_string_value(field), text) == 0;
 }

@@ -38,7 +38,7 @@ static gl_status read_layers(const json_t *json, gl_qwen4_config *config, gl_err
     return GL_OK;
 }
 
-/* All that the hashes of a model's tables have in common. */
+/* Reads what the hashes of all a model's tables have in common. */
 static gl_status read_hash(const json_t *json, const gl_qwen4_config *config, gl_qwen4_hash *hash,
                            gl_error *err) {
     uint32_t most_heads = GL_MAX_TABLES / config->table_count;

@@ -3,7 +3,7 @@
 #define GL_MODEL_FAMILIES_QWEN4_PLE_H
 #include "model/families/qwen4/qwen4.h"
 
-/* What the PLE layers of a stage share. */
+/* All the PLE layers of a stage share this working memory. */
 typedef struct {
     const gl_qwen4_config *config;
     void *rows;

@@ -15,7 +15,8 @@
 
 enum { GL_QWEN4_MAX_PLES = 8 };
 
-/* The n-gram table of one layer. It is stored in shards of `shard_rows`; the last may be short. */
+/* This is one layer's n-gram table. It is stored in shards of `shard_rows`; the last may be
+ * short. */
 typedef struct {
     uint32_t layer, shards;
     bool whole; /* its one shard has no number */
@@ -36,7 +37,7 @@ typedef struct {
     gl_qwen4_table tables[GL_QWEN4_MAX_PLES]; /* by rising layer */
 } gl_qwen4_config;
 
-/* The members of the family that have a file of their own. */
+/* stage.c puts these five in the gl_family. config.c and ngram.c define them. */
 gl_status gl_qwen4_read_config(const json_t *json, void **out, gl_model_info *info, gl_error *err);
 gl_status gl_qwen4_inspect(void *opaque, gl_checkpoint *checkpoint, gl_model_info *info,
                            gl_error *err);
@@ -48,7 +49,7 @@ void gl_qwen4_hash_tokens(const void *opaque, const int32_t *history, size_t his
 /* Fills the tables of `config` and `info`, once the layers are known. */
 gl_status gl_qwen4_read_tables(const json_t *json, gl_qwen4_config *config, gl_model_info *info,
                                gl_error *err);
-/* Takes a table that is stored as one tensor for a table of one shard. */
+/* Treats a table that is stored as one tensor as a table of one shard. */
 void gl_qwen4_find_whole_tables(gl_qwen4_config *config, const gl_checkpoint *checkpoint,
                                 gl_model_info *info);
 /* Replaces each derived hash by the checkpoint's own. */
@@ -56,7 +57,7 @@ gl_status gl_qwen4_read_hashes(gl_qwen4_config *config, const gl_checkpoint *che
                                gl_error *err);
 void gl_qwen4_declare_hash(gl_loader *loader, const gl_qwen4_config *config,
                            const gl_qwen4_table *table);
-/* NULL unless it is a PLE layer. */
+/* Returns NULL unless the layer has a per-layer embedding. */
 const gl_qwen4_table *gl_qwen4_table_of(const gl_qwen4_config *config, uint32_t layer);
 
 #endif

@@ -34,7 +34,7 @@ typedef struct {
     layer_weights layers[];
 } qwen4_stage;
 
-/* Only for the kinds of layer that the stage has. */
+/* Allocates working memory, but only for the kinds of layer that the stage has. */
 static void load_work(qwen4_stage *stage, gl_loader *loader) {
     const gl_qwen4_config *config = stage->config;
     uint32_t rows = stage->plan.rows;
@@ -91,7 +91,7 @@ static void load_layer(qwen4_stage *stage, gl_loader *loader, uint32_t number) {
 }
 
 static gl_tensor embedding_tensor(const gl_qwen4_config *config) {
-    /* Tied, it is the head too, whose logits should be of size 2. */
+    /* A tied embedding is the head too, whose random logits should be of size 2. */
     return gl_linear_tensor(config->vocab, config->width, config->tied ? 4 : sqrt(config->width),
                             "%s.embed_tokens.weight", config->prefix);
 }
@@ -123,8 +123,13 @@ static void *load_stage(const void *opaque, const gl_stage_plan *plan, gl_loader
     return stage;
 }
 
-/* Takes the experts' output of the layer before, if any, and returns this layer's: the next norm
- * adds it to the residual in the same sweep. */
+/* The residual is several copies wide, so a block reads a mix of the copies and its result is
+ * shared out among them. A layer first lets in its n-gram rows, if it has a table. Then it runs
+ * attention or a DeltaNet, and then the experts. The next layer needs their output at once, so only
+ * the shared expert overlaps their exchange.
+ *
+ * That output is returned and not added, because the next norm can add it in the same pass over the
+ * residual. `pending` is that output of the layer before, if any. */
 static const float *run_layer(const qwen4_stage *stage, const gl_pass *pass,
                               const layer_weights *layer, const float *pending) {
     const gl_hyper_work *hyper = &stage->hyper;
@@ -149,11 +154,13 @@ static const float *run_layer(const qwen4_stage *stage, const gl_pass *pass,
     return gl_moe_collect(&stage->moe, pass);
 }
 
-/* An adapter needs each row's owner, which only the whole pass has. */
+/* A LoRA on the last mix needs each row's owner, which only the whole pass has. */
 static bool mixes_all_rows(const qwen4_stage *stage) {
     return stage->head_hyper.down.owners || stage->head_hyper.up.owners;
 }
 
+/* The first stage fills every copy with the embedding, and then each layer runs. The last layer's
+ * experts are added before x is sent on. The last stage also normalises the copies for the head. */
 static void forward(const void *opaque, const gl_pass *pass) {
     const qwen4_stage *stage = opaque;
     if (stage->plan.embedding) {
