@@ -65,10 +65,23 @@ static void rows_are_scaled_block_by_block(void **state) {
     each_block_uses_the_whole_range(GL_FP8);
 }
 
+/* Users type these names, and result files keep a hash of them. */
+static void formats_keep_their_names_and_sizes(void **state) {
+    (void)state;
+    assert_string_equal(GL_QUANTIZE_CHOICES, "none|int8|fp8");
+    assert_string_equal(gl_quantize_name(GL_QUANTIZE_NONE), "none");
+    assert_string_equal(gl_quantize_name(GL_QUANTIZE_INT8), "int8");
+    assert_string_equal(gl_quantize_name(GL_QUANTIZE_FP8), "fp8");
+    assert_int_equal(gl_weight_format_for(GL_QUANTIZE_FP8)->dtype, GL_FP8);
+    assert_int_equal(gl_weight_row_bytes(GL_BF16, 129), 2 * 129);
+    assert_int_equal(gl_weight_row_bytes(GL_INT8, 129), 129 + 2 * sizeof(float));
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_bf16_becomes_the_nearest_fp8),
         cmocka_unit_test(rows_are_scaled_block_by_block),
+        cmocka_unit_test(formats_keep_their_names_and_sizes),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
