@@ -12,7 +12,7 @@ gl_deployment gl_describe_deployment(const gl_cluster *cluster) {
     deployment.device = cluster->workers[0].device;
     deployment.gpus = sizing->gpus;
     deployment.dtype = sizing->options.dtype == GL_BF16 ? "bf16" : "f32";
-    deployment.quantize = (char *[]){"none", "int8", "fp8"}[model->options.quantize];
+    deployment.quantize = (char *)gl_quantize_name(model->options.quantize);
     deployment.tables = (char *)gl_table_place_name(cluster->layout.tables);
     deployment.deterministic = sizing->options.deterministic || !sizing->gpus;
     deployment.stages = cluster->layout.stages;
