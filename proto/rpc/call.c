@@ -8,7 +8,7 @@
 
 #include "base/clock.h"
 #include "base/memory.h"
-#include "proto/rpc/server_internal.h"
+#include "proto/rpc/call_internal.h"
 
 /* GL_RPC_CALL_BYTES covers this much of a message, and of a reply. */
 enum { SMALL_MESSAGE_BYTES = 64 << 10 };

@@ -18,7 +18,7 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/memory.h"
-#include "proto/rpc/gate_internal.h"
+#include "proto/rpc/frames.h"
 
 enum { PIECE_BYTES = 64 << 10, TURNS = 16, EVENTS = 64, TICK_MS = 1000, STOPPING_TICK_MS = 10 };
 enum { HANDSHAKE_SECONDS = 10, STALL_SECONDS = 90, STOP_SECONDS = 1, LOG_SECONDS = 60 };

@@ -14,7 +14,7 @@
 #include "base/log.h"
 #include "base/memory.h"
 #include "proto/rpc/address.h"
-#include "proto/rpc/server_internal.h"
+#include "proto/rpc/call_internal.h"
 
 enum { STOP_GRACE_SECONDS = 1 };
 /* What gRPC may take for its connections and calls, beside their messages. */

@@ -1,7 +1,7 @@
 /* gate_internal.h: what rpc_gate.c, which moves bytes, shares with rpc_frames.c, which reads them.
  * The gate's lock guards all of it. */
-#ifndef GL_PROTO_RPC_GATE_INTERNAL_H
-#define GL_PROTO_RPC_GATE_INTERNAL_H
+#ifndef GL_PROTO_RPC_FRAMES_H
+#define GL_PROTO_RPC_FRAMES_H
 #include <pthread.h>
 #include <stdatomic.h>
 #include <sys/queue.h>

@@ -1,6 +1,6 @@
 /* server_internal.h: what rpc_server.c, which listens, shares with rpc_call.c, which serves. */
-#ifndef GL_PROTO_RPC_SERVER_INTERNAL_H
-#define GL_PROTO_RPC_SERVER_INTERNAL_H
+#ifndef GL_PROTO_RPC_CALL_INTERNAL_H
+#define GL_PROTO_RPC_CALL_INTERNAL_H
 #include <pthread.h>
 #include <semaphore.h>
 #include <sys/queue.h>
