@@ -15,9 +15,15 @@ static inline double gl_clock_offset(double theirs, double asked, double answere
     return theirs >= asked && theirs <= answered ? 0 : asked - theirs;
 }
 
-static inline void gl_sleep(double seconds) {
+/* Converts a span of time, or a time in gl_seconds for a wait that takes CLOCK_MONOTONIC. */
+static inline struct timespec gl_timespec(double seconds) {
     time_t whole = (time_t)seconds;
-    struct timespec span = {whole, (long)((seconds - (double)whole) * 1e9)};
+    struct timespec converted = {whole, (long)((seconds - (double)whole) * 1e9)};
+    return converted;
+}
+
+static inline void gl_sleep(double seconds) {
+    struct timespec span = gl_timespec(seconds);
     nanosleep(&span, NULL);
 }
 

@@ -1,7 +1,13 @@
-/* call.c: one call on the server, from its credentials to its status. */
+/* A handler blocks in these functions while the queue's thread completes their batches.
+ *
+ * A read first waits for the gate to see the next message's size, then finds room for it in the
+ * server's memory, and only then asks gRPC for it. Until then flow control holds the client back,
+ * so a message that is too large is never taken in. Each wait has a deadline that moves while the
+ * client makes progress. */
+#include "proto/rpc/call.h"
+
 #include <assert.h>
 #include <errno.h>
-#include <grpc/support/alloc.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -13,10 +19,10 @@
 /* GL_RPC_CALL_BYTES covers this much of a message, and of a reply. */
 enum { SMALL_MESSAGE_BYTES = 64 << 10 };
 /* A client that is to send a message must send LEAST_BYTES of it in every SILENT_SECONDS. If its
- * connection carries BUSY_BYTES of other messages meanwhile, it has STALLED_SECONDS. So has a
- * client that is to read. */
+ * connection carries BUSY_BYTES of other messages meanwhile, it has STALLED_SECONDS instead. That
+ * is also how long a client may leave a reply unread. */
 enum { SILENT_SECONDS = 10, STALLED_SECONDS = 600, LEAST_BYTES = 10 << 10, BUSY_BYTES = 256 << 10 };
-/* A message waits so long for memory, which short calls soon give back. */
+/* A message waits this long for memory, because short calls soon give theirs back. */
 static const double ROOM_SECONDS = 1, ROOM_POLL_SECONDS = 0.005;
 
 static void wait_for(sem_t *semaphore) {
@@ -36,7 +42,7 @@ static void waiter_init(gl_waiter *w) {
 }
 
 static bool completes_within(gl_waiter *w, double seconds) {
-    struct timespec limit = gl_rpc_timespec(gl_seconds() + seconds);
+    struct timespec limit = gl_timespec(gl_seconds() + seconds);
     while (sem_clockwait(&w->done, CLOCK_MONOTONIC, &limit) != 0)
         if (errno != EINTR)
             return false;
@@ -70,17 +76,17 @@ static bool perform_send(gl_rpc_call *call, grpc_op op) {
 }
 
 gl_status gl_rpc_call_authenticate(gl_rpc_call *call, gl_error *err) {
-    gl_rpc_server *server = call->server;
+    gl_call_shared *shared = call->shared;
     if (call->is_health)
         return GL_OK;
-    pthread_mutex_lock(&server->lock);
-    call->reloads = server->reloads;
-    bool has_certificate = gl_gate_certificate(call->stream, &call->shown);
-    gl_status status = gl_credentials_check(&server->credentials, has_certificate, &call->headers,
+    pthread_mutex_lock(&shared->lock);
+    call->reloads = shared->reloads;
+    bool has_certificate = gl_gate_certificate(call->shared->gate, call->stream, &call->shown);
+    gl_status status = gl_credentials_check(&shared->credentials, has_certificate, &call->headers,
                                             &call->shown, err);
-    pthread_mutex_unlock(&server->lock);
+    pthread_mutex_unlock(&shared->lock);
     if (status == GL_OK)
-        gl_gate_admit(call->stream);
+        gl_gate_note_authenticated(call->shared->gate, call->stream);
     return status;
 }
 
@@ -89,7 +95,7 @@ gl_status gl_rpc_call_authenticate(gl_rpc_call *call, gl_error *err) {
 /* Until it is unpacked, a message is there twice. An eighth of the memory is left for the results
  * of calls that are in. */
 static gl_status make_room(gl_rpc_call *call, size_t size, double seconds, gl_error *err) {
-    uint64_t most = call->server->memory.most, spare = most / 8, bytes = 2 * (uint64_t)size;
+    uint64_t most = call->shared->memory.most, spare = most / 8, bytes = 2 * (uint64_t)size;
     if (bytes <= call->message.amount)
         return GL_OK;
     if (call->is_health && bytes > SMALL_MESSAGE_BYTES)
@@ -114,12 +120,12 @@ typedef struct {
     gl_rpc_call *call;
     gl_error *err;
     gl_status status;
-    size_t size; /* the latest that it asked for */
+    size_t size; /* of the message, as far as it has grown */
 } unpacking;
 
 static bool may_take(void *context, gl_rpc_growth step, size_t bytes) {
     unpacking *u = context;
-    uint64_t most = u->call->server->max_message;
+    uint64_t most = u->call->shared->max_message;
     u->size = bytes;
     if (step == GL_RPC_INFLATING && bytes > most)
         u->status = gl_fail(u->err, GL_RESOURCE_EXHAUSTED,
@@ -131,7 +137,7 @@ static bool may_take(void *context, gl_rpc_growth step, size_t bytes) {
     return u->status == GL_OK;
 }
 
-/* How a message that is due has been coming. */
+/* What had come of an awaited message at the last check, and when enough of it last came. */
 typedef struct {
     gl_arrivals seen;
     double moved;
@@ -139,7 +145,7 @@ typedef struct {
 
 /* Call it after each SILENT_SECONDS of waiting. A client that keeps sending is not idle. */
 static gl_status check_progress(gl_rpc_call *call, progress *p, gl_error *err) {
-    gl_arrivals now = gl_gate_await(call->stream, 0, 0);
+    gl_arrivals now = gl_gate_await(call->shared->gate, call->stream, 0, 0);
     bool has_moved = now.bytes - p->seen.bytes >= LEAST_BYTES;
     bool is_crowded = now.connection_bytes - p->seen.connection_bytes >= BUSY_BYTES;
     *p = (progress){now, has_moved ? gl_seconds() : p->moved};
@@ -155,22 +161,23 @@ static gl_status check_progress(gl_rpc_call *call, progress *p, gl_error *err) {
 static gl_status await_message(gl_rpc_call *call, bool is_due, progress *p, gl_error *err) {
     gl_arrivals now;
     for (;;) {
-        now = gl_gate_await(call->stream, call->messages, gl_seconds() + SILENT_SECONDS);
+        now = gl_gate_await(call->shared->gate, call->stream, call->messages,
+                            gl_seconds() + SILENT_SECONDS);
         if (now.messages > call->messages || now.ended)
             break;
         if (is_due)
             GL_TRY(check_progress(call, p, err));
     }
-    if (call->reloads != call->server->reloads)
+    if (call->reloads != call->shared->reloads)
         GL_TRY(gl_rpc_call_authenticate(call, err));
     *p = (progress){now, gl_seconds()};
     if (now.messages != call->messages + 1) /* if a later one has begun, this one is in already */
         return GL_OK;
-    if (now.size > call->server->max_message)
+    if (now.size > call->shared->max_message)
         return gl_fail(err, GL_RESOURCE_EXHAUSTED,
                        "the message is larger than max: it has %u bytes, and --max-message is "
                        "%" PRIu64,
-                       now.size, call->server->max_message);
+                       now.size, call->shared->max_message);
     return make_room(call, now.size, ROOM_SECONDS, err);
 }
 
@@ -179,7 +186,8 @@ static gl_status receive(gl_rpc_call *call, progress *p, grpc_byte_buffer **buff
                        &(grpc_op){.op = GRPC_OP_RECV_MESSAGE, .data.recv_message = {buffer}}, 1,
                        &call->reader.tag);
     for (int seconds = 1; !completes_within(&call->reader, 1); seconds++) {
-        if (gl_gate_await(call->stream, 0, 0).bytes - p->seen.bytes >= LEAST_BYTES)
+        if (gl_gate_await(call->shared->gate, call->stream, 0, 0).bytes - p->seen.bytes >=
+            LEAST_BYTES)
             gl_rpc_set_idle(call, false);
         if (seconds % SILENT_SECONDS == 0 && check_progress(call, p, err) != GL_OK) {
             give_up(call, &call->reader, err);
@@ -194,7 +202,7 @@ static gl_status receive(gl_rpc_call *call, progress *p, grpc_byte_buffer **buff
 static gl_status read_message(gl_rpc_call *call, const ProtobufCMessageDescriptor *type,
                               bool is_due, void **message, gl_error *err) {
     grpc_byte_buffer *buffer = NULL;
-    progress p = {gl_gate_await(call->stream, 0, 0), gl_seconds()};
+    progress p = {gl_gate_await(call->shared->gate, call->stream, 0, 0), gl_seconds()};
     *message = NULL;
     gl_share_resize(&call->message, 0, 0);
     GL_TRY(await_message(call, is_due, &p, err));
@@ -209,7 +217,7 @@ static gl_status read_message(gl_rpc_call *call, const ProtobufCMessageDescripto
     else
         grpc_byte_buffer_destroy(buffer);
     gl_share_resize(&call->message, *message ? u.size : 0, 0);
-    gl_rpc_server_trim(call->server);
+    gl_rpc_trim_memory(&call->shared->memory);
     if (*message)
         return GL_OK;
     GL_TRY(u.status);
@@ -255,14 +263,14 @@ static gl_status send_buffer(gl_rpc_call *call, grpc_byte_buffer *buffer, gl_err
     bool sent = perform_send(
         call, (grpc_op){.op = GRPC_OP_SEND_MESSAGE, .data.send_message.send_message = buffer});
     grpc_byte_buffer_destroy(buffer);
-    gl_rpc_server_trim(call->server);
+    gl_rpc_trim_memory(&call->shared->memory);
     return sent ? GL_OK : gl_fail(err, GL_CANCELLED, "the call was cancelled");
 }
 
 gl_status gl_rpc_write(gl_rpc_call *call, const ProtobufCMessage *message, gl_error *err) {
     /* Until the client has read it, there is the packed copy and the handler's own, which has
      * pointers too. */
-    gl_share share = {&call->server->memory, SMALL_MESSAGE_BYTES, 0};
+    gl_share share = {&call->shared->memory, SMALL_MESSAGE_BYTES, 0};
     uint64_t bytes = 3 * (uint64_t)protobuf_c_message_get_packed_size(message);
     uint64_t most = share.quota->most;
     if (!gl_share_resize(&share, bytes, 0))
@@ -284,21 +292,21 @@ gl_status gl_rpc_write_packed(gl_rpc_call *call, const char *bytes, size_t size,
 /* ---- The call itself. */
 
 void gl_rpc_set_idle(gl_rpc_call *call, bool idle) {
-    gl_gate_set_idle(call->stream, idle);
+    call->stream->idle_since = idle ? gl_seconds() : 0;
 }
 
 void gl_rpc_caller(const gl_rpc_call *call, uint8_t caller[GL_RPC_CALLER_BYTES]) {
     struct {
-        uint8_t secret[sizeof call->server->secret];
+        uint8_t secret[sizeof call->shared->secret];
         gl_shown_credentials shown;
     } all = {.shown = call->shown};
-    memcpy(all.secret, call->server->secret, sizeof all.secret);
+    memcpy(all.secret, call->shared->secret, sizeof all.secret);
     if (!SHA256((const uint8_t *)&all, sizeof all, caller))
         abort(); /* OpenSSL is out of memory */
 }
 
 void gl_rpc_turn_away(gl_rpc_call *call) {
-    gl_gate_turn_away(call->stream);
+    gl_gate_turn_away(call->shared->gate, call->stream);
 }
 
 double gl_rpc_call_deadline(const gl_rpc_call *call) {
@@ -311,69 +319,58 @@ bool gl_rpc_is_over(const gl_rpc_call *call) {
 }
 
 void gl_rpc_on_cancel(gl_rpc_call *call, void (*notify)(void *context), void *context) {
-    pthread_mutex_lock(&call->server->lock);
+    pthread_mutex_lock(&call->shared->lock);
     call->notify = notify;
     call->notify_context = context;
     if (notify && call->over)
         notify(context);
-    pthread_mutex_unlock(&call->server->lock);
+    pthread_mutex_unlock(&call->shared->lock);
 }
 
 /* While its handler runs, a call can close only by being cancelled. */
 static void on_closed(void *owner, bool ok) {
     (void)ok;
     gl_rpc_call *call = owner;
-    pthread_mutex_lock(&call->server->lock);
+    pthread_mutex_lock(&call->shared->lock);
     call->over = true;
     if (call->notify)
         call->notify(call->notify_context);
-    pthread_mutex_unlock(&call->server->lock);
-    gl_gate_interrupt(call->stream);
+    pthread_mutex_unlock(&call->shared->lock);
+    gl_gate_interrupt(call->shared->gate, call->stream);
     sem_post(&call->wake_closed);
 }
 
-gl_rpc_call *gl_rpc_call_create(gl_rpc_server *server) {
-    gl_rpc_call *call = gl_alloc(1, sizeof *call);
-    call->server = server;
-    call->message = (gl_share){&server->memory, SMALL_MESSAGE_BYTES, 0};
+void gl_rpc_call_init(gl_rpc_call *call, gl_call_shared *shared) {
+    *call = (gl_rpc_call){.shared = shared};
+    call->message = (gl_share){&shared->memory, SMALL_MESSAGE_BYTES, 0};
     call->closed = (gl_completion){on_closed, call};
     waiter_init(&call->reader);
     waiter_init(&call->writer);
     sem_init(&call->wake_closed, 0, 0);
     grpc_call_details_init(&call->details);
     grpc_metadata_array_init(&call->headers);
-    return call;
 }
 
-void gl_rpc_call_free(gl_rpc_call *call) {
+void gl_rpc_call_destroy(gl_rpc_call *call) {
     if (call->core)
         grpc_call_unref(call->core);
-    gl_gate_release(call->stream);
+    gl_gate_release(call->shared->gate, call->stream);
     grpc_call_details_destroy(&call->details);
     grpc_metadata_array_destroy(&call->headers);
     sem_destroy(&call->reader.done);
     sem_destroy(&call->writer.done);
     sem_destroy(&call->wake_closed);
-    free(call);
 }
 
-static gl_status dispatch(gl_rpc_call *call, gl_error *err) {
-    gl_rpc_server *server = call->server;
-    char *path = grpc_slice_to_c_string(call->details.method);
-    gl_status status = server->handle(call, path, server->context, err);
-    gpr_free(path);
-    gl_share_resize(&call->message, 0, 0);
-    return status;
-}
-
-void gl_rpc_call_serve(gl_rpc_call *call) {
+void gl_rpc_call_begin(gl_rpc_call *call) {
     grpc_op watch = {.op = GRPC_OP_RECV_CLOSE_ON_SERVER,
                      .data.recv_close_on_server = {&call->cancelled}};
     gl_rpc_start_batch(call->core, &watch, 1, &call->closed);
+}
 
-    gl_error err;
-    gl_status status = dispatch(call, &err);
-    grpc_slice details = grpc_slice_from_copied_string(status == GL_OK ? "" : err.message);
+void gl_rpc_call_end(gl_rpc_call *call, gl_status status, const gl_error *err) {
+    gl_share_resize(&call->message, 0, 0);
+    grpc_slice details = grpc_slice_from_copied_string(status == GL_OK ? "" : err->message);
     perform_send(call, (grpc_op){.op = GRPC_OP_SEND_STATUS_FROM_SERVER,
                                  .data.send_status_from_server = {
                                      .status = (grpc_status_code)status,

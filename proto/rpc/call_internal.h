@@ -1,12 +1,11 @@
-/* server_internal.h: what rpc_server.c, which listens, shares with rpc_call.c, which serves. */
+/* call_internal.h: a call as server.c sees it, which sets it up, admits it and runs it. */
 #ifndef GL_PROTO_RPC_CALL_INTERNAL_H
 #define GL_PROTO_RPC_CALL_INTERNAL_H
 #include <pthread.h>
 #include <semaphore.h>
-#include <sys/queue.h>
 
+#include "base/quota.h"
 #include "proto/rpc/gate.h"
-#include "proto/rpc/server.h"
 
 /* The tag of a batch: what the queue's thread does when it completes. */
 typedef struct {
@@ -21,44 +20,26 @@ typedef struct {
     atomic_bool ok; /* ThreadSanitizer cannot see that gRPC orders one batch after the last */
 } gl_waiter;
 
-/* The open calls of one kind. */
+/* What all calls of a server share. The server owns it. */
 typedef struct {
-    LIST_HEAD(, gl_rpc_call) staying;
-    uint32_t count, most; /* of those */
-    uint32_t threads;     /* theirs, and those of calls that are making way */
-    gl_share memory;
-} gl_call_pool;
-
-struct gl_rpc_server {
     gl_gate *gate;
-    grpc_server *core;
-    grpc_completion_queue *queue;
-    pthread_t poller;
-    gl_rpc_handler *handle;
-    void *context;
-    gl_credential_files files;
     uint8_t secret[SHA256_DIGEST_LENGTH];
     uint64_t max_message;
     gl_quota memory;
-    char *address;
-    gl_completion shut_down;
 
-    pthread_mutex_t lock; /* for the rest, and for the calls' fields that say so; the gate's lock
-                             may be taken after it */
-    pthread_cond_t changed;
+    /* This guards the rest, and each call's `notify`. The gate's lock may be taken after it. */
+    pthread_mutex_t lock;
     gl_credentials credentials;
-    _Atomic uint32_t reloads;
-    gl_call_pool calls, health_calls;
-    bool stopping, stopped;
-};
+    _Atomic uint32_t reloads; /* of the credentials, so far */
+} gl_call_shared;
 
-struct gl_rpc_call {
-    gl_rpc_server *server;
+typedef struct gl_rpc_call {
+    gl_call_shared *shared;
     grpc_call *core;
-    gl_gate_stream *stream;
+    gl_http2_stream *stream;
     grpc_call_details details;
     grpc_metadata_array headers;
-    gl_completion arrived, closed;
+    gl_completion closed;
     gl_waiter reader, writer;
     sem_t wake_closed;
     bool is_health;
@@ -69,22 +50,19 @@ struct gl_rpc_call {
     gl_share message;  /* the latest one's memory */
     int cancelled;
 
-    /* Under the server's lock. */
-    LIST_ENTRY(gl_rpc_call) link;
-    bool is_staying;
     atomic_bool over;
     void (*notify)(void *context);
     void *notify_context;
-};
+} gl_rpc_call;
 
-gl_rpc_call *gl_rpc_call_create(gl_rpc_server *server);
+void gl_rpc_call_init(gl_rpc_call *call, gl_call_shared *shared);
 /* Checks the call's token and certificate, unless it is to health. It does not wait for the client.
  */
 gl_status gl_rpc_call_authenticate(gl_rpc_call *call, gl_error *err);
-/* Runs the handler, and returns once the call is over. */
-void gl_rpc_call_serve(gl_rpc_call *call);
-void gl_rpc_call_free(gl_rpc_call *call);
-/* Returns free memory to the system, if much has been given back since the last time. */
-void gl_rpc_server_trim(gl_rpc_server *server);
+/* Starts to watch for the call's cancellation. Call it before the handler. */
+void gl_rpc_call_begin(gl_rpc_call *call);
+/* Sends the handler's status, and returns once the call is over. */
+void gl_rpc_call_end(gl_rpc_call *call, gl_status status, const gl_error *err);
+void gl_rpc_call_destroy(gl_rpc_call *call);
 
 #endif

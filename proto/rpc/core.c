@@ -46,6 +46,7 @@ grpc_byte_buffer *gl_rpc_pack(const ProtobufCMessage *message) {
     return buffer;
 }
 
+/* What protobuf-c has allocated for one message, and the limits on that. */
 typedef struct {
     size_t taken, most;
     gl_rpc_may_take *may_take;
@@ -107,4 +108,11 @@ void *gl_rpc_unpack(grpc_byte_buffer *buffer, const ProtobufCMessageDescriptor *
     }
     grpc_slice_unref(slice);
     return message;
+}
+
+void gl_rpc_trim_memory(gl_quota *memory) {
+    uint64_t given = memory->given;
+    if (given >= GL_MIN(GL_MAX(memory->most / 16, 1 << 20), 64 << 20) &&
+        atomic_compare_exchange_strong(&memory->given, &given, 0))
+        malloc_trim(0);
 }

@@ -7,8 +7,8 @@
 #include <grpc/credentials.h>
 #endif
 #include <stdbool.h>
-#include <time.h>
 
+#include "base/quota.h"
 #include "proto/rpc/rpc.h"
 
 /* Each end pings a silent peer this often, and gives it up when a ping goes this long unanswered.
@@ -24,11 +24,6 @@
 void gl_rpc_init(void);
 /* The time `seconds` from now, or never for 0. */
 gpr_timespec gl_rpc_deadline(double seconds);
-/* A time in gl_seconds, for the waits that take CLOCK_MONOTONIC. */
-static inline struct timespec gl_rpc_timespec(double seconds) {
-    time_t whole = (time_t)seconds;
-    return (struct timespec){whole, (long)((seconds - (double)whole) * 1e9)};
-}
 void gl_rpc_start_batch(grpc_call *call, const grpc_op *ops, size_t count, void *tag);
 
 grpc_byte_buffer *gl_rpc_pack(const ProtobufCMessage *message);
@@ -40,5 +35,8 @@ typedef bool gl_rpc_may_take(void *context, gl_rpc_growth step, size_t bytes);
  * by `may_take`, which may be NULL. */
 void *gl_rpc_unpack(grpc_byte_buffer *buffer, const ProtobufCMessageDescriptor *type,
                     gl_rpc_may_take *may_take, void *context);
+/* Returns free memory to the system, if much of `memory` has been given back since the last time.
+ */
+void gl_rpc_trim_memory(gl_quota *memory);
 
 #endif

@@ -1,5 +1,5 @@
-/* frames.c: follows a connection's streams by its HTTP/2 frames (RFC 9113), and the size that
- * gRPC puts before each message. Judging the frames is left to gRPC. */
+#include "proto/rpc/frames.h"
+
 #include <inttypes.h>
 #include <search.h>
 #include <stdio.h>
@@ -9,16 +9,16 @@
 
 #include "base/clock.h"
 #include "base/memory.h"
-#include "proto/rpc/frames.h"
 
 enum { DATA = 0, HEADERS = 1, RST_STREAM = 3, GOAWAY = 7, CONTINUATION = 9 };
 enum { END_STREAM = 1, END_HEADERS = 4, PADDED = 8 };
+/* These are offsets in a frame's header, which starts with three bytes of length. */
 enum { TYPE = 3, FLAGS = 4, ID = 5 };
-enum { MESSAGE_PREFIX_BYTES = 5, KEY_DIGITS = 16 };
+enum { PREFACE_BYTES = 24, MESSAGE_PREFIX_BYTES = 5, KEY_DIGITS = 16 };
 /* gRPC ends calls beyond the server's limits far sooner, so only a flood reaches this. */
 enum { MOST_STREAMS = 1 << 15 };
 
-/* The gate adds this header to each call. */
+/* gRPC does not say which stream a call came on, so each gets this header, with its key. */
 #define KEY_HEADER "gramline-stream"
 
 static uint32_t big_endian(const uint8_t *bytes, int size) {
@@ -52,73 +52,72 @@ static void put_frame(gl_flow *flow, uint8_t type, uint8_t flags, uint32_t id, c
 /* ---- Streams. */
 
 static int by_id(const void *a, const void *b) {
-    const gl_gate_stream *left = a, *right = b;
+    const gl_http2_stream *left = a, *right = b;
     return (left->id > right->id) - (left->id < right->id);
 }
 
 static int by_key(const void *a, const void *b) {
-    const gl_gate_stream *left = a, *right = b;
+    const gl_http2_stream *left = a, *right = b;
     return (left->key > right->key) - (left->key < right->key);
 }
 
-static gl_gate_stream *find_stream(gl_connection *c, uint32_t id) {
-    gl_gate_stream **found = tfind(&(gl_gate_stream){.id = id}, &c->streams_by_id, by_id);
+static gl_http2_stream *find_stream(gl_http2_session *session, uint32_t id) {
+    gl_http2_stream **found = tfind(&(gl_http2_stream){.id = id}, &session->streams_by_id, by_id);
     return found ? *found : NULL;
 }
 
-static void end_arrivals(gl_gate_stream *stream) {
+void gl_frames_end_arrivals(gl_http2_stream *stream) {
     stream->arrivals.ended = true;
     pthread_cond_broadcast(&stream->changed);
 }
 
-static void free_if_unused(gl_gate_stream *stream) {
-    if (stream->claimed || stream->connection)
+static void free_if_unused(gl_http2_stream *stream) {
+    if (stream->claimed || stream->session)
         return;
     pthread_cond_destroy(&stream->changed);
     free(stream);
 }
 
-static bool open_stream(gl_connection *c, uint32_t id) {
+static bool open_stream(gl_http2_session *session, uint32_t id) {
     uint64_t key;
-    if (c->stream_count == MOST_STREAMS || getentropy(&key, sizeof key) != 0)
+    if (session->stream_count == MOST_STREAMS || getentropy(&key, sizeof key) != 0)
         return false;
-    gl_gate_stream *stream = gl_alloc(1, sizeof *stream);
-    *stream = (gl_gate_stream){.gate = c->gate,
-                               .connection = c,
-                               .id = c->last_id = id,
-                               .key = c->opening = key | 1,
-                               .idle_since = gl_seconds(),
-                               .changed = PTHREAD_COND_INITIALIZER};
-    LIST_INSERT_HEAD(&c->streams, stream, link);
-    c->stream_count++;
-    c->gate->new_streams++;
-    return tsearch(stream, &c->streams_by_id, by_id) &&
-           tsearch(stream, &c->gate->streams_by_key, by_key);
+    gl_http2_stream *stream = gl_alloc(1, sizeof *stream);
+    *stream = (gl_http2_stream){.session = session,
+                                .id = session->last_id = id,
+                                .key = session->opening = key | 1,
+                                .idle_since = gl_seconds(),
+                                .changed = PTHREAD_COND_INITIALIZER};
+    LIST_INSERT_HEAD(&session->streams, stream, link);
+    session->stream_count++;
+    session->index->new_streams++;
+    return tsearch(stream, &session->streams_by_id, by_id) &&
+           tsearch(stream, &session->index->by_key, by_key);
 }
 
-static void close_stream(gl_gate_stream *stream) {
+static void close_stream(gl_http2_stream *stream) {
     if (!stream)
         return;
-    gl_connection *c = stream->connection;
-    tdelete(stream, &c->streams_by_id, by_id);
-    tdelete(stream, &c->gate->streams_by_key, by_key);
+    gl_http2_session *session = stream->session;
+    tdelete(stream, &session->streams_by_id, by_id);
+    tdelete(stream, &session->index->by_key, by_key);
     LIST_REMOVE(stream, link);
-    c->stream_count--;
-    stream->connection = NULL;
-    end_arrivals(stream);
+    session->stream_count--;
+    stream->session = NULL;
+    gl_frames_end_arrivals(stream);
     free_if_unused(stream);
 }
 
-void gl_frames_close_streams(gl_connection *c) {
-    for (gl_gate_stream *stream = LIST_FIRST(&c->streams), *next; stream; stream = next) {
+void gl_frames_close_streams(gl_http2_session *session) {
+    for (gl_http2_stream *stream = LIST_FIRST(&session->streams), *next; stream; stream = next) {
         next = LIST_NEXT(stream, link);
         close_stream(stream);
     }
 }
 
-static void follow_messages(gl_gate_stream *stream, const uint8_t *bytes, size_t size) {
+static void follow_messages(gl_http2_stream *stream, const uint8_t *bytes, size_t size) {
     stream->arrivals.bytes += size;
-    stream->connection->bytes += size;
+    stream->session->bytes += size;
     for (size_t at = 0; at < size;) {
         if (stream->missing > 0) {
             uint32_t passing = GL_MIN(stream->missing, size - at);
@@ -138,6 +137,17 @@ static void follow_messages(gl_gate_stream *stream, const uint8_t *bytes, size_t
 
 /* ---- Frames. */
 
+gl_http2_session gl_frames_start(gl_stream_index *index) {
+    return (gl_http2_session){.index = index,
+                              .in.left = PREFACE_BYTES,
+                              .goaway = UINT32_MAX,
+                              .goaway_wanted = UINT32_MAX};
+}
+
+bool gl_frames_must_pause(const gl_http2_session *session) {
+    return session->index->new_streams >= GL_MOST_NEW_STREAMS || session->out.stalled > 0;
+}
+
 /* Takes bytes up to the end of a frame's header, and returns whether they complete it. */
 static bool gather_header(gl_flow *flow, const uint8_t **bytes, size_t *size) {
     size_t taken = GL_MIN(*size, GL_FRAME_HEADER_BYTES - flow->header_size);
@@ -153,50 +163,50 @@ static bool gather_header(gl_flow *flow, const uint8_t **bytes, size_t *size) {
     return true;
 }
 
-static bool begin_client_frame(gl_connection *c) {
-    gl_flow *flow = &c->in;
+static bool begin_client_frame(gl_http2_session *session) {
+    gl_flow *flow = &session->in;
     uint8_t type = flow->header[TYPE];
     if (type == DATA && flow->header[FLAGS] & PADDED) /* gRPC takes no padding either */
         return false;
-    if (type == HEADERS && id_of(flow) > c->last_id && !open_stream(c, id_of(flow)))
+    if (type == HEADERS && id_of(flow) > session->last_id && !open_stream(session, id_of(flow)))
         return false;
-    if (c->opening) /* the block goes on, with the stream's key */
+    if (session->opening) /* the block goes on, with the stream's key */
         flow->header[FLAGS] &= ~END_HEADERS;
     put(flow, flow->header, sizeof flow->header);
     return true;
 }
 
-static void end_client_frame(gl_connection *c) {
-    gl_flow *flow = &c->in;
+static void end_client_frame(gl_http2_session *session) {
+    gl_flow *flow = &session->in;
     uint8_t type = flow->header[TYPE];
-    gl_gate_stream *stream = find_stream(c, id_of(flow));
-    if (c->opening && !flow->in_headers) {
+    gl_http2_stream *stream = find_stream(session, id_of(flow));
+    if (session->opening && !flow->in_headers) {
         /* In HPACK this is a literal that no table keeps, so the client's state is untouched. */
         char field[64];
         int size = snprintf(field, sizeof field, "%c%c%s%c%0*" PRIx64, 0, (int)strlen(KEY_HEADER),
-                            KEY_HEADER, KEY_DIGITS, KEY_DIGITS, c->opening);
-        put_frame(flow, CONTINUATION, END_HEADERS, c->last_id, field, (uint8_t)size);
-        c->opening = 0;
-        c->waits = gl_must_wait(c);
+                            KEY_HEADER, KEY_DIGITS, KEY_DIGITS, session->opening);
+        put_frame(flow, CONTINUATION, END_HEADERS, session->last_id, field, (uint8_t)size);
+        session->opening = 0;
+        session->is_paused = gl_frames_must_pause(session);
     }
     if (type == RST_STREAM)
         close_stream(stream);
     else if (stream && type <= HEADERS && flow->header[FLAGS] & END_STREAM)
-        end_arrivals(stream);
+        gl_frames_end_arrivals(stream);
     flow->header_size = 0;
     flow->has_begun = true;
 }
 
-ssize_t gl_frames_from_client(gl_connection *c, const uint8_t *bytes, size_t size) {
-    gl_flow *flow = &c->in;
+ssize_t gl_frames_from_client(gl_http2_session *session, const uint8_t *bytes, size_t size) {
+    gl_flow *flow = &session->in;
     const uint8_t *first = bytes;
-    while (size > 0 && !c->waits) {
-        if (flow->left == 0 && gather_header(flow, &bytes, &size) && !begin_client_frame(c))
+    while (size > 0 && !session->is_paused) {
+        if (flow->left == 0 && gather_header(flow, &bytes, &size) && !begin_client_frame(session))
             return -1;
         bool in_frame = flow->header_size == GL_FRAME_HEADER_BYTES;
         size_t passing = GL_MIN(size, flow->left);
-        gl_gate_stream *stream =
-            in_frame && flow->header[TYPE] == DATA ? find_stream(c, id_of(flow)) : NULL;
+        gl_http2_stream *stream =
+            in_frame && flow->header[TYPE] == DATA ? find_stream(session, id_of(flow)) : NULL;
         if (stream)
             follow_messages(stream, bytes, passing);
         put(flow, bytes, passing);
@@ -204,31 +214,31 @@ ssize_t gl_frames_from_client(gl_connection *c, const uint8_t *bytes, size_t siz
         size -= passing;
         flow->left -= passing;
         if (in_frame && flow->left == 0)
-            end_client_frame(c);
+            end_client_frame(session);
     }
     return bytes - first;
 }
 
-static void put_goaway_if_wanted(gl_connection *c) {
-    gl_flow *flow = &c->out;
-    uint32_t id = c->goaway_wanted;
-    if (id >= c->goaway || !flow->has_begun || flow->left > 0 || flow->in_headers)
+static void put_goaway_if_wanted(gl_http2_session *session) {
+    gl_flow *flow = &session->out;
+    uint32_t id = session->goaway_wanted;
+    if (id >= session->goaway || !flow->has_begun || flow->left > 0 || flow->in_headers)
         return;
     uint8_t no_error[8] = {id >> 24, id >> 16, id >> 8, id};
     put_frame(flow, GOAWAY, 0, 0, no_error, sizeof no_error);
-    c->goaway = id;
+    session->goaway = id;
 }
 
-void gl_frames_from_server(gl_connection *c, const uint8_t *bytes, size_t size) {
-    gl_flow *flow = &c->out;
-    for (put_goaway_if_wanted(c); size > 0; put_goaway_if_wanted(c)) {
+void gl_frames_from_server(gl_http2_session *session, const uint8_t *bytes, size_t size) {
+    gl_flow *flow = &session->out;
+    for (put_goaway_if_wanted(session); size > 0; put_goaway_if_wanted(session)) {
         bool is_new = flow->left == 0;
         if (is_new && !gather_header(flow, &bytes, &size))
             break;
         uint8_t type = flow->header[TYPE];
         size_t passing = GL_MIN(size, flow->left);
         /* No GOAWAY may name a later stream than the one before it. */
-        if (type != GOAWAY || c->goaway >= GL_LAST_STREAM_ID) {
+        if (type != GOAWAY || session->goaway >= GL_LAST_STREAM_ID) {
             put(flow, flow->header, is_new ? sizeof flow->header : 0);
             put(flow, bytes, passing);
         }
@@ -238,87 +248,33 @@ void gl_frames_from_server(gl_connection *c, const uint8_t *bytes, size_t size) 
         if (flow->left > 0)
             break;
         if (type == RST_STREAM || (type <= HEADERS && flow->header[FLAGS] & END_STREAM))
-            close_stream(find_stream(c, id_of(flow)));
+            close_stream(find_stream(session, id_of(flow)));
         flow->header_size = 0;
         flow->has_begun = true;
     }
 }
 
-/* ---- A call's view of its stream. */
+/* ---- Matching a call with its stream. */
 
-gl_gate_stream *gl_gate_claim(gl_gate *gate, const grpc_metadata_array *headers) {
+gl_http2_stream *gl_frames_claim(gl_stream_index *index, const grpc_metadata_array *headers) {
+    /* A client may send such a header too, but ours comes last. */
     char digits[KEY_DIGITS + 1] = "";
     for (const grpc_metadata *h = headers->metadata; h < headers->metadata + headers->count; h++)
         if (grpc_slice_str_cmp(h->key, KEY_HEADER) == 0 &&
             GRPC_SLICE_LENGTH(h->value) == KEY_DIGITS)
             memcpy(digits, GRPC_SLICE_START_PTR(h->value), KEY_DIGITS);
-    gl_gate_stream wanted = {.key = strtoull(digits, NULL, 16)};
-    pthread_mutex_lock(&gate->lock);
-    gl_gate_stream **found = tfind(&wanted, &gate->streams_by_key, by_key);
-    gl_gate_stream *stream = found && !(*found)->claimed ? *found : NULL;
-    if (stream)
-        stream->claimed = true;
-    pthread_mutex_unlock(&gate->lock);
-    return stream;
+    gl_http2_stream wanted = {.key = strtoull(digits, NULL, 16)};
+    gl_http2_stream **found = tfind(&wanted, &index->by_key, by_key);
+    if (!found || (*found)->claimed)
+        return NULL;
+    (*found)->claimed = true;
+    return *found;
 }
 
-void gl_gate_release(gl_gate_stream *stream) {
-    if (!stream)
-        return;
-    gl_gate *gate = stream->gate;
-    pthread_mutex_lock(&gate->lock);
+void gl_frames_release(gl_http2_stream *stream) {
     stream->claimed = false;
-    if (stream->connection)
+    if (stream->session)
         close_stream(stream);
     else
         free_if_unused(stream);
-    pthread_mutex_unlock(&gate->lock);
-}
-
-gl_arrivals gl_gate_await(gl_gate_stream *stream, uint64_t messages, double until) {
-    struct timespec limit = gl_rpc_timespec(until);
-    pthread_mutex_lock(&stream->gate->lock);
-    while (stream->arrivals.messages <= messages && !stream->arrivals.ended &&
-           pthread_cond_clockwait(&stream->changed, &stream->gate->lock, CLOCK_MONOTONIC, &limit) ==
-               0)
-        continue;
-    gl_arrivals arrivals = stream->arrivals;
-    arrivals.connection_bytes = stream->connection ? stream->connection->bytes : 0;
-    pthread_mutex_unlock(&stream->gate->lock);
-    return arrivals;
-}
-
-void gl_gate_interrupt(gl_gate_stream *stream) {
-    pthread_mutex_lock(&stream->gate->lock);
-    end_arrivals(stream);
-    pthread_mutex_unlock(&stream->gate->lock);
-}
-
-bool gl_gate_certificate(gl_gate_stream *stream, gl_shown_credentials *shown) {
-    pthread_mutex_lock(&stream->gate->lock);
-    gl_connection *c = stream->connection;
-    if (c && c->tls && !c->certificate_is_checked) {
-        c->has_certificate = gl_credentials_trust(stream->gate->tls, c->tls, &c->shown);
-        c->certificate_is_checked = true;
-    }
-    bool has = c && c->has_certificate;
-    if (has)
-        *shown = c->shown;
-    pthread_mutex_unlock(&stream->gate->lock);
-    return has;
-}
-
-void gl_gate_admit(gl_gate_stream *stream) {
-    pthread_mutex_lock(&stream->gate->lock);
-    if (stream->connection)
-        stream->connection->admitted = true;
-    pthread_mutex_unlock(&stream->gate->lock);
-}
-
-void gl_gate_set_idle(gl_gate_stream *stream, bool idle) {
-    stream->idle_since = idle ? gl_seconds() : 0;
-}
-
-double gl_gate_idle_since(const gl_gate_stream *stream) {
-    return stream->idle_since;
 }

@@ -1,6 +1,17 @@
-/* The gate's thread waits for every socket at once. When one is ready, it moves that connection's
- * bytes both ways until a socket would block. It reads no more from one side until the other has
- * taken the last, so a connection holds at most one piece in each direction. */
+/* The gate's thread waits for every socket at once, and each round of its loop does three things.
+ *
+ * First it moves the bytes of each connection that is ready, both ways, until a socket would block
+ * or the connection has had its turns. It reads no more from one side until the other has taken the
+ * last, so a connection holds at most one buffer in each direction, and a slow reader slows its
+ * writer. gRPC learns of a connection only with its first bytes after TLS, so that one that stays
+ * silent costs a single descriptor.
+ * Then it accepts one connection, so that a flood of new ones cannot starve those that are open. At
+ * the limit it evicts an anonymous or idle one for it.
+ * Last, once a second or when one has closed, it sweeps: it drops connections that are past a
+ * deadline, and frees those that have closed. That comes last because the round's events point to
+ * connections. Other threads may drop a connection, but only the sweep frees one. */
+#include "proto/rpc/gate.h"
+
 #include <errno.h>
 #include <grpc/grpc_posix.h>
 #include <inttypes.h>
@@ -18,14 +29,51 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/memory.h"
-#include "proto/rpc/frames.h"
 
-enum { PIECE_BYTES = 64 << 10, TURNS = 16, EVENTS = 64, TICK_MS = 1000, STOPPING_TICK_MS = 10 };
+enum { BUFFER_BYTES = 64 << 10, TURNS = 16, EVENTS = 64, TICK_MS = 1000, STOPPING_TICK_MS = 10 };
 enum { HANDSHAKE_SECONDS = 10, STALL_SECONDS = 90, STOP_SECONDS = 1, LOG_SECONDS = 60 };
 enum { EVICTION_SECONDS = 1 };
 /* What a read or a write gives, if not a count of bytes. */
 enum { BLOCKED = 0, ENDED = -1 };
 
+typedef struct connection {
+    gl_http2_session http2; /* comes first, so that a stream's session leads to its connection */
+    gl_gate *gate;
+    TAILQ_ENTRY(connection) link;
+    int outer; /* the client's socket, or -1 once it is dropped */
+    int inner; /* to gRPC, or -1 before the client's first bytes and after gRPC's last */
+    SSL *tls;
+    double accepted;
+    double evicted; /* when one of its calls was last evicted, or 0 */
+    bool authenticated;
+    uint8_t *unparsed; /* the client's bytes that came after the session paused */
+    size_t unparsed_size;
+
+    bool certificate_is_checked, has_certificate;
+    gl_shown_credentials shown;
+} connection;
+
+struct gl_gate {
+    pthread_mutex_t lock; /* for all of the gate, its connections and their streams */
+    pthread_t thread;
+    int listener, events, wakeup;
+    SSL_CTX *tls;
+    grpc_server *core;                    /* NULL once it takes no connections */
+    TAILQ_HEAD(, connection) connections; /* from the oldest */
+    uint32_t count, most;
+    gl_stream_index streams;
+    const char *limit;
+    uint64_t shed; /* connections closed for want of room */
+    double next_log;
+    double stop_until; /* 0 until it stops */
+};
+
+/* NULL once the stream has closed. */
+static connection *connection_of(const gl_http2_stream *stream) {
+    return (connection *)stream->session;
+}
+
+/* An event's owner is a connection, the gate for its listener, or NULL for `wakeup`. */
 static bool watch(gl_gate *gate, int operation, int file, void *owner) {
     uint32_t events = EPOLLIN | EPOLLET | (owner == gate || !owner ? 0 : EPOLLOUT);
     return epoll_ctl(gate->events, operation, file, &(struct epoll_event){events, {owner}}) == 0;
@@ -47,15 +95,15 @@ static void clear(gl_flow *flow) {
 }
 
 /* Ends a connection for its client. It still counts until gRPC has closed its end too. */
-static void drop(gl_connection *c) {
+static void drop(connection *c) {
     SSL_free(c->tls);
     c->tls = NULL;
     close_watched(c->gate, &c->outer);
-    gl_frames_close_streams(c);
-    free(c->early);
-    c->early = NULL;
-    clear(&c->in);
-    clear(&c->out);
+    gl_frames_close_streams(&c->http2);
+    free(c->unparsed);
+    c->unparsed = NULL;
+    clear(&c->http2.in);
+    clear(&c->http2.out);
     if (c->inner >= 0) {
         shutdown(c->inner, SHUT_WR);
         watch(c->gate, EPOLL_CTL_MOD, c->inner, c);
@@ -65,12 +113,12 @@ static void drop(gl_connection *c) {
 /* A stall that begins before an evicted call has ended keeps that call's thread, so it is not
  * waited out. A client with credentials still gets a moment, since it may only be on a slow link.
  */
-static void drop_if_stalled(gl_connection *c) {
-    if (c->outer < 0 || c->stalled == 0)
+static void drop_if_stalled(connection *c) {
+    if (c->outer < 0 || c->http2.out.stalled == 0)
         return;
-    bool blocks_eviction = c->stalled < c->evicted + EVICTION_SECONDS;
-    double allowed = !blocks_eviction ? STALL_SECONDS : c->admitted ? EVICTION_SECONDS : 0;
-    if (gl_seconds() >= c->stalled + allowed)
+    bool blocks_eviction = c->http2.out.stalled < c->evicted + EVICTION_SECONDS;
+    double allowed = !blocks_eviction ? STALL_SECONDS : c->authenticated ? EVICTION_SECONDS : 0;
+    if (gl_seconds() >= c->http2.out.stalled + allowed)
         drop(c);
 }
 
@@ -87,12 +135,12 @@ static ssize_t tls_outcome(SSL *tls, int result) {
     return result > 0 ? result : waits ? BLOCKED : ENDED;
 }
 
-static ssize_t receive(int file, SSL *tls, uint8_t *piece) {
-    return tls ? tls_outcome(tls, SSL_read(tls, piece, PIECE_BYTES))
-               : outcome(recv(file, piece, PIECE_BYTES, 0));
+static ssize_t receive(int file, SSL *tls, uint8_t *buffer) {
+    return tls ? tls_outcome(tls, SSL_read(tls, buffer, BUFFER_BYTES))
+               : outcome(recv(file, buffer, BUFFER_BYTES, 0));
 }
 
-static ssize_t pass_on(gl_flow *flow, int file, SSL *tls) {
+static ssize_t forward(gl_flow *flow, int file, SSL *tls) {
     const uint8_t *rest = flow->bytes + flow->sent;
     size_t size = flow->size - flow->sent;
     ssize_t sent = tls ? tls_outcome(tls, SSL_write(tls, rest, (int)size))
@@ -112,7 +160,7 @@ static void log_shedding(gl_gate *gate, const char *cause) {
            gate->count, cause, gate->shed);
 }
 
-static bool introduce(gl_connection *c) {
+static bool connect_to_grpc(connection *c) {
     gl_gate *gate = c->gate;
     int pair[2];
     if (!gate->core)
@@ -134,71 +182,75 @@ static bool introduce(gl_connection *c) {
 }
 
 /* The kernel reports an emptied socket just before its count is back at 0. */
-static bool grpc_has_unread_bytes(const gl_connection *c) {
+static bool grpc_has_unread_bytes(const connection *c) {
     int unread = 0;
     return ioctl(c->inner, TIOCOUTQ, &unread) == 0 && unread > 1;
 }
 
-static ssize_t hear_client(gl_connection *c, uint8_t *piece) {
-    c->waits = c->waits && (gl_must_wait(c) || grpc_has_unread_bytes(c));
-    if (c->waits)
+/* A paused session goes on only when gRPC has read all that came before. */
+static ssize_t read_client(connection *c, uint8_t *buffer) {
+    c->http2.is_paused =
+        c->http2.is_paused && (gl_frames_must_pause(&c->http2) || grpc_has_unread_bytes(c));
+    if (c->http2.is_paused)
         return BLOCKED;
-    if (!c->early)
-        return receive(c->outer, c->tls, piece);
-    memcpy(piece, c->early, c->early_size);
-    free(c->early);
-    c->early = NULL;
-    return (ssize_t)c->early_size;
+    if (!c->unparsed)
+        return receive(c->outer, c->tls, buffer);
+    memcpy(buffer, c->unparsed, c->unparsed_size);
+    free(c->unparsed);
+    c->unparsed = NULL;
+    return (ssize_t)c->unparsed_size;
 }
 
-/* These two return whether there may be more to move. */
-static bool move_inward(gl_connection *c, uint8_t *piece) {
+/* This and move_outward return whether there may be more to move. */
+static bool move_inward(connection *c, uint8_t *buffer) {
     if (c->outer < 0)
         return false;
-    if (c->in.size == 0) {
-        ssize_t size = hear_client(c, piece);
+    if (c->http2.in.size == 0) {
+        ssize_t size = read_client(c, buffer);
         if (size == BLOCKED)
             return false;
-        bool is_open = size != ENDED && (c->inner >= 0 || introduce(c));
-        ssize_t taken = is_open ? gl_frames_from_client(c, piece, (size_t)size) : -1;
+        bool is_open = size != ENDED && (c->inner >= 0 || connect_to_grpc(c));
+        ssize_t taken = is_open ? gl_frames_from_client(&c->http2, buffer, (size_t)size) : -1;
         if (taken < 0) {
             drop(c);
             return false;
         }
-        c->early_size = (size_t)(size - taken);
-        c->early = taken < size ? gl_duplicate(piece + taken, c->early_size, 1) : NULL;
+        c->unparsed_size = (size_t)(size - taken);
+        c->unparsed = taken < size ? gl_duplicate(buffer + taken, c->unparsed_size, 1) : NULL;
     }
     /* If gRPC has closed its end, its last bytes must still reach the client. */
-    return c->in.size == 0 || pass_on(&c->in, c->inner, NULL) != BLOCKED;
+    return c->http2.in.size == 0 || forward(&c->http2.in, c->inner, NULL) != BLOCKED;
 }
 
-static bool move_outward(gl_connection *c, uint8_t *piece) {
+static bool move_outward(connection *c, uint8_t *buffer) {
     if (c->inner < 0)
         return false;
-    if (c->out.size == 0) {
-        ssize_t size = receive(c->inner, NULL, piece);
+    if (c->http2.out.size == 0) {
+        ssize_t size = receive(c->inner, NULL, buffer);
         if (size == ENDED) {
             close_watched(c->gate, &c->inner);
             drop(c);
         } else if (c->outer >= 0) {
-            gl_frames_from_server(c, piece, (size_t)size);
+            gl_frames_from_server(&c->http2, buffer, (size_t)size);
         }
-        if (c->out.size == 0)
+        if (c->http2.out.size == 0)
             return size > 0;
     }
-    ssize_t sent = pass_on(&c->out, c->outer, c->tls);
-    c->stalled = sent != BLOCKED ? 0 : c->stalled > 0 ? c->stalled : gl_seconds();
+    ssize_t sent = forward(&c->http2.out, c->outer, c->tls);
+    c->http2.out.stalled = sent != BLOCKED            ? 0
+                           : c->http2.out.stalled > 0 ? c->http2.out.stalled
+                                                      : gl_seconds();
     if (sent == ENDED)
         drop(c);
     drop_if_stalled(c);
     return sent != BLOCKED;
 }
 
-static void move(gl_connection *c, uint8_t *piece) {
+static void move(connection *c, uint8_t *buffer) {
     bool inward = true, outward = true;
     for (int turn = 0; turn < TURNS && (inward || outward); turn++) {
-        inward = (inward || c->waits) && move_inward(c, piece);
-        outward = outward && move_outward(c, piece);
+        inward = (inward || c->http2.is_paused) && move_inward(c, buffer);
+        outward = outward && move_outward(c, buffer);
     }
     if (!inward && !outward)
         return;
@@ -207,32 +259,32 @@ static void move(gl_connection *c, uint8_t *piece) {
     watch(c->gate, EPOLL_CTL_MOD, c->inner, c);
 }
 
-/* ---- Who may stay. */
+/* ---- Accepting and evicting connections. */
 
-static bool is_idle(const gl_connection *c) {
-    for (gl_gate_stream *s = LIST_FIRST(&c->streams); s; s = LIST_NEXT(s, link))
+static bool is_idle(const connection *c) {
+    for (gl_http2_stream *s = LIST_FIRST(&c->http2.streams); s; s = LIST_NEXT(s, link))
         if (s->idle_since == 0)
             return false;
     return true;
 }
 
-/* Strangers, who have shown no credentials yet, keep a quarter of the places. So a flood pushes out
- * mostly itself, and a newcomer still has the time to make a call. */
-static gl_connection *choose_victim(gl_gate *gate) {
-    gl_connection *stranger = NULL, *idle = NULL;
-    uint32_t strangers = 0;
-    for (gl_connection *c = TAILQ_FIRST(&gate->connections); c; c = TAILQ_NEXT(c, link)) {
-        if (c->outer >= 0 && !c->admitted && strangers++ == 0)
-            stranger = c;
-        if (strangers > gate->most / 4)
-            return stranger;
-        if (c->outer >= 0 && c->admitted && !idle && is_idle(c))
+/* Anonymous connections, which have shown no credentials yet, keep a quarter of the places. So a
+ * flood evicts mostly itself, and a new client still has the time to make a call. */
+static connection *choose_victim(gl_gate *gate) {
+    connection *anonymous = NULL, *idle = NULL;
+    uint32_t anonymous_count = 0;
+    for (connection *c = TAILQ_FIRST(&gate->connections); c; c = TAILQ_NEXT(c, link)) {
+        if (c->outer >= 0 && !c->authenticated && anonymous_count++ == 0)
+            anonymous = c;
+        if (anonymous_count > gate->most / 4)
+            return anonymous;
+        if (c->outer >= 0 && c->authenticated && !idle && is_idle(c))
             idle = c;
     }
-    return idle ? idle : stranger;
+    return idle ? idle : anonymous;
 }
 
-static void free_if_closed(gl_connection *c) {
+static void free_if_closed(connection *c) {
     if (c->outer >= 0 || c->inner >= 0)
         return;
     TAILQ_REMOVE(&c->gate->connections, c, link);
@@ -240,18 +292,16 @@ static void free_if_closed(gl_connection *c) {
     free(c);
 }
 
-static void welcome(gl_gate *gate, int socket) {
+static void add_connection(gl_gate *gate, int socket) {
     int on = 1;
     setsockopt(socket, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
-    gl_connection *c = gl_alloc(1, sizeof *c);
-    *c = (gl_connection){.gate = gate,
-                         .outer = socket,
-                         .inner = -1,
-                         .tls = gate->tls ? SSL_new(gate->tls) : NULL,
-                         .in.left = GL_PREFACE_BYTES,
-                         .accepted = gl_seconds(),
-                         .goaway = UINT32_MAX,
-                         .goaway_wanted = UINT32_MAX};
+    connection *c = gl_alloc(1, sizeof *c);
+    *c = (connection){.gate = gate,
+                      .outer = socket,
+                      .inner = -1,
+                      .tls = gate->tls ? SSL_new(gate->tls) : NULL,
+                      .http2 = gl_frames_start(&gate->streams),
+                      .accepted = gl_seconds()};
     TAILQ_INSERT_TAIL(&gate->connections, c, link);
     gate->count++;
     if (c->tls)
@@ -261,8 +311,8 @@ static void welcome(gl_gate *gate, int socket) {
         drop(c);
 }
 
-/* Takes one newcomer, and returns whether it did. One beyond the limit gets in while the victim
- * closes, and the rest wait for that. */
+/* Accepts one connection, and returns whether it did. One beyond the limit gets in while the
+ * evicted one closes, and the rest wait for that. */
 static bool accept_one(gl_gate *gate) {
     if (gate->listener < 0 || gate->count > gate->most)
         return false;
@@ -273,23 +323,23 @@ static bool accept_one(gl_gate *gate) {
         return false;
     if (gate->count == gate->most) {
         log_shedding(gate, gate->limit);
-        gl_connection *victim = choose_victim(gate);
+        connection *victim = choose_victim(gate);
         if (!victim) {
             close(socket);
             return true;
         }
         drop(victim);
     }
-    welcome(gate, socket);
+    add_connection(gate, socket);
     return true;
 }
 
 /* Frees the connections that have closed, so no event may be left that names one. */
 static void sweep(gl_gate *gate) {
     double now = gl_seconds();
-    for (gl_connection *c = TAILQ_FIRST(&gate->connections), *next; c; c = next) {
+    for (connection *c = TAILQ_FIRST(&gate->connections), *next; c; c = next) {
         next = TAILQ_NEXT(c, link);
-        if (c->outer >= 0 && ((!c->in.has_begun && now > c->accepted + HANDSHAKE_SECONDS) ||
+        if (c->outer >= 0 && ((!c->http2.in.has_begun && now > c->accepted + HANDSHAKE_SECONDS) ||
                               (c->inner < 0 && !gate->core)))
             drop(c);
         drop_if_stalled(c);
@@ -307,39 +357,39 @@ static void *run(void *context) {
     sigemptyset(&broken_pipe);
     sigaddset(&broken_pipe, SIGPIPE);
     pthread_sigmask(SIG_BLOCK, &broken_pipe, NULL);
-    uint8_t *piece = gl_alloc(PIECE_BYTES, 1);
+    uint8_t *buffer = gl_alloc(BUFFER_BYTES, 1);
     struct epoll_event events[EVENTS];
     double next_sweep = 0;
-    bool knocking = false;
+    bool has_backlog = false;
     for (int wait_ms = 0; wait_ms >= 0;) {
         int count = epoll_wait(gate->events, events, EVENTS, wait_ms);
         bool closed = false;
         for (int i = 0; i < count; i++) {
-            gl_connection *c = events[i].data.ptr;
-            knocking |= events[i].data.ptr == gate;
+            connection *c = events[i].data.ptr;
+            has_backlog |= events[i].data.ptr == gate;
             if (!c || events[i].data.ptr == gate)
                 continue;
             pthread_mutex_lock(&gate->lock);
-            move(c, piece);
+            move(c, buffer);
             closed |= c->outer < 0 && c->inner < 0;
             pthread_mutex_unlock(&gate->lock);
         }
         pthread_mutex_lock(&gate->lock);
         bool is_due = gl_seconds() >= next_sweep;
-        bool accepted = (knocking || is_due) && accept_one(gate);
+        bool accepted = (has_backlog || is_due) && accept_one(gate);
         bool is_over_limit = gate->count > gate->most;
-        knocking = accepted || is_over_limit;
+        has_backlog = accepted || is_over_limit;
         if (closed || is_due || is_over_limit || gate->stop_until > 0) {
             sweep(gate);
             next_sweep = is_due ? gl_seconds() + TICK_MS / 1e3 : next_sweep;
         }
-        bool may_accept = knocking && gate->count <= gate->most;
+        bool may_accept = has_backlog && gate->count <= gate->most;
         wait_ms = gate->stop_until == 0 ? (may_accept ? 0 : TICK_MS)
                   : gate->count > 0     ? STOPPING_TICK_MS
                                         : -1;
         pthread_mutex_unlock(&gate->lock);
     }
-    free(piece);
+    free(buffer);
     return NULL;
 }
 
@@ -347,7 +397,7 @@ static void *run(void *context) {
 
 static void free_gate(gl_gate *gate) {
     close_watched(gate, &gate->listener);
-    close_watched(gate, &gate->doorbell);
+    close_watched(gate, &gate->wakeup);
     if (gate->events >= 0)
         close(gate->events);
     SSL_CTX_free(gate->tls);
@@ -361,7 +411,7 @@ gl_status gl_gate_start(int listener, SSL_CTX *tls, grpc_server *core, uint32_t 
     *gate = (gl_gate){.lock = PTHREAD_MUTEX_INITIALIZER,
                       .listener = listener,
                       .events = epoll_create1(EPOLL_CLOEXEC),
-                      .doorbell = eventfd(0, EFD_CLOEXEC),
+                      .wakeup = eventfd(0, EFD_CLOEXEC),
                       .tls = tls,
                       .core = core,
                       .most = most_connections,
@@ -369,7 +419,7 @@ gl_status gl_gate_start(int listener, SSL_CTX *tls, grpc_server *core, uint32_t 
     TAILQ_INIT(&gate->connections);
     *out = NULL;
     if (!watch(gate, EPOLL_CTL_ADD, listener, gate) ||
-        !watch(gate, EPOLL_CTL_ADD, gate->doorbell, NULL) ||
+        !watch(gate, EPOLL_CTL_ADD, gate->wakeup, NULL) ||
         pthread_create(&gate->thread, NULL, run, gate) != 0) {
         free_gate(gate);
         return gl_fail(err, GL_RESOURCE_EXHAUSTED,
@@ -383,66 +433,57 @@ void gl_gate_change_tls(gl_gate *gate, SSL_CTX *tls) {
     pthread_mutex_lock(&gate->lock);
     SSL_CTX_free(gate->tls);
     gate->tls = tls;
-    for (gl_connection *c = TAILQ_FIRST(&gate->connections); c; c = TAILQ_NEXT(c, link))
+    for (connection *c = TAILQ_FIRST(&gate->connections); c; c = TAILQ_NEXT(c, link))
         c->certificate_is_checked = false;
     pthread_mutex_unlock(&gate->lock);
 }
 
 bool gl_gate_is_ahead(const gl_gate *gate) {
-    return gate->new_streams >= GL_MOST_NEW_STREAMS / 2;
+    return gate->streams.new_streams >= GL_MOST_NEW_STREAMS / 2;
 }
 
 void gl_gate_note_caught_up(gl_gate *gate) {
     pthread_mutex_lock(&gate->lock);
-    if (atomic_exchange(&gate->new_streams, 0) >= GL_MOST_NEW_STREAMS)
-        for (gl_connection *c = TAILQ_FIRST(&gate->connections); c; c = TAILQ_NEXT(c, link))
-            if (c->waits && c->outer >= 0)
+    if (atomic_exchange(&gate->streams.new_streams, 0) >= GL_MOST_NEW_STREAMS)
+        for (connection *c = TAILQ_FIRST(&gate->connections); c; c = TAILQ_NEXT(c, link))
+            if (c->http2.is_paused && c->outer >= 0)
                 watch(gate, EPOLL_CTL_MOD, c->outer, c);
     pthread_mutex_unlock(&gate->lock);
 }
 
-static void want_goaway(gl_connection *c, uint32_t last_id) {
-    if (c->outer < 0 || last_id >= c->goaway_wanted)
+static void want_goaway(connection *c, uint32_t last_id) {
+    if (c->outer < 0 || last_id >= c->http2.goaway_wanted)
         return;
-    c->goaway_wanted = last_id;
-    gl_frames_from_server(c, NULL, 0);
+    c->http2.goaway_wanted = last_id;
+    gl_frames_from_server(&c->http2, NULL, 0);
     watch(c->gate, EPOLL_CTL_MOD, c->outer, c);
 }
 
-static void send_all_away(gl_gate *gate) {
-    for (gl_connection *c = TAILQ_FIRST(&gate->connections); c; c = TAILQ_NEXT(c, link))
+static void send_goaway_to_all(gl_gate *gate) {
+    for (connection *c = TAILQ_FIRST(&gate->connections); c; c = TAILQ_NEXT(c, link))
         want_goaway(c, GL_LAST_STREAM_ID);
 }
 
-void gl_gate_send_away(gl_gate *gate) {
+void gl_gate_send_goaway(gl_gate *gate) {
     pthread_mutex_lock(&gate->lock);
-    send_all_away(gate);
+    send_goaway_to_all(gate);
     pthread_mutex_unlock(&gate->lock);
 }
 
-void gl_gate_turn_away(gl_gate_stream *stream) {
-    gl_gate *gate = stream->gate;
+void gl_gate_turn_away(gl_gate *gate, gl_http2_stream *stream) {
     pthread_mutex_lock(&gate->lock);
     if (gate->listener >= 0) {
         /* Closing the port would reset those that wait there, and fail their calls. */
         while (gate->count < gate->most && accept_one(gate))
             continue;
         close_watched(gate, &gate->listener);
-        send_all_away(gate);
+        send_goaway_to_all(gate);
         gl_log("new requests still arrive; closed the port, so that they go elsewhere");
     }
-    if (stream->connection)
-        want_goaway(stream->connection, stream->id > 2 ? stream->id - 2 : 0);
+    /* A client numbers its streams 1, 3, 5 and so on, and the GOAWAY names the one before this. */
+    if (stream->session)
+        want_goaway(connection_of(stream), stream->id > 2 ? stream->id - 2 : 0);
     pthread_mutex_unlock(&gate->lock);
-}
-
-void gl_gate_note_evicted(gl_gate_stream *stream) {
-    pthread_mutex_lock(&stream->gate->lock);
-    if (stream->connection) {
-        stream->connection->evicted = gl_seconds();
-        drop_if_stalled(stream->connection);
-    }
-    pthread_mutex_unlock(&stream->gate->lock);
 }
 
 void gl_gate_close(gl_gate *gate) {
@@ -459,7 +500,74 @@ void gl_gate_stop(gl_gate *gate) {
     pthread_mutex_lock(&gate->lock);
     gate->stop_until = gl_seconds() + STOP_SECONDS;
     pthread_mutex_unlock(&gate->lock);
-    eventfd_write(gate->doorbell, 1);
+    eventfd_write(gate->wakeup, 1);
     pthread_join(gate->thread, NULL);
     free_gate(gate);
+}
+
+/* ---- A call's view of its stream. */
+
+gl_http2_stream *gl_gate_claim(gl_gate *gate, const grpc_metadata_array *headers) {
+    pthread_mutex_lock(&gate->lock);
+    gl_http2_stream *stream = gl_frames_claim(&gate->streams, headers);
+    pthread_mutex_unlock(&gate->lock);
+    return stream;
+}
+
+void gl_gate_release(gl_gate *gate, gl_http2_stream *stream) {
+    if (!stream)
+        return;
+    pthread_mutex_lock(&gate->lock);
+    gl_frames_release(stream);
+    pthread_mutex_unlock(&gate->lock);
+}
+
+gl_arrivals gl_gate_await(gl_gate *gate, gl_http2_stream *stream, uint64_t messages, double until) {
+    struct timespec limit = gl_timespec(until);
+    pthread_mutex_lock(&gate->lock);
+    while (stream->arrivals.messages <= messages && !stream->arrivals.ended &&
+           pthread_cond_clockwait(&stream->changed, &gate->lock, CLOCK_MONOTONIC, &limit) == 0)
+        continue;
+    gl_arrivals arrivals = stream->arrivals;
+    arrivals.connection_bytes = stream->session ? stream->session->bytes : 0;
+    pthread_mutex_unlock(&gate->lock);
+    return arrivals;
+}
+
+void gl_gate_interrupt(gl_gate *gate, gl_http2_stream *stream) {
+    pthread_mutex_lock(&gate->lock);
+    gl_frames_end_arrivals(stream);
+    pthread_mutex_unlock(&gate->lock);
+}
+
+bool gl_gate_certificate(gl_gate *gate, gl_http2_stream *stream, gl_shown_credentials *shown) {
+    pthread_mutex_lock(&gate->lock);
+    connection *c = connection_of(stream);
+    if (c && c->tls && !c->certificate_is_checked) {
+        c->has_certificate = gl_credentials_trust(gate->tls, c->tls, &c->shown);
+        c->certificate_is_checked = true;
+    }
+    bool has = c && c->has_certificate;
+    if (has)
+        *shown = c->shown;
+    pthread_mutex_unlock(&gate->lock);
+    return has;
+}
+
+void gl_gate_note_authenticated(gl_gate *gate, gl_http2_stream *stream) {
+    pthread_mutex_lock(&gate->lock);
+    connection *c = connection_of(stream);
+    if (c)
+        c->authenticated = true;
+    pthread_mutex_unlock(&gate->lock);
+}
+
+void gl_gate_note_evicted(gl_gate *gate, gl_http2_stream *stream) {
+    pthread_mutex_lock(&gate->lock);
+    connection *c = connection_of(stream);
+    if (c) {
+        c->evicted = gl_seconds();
+        drop_if_stalled(c);
+    }
+    pthread_mutex_unlock(&gate->lock);
 }

@@ -1,7 +1,20 @@
-/* One thread waits on the completion queue. It starts a thread for each new call, and wakes a
- * handler when the batch that it waits for is done. */
+/* One thread polls gRPC's completion queue, and never waits for a client. It wakes a handler when
+ * that handler's batch is done, and admits each new call in these steps.
+ *
+ * It claims the call's stream from the gate, and checks the credentials. Both come before the call
+ * takes anything, so that a client without credentials can evict nobody. Then it finds the call a
+ * place: a free one if the memory allows, or else that of the call that has been idle for longest.
+ * Last it starts the call's thread, which runs the handler, sends the status and frees the call. A
+ * call that fails a step is cancelled with the reason, which needs no thread. Whenever the queue is
+ * empty, the gate is told that it may pass on more new calls.
+ *
+ * Stopping goes the other way: the port closes, open calls get a second, the rest are cancelled,
+ * and the gate goes last, so that every status still reaches its client. */
+#include "proto/rpc/server.h"
+
 #include <assert.h>
 #include <errno.h>
+#include <grpc/support/alloc.h>
 #include <inttypes.h>
 #include <malloc.h>
 #include <stdlib.h>
@@ -20,70 +33,117 @@ enum { STOP_GRACE_SECONDS = 1 };
 /* What gRPC may take for its connections and calls, beside their messages. */
 enum { CONNECTION_BYTES = 1 << 30 };
 
-/* However little memory there is, so many of each get in, and so many calls count for nothing. */
+/* However little memory there is, this many calls and connections get in. The first FREE_CALLS do
+ * not count against the memory. */
 enum { LEAST_CALLS = 64, LEAST_CONNECTIONS = 256, FREE_CALLS = 16 };
-/* The threads of calls that have made way, and have yet to end. */
-enum { MOST_LEAVING = 256 };
-/* The workers, the model's files and the metrics port get a quarter of all, or at least these. */
+/* No call starts while this many have been evicted and still have their threads. */
+enum { MOST_EVICTED = 256 };
+/* The workers, the model's files and the metrics port get a quarter of the descriptors, or at least
+ * LEAST_KEPT_FILES. */
 enum { LEAST_KEPT_FILES = 128, LEAST_CLIENT_FILES = 32 };
 
-static gl_call_pool *pool_of(const gl_rpc_call *call) {
-    return call->is_health ? &call->server->health_calls : &call->server->calls;
+/* A call, and its place in the server. */
+typedef struct open_call {
+    gl_rpc_call call;
+    gl_rpc_server *server;
+    gl_completion arrived;
+    LIST_ENTRY(open_call) link;
+    bool has_place; /* from its admission until it ends or is evicted */
+} open_call;
+
+/* The open calls of one kind. */
+typedef struct {
+    LIST_HEAD(, open_call) placed;
+    uint32_t count, most; /* of the calls that have a place */
+    uint32_t threads;     /* theirs, and those of evicted calls that have yet to end */
+    gl_share memory;
+} call_pool;
+
+struct gl_rpc_server {
+    gl_call_shared shared;
+    grpc_server *core;
+    grpc_completion_queue *queue;
+    pthread_t poller;
+    gl_rpc_handler *handle;
+    void *context;
+    gl_credential_files files;
+    char *address;
+    gl_completion shut_down;
+
+    /* This guards the rest, and the calls' places. The gate's lock may be taken after it. */
+    pthread_mutex_t lock;
+    pthread_cond_t changed;
+    call_pool calls, health_calls;
+    bool stopping, stopped;
+};
+
+/* ---- Admitting calls. */
+
+static call_pool *pool_of(const open_call *c) {
+    return c->call.is_health ? &c->server->health_calls : &c->server->calls;
 }
 
-static void give_up_place(gl_rpc_call *call) {
-    if (!call->is_staying)
+static void give_up_place(open_call *c) {
+    if (!c->has_place)
         return;
-    call->is_staying = false;
-    LIST_REMOVE(call, link);
-    pool_of(call)->count--;
+    c->has_place = false;
+    LIST_REMOVE(c, link);
+    pool_of(c)->count--;
 }
 
-static bool count_calls(gl_call_pool *pool, uint32_t count) {
+/* Makes the pool's share of the memory that of `count` calls, and returns whether there is room. */
+static bool reserve_memory(call_pool *pool, uint32_t count) {
     return gl_share_resize(&pool->memory, (uint64_t)count * GL_RPC_CALL_BYTES, 0);
 }
 
 /* Cancels the call that has been idle for longest, and returns whether there was one. */
-static bool evict_idle_call(gl_call_pool *pool) {
-    gl_rpc_call *victim = NULL;
+static bool evict_idle_call(call_pool *pool) {
+    open_call *victim = NULL;
     double earliest = 0;
-    for (gl_rpc_call *call = LIST_FIRST(&pool->staying); call; call = LIST_NEXT(call, link)) {
-        double since = gl_gate_idle_since(call->stream);
+    for (open_call *c = LIST_FIRST(&pool->placed); c; c = LIST_NEXT(c, link)) {
+        double since = c->call.stream->idle_since;
         if (since > 0 && (!victim || since < earliest)) {
-            victim = call;
+            victim = c;
             earliest = since;
         }
     }
     if (!victim)
         return false;
+    static const gl_error evicted = {GL_RESOURCE_EXHAUSTED,
+                                     GL_BUSY ": it has too many open calls, and this one was idle"};
     give_up_place(victim);
-    grpc_call_cancel_with_status(victim->core, GRPC_STATUS_RESOURCE_EXHAUSTED,
-                                 GL_BUSY ": it has too many open calls, and this one was idle",
-                                 NULL);
-    gl_gate_note_evicted(victim->stream);
+    gl_rpc_cancel(&victim->call, &evicted);
+    gl_gate_note_evicted(victim->server->shared.gate, victim->call.stream);
     return true;
 }
 
-void gl_rpc_server_trim(gl_rpc_server *server) {
-    gl_quota *memory = &server->memory;
-    uint64_t given = memory->given;
-    if (given >= GL_MIN(GL_MAX(memory->most / 16, 1 << 20), 64 << 20) &&
-        atomic_compare_exchange_strong(&memory->given, &given, 0))
-        malloc_trim(0);
+static void free_call(open_call *c) {
+    gl_rpc_call_destroy(&c->call);
+    free(c);
+}
+
+static void run_handler(const gl_rpc_server *server, gl_rpc_call *call) {
+    gl_error err;
+    gl_rpc_call_begin(call);
+    char *path = grpc_slice_to_c_string(call->details.method);
+    gl_status status = server->handle(call, path, server->context, &err);
+    gpr_free(path);
+    gl_rpc_call_end(call, status, &err);
 }
 
 static void *serve_call(void *owner) {
-    gl_rpc_call *call = owner;
-    gl_rpc_server *server = call->server;
-    gl_call_pool *pool = pool_of(call);
-    gl_rpc_call_serve(call);
+    open_call *c = owner;
+    gl_rpc_server *server = c->server;
+    call_pool *pool = pool_of(c);
+    run_handler(server, &c->call);
     pthread_mutex_lock(&server->lock);
-    give_up_place(call);
-    count_calls(pool, pool->count);
+    give_up_place(c);
+    reserve_memory(pool, pool->count);
     pthread_mutex_unlock(&server->lock);
-    gl_rpc_call_free(call);
-    gl_rpc_server_trim(server);
+    free_call(c);
+    gl_rpc_trim_memory(&server->shared.memory);
 
+    /* This comes last, because the server may be freed as soon as no thread is counted. */
     pthread_mutex_lock(&server->lock);
     pool->threads--;
     pthread_cond_broadcast(&server->changed);
@@ -91,34 +151,23 @@ static void *serve_call(void *owner) {
     return NULL;
 }
 
-/* Call it with the lock. */
-static bool start_call(gl_rpc_call *call) {
-    gl_call_pool *pool = pool_of(call);
+/* Finds the call a place and a thread, and returns whether it did. Call it with the lock. */
+static bool start_call(open_call *c) {
+    call_pool *pool = pool_of(c);
     pthread_t thread;
-    bool started = pool->threads < pool->count + MOST_LEAVING &&
-                   ((pool->count < pool->most && count_calls(pool, pool->count + 1)) ||
+    bool started = pool->threads < pool->count + MOST_EVICTED &&
+                   ((pool->count < pool->most && reserve_memory(pool, pool->count + 1)) ||
                     evict_idle_call(pool)) &&
-                   pthread_create(&thread, NULL, serve_call, call) == 0;
+                   pthread_create(&thread, NULL, serve_call, c) == 0;
     if (started) {
         pthread_detach(thread);
-        call->is_staying = true;
-        LIST_INSERT_HEAD(&pool->staying, call, link);
+        c->has_place = true;
+        LIST_INSERT_HEAD(&pool->placed, c, link);
         pool->count++;
         pool->threads++;
     }
-    count_calls(pool, pool->count);
+    reserve_memory(pool, pool->count);
     return started;
-}
-
-static void on_arrived(void *owner, bool ok);
-
-static void await_call(gl_rpc_server *server) {
-    gl_rpc_call *call = gl_rpc_call_create(server);
-    call->arrived = (gl_completion){on_arrived, call};
-    grpc_call_error error =
-        grpc_server_request_call(server->core, &call->core, &call->details, &call->headers,
-                                 server->queue, server->queue, &call->arrived);
-    assert(error == GRPC_CALL_OK);
 }
 
 static bool is_health(grpc_slice path) {
@@ -126,11 +175,12 @@ static bool is_health(grpc_slice path) {
     return grpc_slice_buf_start_eq(path, prefix, strlen(prefix));
 }
 
-/* Credentials come first, so that a call without them takes no thread and evicts nobody. */
-static gl_status admit_call(gl_rpc_call *call, gl_error *err) {
-    gl_rpc_server *server = call->server;
+/* On success the call's thread owns `c`. */
+static gl_status admit_call(open_call *c, gl_error *err) {
+    gl_rpc_server *server = c->server;
+    gl_rpc_call *call = &c->call;
     call->is_health = is_health(call->details.method);
-    call->stream = gl_gate_claim(server->gate, &call->headers);
+    call->stream = gl_gate_claim(server->shared.gate, &call->headers);
     if (!call->stream)
         return gl_fail(err, GL_CANCELLED, "the call was cancelled");
     GL_TRY(gl_rpc_call_authenticate(call, err));
@@ -138,25 +188,39 @@ static gl_status admit_call(gl_rpc_call *call, gl_error *err) {
     pthread_mutex_lock(&server->lock);
     if (server->stopping)
         status = gl_fail(err, GL_UNAVAILABLE, "the server is stopping");
-    else if (!start_call(call))
+    else if (!start_call(c))
         status = gl_fail(err, GL_RESOURCE_EXHAUSTED, GL_BUSY ": it has too many open calls");
     pthread_mutex_unlock(&server->lock);
     return status;
 }
 
-static void on_arrived(void *owner, bool ok) {
-    gl_rpc_call *call = owner;
-    gl_rpc_server *server = call->server;
+static void on_arrived(void *owner, bool ok);
+
+/* Asks gRPC for the next call, unless the server is stopping. */
+static void request_call(gl_rpc_server *server) {
     pthread_mutex_lock(&server->lock);
-    if (!server->stopping)
-        await_call(server);
+    if (!server->stopping) {
+        open_call *c = gl_alloc(1, sizeof *c);
+        *c = (open_call){.server = server, .arrived = {on_arrived, c}};
+        gl_rpc_call *call = &c->call;
+        gl_rpc_call_init(call, &server->shared);
+        grpc_call_error error =
+            grpc_server_request_call(server->core, &call->core, &call->details, &call->headers,
+                                     server->queue, server->queue, &c->arrived);
+        assert(error == GRPC_CALL_OK);
+    }
     pthread_mutex_unlock(&server->lock);
+}
+
+static void on_arrived(void *owner, bool ok) {
+    open_call *c = owner;
+    request_call(c->server);
     gl_error err;
-    if (ok && admit_call(call, &err) == GL_OK)
+    if (ok && admit_call(c, &err) == GL_OK)
         return;
     if (ok)
-        gl_rpc_cancel(call, &err);
-    gl_rpc_call_free(call);
+        gl_rpc_cancel(&c->call, &err);
+    free_call(c);
 }
 
 static void on_shut_down(void *owner, bool ok) {
@@ -170,26 +234,26 @@ static void on_shut_down(void *owner, bool ok) {
 
 static void *poll_queue(void *context) {
     gl_rpc_server *server = context;
-    pthread_mutex_lock(&server->lock); /* which its starter holds until the gate is there */
-    if (!server->stopping)
-        await_call(server);
-    pthread_mutex_unlock(&server->lock);
+    request_call(server); /* start_serving holds the lock until it has started the gate */
+    gl_gate *gate = server->shared.gate; /* NULL if that failed */
     for (;;) {
         /* Calls that gRPC refuses by itself bring no event, so even an idle queue is looked at. */
-        bool is_behind = server->gate && gl_gate_is_ahead(server->gate);
+        bool is_behind = gate && gl_gate_is_ahead(gate);
         gpr_timespec until = is_behind ? gpr_now(GPR_CLOCK_MONOTONIC) : gl_rpc_deadline(1);
         grpc_event event = grpc_completion_queue_next(server->queue, until, NULL);
         if (event.type == GRPC_QUEUE_SHUTDOWN)
             return NULL;
         if (event.type == GRPC_QUEUE_TIMEOUT) {
-            if (server->gate)
-                gl_gate_note_caught_up(server->gate);
+            if (gate)
+                gl_gate_note_caught_up(gate);
             continue;
         }
         gl_completion *tag = event.tag;
         tag->done(tag->owner, event.success);
     }
 }
+
+/* ---- Starting and stopping. */
 
 static grpc_server *create_core(uint64_t max_message, uint64_t memory) {
     /* Past this gRPC cancels calls of its choice. It is a last resort, which our own limits keep
@@ -218,7 +282,8 @@ static grpc_server *create_core(uint64_t max_message, uint64_t memory) {
 static void free_server(gl_rpc_server *server) {
     pthread_cond_destroy(&server->changed);
     pthread_mutex_destroy(&server->lock);
-    gl_credentials_free(&server->credentials);
+    pthread_mutex_destroy(&server->shared.lock);
+    gl_credentials_free(&server->shared.credentials);
     free(server->address);
     free(server);
 }
@@ -245,7 +310,8 @@ static uint32_t fitting(uint64_t memory, uint32_t least, uint32_t most) {
     return (uint32_t)GL_MAX(least, GL_MIN(memory / GL_RPC_CALL_BYTES, most));
 }
 
-/* Every call may have a connection of its own, and the usual soft limit is 1,024 files. */
+/* Finds how many connections the server may have, and for the log what sets that number. It raises
+ * the soft limit on files, which is usually 1,024, since every call may have its own connection. */
 static gl_status count_connections(uint32_t kept_files, uint64_t memory, uint32_t *most,
                                    const char **limit, gl_error *err) {
     enum { MOST = GL_RPC_MAX_CALLS + GL_RPC_MAX_HEALTH_CALLS };
@@ -283,7 +349,7 @@ static gl_status start_serving(gl_rpc_server *server, int listener, SSL_CTX *tls
                                uint32_t most_connections, const char *limit, gl_error *err) {
     gl_rpc_init();
     keep_little_free_memory();
-    server->core = create_core(server->max_message, server->memory.most);
+    server->core = create_core(server->shared.max_message, server->shared.memory.most);
     server->queue = grpc_completion_queue_create_for_next(NULL);
     grpc_server_register_completion_queue(server->core, server->queue, NULL);
     pthread_mutex_lock(&server->lock);
@@ -292,8 +358,8 @@ static gl_status start_serving(gl_rpc_server *server, int listener, SSL_CTX *tls
         abort();
     }
     grpc_server_start(server->core);
-    gl_status status =
-        gl_gate_start(listener, tls, server->core, most_connections, limit, &server->gate, err);
+    gl_status status = gl_gate_start(listener, tls, server->core, most_connections, limit,
+                                     &server->shared.gate, err);
     server->stopping = status != GL_OK;
     pthread_mutex_unlock(&server->lock);
     return status;
@@ -320,20 +386,21 @@ gl_status gl_rpc_server_start(const gl_rpc_listener *listener, gl_rpc_handler *h
         .handle = handle,
         .context = context,
         .files = listener->files,
-        .max_message = GL_MIN(max_message, INT32_MAX),
-        .memory.most = memory,
+        .shared = {.max_message = GL_MIN(max_message, INT32_MAX),
+                   .memory.most = memory,
+                   .lock = PTHREAD_MUTEX_INITIALIZER},
         .calls = {.most = fitting(memory / 2, LEAST_CALLS, GL_RPC_MAX_CALLS),
-                  .memory = {&server->memory, (uint64_t)FREE_CALLS * GL_RPC_CALL_BYTES}},
+                  .memory = {&server->shared.memory, (uint64_t)FREE_CALLS * GL_RPC_CALL_BYTES}},
         .health_calls.most = fitting(memory / 8, LEAST_CALLS, GL_RPC_MAX_HEALTH_CALLS),
         .shut_down = {on_shut_down, server},
         .lock = PTHREAD_MUTEX_INITIALIZER,
         .changed = PTHREAD_COND_INITIALIZER};
     SSL_CTX *tls = NULL;
     int socket = -1;
-    gl_status status = gl_credentials_load(&server->files, &server->credentials, err);
+    gl_status status = gl_credentials_load(&server->files, &server->shared.credentials, err);
     if (status == GL_OK)
-        status = gl_credentials_for_server(&server->files, &server->credentials, &tls, err);
-    if (status == GL_OK && getentropy(server->secret, sizeof server->secret) != 0)
+        status = gl_credentials_for_server(&server->files, &server->shared.credentials, &tls, err);
+    if (status == GL_OK && getentropy(server->shared.secret, sizeof server->shared.secret) != 0)
         status = gl_fail(err, GL_INTERNAL, "cannot choose a secret: %s", strerror(errno));
     if (status == GL_OK)
         status = gl_address_listen(&address, &socket, err);
@@ -354,17 +421,18 @@ gl_status gl_rpc_server_start(const gl_rpc_listener *listener, gl_rpc_handler *h
 gl_status gl_rpc_server_reload(gl_rpc_server *server, gl_error *err) {
     gl_credentials other;
     SSL_CTX *tls = NULL;
-    gl_status status = gl_credentials_reload(&server->files, &server->credentials, &other, err);
+    gl_status status =
+        gl_credentials_reload(&server->files, &server->shared.credentials, &other, err);
     if (status == GL_OK)
         status = gl_credentials_for_server(&server->files, &other, &tls, err);
     if (status == GL_OK) {
-        pthread_mutex_lock(&server->lock);
-        gl_credentials old = server->credentials;
-        server->credentials = other;
+        pthread_mutex_lock(&server->shared.lock);
+        gl_credentials old = server->shared.credentials;
+        server->shared.credentials = other;
         other = old;
-        gl_gate_change_tls(server->gate, tls);
-        server->reloads++;
-        pthread_mutex_unlock(&server->lock);
+        gl_gate_change_tls(server->shared.gate, tls);
+        server->shared.reloads++;
+        pthread_mutex_unlock(&server->shared.lock);
     }
     gl_credentials_free(&other);
     return status;
@@ -372,21 +440,21 @@ gl_status gl_rpc_server_reload(gl_rpc_server *server, gl_error *err) {
 
 static bool has_unacknowledged_call(gl_rpc_server *server) {
     pthread_mutex_lock(&server->lock);
-    gl_rpc_call *call = LIST_FIRST(&server->calls.staying);
-    while (call && call->acknowledged)
-        call = LIST_NEXT(call, link);
+    open_call *c = LIST_FIRST(&server->calls.placed);
+    while (c && c->call.acknowledged)
+        c = LIST_NEXT(c, link);
     pthread_mutex_unlock(&server->lock);
-    return call != NULL;
+    return c != NULL;
 }
 
 void gl_rpc_server_send_away(gl_rpc_server *server) {
-    gl_gate_send_away(server->gate);
+    gl_gate_send_goaway(server->shared.gate);
     for (double until = gl_seconds() + 1; has_unacknowledged_call(server) && gl_seconds() < until;)
         gl_sleep(0.005);
 }
 
 gl_quota *gl_rpc_server_memory(gl_rpc_server *server) {
-    return &server->memory;
+    return &server->shared.memory;
 }
 
 const char *gl_rpc_server_address(const gl_rpc_server *server) {
@@ -411,8 +479,8 @@ void gl_rpc_server_stop(gl_rpc_server *server) {
     pthread_mutex_lock(&server->lock);
     server->stopping = true;
     pthread_mutex_unlock(&server->lock);
-    if (server->gate)
-        gl_gate_close(server->gate);
+    if (server->shared.gate)
+        gl_gate_close(server->shared.gate);
     grpc_server_shutdown_and_notify(server->core, server->queue, &server->shut_down);
 
     struct timespec deadline;
@@ -426,6 +494,6 @@ void gl_rpc_server_stop(gl_rpc_server *server) {
     pthread_join(server->poller, NULL);
     grpc_server_destroy(server->core);
     grpc_completion_queue_destroy(server->queue);
-    gl_gate_stop(server->gate);
+    gl_gate_stop(server->shared.gate);
     free_server(server);
 }
