@@ -1,3 +1,6 @@
+/* A recording takes a decoder from the pool, starts its process if none runs, and then answers that
+ * process's messages on the caller's thread. A decoder whose recording fails on this side is
+ * killed, since it may be in the middle of a message. */
 #include "coordinator/audio/audio.h"
 
 #include <errno.h>
@@ -19,7 +22,7 @@
 
 #define PROGRAM "gramline-decode"
 
-enum { LEAST_DECODERS = 2, MOST_DECODERS = 32, WAIT_MILLISECONDS = 50, PATIENCE_SECONDS = 120 };
+enum { LEAST_DECODERS = 2, MOST_DECODERS = 32, WAIT_MILLISECONDS = 50, TIMEOUT_SECONDS = 120 };
 
 typedef struct {
     pid_t pid; /* 0 while no process runs */
@@ -40,7 +43,7 @@ typedef struct {
     decoder *decoder;
 } job;
 
-/* Returns the wait status, which is that of the process's own end if it had begun to end. */
+/* Kills the process, and returns its wait status. If it was ending already, that tells why. */
 static int stop(decoder *d) {
     int ending = 0;
     if (!d->pid)
@@ -69,7 +72,7 @@ static gl_status explain_end(decoder *d, gl_error *err) {
 /* Sends for POLLOUT, and receives for POLLIN. It counts its waits and reads no clock, so that it
  * does not blame the decoder after this process has been suspended. */
 static gl_status transfer(const job *j, short way, const void *bytes, size_t size, gl_error *err) {
-    int socket = j->decoder->socket, waits_left = PATIENCE_SECONDS * 1000 / WAIT_MILLISECONDS;
+    int socket = j->decoder->socket, waits_left = TIMEOUT_SECONDS * 1000 / WAIT_MILLISECONDS;
     for (char *at = (char *)bytes, *end = at + size; at < end;) {
         ssize_t moved = way == POLLIN ? recv(socket, at, end - at, MSG_DONTWAIT)
                                       : send(socket, at, end - at, MSG_DONTWAIT | MSG_NOSIGNAL);
@@ -82,7 +85,7 @@ static gl_status transfer(const job *j, short way, const void *bytes, size_t siz
         else if (--waits_left > 0)
             GL_TRY(j->sink(j->context, NULL, 0, err));
         else
-            return gl_fail(err, GL_INTERNAL, PROGRAM " did not answer for %d s", PATIENCE_SECONDS);
+            return gl_fail(err, GL_INTERNAL, PROGRAM " did not answer for %d s", TIMEOUT_SECONDS);
     }
     return GL_OK;
 }
@@ -170,22 +173,22 @@ static void release(decoder *d) {
 
 /* Serves the decoder until it is done. It reads what clients send, so nothing it says is trusted.
  */
-static gl_status converse(const job *j, gl_text file, double most_seconds, float *samples,
-                          gl_decoder_result *result, gl_error *err) {
+static gl_status serve_decoder(const job *j, gl_text file, double most_seconds, float *samples,
+                               gl_decoder_result *result, gl_error *err) {
     gl_decoder_request request = {file.size, most_seconds};
     GL_TRY(transfer(j, POLLOUT, &request, sizeof request, err));
     for (uint64_t room = (uint64_t)(most_seconds * GL_SAMPLE_RATE + 0.5);;) {
-        gl_decoder_message said;
-        GL_TRY(transfer(j, POLLIN, &said, sizeof said, err));
+        gl_decoder_message message;
+        GL_TRY(transfer(j, POLLIN, &message, sizeof message, err));
         size_t count = 0;
-        if (said.kind == GL_DECODER_DONE)
+        if (message.kind == GL_DECODER_DONE)
             return transfer(j, POLLIN, result, sizeof *result, err);
-        if (said.kind == GL_DECODER_WANTS_BYTES && said.offset <= file.size &&
-            said.count <= file.size - said.offset) {
-            GL_TRY(transfer(j, POLLOUT, file.bytes + said.offset, said.count, err));
-        } else if (said.kind == GL_DECODER_HAS_SAMPLES && said.count <= GL_DECODER_SAMPLES) {
-            GL_TRY(transfer(j, POLLIN, samples, said.count * sizeof *samples, err));
-            count = GL_MIN(said.count, room); /* resampling may round up past the limit */
+        if (message.kind == GL_DECODER_WANTS_BYTES && message.offset <= file.size &&
+            message.count <= file.size - message.offset) {
+            GL_TRY(transfer(j, POLLOUT, file.bytes + message.offset, message.count, err));
+        } else if (message.kind == GL_DECODER_HAS_SAMPLES && message.count <= GL_DECODER_SAMPLES) {
+            GL_TRY(transfer(j, POLLIN, samples, message.count * sizeof *samples, err));
+            count = GL_MIN(message.count, room); /* resampling may round up past the limit */
             room -= count;
         } else {
             return gl_fail(err, GL_INTERNAL, PROGRAM " is not that of this build");
@@ -194,8 +197,8 @@ static gl_status converse(const job *j, gl_text file, double most_seconds, float
     }
 }
 
-/* FFmpeg's messages may quote any bytes of the file. */
-static gl_status pass_on(gl_error *fault, gl_error *err) {
+/* Keeps only printable ASCII, because FFmpeg's messages may quote any bytes of the file. */
+static gl_status report_fault(gl_error *fault, gl_error *err) {
     fault->message[sizeof fault->message - 1] = '\0';
     for (char *c = fault->message; *c; c++)
         *c = *c >= ' ' && *c <= '~' ? *c : '?';
@@ -212,14 +215,14 @@ gl_status gl_audio_decode(gl_text file, double most_seconds, gl_sample_sink *sin
     gl_decoder_result result = {0};
     gl_status status = start(&j, err);
     if (status == GL_OK)
-        status = converse(&j, file, most_seconds, samples, &result, err);
+        status = serve_decoder(&j, file, most_seconds, samples, &result, err);
     if (status != GL_OK)
         stop(j.decoder);
     release(j.decoder);
     free(samples);
     *times = result.times;
     GL_TRY(status);
-    return result.error.status == GL_OK ? GL_OK : pass_on(&result.error, err);
+    return result.error.status == GL_OK ? GL_OK : report_fault(&result.error, err);
 }
 
 static gl_status ignore(void *context, const float *samples, size_t count, gl_error *err) {

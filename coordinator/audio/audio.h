@@ -5,17 +5,11 @@
 #define GL_COORDINATOR_AUDIO_AUDIO_H
 #include "base/status.h"
 #include "base/text.h"
-
-enum { GL_SAMPLE_RATE = 16000, GL_LEAST_AUDIO_RATE = 1000, GL_MOST_AUDIO_RATE = 768000 };
+#include "coordinator/audio/samples.h"
 
 /* Gets the samples in order, a block at a time, with a full scale of 1. While there are none it is
  * called with a count of 0 several times a second, so that it can stop the work by failing. */
 typedef gl_status gl_sample_sink(void *context, const float *samples, size_t count, gl_error *err);
-
-typedef struct {
-    double seconds; /* of the whole recording */
-    double lead;    /* the seconds of silence that were left out before the first sample */
-} gl_audio_times;
 
 /* Fails, with the cause, if this installation cannot decode audio. */
 gl_status gl_audio_check(gl_error *err);

@@ -3,8 +3,12 @@
  * decoder speaks first. It fetches only the bytes that it needs, so it never holds a whole file. */
 #ifndef GL_COORDINATOR_AUDIO_DECODER_PROTOCOL_H
 #define GL_COORDINATOR_AUDIO_DECODER_PROTOCOL_H
-#include "coordinator/audio/audio.h"
+#include <stdint.h>
 
+#include "base/status.h"
+#include "coordinator/audio/samples.h"
+
+/* These are the bytes that a decoder may allocate, and the most samples in one message. */
 enum { GL_DECODER_MEMORY = 256 << 20, GL_DECODER_SAMPLES = 16384 };
 
 typedef struct {

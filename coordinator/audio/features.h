@@ -19,7 +19,8 @@ typedef struct {
     void *context;
 } gl_feature_options;
 
-/* It keeps the features and no samples. Any thread may call it. On failure *out holds nothing. */
+/* Decodes the file, and keeps the features but no samples. Any thread may call it. On failure *out
+ * holds nothing. */
 gl_status gl_features_compute(gl_text file, const gl_feature_options *options, gl_features *out,
                               gl_error *err);
 

@@ -1,17 +1,17 @@
 #include "coordinator/audio/memory_budget.h"
 
-#include <time.h>
-
+#include "base/clock.h"
 #include "base/host/free_memory.h"
 #include "base/memory.h"
 
-enum { LEAST_LIMIT = 64 << 20, WAIT_NANOSECONDS = 50000000, SECOND = 1000000000 };
+enum { LEAST_LIMIT = 64 << 20 };
+static const double WAIT_SECONDS = 0.05;
 
 static struct {
     pthread_mutex_t lock;
     pthread_cond_t released;
     size_t limit, claimed, completed; /* the last is a part of `claimed` */
-    const gl_claim *overdrawn;
+    const gl_claim *overdrawn;        /* the one claim that may grow past the limit, or NULL */
 } all = {.lock = PTHREAD_MUTEX_INITIALIZER, .released = PTHREAD_COND_INITIALIZER};
 
 void gl_memory_budget_set_limit(size_t bytes) {
@@ -33,10 +33,7 @@ static bool may_grow(const gl_claim *claim) {
 }
 
 void gl_wait_briefly(pthread_cond_t *condition, pthread_mutex_t *lock) {
-    struct timespec until;
-    clock_gettime(CLOCK_MONOTONIC, &until);
-    until.tv_sec += (until.tv_nsec + WAIT_NANOSECONDS) / SECOND;
-    until.tv_nsec = (until.tv_nsec + WAIT_NANOSECONDS) % SECOND;
+    struct timespec until = gl_timespec(gl_seconds() + WAIT_SECONDS);
     pthread_cond_clockwait(condition, lock, CLOCK_MONOTONIC, &until);
 }
 

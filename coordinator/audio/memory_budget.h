@@ -13,11 +13,11 @@ typedef struct {
     bool is_complete;
 } gl_claim;
 
-/* By default it is a quarter of the memory that is free at the first claim. */
+/* By default the limit is a quarter of the memory that is free at the first claim. */
 void gl_memory_budget_set_limit(size_t bytes);
 /* Raises a claim to `bytes`. Returns false, after a short wait, if it may not grow further yet. */
 bool gl_claim_grow(gl_claim *claim, size_t bytes);
-/* It has its final size, and will be released without anyone else having to grow. */
+/* Gives a claim its final size. Others may wait for it, since it will be released in any case. */
 void gl_claim_complete(gl_claim *claim, size_t bytes);
 void gl_claim_release(gl_claim *claim);
 

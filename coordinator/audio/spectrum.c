@@ -1,5 +1,6 @@
-/* Every lane does the same scalar arithmetic on its own frame, so only the loads and the stores
- * shuffle. The real transform of 512 points is a complex one of 256, in four passes of radix 4. */
+/* A lane here is one element of a vector. Every lane does the same scalar arithmetic on its own
+ * frame, so only the loads and the stores shuffle. The real transform of 512 points is a complex
+ * one of 256, in four passes of radix 4. */
 #include "coordinator/audio/spectrum.h"
 
 #include <assert.h>
@@ -9,7 +10,7 @@
 
 #include "base/memory.h"
 #include "base/vector_clones.h"
-#include "coordinator/audio/audio.h"
+#include "coordinator/audio/samples.h"
 
 enum { LANES = GL_SPECTRUM_FRAMES, POINTS = 512, HALF = POINTS / 2, FREQUENCIES = HALF + 1 };
 
@@ -145,7 +146,8 @@ IN_CLONES void transform(complex_lanes z[HALF]) {
         }
 }
 
-/* Parts the transforms of the even and the odd samples, and joins them as the whole's. */
+/* Separates the transforms of the even and the odd samples, and combines them into the power
+ * spectrum of the whole frame. */
 IN_CLONES void find_power(const complex_lanes z[HALF], lanes power[FREQUENCIES]) {
     for (int k = 0; k <= HALF / 2; k++) {
         const complex_lanes *a = &z[tables.place[k]], *b = &z[tables.place[(HALF - k) % HALF]];
@@ -159,7 +161,8 @@ IN_CLONES void find_power(const complex_lanes z[HALF], lanes power[FREQUENCIES])
     }
 }
 
-/* Of positive, normal numbers: x = m 2^e with m near 1, and ln m = 2 atanh((m - 1) / (m + 1)). */
+/* Takes the logarithm of positive, normal numbers. It writes x as m 2^e with m near 1, and uses
+ * ln m = 2 atanh((m - 1) / (m + 1)). */
 IN_CLONES void take_log(lanes *x) {
     const int32_t root_half = 0x3F3504F3, one = 1 << 23;
     lane_bits exponent = ((lane_bits)*x - root_half) >> 23;

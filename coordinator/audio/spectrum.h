@@ -4,7 +4,7 @@
 #include <stdint.h>
 
 enum { GL_HOP = 160, GL_WINDOW = 400, GL_SPECTRUM_FRAMES = 8 };
-/* The samples that those frames cover. */
+/* Those frames cover this many samples. */
 enum { GL_SPECTRUM_SPAN = (GL_SPECTRUM_FRAMES - 1) * GL_HOP + GL_WINDOW };
 
 /* Holds the mel filters. It never changes, and is released with free. */

@@ -1,4 +1,4 @@
-/* wav_header.h: what makes a WAV file of bare samples. */
+/* wav_header.h: the header that turns bare samples into a WAV file. */
 #ifndef GL_COORDINATOR_AUDIO_WAV_HEADER_H
 #define GL_COORDINATOR_AUDIO_WAV_HEADER_H
 #include <assert.h>

@@ -18,16 +18,17 @@ enum {
 /* Programs that write to a pipe give a size of 0, or one from about here up. */
 enum { LEAST_UNKNOWN_SIZE = 0x7F000000 };
 
+/* FFmpeg's log callback has no context of ours, so it finds the open container here. */
 static gl_container *current;
 
 /* FFmpeg's log is the only place where it names a cause, or says that it has skipped damage. */
-static void note_complaint(void *source, int level, const char *format, va_list arguments) {
+static void note_log_message(void *source, int level, const char *format, va_list arguments) {
     bool is_cut = current && current->kind && current->kind->has_whole_packets &&
                   av_strstart(format, "Packet corrupt", NULL);
     if (!current || current->is_damaged || (level > AV_LOG_ERROR && !is_cut))
         return;
-    vsnprintf(current->complaint, sizeof current->complaint, format, arguments);
-    current->complaint[strcspn(current->complaint, "\n")] = '\0';
+    vsnprintf(current->log_message, sizeof current->log_message, format, arguments);
+    current->log_message[strcspn(current->log_message, "\n")] = '\0';
     current->is_damaged = current->has_header && source == current->format;
 }
 
@@ -37,7 +38,7 @@ gl_status gl_container_fail(const gl_container *c, int code, double seconds, gl_
                        "the %s file needs more than the %d MiB of memory that a decoder has",
                        c->kind->name, GL_DECODER_MEMORY >> 20);
     char meaning[AV_ERROR_MAX_STRING_SIZE];
-    const char *cause = *c->complaint                                     ? c->complaint
+    const char *cause = *c->log_message                                   ? c->log_message
                         : av_strerror(code, meaning, sizeof meaning) == 0 ? meaning
                                                                           : "invalid data";
     if (seconds == 0)
@@ -149,10 +150,8 @@ static gl_status joined_to(const gl_container *c, const AVInputFormat *other, gl
 
 /* FFmpeg reads as much of a WAV file as both the header and the file have, and says nothing. */
 static gl_status check_wav(gl_container *c, gl_error *err) {
-    char mark[4], after[8];
-    gl_part_read(c->part, 0, mark, sizeof mark);
     unsigned tag = c->stream->codecpar->codec_tag;
-    bool is_big_endian = mark[3] == 'X', is_rf64 = mark[3] == '4';
+    bool is_big_endian = gl_part_has(c->part, 0, "RIFX"), is_rf64 = gl_part_has(c->part, 0, "RF64");
     c->is_rare = is_big_endian || tag == WAV_NMS_ADPCM || tag == WAV_G721;
     int64_t start = c->known_end, size = gl_part_number(c->part, start - 4, is_big_endian);
     bool is_unknown = is_rf64 ? c->promised == 0 : size == 0 || size >= LEAST_UNKNOWN_SIZE;
@@ -162,19 +161,19 @@ static gl_status check_wav(gl_container *c, gl_error *err) {
     av_opt_set_int(c->format->priv_data, "ignore_length", is_unknown, 0);
     if (is_unknown || is_rf64)
         return GL_OK;
-    if (start + size >
-        c->part.size + GL_MIN(start, size / 2)) /* some writers count the header in */
+    /* Some writers count the header in. */
+    if (start + size > c->part.size + GL_MIN(start, size / 2))
         return cut_short(c, start + size, err);
     int64_t end = GL_MAX(start + size, CHUNK_HEADER + gl_part_number(c->part, 4, is_big_endian));
     c->known_end = end > c->part.size ? start + size : end;
     if (c->part.size - end <= LEAST_SURPLUS)
         return GL_OK;
     /* A recorder that was stopped abruptly leaves samples past those that its header counts. */
+    if (gl_part_has(c->part, end, "ID3") || gl_part_has(c->part, end, "APETAGEX"))
+        return GL_OK;
+    av_opt_set_int(c->format->priv_data, "ignore_length", 1, 0);
     const AVInputFormat *other = gl_part_probe(c->part, end, GL_PROBE_SURE);
-    gl_part_read(c->part, end, after, sizeof after);
-    if (memcmp(after, "ID3", 3) != 0 && memcmp(after, "APETAGEX", 8) != 0)
-        av_opt_set_int(c->format->priv_data, "ignore_length", 1, 0);
-    return other && memcmp(after, "ID3", 3) != 0 ? joined_to(c, other, err) : GL_OK;
+    return other ? joined_to(c, other, err) : GL_OK;
 }
 
 /* This is for AIFF, and for the big-endian WAV files that FFmpeg cannot open. */
@@ -188,17 +187,17 @@ static gl_status check_form(gl_container *c, gl_error *err) {
     return size > c->part.size ? cut_short(c, c->known_end, err) : GL_OK;
 }
 
-/* FFmpeg reads on into a second MP4 file, and takes a damaged box among fragments for the end. */
+/* FFmpeg reads on into a second MP4 file, and takes a damaged box among fragments for the end. A
+ * size of 1 means that one of 64 bits follows, whose high half is 0 in a file that fits a message.
+ */
 static gl_status check_boxes(gl_container *c, gl_error *err) {
     bool has_fragments = false;
     for (int64_t at = 0, size; (c->known_end = GL_MAX(at, 1)) < c->part.size; at += size) {
-        int64_t type = gl_part_number(c->part, at + 4, false);
-        has_fragments |= type == MKTAG('m', 'o', 'o', 'f');
+        bool is_next_file = at > 0 && gl_part_has(c->part, at + 4, "ftyp");
+        has_fragments |= gl_part_has(c->part, at + 4, "moof");
         size = gl_part_number(c->part, at, true);
-        size =
-            size == 1 ? gl_part_number(c->part, at + 12, true) : size; /* the low half of 64 bits */
-        if (size < CHUNK_HEADER || size > c->part.size - at ||
-            (at && type == MKTAG('f', 't', 'y', 'p')))
+        size = size == 1 ? gl_part_number(c->part, at + 12, true) : size;
+        if (is_next_file || size < CHUNK_HEADER || size > c->part.size - at)
             return has_fragments
                        ? gl_fail(err, GL_INVALID_ARGUMENT,
                                  "the MP4 file is cut short or damaged at byte %" PRId64, at)
@@ -236,7 +235,7 @@ static gl_status check_index(gl_container *c, gl_error *err) {
 static gl_status open_part(gl_container *c, gl_part part, gl_error *err) {
     *c = (gl_container){.part = part};
     current = c;
-    av_log_set_callback(note_complaint);
+    av_log_set_callback(note_log_message);
     c->io = avio_alloc_context(av_malloc(BUFFER_BYTES), BUFFER_BYTES, 0, c, read_bytes, NULL, seek);
     c->format = avformat_alloc_context();
     gl_status status = open_demuxer(c, err);
@@ -248,8 +247,7 @@ static gl_status open_part(gl_container *c, gl_part part, gl_error *err) {
         GL_TRY(check_boxes(c, err));
     bool is_aiff = is(c, "aiff");
     c->is_rare = status == GL_OK ? is_aiff && c->codec->id == AV_CODEC_ID_GSM
-                                 : is_aiff || (is(c, "wav") && gl_part_number(part, 0, true) ==
-                                                                   MKBETAG('R', 'I', 'F', 'X'));
+                                 : is_aiff || gl_part_has(part, 0, "RIFX");
     if (c->is_rare)
         return check_form(c, err);
     GL_TRY(status);
@@ -272,8 +270,8 @@ gl_status gl_container_open(gl_container *c, gl_part rest, gl_error *err) {
     return open_part(c, (gl_part){rest.start, next}, err);
 }
 
-/* A file with no signature is known by its frames, which go on to the very end. So do those of a
- * second track. */
+/* A joined file that has no signature is known by its frames, which go on to the very end. The
+ * frames of a second sound track would look the same, so such a file is not judged. */
 gl_status gl_container_check_leftover(gl_container *c, gl_error *err) {
     if (is(c, "ogg"))
         GL_TRY(check_last_pages(c, err));

@@ -18,15 +18,16 @@ typedef struct {
     double promised;        /* its seconds by the header, or 0 */
     int64_t promised_bytes; /* its size by an index, or 0 */
     double origin;          /* the time stamp, in seconds, at which a player starts */
-    bool is_rare;           /* FFmpeg would refuse or misread it, so it is for rare.h */
-    bool has_header;
-    bool is_damaged;     /* the demuxer has passed over something since the header */
-    char complaint[160]; /* FFmpeg's latest error message, or empty */
+    bool is_rare;           /* FFmpeg would refuse or misread it, so libsndfile reads it */
+    bool has_header;        /* FFmpeg has read the header, so any later error is about the sound */
+    bool is_damaged;        /* the demuxer has passed over something since the header */
+    char log_message[160];  /* FFmpeg's latest error message, or empty */
 } gl_container;
 
 /* Opens the first file in `rest`, whose extent is then in `part`. One is open at a time. It must be
  * closed even if this fails. */
 gl_status gl_container_open(gl_container *container, gl_part rest, gl_error *err);
+/* Call it for each packet that decodes without an error. */
 void gl_container_note_decoded(gl_container *container, const AVPacket *packet);
 /* Call it after the last packet. It fails if what follows `known_end` is sound that was not read.
  */

@@ -4,7 +4,8 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-/* A call moves less than it was asked to if the process is stopped and continued. */
+/* Both directions loop, because a call moves less than it was asked to if the process is stopped
+ * and continued. */
 void gl_link_receive(void *out, size_t size) {
     for (ssize_t got; size > 0; out = (char *)out + got, size -= (size_t)got)
         if ((got = recv(STDIN_FILENO, out, size, MSG_WAITALL)) <= 0)

@@ -2,6 +2,8 @@
  */
 #ifndef GL_COORDINATOR_AUDIO_DECODER_LINK_H
 #define GL_COORDINATOR_AUDIO_DECODER_LINK_H
+#include <stddef.h>
+
 #include "coordinator/audio/decoder_protocol.h"
 
 void gl_link_receive(void *out, size_t size);

@@ -15,7 +15,7 @@
 #include "coordinator/audio/decoder/link.h"
 #include "coordinator/audio/decoder/track.h"
 
-/* These bound a file's processor time. Honest files decode far faster than real time. */
+/* These bound a file's processor time. Real recordings decode far faster than real time. */
 enum { LEAST_SECONDS = 30, SLOWEST_TIMES_REAL_TIME = 20 };
 
 #ifdef __SANITIZE_ADDRESS__
@@ -53,6 +53,7 @@ static bool confine(void) {
     return lower_limit(RLIMIT_NOFILE, 0);
 }
 
+/* A quiet recording takes two passes, of which the first only finds its peak. */
 static gl_status decode(gl_decoder_request request, gl_audio_times *times, gl_error *err) {
     gl_status status;
     float peak = 0;

@@ -13,6 +13,12 @@ void gl_part_read(gl_part part, int64_t offset, void *out, int count) {
         gl_link_fetch(part.start + offset, out, GL_MIN(count, part.size - offset));
 }
 
+bool gl_part_has(gl_part part, int64_t offset, const char *mark) {
+    char bytes[LONGEST_SIGNATURE];
+    gl_part_read(part, offset, bytes, sizeof bytes);
+    return memcmp(bytes, mark, strlen(mark)) == 0;
+}
+
 int64_t gl_part_number(gl_part part, int64_t offset, bool is_big_endian) {
     uint8_t bytes[4];
     gl_part_read(part, offset, bytes, sizeof bytes);

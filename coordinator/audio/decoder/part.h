@@ -13,13 +13,16 @@ typedef struct {
 
 /* Reads `count` bytes, of which those past the part's end are 0. */
 void gl_part_read(gl_part part, int64_t offset, void *out, int count);
+/* Whether the bytes at `offset` are `mark`, which has up to 8 characters. */
+bool gl_part_has(gl_part part, int64_t offset, const char *mark);
 /* Reads an unsigned number of 32 bits. */
 int64_t gl_part_number(gl_part part, int64_t offset, bool is_big_endian);
 /* The format that FFmpeg sees in the bytes at `offset`, with at least this score, or NULL. */
 const AVInputFormat *gl_part_probe(gl_part part, int64_t offset, int least_score);
 /* What is left of `part` after any ID3 tags at its start, and the zeros that pad them. */
 gl_part gl_part_skip_tags(gl_part part);
-/* The first offset from `from` on at which another file starts, or else the part's size. */
+/* The first offset from `from` on at which another file starts, or else the part's size.
+ * `within` is the format of the file that is there before it. */
 int64_t gl_part_find_next(gl_part part, int64_t from, const gl_container_kind *within);
 
 #endif

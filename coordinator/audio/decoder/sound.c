@@ -8,6 +8,7 @@
 #include <soxr.h>
 #include <stdbool.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/memory.h"
 #include "base/vector_clones.h"
@@ -108,6 +109,7 @@ static bool is_silence(const gl_sound *s, uint64_t quiet_samples) {
     return (double)quiet_samples >= LEAST_QUIET_SECONDS * s->rate;
 }
 
+/* Keeps quiet samples back. Zeros before the first sound are only counted. */
 static void hold(gl_sound *s, const float *samples, size_t count) {
     size_t end = count;
     while (end > 0 && samples[end - 1] == 0)
@@ -169,6 +171,7 @@ static size_t first_above(const float *samples, float most) {
     return i;
 }
 
+/* Passes on a block from its first loud sample to its last, and holds back the rest. */
 static void trim(gl_sound *s, const float *mono, size_t count) {
     size_t end = 0;
     if (!are_within(mono, count, s->quiet)) {

@@ -2,7 +2,11 @@
  * GL_SAMPLE_RATE. The result does not depend on how the samples are divided among the calls. */
 #ifndef GL_COORDINATOR_AUDIO_DECODER_SOUND_H
 #define GL_COORDINATOR_AUDIO_DECODER_SOUND_H
-#include "coordinator/audio/audio.h"
+#include <stddef.h>
+#include <stdint.h>
+
+#include "base/status.h"
+#include "coordinator/audio/samples.h"
 
 enum { GL_MOST_CHANNELS = 512 };
 
@@ -19,11 +23,12 @@ typedef void gl_channel_reader(const void *source, uint32_t channel, size_t firs
 gl_sound *gl_sound_create(double most_seconds, float peak);
 float gl_sound_restart_peak(const gl_sound *sound);
 void gl_sound_destroy(gl_sound *sound);
-/* Fails if the recording would be too long with so many seconds more. */
+/* Fails if the recording would be too long with this many seconds more. */
 gl_status gl_sound_expect(const gl_sound *sound, double seconds, gl_error *err);
 /* The rate and the channels may change from call to call. With no reader, it adds silence. */
 gl_status gl_sound_add(gl_sound *sound, uint32_t rate, uint32_t channels, size_t frames,
                        gl_channel_reader *read, const void *source, gl_error *err);
+/* Sends the last samples, without the silence at the end. */
 gl_status gl_sound_finish(gl_sound *sound, gl_audio_times *times, gl_error *err);
 
 #endif

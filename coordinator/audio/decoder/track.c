@@ -1,5 +1,5 @@
-/* FFmpeg is made to play on past damage. Here a file fails instead, whenever words could be lost.
- */
+/* FFmpeg is designed to play on past damage. Here a file fails instead, whenever words could be
+ * lost. */
 #include "coordinator/audio/decoder/track.h"
 
 #include <libavcodec/avcodec.h>
@@ -11,12 +11,12 @@
 
 /* Time stamps, and the lengths that lossy encoders give, are no more exact than this. */
 static const double SLACK_SECONDS = 0.125;
-/* A length may include so many samples that an encoder added: MP3's delay and padding, or the rest
- * of another codec's last packet. */
+/* A length may include this many samples that an encoder added: MP3's delay and padding, or the
+ * rest of another codec's last packet. */
 enum { MP3_PADDING = 2304, LAST_PACKET = 4096 };
 /* A broadcast's clock that jumps by more seconds than this has been set anew. */
 enum { LONGEST_BROADCAST_GAP = 10 };
-/* So many bytes among MP3 frames may be a tag, or a glitch of a broadcast. */
+/* Up to this many bytes among MP3 frames may be a tag, or a glitch of a broadcast. */
 enum { MOST_MP3_JUNK = 1024 };
 /* An AMR frame as short as this marks a pause, which FFmpeg's decoders do not read. */
 enum { AMR_PAUSE_BYTES = 7, AMR_FRAMES_PER_SECOND = 50 };
@@ -129,7 +129,7 @@ static gl_status check_skipped(track *t, gl_error *err) {
     return GL_OK;
 }
 
-/* NULL marks the end. */
+/* A NULL packet marks the end, and brings out what the decoder still holds. */
 static gl_status decode_packet(track *t, const AVPacket *packet, gl_error *err) {
     AVCodecContext *decoder = t->decoder;
     bool is_amr =

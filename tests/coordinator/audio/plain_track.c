@@ -1,6 +1,7 @@
 /* Stands in for FFmpeg in the GPU bundle, which has no room for it. It reads only what the fixtures
  * and `bench` have: 16-bit mono WAV at 16 kHz, with the shortest header. */
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/memory.h"
 #include "coordinator/audio/decoder/link.h"
