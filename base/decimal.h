@@ -9,7 +9,8 @@ typedef struct {
     char text[24];
 } gl_decimal;
 
-/* Few digits that read back as `value`, whether they are parsed as a float or as a double. */
+/* Writes few digits, which still read back as `value`, whether they are parsed as a float or as a
+ * double. */
 static inline gl_decimal gl_decimal_of(float value) {
     gl_decimal decimal;
     for (int digits = FLT_DIG; digits <= FLT_DECIMAL_DIG; digits++) {

@@ -11,7 +11,8 @@
 #define GL_INLINE static inline
 #endif
 
-/* The 8-bit ones only store weights, beside their scales. GL_FP8 is E4M3, which has no infinity. */
+/* The 8-bit formats only store weights, beside their scales. GL_FP8 is E4M3, which has no infinity.
+ */
 typedef enum { GL_BF16, GL_F32, GL_INT8, GL_FP8 } gl_dtype;
 typedef uint16_t gl_bf16;
 
@@ -21,9 +22,9 @@ GL_INLINE size_t gl_dtype_size(gl_dtype dtype) {
 
 GL_INLINE float gl_bf16_to_f32(gl_bf16 value) {
     uint32_t bits = (uint32_t)value << 16;
-    float wide;
-    memcpy(&wide, &bits, sizeof wide);
-    return wide;
+    float result;
+    memcpy(&result, &bits, sizeof result);
+    return result;
 }
 
 /* Rounds to nearest, ties to even; a NaN stays a NaN. */
@@ -37,11 +38,12 @@ GL_INLINE gl_bf16 gl_f32_to_bf16(float value) {
 
 GL_INLINE float gl_fp8_to_f32(uint8_t value) {
     uint32_t size = value & 0x7FU;
-    float wide = size < 8 ? (float)size / 512 : gl_bf16_to_f32((gl_bf16)((size + (120 << 3)) << 4));
-    return size == 0x7F ? gl_bf16_to_f32(0x7FFF) : value & 0x80U ? -wide : wide;
+    float result =
+        size < 8 ? (float)size / 512 : gl_bf16_to_f32((gl_bf16)((size + (120 << 3)) << 4));
+    return size == 0x7F ? gl_bf16_to_f32(0x7FFF) : value & 0x80U ? -result : result;
 }
 
-/* These two take BF16 and F32. */
+/* gl_load and gl_store take only GL_BF16 and GL_F32. */
 GL_INLINE float gl_load(const void *values, gl_dtype dtype, size_t index) {
     return dtype == GL_BF16 ? gl_bf16_to_f32(((const gl_bf16 *)values)[index])
                             : ((const float *)values)[index];

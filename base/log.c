@@ -31,7 +31,7 @@ static int character_size(const unsigned char *c) {
     return size;
 }
 
-/* Of a whole character: its code if a terminal obeys it, and otherwise 0. */
+/* Returns a whole character's code if it is a control character, and otherwise 0. */
 static unsigned control_code(const unsigned char *c) {
     return *c < 0x20 || *c == 0x7F ? *c : *c == 0xC2 && c[1] < 0xA0 ? c[1] : 0;
 }

@@ -10,7 +10,7 @@
 #define GL_CEIL_DIV(a, b) (((a) + (b)-1) / (b))
 #define GL_ROUND_UP(a, b) (GL_CEIL_DIV(a, b) * (b))
 
-/* Zeroed; never NULL. Release with free. */
+/* None of these returns NULL, and each result is released with free. Only gl_alloc zeroes. */
 void *gl_alloc(size_t count, size_t size) __attribute__((returns_nonnull));
 void *gl_resize(void *items, size_t count, size_t size) __attribute__((returns_nonnull));
 /* Makes room for item `count` of an array that only this has sized, starting from NULL. */

@@ -20,7 +20,7 @@ typedef struct {
     pthread_mutex_t lock;
     pthread_cond_t wake;
     atomic_uint sleepers;
-} waiting_room;
+} wait_queue;
 
 typedef struct {
     gl_pool *pool;
@@ -35,7 +35,7 @@ struct gl_pool {
 
     atomic_size_t unclaimed, unfinished;
     atomic_bool closing;
-    waiting_room for_work, for_end;
+    wait_queue for_work, for_end;
     uint32_t threads;
     member members[]; /* by thread; the first stands for the caller */
 };
@@ -56,8 +56,8 @@ static void relax(void) {
 #endif
 }
 
-/* Soon yields as it spins, because ranks often outnumber cores. */
-static void await(gl_pool *pool, waiting_room *room, bool (*ready)(const gl_pool *)) {
+/* Spins, and then sleeps. It soon yields as it spins, because workers often outnumber cores. */
+static void await(gl_pool *pool, wait_queue *queue, bool (*ready)(const gl_pool *)) {
     double start = gl_seconds(), waited = 0;
     while (waited < spin_seconds) {
         if (ready(pool))
@@ -68,20 +68,20 @@ static void await(gl_pool *pool, waiting_room *room, bool (*ready)(const gl_pool
             sched_yield();
         waited = gl_seconds() - start;
     }
-    pthread_mutex_lock(&room->lock);
-    room->sleepers++;
+    pthread_mutex_lock(&queue->lock);
+    queue->sleepers++;
     if (!ready(pool))
-        pthread_cond_wait(&room->wake, &room->lock);
-    room->sleepers--;
-    pthread_mutex_unlock(&room->lock);
+        pthread_cond_wait(&queue->wake, &queue->lock);
+    queue->sleepers--;
+    pthread_mutex_unlock(&queue->lock);
 }
 
-static void wake_all(waiting_room *room) {
-    if (!room->sleepers)
+static void wake_all(wait_queue *queue) {
+    if (!queue->sleepers)
         return;
-    pthread_mutex_lock(&room->lock);
-    pthread_cond_broadcast(&room->wake);
-    pthread_mutex_unlock(&room->lock);
+    pthread_mutex_lock(&queue->lock);
+    pthread_cond_broadcast(&queue->wake);
+    pthread_mutex_unlock(&queue->lock);
 }
 
 static void take_tasks(gl_pool *pool, uint32_t thread) {
@@ -109,8 +109,8 @@ static void *serve(void *argument) {
 gl_status gl_pool_create(uint32_t threads, gl_pool **out, gl_error *err) {
     *out = NULL;
     gl_pool *pool = gl_alloc(1, sizeof *pool + (size_t)threads * sizeof(member));
-    pool->for_work = (waiting_room){PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, 0};
-    pool->for_end = (waiting_room){PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, 0};
+    pool->for_work = (wait_queue){PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, 0};
+    pool->for_end = (wait_queue){PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, 0};
     for (pool->threads = 1; pool->threads < threads; pool->threads++) {
         member *next = &pool->members[pool->threads];
         next->pool = pool;

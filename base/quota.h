@@ -9,7 +9,7 @@
 typedef struct {
     uint64_t most;
     _Atomic uint64_t used;
-    _Atomic uint64_t given; /* back; its owner may reset this */
+    _Atomic uint64_t given; /* the sum of all that was given back; the quota's owner may reset it */
 } gl_quota;
 
 /* Takes nothing, and returns false, if that would leave less than `spare` for others. */
@@ -22,7 +22,7 @@ static inline bool gl_quota_take(gl_quota *quota, uint64_t amount, uint64_t spar
     return false;
 }
 
-/* Takes it even beyond the limit. */
+/* Takes the amount even beyond the limit. */
 static inline void gl_quota_force(gl_quota *quota, uint64_t amount) {
     if (quota)
         quota->used += amount;
@@ -45,7 +45,7 @@ static inline uint64_t gl_quota_left(const gl_quota *quota) {
 /* What one owner holds of a quota, as it grows and shrinks. It has no lock. */
 typedef struct {
     gl_quota *quota;
-    uint64_t allowance; /* so much is counted elsewhere, and is never refused */
+    uint64_t allowance; /* this much is counted elsewhere, and is never refused */
     uint64_t amount;
 } gl_share;
 
@@ -65,7 +65,7 @@ static inline bool gl_share_resize(gl_share *share, uint64_t amount, uint64_t sp
     return true;
 }
 
-/* Resizes it even beyond the limit. */
+/* Resizes the share even beyond the limit. */
 static inline void gl_share_force(gl_share *share, uint64_t amount) {
     uint64_t old = gl_share_beyond_allowance(share, share->amount);
     uint64_t new = gl_share_beyond_allowance(share, amount);

@@ -29,7 +29,7 @@ GL_INLINE uint8_t gl_random_quantized(uint64_t key, uint64_t index, gl_dtype dty
     return dtype == GL_FP8 ? (bits & 0x9FU) | 0x40U : bits | 1U;
 }
 
-/* The scale that gives those about the spread of gl_random_weight. */
+/* The scale that gives the values of gl_random_quantized about the spread of gl_random_weight. */
 GL_INLINE float gl_random_scale(gl_dtype dtype, float bound) {
     return bound / (dtype == GL_FP8 ? 24.0F : 128.0F);
 }

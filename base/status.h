@@ -31,7 +31,7 @@ gl_status gl_fail_within(gl_error *err, const char *format, ...)
     __attribute__((format(printf, 2, 3)));
 /* gRPC's name for any of its codes, such as "INVALID_ARGUMENT". */
 const char *gl_status_name(int status);
-/* The reverse. A name that is none of gRPC's gives GL_INTERNAL. */
+/* The status with that name. A name that is none of gRPC's gives GL_INTERNAL. */
 gl_status gl_status_named(const char *name);
 
 #define GL_TRY(call)                                                                               \

@@ -1,4 +1,4 @@
-/* text.h: the runs of bytes and of ids that the tokenizer and the text stream pass around. */
+/* text.h: runs of bytes, UTF-8, and growing lists of token ids. */
 #ifndef GL_BASE_TEXT_H
 #define GL_BASE_TEXT_H
 #include <stddef.h>
@@ -29,7 +29,7 @@ enum {
     GL_FROM_USER = 2,      /* or a tool, or a variable */
 };
 
-/* Text, and one of those for each of its bytes. Starts zeroed, and grows. */
+/* Text, with a GL_FROM_ value in `origins` for each of its bytes. It starts zeroed, and grows. */
 typedef struct {
     gl_text_buffer text, origins;
 } gl_traced_text;
@@ -54,7 +54,7 @@ void gl_text_append_character(gl_text_buffer *buffer, int32_t code_point);
 int32_t gl_text_next(gl_text text, size_t *offset);
 /* The size of the longest start of the text that is valid UTF-8. */
 size_t gl_text_valid_size(gl_text text);
-/* The same for ASCII. */
+/* The size of the longest start of the text that is ASCII. */
 size_t gl_text_ascii_size(gl_text text);
 /* Returns the character before *offset and steps back over it. The text must be valid UTF-8. */
 int32_t gl_text_previous(gl_text text, size_t *offset);

@@ -30,14 +30,14 @@ static inline uint8_t *gl_wire_number(uint8_t *at, int field, uint32_t value) {
     return value ? gl_wire_varint(gl_wire_key(at, field, GL_WIRE_VARINT), value) : at;
 }
 
-/* A float or a fixed32. */
+/* Writes a float or a fixed32. As in proto3, a zero is left out. */
 static inline uint8_t *gl_wire_fixed(uint8_t *at, int field, const void *value) {
     if (memcmp(value, &(uint32_t){0}, 4) == 0)
         return at;
     return (uint8_t *)memcpy(gl_wire_key(at, field, GL_WIRE_FIXED32), value, 4) + 4;
 }
 
-/* Text, a packed message, or a list of fixed width. */
+/* Writes text, a packed message, or a list of fixed-width values. */
 static inline uint8_t *gl_wire_bytes(uint8_t *at, int field, const void *bytes, size_t size) {
     if (size == 0)
         return at;
@@ -51,7 +51,8 @@ static inline uint8_t *gl_wire_open(uint8_t *at, int field) {
     return at + GL_WIRE_FIELD_BYTES;
 }
 
-/* Gives it its length, padded to five bytes as the format allows. `body` is what opening gave. */
+/* Gives such a field its length, padded to five bytes as the format allows. `body` is what
+ * gl_wire_open returned. */
 static inline void gl_wire_close(uint8_t *body, size_t size) {
     for (int i = 0; i < 5; i++)
         body[i - 5] = (uint8_t)((size >> 7 * i & 0x7F) | (i < 4 ? 0x80 : 0));

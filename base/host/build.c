@@ -31,7 +31,7 @@ static void read_notes(gl_build_id *id, const unsigned char *notes, size_t bytes
     }
 }
 
-/* The program comes first. */
+/* The loader lists the program before its libraries, so the first file serves for NULL. */
 static int visit_file(struct dl_phdr_info *file, size_t size, void *context) {
     (void)size;
     search *wanted = context;

@@ -6,7 +6,7 @@ typedef struct {
     char text[96]; /* the version, and the linker's hash of the file if it left one */
 } gl_build_id;
 
-/* Of the loaded library whose path contains `library`, or with NULL of the program. */
+/* Gives the id of the loaded library whose path contains `library`, or for NULL the program's. */
 gl_build_id gl_find_build_id(const char *library);
 
 #endif

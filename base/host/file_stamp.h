@@ -6,7 +6,7 @@
 
 #include "base/status.h"
 
-/* Each is a hash. */
+/* Each field is a hash of some of the file's metadata. */
 typedef struct {
     uint64_t version;    /* the inode, the size and the time of the last write */
     uint64_t change;     /* the time of any change, which a writer cannot set back */

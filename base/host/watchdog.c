@@ -8,6 +8,7 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "base/clock.h"
 #include "base/log.h"
 #include "base/memory.h"
 
@@ -23,9 +24,7 @@ struct gl_watchdog {
 static void *watch(void *context) {
     gl_watchdog *watchdog = context;
     for (uint64_t waited = 0; waited < watchdog->seconds; waited++) {
-        struct timespec until;
-        clock_gettime(CLOCK_MONOTONIC, &until);
-        until.tv_sec++;
+        struct timespec until = gl_timespec(gl_seconds() + 1);
         if (sem_clockwait(&watchdog->stopped, CLOCK_MONOTONIC, &until) == 0)
             return NULL;
     }

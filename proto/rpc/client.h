@@ -10,7 +10,7 @@
 typedef struct gl_rpc_client gl_rpc_client;
 typedef struct gl_rpc_stream gl_rpc_stream;
 
-/* Zero is the default of each. */
+/* Zero gives each field's default. */
 typedef struct {
     const char *address; /* HOST:PORT */
     gl_credential_files files;
@@ -37,7 +37,7 @@ void *gl_rpc_stream_read(gl_rpc_stream *stream, const ProtobufCMessageDescriptor
 /* Returns the call's status and frees the stream. A call with replies left unread is cancelled. */
 gl_status gl_rpc_stream_finish(gl_rpc_stream *stream, gl_error *err);
 
-/* A call with one reply, for gl_message_free. On failure *reply is NULL. */
+/* Makes a call that has one reply, for gl_message_free. On failure *reply is NULL. */
 gl_status gl_rpc_unary(gl_rpc_client *client, const char *path, const ProtobufCMessage *request,
                        const ProtobufCMessageDescriptor *type, void **reply, gl_error *err);
 

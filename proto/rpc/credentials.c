@@ -201,7 +201,7 @@ gl_status gl_credentials_for_server(const gl_credential_files *files,
         return gl_fail(err, GL_INVALID_ARGUMENT, "cannot use %s: %s", bad,
                        cause ? cause : "it is damaged");
     }
-    /* HTTP/2 demands these three. */
+    /* HTTP/2 demands this version, these ciphers, and that it is chosen by ALPN. */
     SSL_CTX_set_min_proto_version(made, TLS1_2_VERSION);
     SSL_CTX_set_cipher_list(made, "ECDHE+AESGCM:ECDHE+CHACHA20");
     SSL_CTX_set_alpn_select_cb(made, choose_http2, NULL);

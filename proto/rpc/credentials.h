@@ -13,14 +13,16 @@ typedef struct {
     char *certificate, *key, *authority;
 } gl_credentials;
 
-/* Says what is wrong with a file, which gRPC would not. Free *out even after a failure. */
+/* Reads and checks the files. It says what is wrong with one, which gRPC would not. Free *out even
+ * after a failure. */
 gl_status gl_credentials_load(const gl_credential_files *files, gl_credentials *out, gl_error *err);
-/* The same, but where a file is a pipe, which can be read only once, it keeps what `old` has. */
+/* Loads them again. Where a file is a pipe, which can be read only once, it keeps what `old` has.
+ */
 gl_status gl_credentials_reload(const gl_credential_files *files, const gl_credentials *old,
                                 gl_credentials *out, gl_error *err);
 void gl_credentials_free(gl_credentials *credentials);
 
-/* The caller releases these two. *tls is NULL if there is no certificate. */
+/* The caller releases what each of these makes. *tls is NULL if there is no certificate. */
 gl_status gl_credentials_for_server(const gl_credential_files *files,
                                     const gl_credentials *credentials, SSL_CTX **tls,
                                     gl_error *err);

@@ -2,6 +2,9 @@
 #ifndef GL_PROTO_RPC_RPC_H
 #define GL_PROTO_RPC_RPC_H
 #include <protobuf-c/protobuf-c.h>
+#include <stdlib.h>
+
+#include "base/memory.h"
 
 #define GL_DEFAULT_ADDRESS "127.0.0.1:50051"
 /* Starts the message of a RESOURCE_EXHAUSTED that will pass, so that the call is worth retrying. */
@@ -10,7 +13,7 @@
 enum {
     /* The largest reply that our client takes. It keeps its batches of text under this too. */
     GL_RPC_MAX_MESSAGE_BYTES = 64 << 20,
-    /* A server's default. An hour of 48 kHz stereo in float32 takes 1,319 MiB. */
+    /* The default of --max-message. An hour of 48 kHz stereo in float32 takes 1,319 MiB. */
     GL_RPC_MAX_REQUEST_BYTES = 1536 << 20,
     /* What unpacking may add to a message's size. */
     GL_RPC_MAX_GROWTH_BYTES = 512 << 20,
@@ -26,6 +29,15 @@ typedef struct {
 /* Frees a message that was read from a call. Accepts NULL. */
 static inline void gl_message_free(void *message) {
     protobuf_c_message_free_unpacked(message, NULL);
+}
+
+/* Makes a deep copy, for gl_message_free. */
+static inline void *gl_message_copy(const ProtobufCMessage *message) {
+    uint8_t *packed = gl_alloc(protobuf_c_message_get_packed_size(message), 1);
+    size_t size = protobuf_c_message_pack(message, packed);
+    void *copy = protobuf_c_message_unpack(message->descriptor, NULL, size, packed);
+    free(packed);
+    return copy;
 }
 
 #endif
