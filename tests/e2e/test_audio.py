@@ -13,6 +13,7 @@ from recordings import (
     RATE,
     TDT,
     amr,
+    chunk,
     ffmpeg_forms,
     lossless_forms,
     resample,
@@ -229,10 +230,14 @@ def test_joined_files_of_different_formats_are_all_read():
     assert seconds(b"".join(files)) == pytest.approx(sum(map(seconds, files)), abs=0.001)
 
 
-def test_a_signature_among_the_samples_starts_no_file():
+def test_a_signature_within_a_file_starts_no_other():
     samples = np.frombuffer(b"RIFFfLaCID3\4ftypFORM", "<i2") / 32768
     x = np.concatenate([speech(), samples, speech()])
     assert np.array_equal(features(wav(x, size=0)), features(wav(x)))
+    avi = ffmpeg_forms()["film.avi"]  # past 1 GB, such a file goes on in further RIFF chunks
+    assert seconds(avi + chunk(b"RIFF", b"AVIX" + chunk(b"LIST", b"movi" + NOTE * 4))) == seconds(
+        avi
+    )
 
 
 def test_an_inverted_channel_does_not_cancel_the_others():

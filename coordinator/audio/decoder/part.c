@@ -8,9 +8,10 @@
 enum { ID3_HEADER = 10, ID3_HAS_FOOTER = 0x10, WINDOW = 1 << 16, LONGEST_SIGNATURE = 8 };
 
 void gl_part_read(gl_part part, int64_t offset, void *out, int count) {
-    memset(out, 0, count);
-    if (offset < part.size)
-        gl_link_fetch(part.start + offset, out, GL_MIN(count, part.size - offset));
+    int64_t present = GL_MAX(GL_MIN(count, part.size - offset), 0);
+    if (present > 0)
+        gl_link_fetch(part.start + offset, out, present);
+    memset((char *)out + present, 0, count - present);
 }
 
 bool gl_part_has(gl_part part, int64_t offset, const char *mark) {
@@ -48,13 +49,15 @@ gl_part gl_part_skip_tags(gl_part part) {
     }
 }
 
-/* A signature also turns up by chance, so FFmpeg must agree. It asks too little of MP4, whose first
- * box is short. */
+/* A signature also turns up by chance, so FFmpeg must agree. That is not enough for MP4, whose
+ * first box must also be short, nor for AVI, which goes on in an AVIX chunk after each gigabyte. */
 static bool starts_file(gl_part part, int64_t at, const gl_container_kind *within) {
     gl_part rest = gl_part_skip_tags((gl_part){part.start + at, part.size - at});
     const gl_container_kind *kind = gl_container_kind_of(gl_part_probe(rest, 0, GL_PROBE_SURE));
     if (kind && strcmp(kind->demuxer, "mov") == 0)
         return gl_part_number(rest, 0, true) <= UINT16_MAX;
+    if (gl_part_has(rest, 8, "AVIX"))
+        return false;
     return rest.size == 0 || (kind && !(kind == within && kind->is_stream));
 }
 
