@@ -141,15 +141,6 @@ static gl_status run_case(runner *runners, uint32_t count, gl_series_plan *plan,
     return status;
 }
 
-static gl_deployment *copy_deployment(const gl_deployment *deployment) {
-    size_t bytes = gramline__v1__deployment__get_packed_size(deployment);
-    uint8_t *packed = gl_alloc(bytes, 1);
-    gramline__v1__deployment__pack(deployment, packed);
-    gl_deployment *copy = gramline__v1__deployment__unpack(NULL, bytes, packed);
-    free(packed);
-    return copy;
-}
-
 gl_status gl_run_series(gl_series_plan *plan, gl_bench_target *target, gl_bench_target *simulation,
                         gl_bench_report *report, gl_error *err) {
     runner fresh = {
@@ -181,7 +172,7 @@ gl_status gl_run_series(gl_series_plan *plan, gl_bench_target *target, gl_bench_
             free(series[i].cases);
             continue;
         }
-        series[i].deployment = copy_deployment(runners[i].target->deployment);
+        series[i].deployment = gl_message_copy(&runners[i].target->deployment->base);
         report->series_count++;
     }
     return status;
