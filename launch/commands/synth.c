@@ -16,6 +16,7 @@
 #include "launch/cli/exit_status.h"
 #include "launch/cli/options.h"
 #include "launch/commands/commands.h"
+#include "model/model.h"
 #include "model/tensors.h"
 
 enum { PIECE_BYTES = 1 << 20 };
