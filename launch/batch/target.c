@@ -26,10 +26,7 @@ static gl_status describe_here(const gl_batch_target *target, bool with_tokens, 
                                gl_error *err) {
     (void)err;
     gl_served_model *served = gl_served_model_describe(&target->rules, with_tokens);
-    uint8_t *packed = gl_alloc(protobuf_c_message_get_packed_size(&served->base), 1);
-    size_t size = protobuf_c_message_pack(&served->base, packed);
-    *model = gramline__v1__model_info__unpack(NULL, size, packed);
-    free(packed);
+    *model = gl_message_copy(&served->base);
     gl_served_model_destroy(served);
     return GL_OK;
 }
