@@ -7,7 +7,7 @@
 #include "base/memory.h"
 #include "kernels/device.h"
 
-/* GL_DEVICE_AUTO if the name is unknown. */
+/* Returns GL_DEVICE_AUTO if the name is unknown. */
 static inline gl_device_kind device_named(const char *name) {
     return strcmp(name, "cpu") == 0         ? GL_DEVICE_CPU
            : strcmp(name, "cuda") == 0      ? GL_DEVICE_CUDA

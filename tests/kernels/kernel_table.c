@@ -30,7 +30,7 @@ typedef struct {
     char **patterns;
 } settings;
 
-/* Shared by all processes. */
+/* All processes share this. */
 typedef struct {
     atomic_uint next, passed, failed;
     atomic_flag announced;

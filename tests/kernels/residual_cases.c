@@ -4,7 +4,7 @@
 enum { SPARE_COLS = 3 };
 static const float EPS = 1e-5F;
 
-/* For results that pass through an exponential. */
+/* Returns the tolerance for results that pass through an exponential. */
 static double curve_tolerance(gl_dtype dtype) {
     return dtype == GL_BF16 ? rounding_tolerance(dtype) : 1e-5;
 }

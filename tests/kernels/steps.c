@@ -84,7 +84,7 @@ layout plan_step(trial *t, uint32_t rows, uint32_t context, const case_span *spa
     return step;
 }
 
-/* The same sequences, with no rows yet. */
+/* Returns a step of the same sequences, with no rows yet. */
 static layout neighbour_of(trial *t, const layout *step, bool decode, uint32_t room) {
     layout other = *step;
     other.rows = other.span_count = 0;

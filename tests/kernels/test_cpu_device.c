@@ -80,7 +80,7 @@ static void leaves_untouched_memory_unmapped(void **state) {
     assert_in_range(resident, 0, BYTES / 16);
 }
 
-/* Enough of them to fill several slabs. */
+/* There are enough arrays to fill several slabs. */
 static void keeps_small_arrays_aligned_and_apart(void **state) {
     enum { ARRAYS = 40, BYTES = (5 << 20) + 3 };
     gl_device *device = *state;

@@ -63,12 +63,12 @@ void trial_must(gl_status, const gl_error *);
 /* Keeps the first fault. */
 void trial_fault(trial *, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
-/* Host memory, which belongs to the trial. */
+/* Allocates host memory, which belongs to the trial. */
 void *trial_host(trial *, size_t count, size_t size);
 uint32_t trial_below(trial *, uint32_t limit);
 float trial_uniform(trial *, float bound);
 void *trial_random(trial *, gl_dtype, size_t count, float bound);
-/* The numbers below `count`, in random order. */
+/* Returns the numbers below `count`, in random order. */
 int32_t *trial_shuffled(trial *, uint32_t count);
 
 /* Device memory. An input has its exact size, so that a sanitizer sees a read past its end. An

@@ -119,7 +119,7 @@ static const int32_t *random_blocks(stopwatch *w, gl_index_shape shape, step_sha
     return upload_and_free(w, blocks, count * sizeof *blocks);
 }
 
-/* By all the rows of one sequence. */
+/* Counts the keys that all the rows of one sequence see. */
 static double keys_seen(gl_index_shape shape, step_shape step) {
     double keys = 0;
     for (uint32_t count = step.context - step.each + 1; count <= step.context; count++)

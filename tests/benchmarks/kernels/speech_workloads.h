@@ -7,7 +7,7 @@ typedef struct {
     uint32_t heads, head_dim, ffn_width, taps, bins, channels, vocab;
 } speech_shape;
 
-/* On one clip. */
+/* A workload times an operation on one clip. */
 typedef timing speech_workload_fn(stopwatch *, const speech_shape *, gl_clip_span);
 
 speech_workload_fn time_relative_attend, time_glu_convolve, time_layer_norm, time_feed_forward,

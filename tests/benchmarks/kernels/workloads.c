@@ -195,7 +195,7 @@ static timing time_attend(stopwatch *w, const model_shape *m, uint32_t sequences
                     2 * weights * sequences * each + key_flops * context * (double)heads};
 }
 
-/* Counted in the absorbed form. */
+/* The arithmetic is counted as the absorbed form does it. */
 timing time_mla_decode(stopwatch *w, const model_shape *m, uint32_t rows, uint32_t context) {
     return time_attend(w, m, rows, 1, context, 2.0 * (2 * m->mla.kv_rank + m->mla.rope_dim));
 }

@@ -19,7 +19,7 @@ struct Fault {
 
 std::vector<Fault> kernel_faults(), stream_faults(), nccl_faults();
 
-// For any library's result, where 0 is success.
+/* Takes the result of any library's call, where 0 is success. */
 inline void must(int result) {
     if (!result)
         return;

@@ -14,14 +14,14 @@ constexpr size_t round_up(size_t value, size_t unit) {
     return (value + unit - 1) / unit * unit;
 }
 
-// Whole pages between two that fault.
+/* Maps whole pages between two guard pages, which fault when touched. */
 unsigned char *map_guarded(size_t bytes);
 void unmap_guarded(unsigned char *pages, size_t bytes);
 // Under ASan, makes touching these bytes an error, or no longer one.
 void forbid(const void *start, size_t bytes);
 void allow(const void *start, size_t bytes);
 
-// The top of a new stack.
+/* Returns the top of a new stack. */
 void **new_stack();
 // A fiber that will call `entry`, which must not return.
 void *new_fiber(void **stack, void (*entry)());

@@ -36,7 +36,7 @@ struct Thread {
     uint32_t publications = 0;
 };
 
-// The last copy to 16 bytes of shared memory.
+// An arrival records the last copy to 16 bytes of shared memory.
 struct Arrival {
     uint32_t thread, publications_before;
 };

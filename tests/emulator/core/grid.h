@@ -26,7 +26,7 @@ struct Kernel {
 
 struct Block;
 
-// One launch.
+/* A grid runs one launch of a kernel. */
 class Grid {
   public:
     explicit Grid(Kernel launched) : kernel(std::move(launched)) {}
@@ -47,7 +47,7 @@ void report_from_thread(const char *what);
 // The rest is for the running thread.
 
 [[noreturn]] void fault(const char *what);
-// Differs for every block that has ever run.
+/* Returns a number that differs for every block that has ever run. */
 uint64_t block_serial();
 void sync_block();
 void sync_warp();

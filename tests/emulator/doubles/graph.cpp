@@ -7,7 +7,7 @@
 
 namespace emu {
 
-// Work, or else a wait for another branch.
+// A node is work, or else a wait for another branch.
 struct Node {
     Stream *branch;
     Recipe recipe;

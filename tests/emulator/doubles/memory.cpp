@@ -17,7 +17,7 @@ namespace {
 constexpr uintptr_t device_tag = uintptr_t(0x0DE5) << 48, unreachable_tag = uintptr_t(0x0BAD) << 48;
 constexpr size_t alignment = 256, pattern_bytes = 4 << 20;
 
-// By the address that the program was given.
+// The key is the address that the program was given.
 std::map<uintptr_t, Allocation> &allocations() {
     static auto &kept = *new std::map<uintptr_t, Allocation>;
     return kept;

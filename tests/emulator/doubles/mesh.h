@@ -38,7 +38,7 @@ class Mesh {
     Mesh(std::string shared_name, int own_rank, int ranks);
     ~Mesh() { close(); }
 
-    // True once there is a link to every other rank.
+    /* Returns true once there is a link to every other rank. */
     bool connect();
     void close();
 

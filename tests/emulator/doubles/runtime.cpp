@@ -14,7 +14,7 @@
 namespace emu {
 namespace {
 
-// First come, first served.
+// Tickets serve threads in the order in which they came.
 struct Tickets {
     std::mutex mutex;
     std::condition_variable changed;

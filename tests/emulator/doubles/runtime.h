@@ -21,12 +21,12 @@ struct Lock {
 void yield_lock(unsigned sleep_microseconds = 0);
 
 int current_device();
-// cudaSuccess if there is a driver and a device.
+/* Returns cudaSuccess if there is a driver and a device. */
 cudaError_t check_driver();
 // Keeps `code` for cudaGetLastError, and returns it.
 cudaError_t fail(cudaError_t code);
 
-// For misuse: also prints why.
+/* This is for a call that was misused, and also prints why. */
 template <typename... Values>
 cudaError_t refuse(cudaError_t code, const char *format, Values... values) {
     report(format, values...);

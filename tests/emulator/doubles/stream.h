@@ -18,7 +18,7 @@ struct Work {
     virtual ~Work() = default;
     // False if it must be tried again, once another stream or process has moved.
     virtual bool run(Stream &) = 0;
-    // The stream that it waits for, if any.
+    /* Returns the stream that it waits for, if any. */
     virtual Stream *blocker() const { return nullptr; }
     // A peer may be waiting for it, so it cannot stay lazy for ever.
     virtual bool communicates() const { return false; }
@@ -29,7 +29,7 @@ struct Work {
 // A graph keeps these, and makes its work anew at each launch.
 using Recipe = std::function<std::unique_ptr<Work>()>;
 
-// Reached when `stream` has done that many items.
+/* A position is reached when `stream` has done that many items. */
 struct Position {
     Stream *stream = nullptr;
     uint64_t items = 0;
@@ -51,7 +51,7 @@ void enqueue_wait(Stream *, Position);
 // Runs work until the position is reached, and returns false if a peer is needed first.
 bool advance_to(Position);
 void finish(Position);
-// All streams of the current device.
+/* Finishes all streams of the current device. */
 void finish_device();
 // The same, but each only as far as its last transfer.
 void finish_transfers();

@@ -52,7 +52,7 @@ constexpr size_t count_fields() {
 template <typename Args>
 std::vector<size_t> pointer_offsets() {
     static_assert(std::is_aggregate_v<Args> && std::is_trivially_copyable_v<Args>);
-    // Static, so that its padding is zero.
+    /* It is static, so that its padding is zero. */
     static const Args map = marked<Args>(std::make_index_sequence<count_fields<Args>()>());
     std::vector<size_t> offsets;
     for (size_t at = 0; at + sizeof(uintptr_t) <= sizeof map; at += sizeof(uintptr_t)) {
