@@ -104,10 +104,6 @@ typedef struct {
 
 /* Returns what a worker must read and compute for its share. */
 gl_step_cost gl_share_cost(const gl_model_costs *costs, const gl_step_share *share);
-/* Returns the same for the whole model, in a step in which each of `sequences` adds `tokens` tokens
- * to `cached` earlier ones and samples one more. */
-gl_step_cost gl_model_step_cost(const gl_model *model, gl_dtype dtype, uint32_t sequences,
-                                uint32_t tokens, uint32_t cached);
 /* Returns the arithmetic of one layer of a speech model for a clip, which has at least one
  * frame. */
 double gl_clip_layer_flops(const gl_layer_cost *layer, uint32_t frames, gl_key_mask mask);

@@ -71,18 +71,6 @@ gl_step_cost gl_share_cost(const gl_model_costs *costs, const gl_step_share *sha
     return cost;
 }
 
-gl_step_cost gl_model_step_cost(const gl_model *model, gl_dtype dtype, uint32_t sequences,
-                                uint32_t tokens, uint32_t cached) {
-    gl_model_costs *costs = gl_model_count_costs(model, dtype);
-    gl_step_share whole = {.end_layer = costs->info->layers,
-                           .experts = costs->info->experts,
-                           .spans = &(gl_span_shape){sequences, tokens, cached, 1},
-                           .span_count = 1};
-    gl_step_cost cost = gl_share_cost(costs, &whole);
-    free(costs);
-    return cost;
-}
-
 double gl_clip_layer_flops(const gl_layer_cost *layer, uint32_t frames, gl_key_mask mask) {
     gl_key_window window = gl_window_of((gl_clip_span){.rows = frames, .mask = mask});
     double keys = 0;

@@ -123,6 +123,18 @@ static void expect_sizes(const gl_model *model, uint64_t tensors, double total_g
     assert_int_equal(gl_model_cache_cost(model, GL_F32, 0, info->layers).kv_bytes, 2 * kv_bytes);
 }
 
+/* Returns what the whole model reads and computes for one token after `cached` earlier ones. */
+static gl_step_cost decode_cost(const gl_model *model, uint32_t cached) {
+    gl_model_costs *costs = gl_model_count_costs(model, GL_BF16);
+    gl_step_share whole = {.end_layer = costs->info->layers,
+                           .experts = costs->info->experts,
+                           .spans = &(gl_span_shape){1, 1, cached, 1},
+                           .span_count = 1};
+    gl_step_cost cost = gl_share_cost(costs, &whole);
+    free(costs);
+    return cost;
+}
+
 static void lite_has_the_tensors_of_the_release(void **state) {
     (void)state;
     gl_model *model = open_model(LITE, true);
@@ -130,10 +142,10 @@ static void lite_has_the_tensors_of_the_release(void **state) {
     /* One token reads the dense layers, attention, routers, the head, the tables' projection, and
      * 8 experts a layer. It multiplies by each weight once, and only the routers are 4 bytes. */
     double gigabytes = 3.171 + 1.833 + 0.066 + 0.805 + 0.019 + 14 * 8 * 0.018874;
-    gl_step_cost step = gl_model_step_cost(model, GL_BF16, 1, 1, 0);
+    gl_step_cost step = decode_cost(model, 0);
     expect_near(step.bytes / 1e9, gigabytes, 0.01);
     expect_near(step.flops / 1e9, gigabytes - 0.033, 0.01);
-    expect_near(gl_model_step_cost(model, GL_BF16, 1, 1, 1000).bytes - step.bytes, 32256e3, 1);
+    expect_near(decode_cost(model, 1000).bytes - step.bytes, 32256e3, 1);
     gl_model_close(model);
 }
 
