@@ -215,14 +215,7 @@ enum { GL_MAX_BIASES = 1 << 14 };
 typedef struct {
     int32_t forced_token; /* >= 0: score this token, and sample none */
     uint32_t random;
-    union {
-        gl_sampling_params params;
-        struct {
-            float temperature, top_p, min_p;
-            uint32_t top_k;
-            float repetition_penalty, presence_penalty, frequency_penalty;
-        };
-    };
+    gl_sampling_params params;
     uint32_t seen_start, seen_count; /* in `seen`; the tokens are distinct */
     uint32_t top_logprobs;
     uint32_t bias_start, bias_count; /* in `biases`; the tokens are distinct */

@@ -80,9 +80,4 @@ static inline gl_loader gl_model_loader(const gl_model *model, gl_dtype act) {
                        .weight_dtype = model->needs_f32_weights ? act : GL_BF16};
 }
 
-/* These serve files that do not yet include what they use. */
-#include "model/cost/costs.h"
-#include "model/tables.h"
-#include "model/tensors.h"
-
 #endif
