@@ -52,6 +52,6 @@ gl_status gl_choose_family(gl_model *model, const json_t *json, gl_error *err) {
     if (!name && !type)
         return gl_fail(err, GL_INVALID_ARGUMENT, "architectures is missing");
     return gl_fail(err, GL_UNIMPLEMENTED,
-                   "the %s %s is not supported; docs/models.md lists those that are",
+                   "the %s %s is not supported; docs/reference/models.md lists those that are",
                    name ? "architecture" : "model_type", name ? name : type);
 }

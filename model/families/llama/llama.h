@@ -1,4 +1,4 @@
-/* llama.h: the Llama family, such as SmolLM2. docs/models.md has the equations. */
+/* llama.h: the Llama family, such as SmolLM2. docs/internals/equations.md has the equations. */
 #ifndef GL_MODEL_FAMILIES_LLAMA_LLAMA_H
 #define GL_MODEL_FAMILIES_LLAMA_LLAMA_H
 #include "model/blocks/gqa.h"

@@ -1,5 +1,5 @@
 /* longcat.h: LongCat-Flash, and LongCat-Flash-Lite, which adds a hashed n-gram embedding.
- * docs/models.md has the equations. */
+ * docs/internals/equations.md has the equations. */
 #ifndef GL_MODEL_FAMILIES_LONGCAT_LONGCAT_H
 #define GL_MODEL_FAMILIES_LONGCAT_LONGCAT_H
 #include "model/blocks/mla.h"

@@ -1,5 +1,5 @@
 /* qwen4.h: the text model of Qwen4-Exp, released as Qwen3.8-Flash-Next.
- * docs/qwen4.md has the equations. */
+ * docs/internals/equations.md has the equations. */
 #ifndef GL_MODEL_FAMILIES_QWEN4_QWEN4_H
 #define GL_MODEL_FAMILIES_QWEN4_QWEN4_H
 #include "model/blocks/delta.h"
