@@ -1,5 +1,5 @@
 # NOT BUILT: no Docker engine has run this file. tests/install/check.sh tests the same steps.
-# It makes an image for CPUs; docs/install.md has the commands, and those for GPUs.
+# It makes an image for CPUs; docs/guide/install.md has the commands, and those for GPUs.
 ARG BUILD_IMAGE=debian:12
 ARG RUN_IMAGE=debian:12-slim
 

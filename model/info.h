@@ -48,7 +48,7 @@ typedef struct {
 } gl_model_info;
 
 /* A speech model takes clips and no prompts. Its contexts and batches are counted in frames. */
-static inline bool gl_hears_speech(const gl_model_info *info) {
+static inline bool gl_is_speech_model(const gl_model_info *info) {
     return info->speech.mel_bins > 0;
 }
 

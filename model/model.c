@@ -48,7 +48,7 @@ static gl_status read_family_config(gl_model *model, json_t *json, gl_error *err
     if (model->family->defaults)
         json_object_update_missing_new(text, json_loads(model->family->defaults, 0, NULL));
     GL_TRY(model->family->read_config(json, &model->config, &model->info, err));
-    return gl_hears_speech(&model->info)
+    return gl_is_speech_model(&model->info)
                ? GL_OK
                : gl_require_full_attention(text, model->info.max_context, err);
 }
@@ -62,7 +62,7 @@ static gl_status apply_config(gl_model *model, const json_t *json, gl_error *err
     gl_status status = read_family_config(model, completed, err);
     json_decref(completed);
     GL_TRY(status);
-    if (gl_hears_speech(&model->info))
+    if (gl_is_speech_model(&model->info))
         return GL_OK;
     GL_TRY(add_eos_ids(model, json, err));
     return add_eos_ids(model, gl_json_field(json, "text_config"), err);
@@ -84,7 +84,7 @@ static gl_status apply_file(gl_model *model, char *path,
 /* Reads the settings files beside config.json, any of which may be absent. */
 static gl_status apply_settings(gl_model *model, gl_error *err) {
     const char *folder = model->info.folder;
-    if (gl_hears_speech(&model->info))
+    if (gl_is_speech_model(&model->info))
         return gl_read_audio_config(folder, &model->info.speech, err);
     gl_status status =
         apply_file(model, gl_format("%s/generation_config.json", folder), add_eos_ids, err);
@@ -101,7 +101,7 @@ static gl_status open_checkpoint(gl_model *model, gl_error *err) {
     gl_checkpoint *checkpoint = model->checkpoint;
     model->source.checkpoint = checkpoint;
     /* A model that was saved without its head has no such prefix, and transformers adds it. */
-    if (!gl_hears_speech(&model->info) && !gl_checkpoint_has_prefix(checkpoint, "model.")) {
+    if (!gl_is_speech_model(&model->info) && !gl_checkpoint_has_prefix(checkpoint, "model.")) {
         gl_checkpoint_rename(checkpoint, "", "model.");
         gl_checkpoint_rename(checkpoint, "model.lm_head.", "lm_head.");
     }
@@ -139,7 +139,7 @@ static gl_status open_model(gl_model *model, const char *name, bool random_weigh
 /* Opens the LoRAs, and finds the largest rank and width, which size every stage's buffers for
  * them. */
 static gl_status add_loras(gl_model *model, gl_error *err) {
-    if (gl_hears_speech(&model->info) && model->info.options.lora_count > 0)
+    if (gl_is_speech_model(&model->info) && model->info.options.lora_count > 0)
         return gl_fail(err, GL_UNIMPLEMENTED, "--lora does not apply to a speech model");
     GL_TRY(gl_lora_set_open(model, err));
     gl_loader loader = gl_model_loader(model, GL_F32);

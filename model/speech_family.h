@@ -24,7 +24,7 @@ typedef struct {
 typedef struct {
     const gl_emission *emissions;
     uint32_t count;
-} gl_heard;
+} gl_clip_tokens;
 
 typedef struct {
     float *x; /* f32 [count, width] on the device */
@@ -35,14 +35,14 @@ typedef struct {
 typedef struct {
     /* Allocates the buffers for one whole clip of up to `frames`. Call it once, after
      * load_stage. */
-    void (*load_long_room)(void *stage, uint32_t frames, gl_loader *);
+    void (*load_long_clip_buffers)(void *stage, uint32_t frames, gl_loader *);
     /* Returns where the step's rows are after this many of the model's layers, which must be the
      * stage's first_layer or end_layer. */
     gl_speech_rows (*rows)(void *stage, const gl_speech_pass *, uint32_t layers);
     /* Queues the subsampling and the layers on MAIN. */
     gl_status (*encode)(void *stage, const gl_speech_pass *, gl_error *);
     /* Decodes on the last stage, and fills one result for each part. */
-    gl_status (*decode)(void *stage, const gl_speech_pass *, gl_heard *, gl_error *);
+    gl_status (*decode)(void *stage, const gl_speech_pass *, gl_clip_tokens *, gl_error *);
 } gl_speech_family;
 
 #endif

@@ -9,6 +9,7 @@
 #include "base/host/free_memory.h"
 #include "base/memory.h"
 #include "model/fingerprint.h"
+#include "proto/rpc/rpc.h"
 #include "worker/stage.h"
 #include "worker/tables/server.h"
 
@@ -48,16 +49,6 @@ static gl_status open_device(worker *self, gl_device_options options, gl_error *
     hello.cuda_build = module.text;
     hello.threads = options.threads;
     return gl_control_send(self->control, GL_TO_COORDINATOR(HELLO, hello, &hello), err);
-}
-
-/* A message lives only until the next is read, but Setup is needed to the end. */
-static gl_setup_message *copy_setup(const gl_setup_message *setup) {
-    size_t bytes = gramline__control__setup__get_packed_size(setup);
-    uint8_t *packed = gl_alloc(bytes, 1);
-    gramline__control__setup__pack(setup, packed);
-    gl_setup_message *copy = gramline__control__setup__unpack(NULL, bytes, packed);
-    free(packed);
-    return copy;
 }
 
 static gl_status open_model(const gl_setup_message *setup, gl_model **out, gl_error *err) {
@@ -124,7 +115,8 @@ static gl_status load(worker *self, const gl_setup_message *setup, gl_error *err
     GL_TRY(open_model(setup, &self->model, err));
     GL_TRY(compare_files(self, setup, err));
     ctx->model = self->model;
-    ctx->setup = self->setup = copy_setup(setup);
+    /* A message lives only until the next is read. */
+    ctx->setup = self->setup = gl_message_copy(&setup->base);
     GL_TRY(gl_context_plan(ctx, err));
     ctx->timer = gl_step_timer_create(ctx->device, ctx->plan.lanes);
     GL_TRY(gl_stage_load(ctx, &self->stage, err));

@@ -18,7 +18,7 @@ enum { TOKENS_PER_PIECE = 16384, TEXT_PER_PIECE = 1 << 18 };
 double gl_longest_recording(const gl_engine_info *engine) {
     const gl_speech_info *speech = &engine->model->speech;
     double samples = (double)engine->max_context * GL_SUBSAMPLING * speech->hop;
-    return gl_hears_speech(engine->model) ? samples / speech->sample_rate : 0;
+    return gl_is_speech_model(engine->model) ? samples / speech->sample_rate : 0;
 }
 
 bool gl_clip_flow_wants_more(const gl_clip_flow *flow) {

@@ -239,7 +239,7 @@ gl_status gl_deploy_load(gl_cluster *cluster, gl_error *err) {
     GL_TRY(status);
     GL_TRY(start(cluster, err));
     cluster->baseline->has_loaded = true;
-    if (gl_hears_speech(cluster->sizing.costs->info))
+    if (gl_is_speech_model(cluster->sizing.costs->info))
         gl_log("loaded in %.1f s; a lane has room for a whole clip of %u frames",
                gl_seconds() - began, cluster->pages * GL_PAGE_TOKENS);
     else

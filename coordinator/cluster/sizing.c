@@ -61,7 +61,7 @@ static gl_status check_speech(const gl_deploy_options *options, gl_error *err) {
 gl_status gl_check_options(const gl_model *model, uint32_t workers,
                            const gl_deploy_options *options, gl_error *err) {
     const gl_model_info *info = gl_model_describe(model);
-    if (gl_hears_speech(info))
+    if (gl_is_speech_model(info))
         GL_TRY(check_speech(options, err));
     if (options->max_context > info->max_context)
         return gl_fail(err, GL_INVALID_ARGUMENT,
@@ -106,7 +106,7 @@ gl_sizing gl_choose_sizing(const gl_model *model, bool gpus, const gl_deploy_opt
     };
     sizing.max_sequences = GL_MIN(sizing.max_batch_tokens, defaults.sequences);
     uint32_t least = chosen_or(options->max_context, GL_MIN(sizing.max_context, LEAST_KV_TOKENS));
-    if (gl_hears_speech(sizing.costs->info)) { /* a longer clip goes in pieces, by default */
+    if (gl_is_speech_model(sizing.costs->info)) { /* a longer clip goes in pieces, by default */
         least = GL_MIN(sizing.max_context, GL_MOST_FULL_FRAMES);
         defaults.kv_tokens =
             GL_MIN(defaults.kv_tokens, GL_ROUND_UP(sizing.max_context, GL_PAGE_TOKENS));
@@ -128,7 +128,7 @@ void gl_sizing_free(gl_sizing *sizing) {
 }
 
 uint32_t gl_sizing_longest(const gl_sizing *sizing) {
-    if (gl_hears_speech(sizing->costs->info))
+    if (gl_is_speech_model(sizing->costs->info))
         return sizing->max_context;
     return GL_MIN(sizing->max_context, sizing->most_kv_tokens);
 }
@@ -168,7 +168,7 @@ static void describe_layers(const void *context, uint32_t lanes, gl_layout_layer
     for (uint32_t i = 0; i < costs->info->layers; i++) {
         const gl_layer_cost *layer = &costs->layers[i];
         double time =
-            gl_hears_speech(costs->info) ? clip_time(costs, i) : text_time(sizing, lanes, i);
+            gl_is_speech_model(costs->info) ? clip_time(costs, i) : text_time(sizing, lanes, i);
         layers[i] = (gl_layout_layer){layer->dense.bytes, layer->expert.bytes,
                                       layer->context.kv_bytes, layer->context.state_bytes, time};
     }
@@ -190,7 +190,7 @@ gl_layout_request gl_sizing_request(const gl_sizing *sizing) {
                   .disk_bytes = sizing->table_cache_bytes + GL_TABLE_READ_BYTES,
                   .tokens_per_slot =
                       cache.kv_bytes ? GL_CEIL_DIV(cache.state_bytes, cache.kv_bytes) : 0,
-                  .speech = gl_hears_speech(info),
+                  .speech = gl_is_speech_model(info),
                   .describe_layers = describe_layers,
                   .count_stage = count_stage,
                   .context = sizing},

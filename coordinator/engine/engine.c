@@ -91,7 +91,7 @@ static gl_scheduler_config scheduler_config(const gl_cluster *cluster,
                                                gl_sizing_longest(&cluster->sizing)),
         .read_ahead = cluster->layout.tables == GL_TABLES_DISK,
         .attention = gl_weigh_attention(cluster->sizing.costs, cluster->sizing.gpus),
-        .speech_model = gl_hears_speech(model) ? model : NULL,
+        .speech_model = gl_is_speech_model(model) ? model : NULL,
         .prefix_cache = prefix_cache,
         .tokenizer = tokenizer,
     };

@@ -123,7 +123,7 @@ static gl_status answer_step_limit(gl_rpc_call *call, const gl_model_costs *cost
                        GL_MOST_SPAN_SHAPES);
     if (!request->peaks || !(request->peaks->bytes_per_second > 0 && request->peaks->flops > 0))
         return gl_fail(err, GL_INVALID_ARGUMENT, "both peaks must be above 0");
-    if (gl_hears_speech(costs->info))
+    if (gl_is_speech_model(costs->info))
         return answer_for_clips(call, costs, request, err);
     gl_step_limit limit = gl_count_step_limit(costs, request);
     return gl_rpc_write(call, &limit.base, err);

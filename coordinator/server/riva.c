@@ -192,7 +192,7 @@ static gl_status get_config(gl_rpc_call *call, const gl_inference *service, gl_e
     config.n_parameters = GL_COUNT(rows);
     config.parameters = rows;
     config_response reply = RIVA_INIT(RIVA_SPEECH_RECOGNITION_CONFIG_RESPONSE);
-    reply.n_model_config = gl_hears_speech(model);
+    reply.n_model_config = gl_is_speech_model(model);
     reply.model_config = &(model_config *){&config};
     return gl_rpc_write(call, &reply.base, err);
 }

@@ -174,7 +174,7 @@ void gl_plan_print_text(const gl_plan *plan) {
             printf("It would fit as it is with --quantize int8.\n");
         return;
     }
-    if (gl_hears_speech(plan->sizing->costs->info))
+    if (gl_is_speech_model(plan->sizing->costs->info))
         printf("\nIt fits, with room for a whole clip of %u frames", caches.kv_tokens);
     else
         printf("\nIt fits, with a KV cache of %u tokens", caches.kv_tokens);

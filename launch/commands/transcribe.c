@@ -40,7 +40,7 @@ static int conclude(job *j, int status) {
 static gl_status check_model(const gl_cluster_flags *cluster, gl_error *err) {
     gl_model *model;
     GL_TRY(gl_open_model_to_plan(cluster, &model, err));
-    bool hears = gl_hears_speech(gl_model_describe(model));
+    bool hears = gl_is_speech_model(gl_model_describe(model));
     gl_model_close(model);
     return hears
                ? GL_OK

@@ -76,11 +76,11 @@ gl_status gl_launch_open(gl_launch *launch, gl_error *err) {
     GL_TRY(read_count("--grace", flags->grace, DEFAULT_GRACE_SECONDS, &launch->grace_seconds, err));
     GL_TRY(gl_open_flagged_model(flags->model, &flags->weights, &launch->model, err));
     const char *folder = gl_model_describe(launch->model)->folder;
-    GL_TRY(gl_hears_speech(gl_model_describe(launch->model))
+    GL_TRY(gl_is_speech_model(gl_model_describe(launch->model))
                ? gl_tokenizer_load_pieces(folder, &launch->tokenizer, err)
                : gl_tokenizer_load(folder, &launch->tokenizer, err));
     launch->chat = gl_chat_load(folder, launch->tokenizer);
-    if (gl_hears_speech(gl_model_describe(launch->model)))
+    if (gl_is_speech_model(gl_model_describe(launch->model)))
         GL_TRY(gl_audio_check(err));
     GL_TRY(gl_request_defaults_load(folder, &launch->defaults, err));
     GL_TRY(count_workers(launch, err));

@@ -36,7 +36,7 @@ gl_model_costs *gl_model_count_costs(const gl_model *model, gl_dtype dtype) {
     costs->info = info;
     costs->embedding = cost_of(model, dtype, (gl_stage_plan){.embedding = true});
     costs->head = cost_of(model, dtype, (gl_stage_plan){.head = true});
-    if (!gl_hears_speech(info))
+    if (!gl_is_speech_model(info))
         costs->lookup_bytes = (uint64_t)info->vocab * info->width *
                               gl_dtype_size(gl_model_loader(model, dtype).weight_dtype);
     costs->table_row_bytes = info->table_width * gl_dtype_size(gl_model_table_dtype(model, dtype));

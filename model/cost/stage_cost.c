@@ -44,7 +44,7 @@ static uint64_t row_bytes(const gl_model *model, gl_dtype dtype, const gl_stage_
 static uint64_t frame_bytes(const gl_model *model, gl_dtype dtype, void *stage) {
     enum { FRAMES = 1 << 16 };
     gl_loader loader = gl_model_loader(model, dtype);
-    model->family->speech->load_long_room(stage, FRAMES, &loader);
+    model->family->speech->load_long_clip_buffers(stage, FRAMES, &loader);
     return GL_CEIL_DIV(loader.buffer_bytes + loader.pinned_bytes, FRAMES);
 }
 
@@ -61,7 +61,7 @@ gl_stage_cost gl_model_stage_cost(const gl_model *model, gl_device_traits device
     loader.limits.rows = limits.tokens;
     loader.limits.context = limits.context;
     void *stage = model->family->load_stage(model->config, &plan, &loader);
-    bool speech = gl_hears_speech(info);
+    bool speech = gl_is_speech_model(info);
     uint64_t per_frame = speech ? frame_bytes(model, device.dtype, stage) : 0;
     free(stage);
     gl_device_options options = {.kind = device.gpu ? GL_DEVICE_CUDA : GL_DEVICE_CPU,

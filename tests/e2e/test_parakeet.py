@@ -69,7 +69,7 @@ def agreement(model, results):
 
 
 @pytest.mark.parametrize("weights", [[], ["--quantize", "int8"]], ids=["bf16", "int8"])
-def test_narrow_weights_change_few_tokens(weights):
+def test_quantized_weights_change_few_tokens(weights):
     """With CTC one changed token does not change those after it."""
     assert agreement(CTC, run_batch(CTC, golden_requests(CTC), *grid(1, 1), *weights)) > 0.85
 

@@ -88,7 +88,7 @@ static gl_deploy_options small_options(const gl_model *model) {
     return (gl_deploy_options){.no_checkpoint = info->options.random_weights,
                                .max_batch_tokens = BATCH_TOKENS,
                                .kv_tokens = 2 * CONTEXT,
-                               .state_slots = gl_hears_speech(info) ? 0 : 4,
+                               .state_slots = gl_is_speech_model(info) ? 0 : 4,
                                .max_context = GL_MIN(CONTEXT, info->max_context)};
 }
 
@@ -165,7 +165,7 @@ void fuzz_use_model(const char *folder, const gl_model_options *options) {
     plan(model);
     fuzz_rig rig = {model, .work = fuzz_work, .use = fuzz_send_requests};
     gl_tokenizer *pieces = NULL;
-    if (gl_hears_speech(gl_model_describe(model)))
+    if (gl_is_speech_model(gl_model_describe(model)))
         fuzz_ok(gl_tokenizer_load_pieces(folder, &pieces, &err), &err);
     rig.tokenizer = pieces;
     if (is_small(model) && fuzz_ok(gl_request_defaults_load(folder, &rig.defaults, &err), &err))

@@ -5,7 +5,7 @@
 
 MODEL is a checkpoint folder, or a config.json for random weights. Each peer gets its fastest
 setting: transformers its faster dtype, llama.cpp its best file with flash attention on or off.
-docs/speed.md says how to install them.
+docs/reference/performance.md says how to install them.
 """
 
 from __future__ import annotations

@@ -19,7 +19,7 @@ gl_status gl_clip_step_allocate(gl_clip_step *self, const gl_start_message *size
     gl_loader loader = gl_model_loader(ctx->model, ctx->device->dtype);
     loader.device = ctx->device;
     self->long_frames = sizes->kv_pages * GL_PAGE_TOKENS;
-    ctx->model->family->speech->load_long_room(self->weights, self->long_frames, &loader);
+    ctx->model->family->speech->load_long_clip_buffers(self->weights, self->long_frames, &loader);
     if (gl_loader_ok(&loader))
         return GL_OK;
     *err = loader.error;

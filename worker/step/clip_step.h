@@ -9,7 +9,7 @@ typedef struct {
     gl_stage_io *stage_io;
     uint32_t long_frames; /* the most in a whole clip that is alone in its step */
     gl_speech_pass pass;
-    gl_heard emitted[GL_MAX_CLIPS];
+    gl_clip_tokens emitted[GL_MAX_CLIPS];
     uint32_t counts[GL_MAX_CLIPS];
     gl_step_result result;
 } gl_clip_step;

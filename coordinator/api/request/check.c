@@ -243,7 +243,7 @@ static gl_status take_request(const gl_request_rules *rules, const gl_api_reques
                               gl_request *out, gl_error *err) {
     uint32_t vocab = rules->engine->model->vocab;
     GL_TRY(gl_fields_check(request, err));
-    if (gl_hears_speech(rules->engine->model))
+    if (gl_is_speech_model(rules->engine->model))
         return gl_clip_fields_take(request, &out->clip, err);
     if (request->audio_set_case || *request->attention)
         return gl_fail(err, GL_INVALID_ARGUMENT,

@@ -119,7 +119,7 @@ static gl_status open_simulator(simulator *self, const gl_machine_flags *machine
     GL_TRY(describe_machine(self, machine, err));
     GL_TRY(gl_open_model_to_plan(flags, &self->model, err));
     const gl_model_info *info = gl_model_describe(self->model);
-    if (gl_hears_speech(info))
+    if (gl_is_speech_model(info))
         return gl_fail(err, GL_INVALID_ARGUMENT, "only text models can be simulated");
     GL_TRY(gl_tokenizer_load(info->folder, &self->tokenizer, err));
     self->chat = gl_chat_load(info->folder, self->tokenizer);

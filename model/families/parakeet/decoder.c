@@ -49,8 +49,8 @@ static void project(const gl_decoder *decoder, gl_device *device, const float *x
 
 /* Merges each run of one token and drops the blanks, as CTC asks. A NaN is always reported, since
  * it fails the clip. */
-static gl_heard collapse(const gl_best_token *best, gl_frame_range frames, int32_t blank,
-                         gl_emission *out) {
+static gl_clip_tokens collapse(const gl_best_token *best, gl_frame_range frames, int32_t blank,
+                               gl_emission *out) {
     uint32_t count = 0;
     for (uint32_t i = 0; i < frames.count; i++) {
         gl_best_token current = best[i];
@@ -60,11 +60,11 @@ static gl_heard collapse(const gl_best_token *best, gl_frame_range frames, int32
         else if (current.token != blank)
             out[count - 1].duration++;
     }
-    return (gl_heard){out, count};
+    return (gl_clip_tokens){out, count};
 }
 
 static gl_status read_ctc(const gl_decoder *decoder, const gl_decoder_buffers *buffers,
-                          const gl_decoding *decoding, uint32_t rows, gl_heard *heard,
+                          const gl_decoding *decoding, uint32_t rows, gl_clip_tokens *heard,
                           gl_error *err) {
     const gl_speech_pass *pass = decoding->pass;
     pass->device->download(pass->device, GL_STREAM_MAIN, buffers->pinned_best, buffers->best,
@@ -77,7 +77,7 @@ static gl_status read_ctc(const gl_decoder *decoder, const gl_decoder_buffers *b
 }
 
 gl_status gl_run_decoder(const gl_decoder *decoder, gl_decoder_buffers *buffers,
-                         const gl_decoding *decoding, gl_speech_rows rows, gl_heard *heard,
+                         const gl_decoding *decoding, gl_speech_rows rows, gl_clip_tokens *heard,
                          gl_error *err) {
     const gl_parakeet_config *config = decoder->config;
     gl_device *device = decoding->pass->device;

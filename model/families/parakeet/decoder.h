@@ -23,7 +23,7 @@ gl_decoder gl_load_decoder(gl_loader *loader, const gl_parakeet_config *config, 
 gl_decoder_buffers gl_load_decoder_buffers(gl_loader *loader, const gl_parakeet_config *config,
                                            uint32_t frames, uint32_t clips);
 gl_status gl_run_decoder(const gl_decoder *decoder, gl_decoder_buffers *buffers,
-                         const gl_decoding *decoding, gl_speech_rows rows, gl_heard *heard,
+                         const gl_decoding *decoding, gl_speech_rows rows, gl_clip_tokens *heard,
                          gl_error *err);
 
 #endif

@@ -78,7 +78,7 @@ static void *load_stage(const void *config, const gl_stage_plan *plan, gl_loader
     return stage;
 }
 
-static void load_long_room(void *opaque, uint32_t frames, gl_loader *loader) {
+static void load_long_clip_buffers(void *opaque, uint32_t frames, gl_loader *loader) {
     parakeet_stage *stage = opaque;
     stage->for_long_clip =
         load_step_buffers(stage, loader, (buffer_sizes){.frames = frames, .clips = 1});
@@ -176,11 +176,12 @@ static gl_status encode(void *opaque, const gl_speech_pass *pass, gl_error *err)
     return GL_OK;
 }
 
-static gl_status decode(void *opaque, const gl_speech_pass *pass, gl_heard *heard, gl_error *err) {
+static gl_status decode(void *opaque, const gl_speech_pass *pass, gl_clip_tokens *heard,
+                        gl_error *err) {
     parakeet_stage *stage = opaque;
     gl_speech_rows rows = find_rows(stage, pass, stage->plan.end_layer);
     if (rows.count == 0) { /* a clip's first pieces do not reach the last layer */
-        *heard = (gl_heard){0};
+        *heard = (gl_clip_tokens){0};
         return pass->links->finish(pass->links, GL_STREAM_MAIN, err);
     }
     gl_decoding decoding = {.pass = pass};
@@ -205,5 +206,5 @@ const gl_family gl_parakeet_family = {
     .read_config = gl_parakeet_read_config,
     .count_context = count_context,
     .load_stage = load_stage,
-    .speech = &(const gl_speech_family){load_long_room, find_rows, encode, decode},
+    .speech = &(const gl_speech_family){load_long_clip_buffers, find_rows, encode, decode},
 };

@@ -230,7 +230,7 @@ static void place_cursors(const search *self, const gl_decoding *decoding, uint3
 }
 
 gl_status gl_run_tdt(const gl_tdt *tdt, const gl_parakeet_config *config, gl_tdt_buffers *buffers,
-                     const gl_decoding *decoding, gl_heard *heard, gl_error *err) {
+                     const gl_decoding *decoding, gl_clip_tokens *heard, gl_error *err) {
     const gl_speech_pass *pass = decoding->pass;
     gl_device *device = pass->device;
     search self = {device, config, tdt, buffers, &buffers->batch, rows_for(device, pass->count)};
@@ -248,7 +248,7 @@ gl_status gl_run_tdt(const gl_tdt *tdt, const gl_parakeet_config *config, gl_tdt
 
     for (uint32_t i = 0; i < pass->count; i++) {
         gl_emission *out = buffers->pinned_emissions + cursors[i].first_emission;
-        heard[parts[i]] = (gl_heard){out, cursors[i].emitted};
+        heard[parts[i]] = (gl_clip_tokens){out, cursors[i].emitted};
         if (cursors[i].emitted > 0)
             device->download(device, GL_STREAM_MAIN, out,
                              buffers->emissions + cursors[i].first_emission,

@@ -46,6 +46,6 @@ gl_tdt_buffers gl_load_tdt_buffers(gl_loader *loader, const gl_parakeet_config *
                                    uint32_t frames, uint32_t clips);
 /* Decodes until every clip has ended, and so waits for the device. */
 gl_status gl_run_tdt(const gl_tdt *tdt, const gl_parakeet_config *config, gl_tdt_buffers *buffers,
-                     const gl_decoding *decoding, gl_heard *heard, gl_error *err);
+                     const gl_decoding *decoding, gl_clip_tokens *heard, gl_error *err);
 
 #endif
