@@ -1,6 +1,7 @@
 /* dtype.h: the number formats that devices compute with. Kernels include this too. */
 #ifndef GL_BASE_DTYPE_H
 #define GL_BASE_DTYPE_H
+#include <assert.h>
 #include <stddef.h>
 #include <stdint.h>
 #include <string.h>
@@ -13,10 +14,17 @@
 
 /* The 8-bit formats only store weights, beside their scales. GL_FP8 is E4M3, which has no infinity.
  */
-typedef enum { GL_BF16, GL_F32, GL_INT8, GL_FP8 } gl_dtype;
+typedef enum { GL_BF16, GL_F32, GL_INT8, GL_FP8, GL_DTYPE_COUNT } gl_dtype;
 typedef uint16_t gl_bf16;
 
+/* Put this beside a choice among dtypes that ends in a plain `else`. A new dtype then fails to
+ * compile there, where it would otherwise be read as an old one. */
+#define GL_CHOOSES_AMONG_DTYPES(count)                                                             \
+    static_assert(GL_DTYPE_COUNT == (count), "teach this place the new dtype, then raise the "     \
+                                             "count")
+
 GL_INLINE size_t gl_dtype_size(gl_dtype dtype) {
+    GL_CHOOSES_AMONG_DTYPES(4);
     return dtype == GL_BF16 ? 2 : dtype == GL_F32 ? 4 : 1;
 }
 

@@ -13,7 +13,8 @@
 /* A config and a stage are each one allocation, released with free. */
 typedef struct {
     const char *const *architectures; /* those that config.json may name, then NULL */
-    const char *const *model_types;   /* of each, to go by if it names none of those */
+    /* Each architecture's model_type, in the same order. It decides if no architecture matches. */
+    const char *const *model_types;
     const char *defaults; /* transformers' for keys that are absent, as JSON; may be NULL */
     gl_fp8_format fp8;
     const char *const *extras; /* patterns for the names of tensors to skip, then NULL */
@@ -40,8 +41,8 @@ typedef struct {
 
     /* Loads every tensor of the plan but the tables, and the working buffers. */
     void *(*load_stage)(const void *config, const gl_stage_plan *, gl_loader *);
-    /* Queues the embedding and the layers, and waits for nothing. MAIN ends up ordered after all of
-     * it. */
+    /* Queues the embedding and the layers, and waits for nothing. GL_STREAM_MAIN ends up ordered
+     * after all of it. */
     void (*forward)(const void *stage, const gl_pass *);
     /* After `forward`, queues the logits of `count` rows, at most GL_MAX_LOGIT_ROWS, and returns
      * them as f32 [count, vocab]. The rows are those from row_indexes[first] on, or without

@@ -198,6 +198,7 @@ template <int Tiles>
 void run(gl_cuda *cuda, gl_stream stream, const gl_gemm *gemm) {
     uint32_t batches = GL_CEIL_DIV(gemm->depth, batch_depth);
     uint32_t warps = GL_CEIL_DIV(batches, GL_CEIL_DIV(batches, most_warps<Tiles>));
+    GL_CHOOSES_AMONG_DTYPES(4);
     auto kernel = gemm->weight_dtype == GL_INT8  ? gemm_few_rows<Tiles, GL_INT8>
                   : gemm->weight_dtype == GL_FP8 ? gemm_few_rows<Tiles, GL_FP8>
                                                  : gemm_few_rows<Tiles, GL_BF16>;

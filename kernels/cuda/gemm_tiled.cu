@@ -187,6 +187,7 @@ void run_tiles_of(gl_cuda *cuda, gl_stream stream, const gl_gemm *gemm, uint32_t
 } // namespace
 
 void gl_gemm_tiled(gl_cuda *cuda, gl_stream stream, const gl_gemm *gemm, uint32_t tile_rows) {
+    GL_CHOOSES_AMONG_DTYPES(4);
     if (gemm->weight_dtype == GL_INT8)
         run_tiles_of<GL_INT8>(cuda, stream, gemm, tile_rows);
     else if (gemm->weight_dtype == GL_FP8)

@@ -1,12 +1,13 @@
 // quantized.cuh: converts quantized weights to BF16. That holds every INT8 and E4M3 value exactly,
 // so tensor cores take them unscaled, and the scales multiply f32 sums.
-#ifndef GL_CUDA_NARROW_CUH
-#define GL_CUDA_NARROW_CUH
+#ifndef GL_CUDA_QUANTIZED_CUH
+#define GL_CUDA_QUANTIZED_CUH
 #include "kernels/cuda/common.cuh"
 
 // Returns bytes 2 * half and 2 * half + 1 of `word` as a pair of BF16. E4M3's NaN becomes 480.
 template <gl_dtype Dtype>
 __device__ inline uint32_t widen_pair(uint32_t word, uint32_t half) {
+    GL_CHOOSES_AMONG_DTYPES(4);
     if constexpr (Dtype == GL_INT8) {
         // 128 plus the low seven bits, less 128, or less 256 if the sign is set.
         uint32_t low = __byte_perm(word, 0, half ? 0x4342 : 0x4140);
@@ -28,6 +29,7 @@ __device__ inline uint4 widen_chunk(uint32_t first, uint32_t second) {
 }
 
 __device__ inline float widen_one(uint8_t value, gl_dtype dtype) {
+    GL_CHOOSES_AMONG_DTYPES(4);
     return dtype == GL_INT8 ? (float)(int8_t)value : gl_fp8_to_f32(value);
 }
 

@@ -12,6 +12,7 @@ void gl_reference_widen(double *out, const void *values, gl_dtype dtype, size_t 
 }
 
 static double value_at(const void *values, gl_dtype dtype, size_t index) {
+    GL_CHOOSES_AMONG_DTYPES(4);
     if (dtype == GL_INT8)
         return ((const int8_t *)values)[index];
     return dtype == GL_FP8 ? gl_fp8_to_f32(((const uint8_t *)values)[index])

@@ -14,7 +14,8 @@ typedef struct {
     gl_dtype scale_dtype; /* there is no zero point */
     gl_quantize_row_fn *quantize_row;
     /* Such a format follows the family's own quantized release, and leaves alone the tensors that
-     * the release does. Any other applies to every matrix that may be quantized. */
+     * the release does. Any other applies to every matrix that may be quantized. The n-gram
+     * tables are apart: model/tables.c holds them in BF16 or FP8 alone. */
     bool as_released;
 } gl_weight_format;
 
@@ -31,7 +32,7 @@ typedef struct {
 
 /* This is the value of --quantize, such as GL_QUANTIZE_INT8. Workers get it as a number. */
 #define GL_ENUMERATOR(id, ...) GL_QUANTIZE_##id,
-typedef enum { GL_QUANTIZE_NONE, GL_WEIGHT_FORMATS(GL_ENUMERATOR) } gl_quantize;
+typedef enum { GL_QUANTIZE_NONE, GL_WEIGHT_FORMATS(GL_ENUMERATOR) GL_QUANTIZE_COUNT } gl_quantize;
 #undef GL_ENUMERATOR
 
 /* These are the flag's choices in the same order: "none|int8|fp8". */

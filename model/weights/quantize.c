@@ -50,6 +50,7 @@ BLOCK_INLINE void encode_fp8(const float *restrict values, float factor, uint8_t
 
 GL_WIDEST_VECTORS static float quantize_block(const float *restrict values, gl_dtype dtype,
                                               uint8_t *restrict out) {
+    GL_CHOOSES_AMONG_DTYPES(4);
     float scale = largest_size(values) / (dtype == GL_FP8 ? GL_FP8_LARGEST : 127.0F);
     float factor = scale > 0x1p-120F ? 1 / scale : 0;
     if (dtype == GL_FP8)

@@ -105,7 +105,8 @@ bool fuzz_overlay_try(gl_text input, bool random_weights) {
                 replace_file(name, value);
         }
         /* The length stands in for a choice, so that the input needs no field for one. */
-        gl_quantize quantize = input.size % 8 < 3 ? input.size % 8 : GL_QUANTIZE_NONE;
+        gl_quantize quantize =
+            input.size % 8 < GL_QUANTIZE_COUNT ? input.size % 8 : GL_QUANTIZE_NONE;
         use_folder(fixture,
                    (gl_model_options){.random_weights = random_weights, .quantize = quantize});
     }

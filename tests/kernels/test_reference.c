@@ -157,10 +157,11 @@ static void each_filter_moves_the_draw(void **state) {
     for (size_t i = 0; i < GL_COUNT(draws); i++) {
         gl_sampling rule = {.forced_token = -1,
                             .random = (uint32_t)(draws[i].at * 0x1p32),
-                            .params.temperature = draws[i].temperature,
-                            .params.top_p = draws[i].top_p,
-                            .params.min_p = draws[i].min_p,
-                            .params.top_k = draws[i].top_k};
+                            .params = gl_neutral_sampling()};
+        rule.params.temperature = draws[i].temperature;
+        rule.params.top_p = draws[i].top_p;
+        rule.params.min_p = draws[i].min_p;
+        rule.params.top_k = draws[i].top_k;
         int32_t token = sample_with(rule, 0).token;
         if (token != draws[i].token)
             fail_msg("draw %zu picks %d, not %d", i, token, draws[i].token);

@@ -148,6 +148,7 @@ void *trial_output(trial *t, const void *initial, size_t bytes) {
 /* Every valid value occurs, FP8's subnormals too, and no two scales are alike. */
 static void stage_quantized_rows(uint8_t *staged, const gl_matrix *matrix, size_t first_row,
                                  uint32_t rows, uint64_t key, float bound) {
+    GL_CHOOSES_AMONG_DTYPES(4);
     bool fp8 = matrix->dtype == GL_FP8;
     for (size_t i = 0; i < (size_t)rows * matrix->cols; i++) {
         uint8_t bits = (uint8_t)gl_random(key, first_row * matrix->cols + i);

@@ -19,14 +19,16 @@ static_assert(GL_MAX_TOP_LOGPROBS == 20, "the table and the manual spell this li
 #define IDS "a list of integers, each from 0 to the vocabulary's last id"
 #define SPANS "a list of starts and ends in turn: ascending byte offsets of characters in prompt"
 
-/* A sampling option has the same name in a request, in gl_sampling_params, in a checkpoint's
- * generation_config.json and in vLLM. */
+/* A sampling option has the same name in a request, in gl_sampling_params and in a checkpoint's
+ * generation_config.json. */
 // clang-format off
 #define SAMPLING(member, neutral)                                                                  \
-    .config_key = #member, .in_vllm = true,                                                        \
+    .config_key = #member,                                                                         \
     .sampling = {true, _Generic((gl_sampling_params){0}.member, float: true, uint32_t: false),     \
                  offsetof(gl_sampling_params, member), (neutral)}
 // clang-format on
+/* Do not copy this to a new option: it would change every model's system_fingerprint. */
+#define RELEASED_OPTION .in_vllm = true, .always_in_defaults = true
 
 const gl_field gl_fields[] = {
     {"id", "a string or an integer", .longest = GL_MAX_ID_BYTES, .with_audio = true},
@@ -59,20 +61,19 @@ const gl_field gl_fields[] = {
     {"user_spans", .expected = SPANS},
     {"assistant_spans", .expected = SPANS},
     {"temperature", "a number from 0 to 1000000", 0, 1e6F, SAMPLING(temperature, 1),
-     .always_in_defaults = true},
+     RELEASED_OPTION},
     {"top_p", "a number above 0 and at most 1", FLT_TRUE_MIN, 1, SAMPLING(top_p, 1),
-     .always_in_defaults = true},
-    {"top_k", "an integer from -1 to 2147483647", -1, FLT_MAX, SAMPLING(top_k, 0),
-     .always_in_defaults = true},
-    {"min_p", "a number from 0 to 1", 0, 1, SAMPLING(min_p, 0), .always_in_defaults = true},
+     RELEASED_OPTION},
+    {"top_k", "an integer from -1 to 2147483647", -1, FLT_MAX, SAMPLING(top_k, 0), RELEASED_OPTION},
+    {"min_p", "a number from 0 to 1", 0, 1, SAMPLING(min_p, 0), RELEASED_OPTION},
     {"seed", "an integer from -2^63 to 2^63 - 1", .in_vllm = true, .with_audio = true},
     /* The penalties are bounded so that no penalised logit overflows. */
     {"repetition_penalty", "a number from 0.001 to 1000", 0.001F, 1000,
-     SAMPLING(repetition_penalty, 1), .always_in_defaults = true},
+     SAMPLING(repetition_penalty, 1), RELEASED_OPTION},
     {"presence_penalty", "a number from -2 to 2", -2, 2, SAMPLING(presence_penalty, 0),
-     .always_in_defaults = true},
+     RELEASED_OPTION},
     {"frequency_penalty", "a number from -2 to 2", -2, 2, SAMPLING(frequency_penalty, 0),
-     .always_in_defaults = true},
+     RELEASED_OPTION},
     {"logprobs", "an integer from 0 to 20", 0, GL_MAX_TOP_LOGPROBS, .in_vllm = true},
     {"prompt_logprobs", "an integer from 0 to 20", .most = GL_MAX_TOP_LOGPROBS},
     {"adapter", "a string: the name of an adapter that --lora loaded", .longest = GL_MAX_ID_BYTES},

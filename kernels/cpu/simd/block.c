@@ -193,6 +193,7 @@ INLINE void multiply_tiles(const gl_block *block, gl_dtype in, gl_dtype weights)
 }
 
 void GL_PATH(multiply_block)(const gl_block *block) {
+    GL_CHOOSES_AMONG_DTYPES(4);
     if (block->panel_dtype == GL_INT8)
         multiply_tiles(block, GL_F32, GL_INT8);
     else if (block->panel_dtype == GL_FP8)

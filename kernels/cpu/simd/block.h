@@ -1,9 +1,9 @@
 /* block.h: the inner loop of every matrix product, and the layouts that it reads.
  *
  * A panel is PANEL rows of a weight matrix, transposed: step s holds word s of each row. So one
- * lane adds up one output from the first column to the last, and the bits of a sum do not depend
- * on how the rows, the panels or the columns are cut up. In an 8-bit panel a step of scales comes
- * before every GL_SCALE_COLS columns, which are added up on their own and then scaled. */
+ * SIMD lane adds up one output from the first column to the last, and the bits of a sum do not
+ * depend on how the rows, the panels or the columns are cut up. In an 8-bit panel a step of scales
+ * comes before every GL_SCALE_COLS columns, which are added up on their own and then scaled. */
 #ifndef GL_KERNELS_CPU_SIMD_BLOCK_H
 #define GL_KERNELS_CPU_SIMD_BLOCK_H
 #include "kernels/cpu/cpu.h"

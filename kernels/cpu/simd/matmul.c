@@ -17,8 +17,9 @@ enum {
     MOST_TAIL_CUTS = 4,
 };
 
-/* A unit is a band times a run of panels. Each is a task, except that the last few are cut into
- * `cuts` tasks, so that the threads finish together. */
+/* A band is some rows of the input, and a run is some consecutive panels of the weights (see
+ * block.h). A unit multiplies one band by one run. Each unit is a task, except that the last few
+ * are cut into `cuts` tasks, so that the threads finish together. */
 typedef struct {
     gl_cpu *cpu;
     const gl_matrix *matrix;

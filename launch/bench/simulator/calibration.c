@@ -258,10 +258,9 @@ gl_step_cost gl_calibrate_sampling(gl_calibration *self, gl_span_shape shape) {
     gl_sampling sampling[GL_CALIBRATION_SEQUENCES];
     gl_sample samples[GL_CALIBRATION_SEQUENCES];
     for (uint32_t row = 0; row < shape.tokens; row++)
-        sampling[row] =
-            (gl_sampling){.forced_token = -1,
-                          .random = (uint32_t)gl_random(0, self->draws++),
-                          .params = {.temperature = 1, .top_p = 1, .repetition_penalty = 1}};
+        sampling[row] = (gl_sampling){.forced_token = -1,
+                                      .random = (uint32_t)gl_random(0, self->draws++),
+                                      .params = gl_neutral_sampling()};
     self->device->sample(self->device, GL_STREAM_MAIN,
                          &(gl_sample_op){.samples = samples,
                                          .logits = self->logits,

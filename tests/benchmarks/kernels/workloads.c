@@ -307,14 +307,16 @@ static void restore_logits(gl_device *device, void *context, uint32_t set) {
                  sizeof(float) * s->op.rows * s->op.vocab);
 }
 
-static timing time_sample(stopwatch *w, const model_shape *m, uint32_t rows, gl_sampling rule) {
+static timing time_sample(stopwatch *w, const model_shape *m, uint32_t rows, float temperature,
+                          float top_p) {
     size_t count = (size_t)rows * m->vocab;
     double bytes = F32_BYTES * (double)count;
     stopwatch_open(w, (gl_work_limits){.rows = rows, .sample_rows = rows, .vocab = m->vocab},
                    bytes);
     gl_sampling *rules = gl_alloc(rows, sizeof *rules);
-    rule.forced_token = -1;
-    rule.params.repetition_penalty = 1;
+    gl_sampling rule = {.forced_token = -1, .params = gl_neutral_sampling()};
+    rule.params.temperature = temperature;
+    rule.params.top_p = top_p;
     for (size_t r = 0; r < rows; r++) {
         rules[r] = rule;
         rules[r].random = stopwatch_below(w, UINT32_MAX);
@@ -333,9 +335,9 @@ static timing time_sample(stopwatch *w, const model_shape *m, uint32_t rows, gl_
 }
 
 timing time_greedy(stopwatch *w, const model_shape *m, uint32_t rows) {
-    return time_sample(w, m, rows, (gl_sampling){.params.top_p = 1});
+    return time_sample(w, m, rows, 0, 1);
 }
 
 timing time_top_p(stopwatch *w, const model_shape *m, uint32_t rows) {
-    return time_sample(w, m, rows, (gl_sampling){.params.temperature = 1, .params.top_p = 0.9F});
+    return time_sample(w, m, rows, 1, 0.9F);
 }

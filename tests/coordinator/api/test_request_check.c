@@ -70,7 +70,14 @@ static void every_field_arrives(void **state) {
                      "\"adapter\": \"sql\", "
                      "\"frequency_penalty\": 2, \"logprobs\": 0, \"prompt_logprobs\": 16"),
         GL_OK);
-    const gl_sampling_params sampling = {0.5F, 0.25F, 0.125F, 3, 1.5F, -1, 2};
+    gl_sampling_params sampling = gl_neutral_sampling();
+    sampling.temperature = 0.5F;
+    sampling.top_p = 0.25F;
+    sampling.min_p = 0.125F;
+    sampling.top_k = 3;
+    sampling.repetition_penalty = 1.5F;
+    sampling.presence_penalty = -1;
+    sampling.frequency_penalty = 2;
     assert_memory_equal(&checked.sampling, &sampling, sizeof sampling);
     assert_int_equal(checked.prompt_length, 2);
     assert_memory_equal(checked.prompt, ((int32_t[]){0, 15}), 2 * sizeof(int32_t));
@@ -88,7 +95,7 @@ static void unset_fields_are_neutral(void **state) {
     assert_int_equal(load_rules(NULL), GL_OK);
     assert_int_equal(check_fields("\"top_p\": null, \"adapter\": null, \"ignore_eos\": true"),
                      GL_OK);
-    const gl_sampling_params sampling = {1, 1, 0, 0, 1, 0, 0};
+    gl_sampling_params sampling = gl_neutral_sampling();
     assert_memory_equal(&checked.sampling, &sampling, sizeof sampling);
     assert_int_equal(checked.max_tokens, 256);
     assert_int_equal(checked.stop_token_count, 0);
@@ -96,8 +103,8 @@ static void unset_fields_are_neutral(void **state) {
     assert_int_equal(checked.lora, 0);
     uint64_t seed = checked.seed;
     assert_int_equal(check_fields("\"top_k\": -1, \"temperature\": 1e-40"), GL_OK);
-    assert_memory_equal(&checked.sampling, (&(gl_sampling_params){0, 1, 0, 0, 1, 0, 0}),
-                        sizeof sampling);
+    sampling.temperature = 0;
+    assert_memory_equal(&checked.sampling, &sampling, sizeof sampling);
     assert_true(checked.seed != seed);
 }
 
@@ -107,7 +114,9 @@ static void generation_config_gives_defaults(void **state) {
                                 "\"min_p\": null, \"max_new_tokens\": 9, \"pad_token_id\": 3}"),
                      GL_OK);
     assert_int_equal(check_fields("\"top_k\": 0"), GL_OK);
-    const gl_sampling_params sampling = {0.75F, 0.5F, 0, 0, 1, 0, 0};
+    gl_sampling_params sampling = gl_neutral_sampling();
+    sampling.temperature = 0.75F;
+    sampling.top_p = 0.5F;
     assert_memory_equal(&checked.sampling, &sampling, sizeof sampling);
     assert_int_equal(checked.max_tokens, 9);
 
