@@ -43,7 +43,7 @@ static gl_status await_devices(gl_cluster *cluster, gl_layout_worker *memories, 
  * later ones too. */
 static const char *find_common_cpu_path(const gl_cluster *cluster) {
     static const char *const best_first[] = {"avx512", "avx2", "portable"};
-    const char *common = best_first[0];
+    const char *common = cluster->workers[0].device;
     for (size_t i = 1; i < GL_COUNT(best_first); i++)
         for (uint32_t rank = 0; rank < cluster->worker_count; rank++)
             if (strcmp(cluster->workers[rank].device, best_first[i]) == 0)

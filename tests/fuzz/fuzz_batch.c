@@ -93,6 +93,7 @@ void fuzz_try(gl_text input) {
     } else {
         run_then_resume(&rig, 37 * input.size);
     }
+    gl_request_defaults_clear(&rig.defaults);
     gl_model_close(model);
 }
 

@@ -54,6 +54,7 @@ static fuzz_outcome run_fixture(const char *fixture, const gl_model_options *opt
     assert(gl_request_defaults_load(fixture, &rig.defaults, &err) == GL_OK);
     rig.model = model;
     fuzz_outcome outcome = fuzz_rig_run(&rig);
+    gl_request_defaults_clear(&rig.defaults);
     gl_model_close(model);
     return outcome;
 }
