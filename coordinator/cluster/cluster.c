@@ -121,6 +121,12 @@ static bool tick(gl_cluster *cluster) {
     return true;
 }
 
+bool gl_cluster_failed_from_outside(const gl_cluster *cluster) {
+    const gl_watch *watch = &cluster->watch;
+    return cluster->silent ||
+           (watch->mpirun_was_killed && watch->mpirun_was_killed(watch->context));
+}
+
 gl_status gl_cluster_check_heartbeats(gl_cluster *cluster, gl_error *err) {
     if (!tick(cluster))
         return GL_OK;
@@ -129,7 +135,7 @@ gl_status gl_cluster_check_heartbeats(gl_cluster *cluster, gl_error *err) {
             cluster->last_seen[rank] = cluster->clock;
         if (cluster->clock - cluster->last_seen[rank] < cluster->timeouts.heartbeat_seconds)
             continue;
-        cluster->lost = true;
+        cluster->lost = cluster->silent = true;
         gl_fail(err, GL_UNAVAILABLE,
                 "it is frozen or cut off: no heartbeat for %u s (--heartbeat-timeout)",
                 cluster->timeouts.heartbeat_seconds);

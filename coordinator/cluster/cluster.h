@@ -29,6 +29,7 @@ typedef struct {
 typedef struct {
     gl_status (*check)(void *context, gl_error *err);
     void *context;
+    bool (*mpirun_was_killed)(void *context); /* may be NULL */
 } gl_watch;
 
 /* How long workers are waited for. */
@@ -50,6 +51,7 @@ typedef struct gl_cluster {
     gl_packed_step packed_step;
     bool failed; /* a worker has failed or broken the protocol, so they can only be killed */
     bool lost;   /* the cause is that one died or fell silent */
+    bool silent; /* it fell silent */
 
     double clock;       /* seconds of watching, without any time that it was suspended */
     double *last_seen;  /* on that clock, by rank */
@@ -82,6 +84,9 @@ gl_status gl_cluster_gather(gl_cluster *cluster, gl_rendezvous *place, gl_error 
 
 /* Marks the cluster failed, and puts the worker's rank and host before the message. */
 gl_status gl_cluster_blame(gl_cluster *cluster, uint32_t rank, gl_error *err);
+/* Returns whether the failure is one that no request can cause: a frozen worker, a host that is cut
+ * off, or a killed mpirun. A request can make a worker die, fail or hang, but heartbeats go on. */
+bool gl_cluster_failed_from_outside(const gl_cluster *cluster);
 /* Fails if a worker has been silent for too long. Call it by `next_check`, or more often. */
 gl_status gl_cluster_check_heartbeats(gl_cluster *cluster, gl_error *err);
 /* Sends each worker its view of a step, without waiting. A step of clips goes only to the workers

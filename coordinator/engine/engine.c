@@ -283,7 +283,8 @@ static void lose_workers(gl_engine *engine, const gl_error *cause) {
         end_engine(engine, cause->message, true);
         return;
     }
-    bool request_blamed = gl_scheduler_abandon_steps(engine->scheduler, cause);
+    bool request_blamed = gl_scheduler_abandon_steps(
+        engine->scheduler, cause, gl_cluster_failed_from_outside(engine->cluster));
     uint64_t tokens = gl_scheduler_status(engine->scheduler).completion_tokens;
     pthread_mutex_lock(&engine->lock);
     engine->broken = engine->unreported = true;

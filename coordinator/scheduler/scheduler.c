@@ -191,7 +191,7 @@ static void add_failure(gl_sequence *sequence, uint32_t first, uint32_t end) {
 
 /* Call this before the step is dropped. A sequence may have spans in several steps, and its last
  * one counts the failure for them all. */
-static void count_failures(const gl_lane_step *step) {
+static void count_failures(const gl_lane_step *step, bool from_outside) {
     for (uint32_t i = 0; i < step->count; i++) {
         const gl_span_request *span_request = &step->span_requests[i];
         gl_sequence *sequence = span_request->sequence;
@@ -201,6 +201,8 @@ static void count_failures(const gl_lane_step *step) {
         if (sequence->spans_in_flight == 1) {
             add_failure(sequence, span_request->end - sequence->lost_tokens, span_request->end);
             sequence->lost_tokens = 0;
+            if (from_outside) /* it ends the run of failures that the request may have caused */
+                sequence->failures = 0;
         }
     }
 }
@@ -211,14 +213,14 @@ static bool keeps_failing(const gl_sequence *sequence, void *found) {
     return fatal;
 }
 
-bool gl_scheduler_abandon_steps(gl_scheduler *scheduler, const gl_error *cause) {
+bool gl_scheduler_abandon_steps(gl_scheduler *scheduler, const gl_error *cause, bool from_outside) {
     for (uint32_t i = 0; i < scheduler->config.lanes; i++) {
         gl_lane_state *state = &scheduler->lanes[i];
         while (!TAILQ_EMPTY(&state->lane.running))
             gl_waiting_requeue(&scheduler->waiting,
                                TAILQ_LAST(&state->lane.running, gl_sequence_queue));
         while (state->steps.completed < state->steps.planned) {
-            count_failures(gl_in_flight_oldest(&state->steps));
+            count_failures(gl_in_flight_oldest(&state->steps), from_outside);
             gl_in_flight_drop_oldest(&state->steps);
         }
     }

@@ -47,9 +47,9 @@ gl_status gl_scheduler_complete(gl_scheduler *scheduler, uint32_t lane,
 enum { GL_FATAL_FAILURES = 4 };
 
 /* Call this when the workers have failed. It forgets the steps in flight, and puts every request
- * back in the queue. Returns whether it ended one for causing the failure. Plan nothing until
- * gl_scheduler_regrid. */
-bool gl_scheduler_abandon_steps(gl_scheduler *scheduler, const gl_error *cause);
+ * back in the queue. Returns whether it ended one for causing the failure, which it never does for
+ * one `from_outside`. Plan nothing until gl_scheduler_regrid. */
+bool gl_scheduler_abandon_steps(gl_scheduler *scheduler, const gl_error *cause, bool from_outside);
 /* Starts over on new workers, whose caches are empty. A request that they cannot hold fails. */
 void gl_scheduler_regrid(gl_scheduler *scheduler, const gl_scheduler_config *config);
 

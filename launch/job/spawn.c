@@ -312,11 +312,21 @@ gl_status gl_child_wait(gl_child *child, double seconds, gl_error *err) {
     return GL_OK;
 }
 
-bool gl_child_is_frozen(const gl_child *child) {
+/* Returns the CLD_ code of a change of state among `events`, or 0, and leaves it to be read again.
+ */
+static int peek_at(const gl_child *child, int events) {
     siginfo_t state = {0};
-    return child->pid &&
-           waitid(P_PID, (id_t)child->pid, &state, WSTOPPED | WNOHANG | WNOWAIT) == 0 &&
-           state.si_pid == child->pid;
+    if (child->pid)
+        waitid(P_PID, (id_t)child->pid, &state, events | WNOHANG | WNOWAIT);
+    return state.si_pid ? state.si_code : 0;
+}
+
+bool gl_child_is_frozen(const gl_child *child) {
+    return peek_at(child, WSTOPPED) == CLD_STOPPED;
+}
+
+bool gl_child_was_killed(const gl_child *child) {
+    return peek_at(child, WEXITED) == CLD_KILLED;
 }
 
 /* Returns whether `pid` was a child of this process, and has yet to end or only just has. */

@@ -26,6 +26,8 @@ gl_status gl_child_start_probe(gl_child *child, gl_host host, gl_error *err);
 gl_status gl_child_wait(gl_child *child, double seconds, gl_error *err);
 /* Whether it is suspended, as by SIGSTOP. */
 bool gl_child_is_frozen(const gl_child *child);
+/* Whether a signal has ended it. This leaves it to be waited for. */
+bool gl_child_was_killed(const gl_child *child);
 /* Ends the child and its workers, and waits for those on this host. */
 void gl_child_kill(gl_child *child);
 

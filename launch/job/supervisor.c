@@ -82,6 +82,12 @@ static gl_status check_start(void *context, gl_error *err) {
     return joined ? GL_OK : gl_child_wait(&supervisor->child, 0, err);
 }
 
+/* The engine's thread calls this at a failure, while the supervisor's is waiting to hear of it. */
+static bool mpirun_was_killed(void *context) {
+    const gl_child *child = &((const gl_supervisor *)context)->child;
+    return child->is_mpirun && gl_child_was_killed(child);
+}
+
 /* ---- One start. */
 
 /* Probes every other host at once. One that was gone before is asked too, since it may be back. */
@@ -116,7 +122,7 @@ static gl_status launch_workers(gl_supervisor *supervisor, uint32_t workers, gl_
     gl_ticket ticket;
     GL_TRY(gl_rendezvous_open(other_hosts, &place, &ticket, err));
     gl_cluster *cluster = supervisor->cluster =
-        gl_cluster_create(workers, (gl_watch){check_start, supervisor});
+        gl_cluster_create(workers, (gl_watch){check_start, supervisor, mpirun_was_killed});
     cluster->timeouts = (gl_timeouts){gl_heartbeat_seconds(&given->device), given->step_seconds};
     cluster->replaceable = given->max_restarts > 0;
     cluster->restarts = supervisor->restarts;

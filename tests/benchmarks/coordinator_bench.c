@@ -107,7 +107,7 @@ static gl_status carry_on(void *context, gl_error *unused) {
 }
 
 static gl_cluster *gather_workers(const gl_model *model, gl_rendezvous *place) {
-    gl_cluster *cluster = gl_cluster_create(stages * lanes, (gl_watch){carry_on, NULL});
+    gl_cluster *cluster = gl_cluster_create(stages * lanes, (gl_watch){.check = carry_on});
     require(gl_cluster_gather(cluster, place, &err));
     for (uint32_t rank = 0; rank < cluster->worker_count; rank++) {
         cluster->workers[rank].stage = rank / lanes;

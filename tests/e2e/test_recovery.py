@@ -136,6 +136,19 @@ def test_requests_that_keep_killing_workers_fail_alone(serve, expected, tripwire
     assert server.generate(REQUESTS[:1]) and restarts(server) >= 12
 
 
+@pytest.mark.parametrize("victim", ["a frozen worker", "a killed mpirun"])
+def test_no_request_is_blamed_for(serve, tripwire, victim):
+    """The request is slow, so each of the failures finds it at the same token."""
+    server = serve(TINY, *grid(2, 1), "--heartbeat-timeout", 1, env=tripwire)
+    client = server.submit([DAWDLES])
+    for failures in range(1, 5):
+        wait_until(lambda: server.status()["queue"]["running"] or client.stdout, "a step")
+        worker = worker_processes(server)[0]
+        worker.suspend() if victim == "a frozen worker" else worker.parent().kill()
+        wait_until(lambda n=failures: restarts(server) >= n, "a recovery")
+    assert len(client.succeed().results[0]["token_ids"]) == 2
+
+
 def test_a_stuck_step_is_noticed(tripwire):
     flags = [*ALONE, "--step-timeout", 1, "--heartbeat-timeout", 5, "--max-restarts", 0]
     done = gramline("run", TINY, "--input", "-", *flags, stdin=as_batch([HANGS]), env=tripwire)

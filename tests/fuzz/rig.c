@@ -113,7 +113,7 @@ fuzz_outcome fuzz_rig_run(const fuzz_rig *rig) {
     worker_thread worker = {rig->work, sockets[1]};
     int started = pthread_create(&thread, NULL, run_worker, &worker);
     assert(started == 0);
-    gl_cluster *cluster = gl_cluster_create(1, (gl_watch){carry_on, NULL});
+    gl_cluster *cluster = gl_cluster_create(1, (gl_watch){.check = carry_on});
     cluster->timeouts.heartbeat_seconds = UINT16_MAX; /* this worker has no heart */
     gl_control_trust(cluster->links[0] = gl_control_adopt(sockets[0]));
     gl_baseline baseline;

@@ -147,7 +147,7 @@ static void drain(void) {
 }
 
 static void restart_workers(void) {
-    gl_scheduler_abandon_steps(grid.scheduler, &(gl_error){GL_UNAVAILABLE, "it died"});
+    gl_scheduler_abandon_steps(grid.scheduler, &(gl_error){GL_UNAVAILABLE, "it died"}, false);
     gl_scheduler_regrid(grid.scheduler, &grid.config);
     memset(grid.in_flight, 0, sizeof grid.in_flight);
     plan();

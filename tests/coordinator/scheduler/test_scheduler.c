@@ -52,7 +52,8 @@ static void check_failures(const world *w, double now, double next_deadline) {
 
 /* The workers die with the steps that they have in flight. Returns whether a request was blamed. */
 static bool replace_workers(world *w, uint32_t stages, uint32_t lanes) {
-    bool blamed = gl_scheduler_abandon_steps(w->scheduler, &(gl_error){GL_UNAVAILABLE, "it died"});
+    bool blamed =
+        gl_scheduler_abandon_steps(w->scheduler, &(gl_error){GL_UNAVAILABLE, "it died"}, false);
     gl_engine_status status = gl_scheduler_status(w->scheduler);
     assert_int_equal(status.running + status.used_pages + status.used_states, 0);
     fake_grid_destroy(w->grid);
