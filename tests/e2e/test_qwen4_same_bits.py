@@ -146,7 +146,7 @@ def test_a_prefill_that_is_abandoned_leaves_a_sound_cache(serve):
     prompt = [rng.randrange(VOCAB) for _ in range(4000)]
     server = serve(TINY, *grid(2, 1), "--max-batch-tokens", 3)
     client = server.submit([{"prompt_ids": prompt, "max_tokens": 90, "ignore_eos": True}] * 8)
-    wait_until(lambda: server.status()["pages"]["used"] > 0, "the prefill to be under way")
+    wait_until(lambda: server.status()["states"]["cached"], "the prefill to leave a snapshot")
     client.popen.kill()
     client.wait()
     wait_until_all_is_returned(server)
