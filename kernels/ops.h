@@ -10,25 +10,31 @@
 #define GL_KERNELS_OPS_H
 #include <stdbool.h>
 
-#include "base/dtype.h"
+#include "kernels/formats.h"
 #include "kernels/sampling_params.h"
 
 enum { GL_PAGE_TOKENS = 32, GL_MAX_TOP_LOGPROBS = 20, GL_SCALE_COLS = 128 };
 
-/* Returns whether a matrix of this dtype has scales. model/weights/formats.h lists such formats. */
-GL_INLINE __attribute__((always_inline)) bool gl_is_quantized(gl_dtype dtype) {
-    return gl_dtype_size(dtype) == 1;
-}
+/* Inputs that are rounded to FP8 get a scale for every GL_INPUT_GROUP columns of each row. */
+enum { GL_INPUT_GROUP = 128 };
+#define GL_FP8_LARGEST 448.0F
 
 /* This is `groups` weight matrices of [rows, cols], packed as the back end likes. A quantized one
  * has an f32 scale for every GL_SCALE_COLS columns of each row, and a weight is its value times
  * that. GL_INT8 values lie within +-127, and a product with them may round its input to scaled
- * integers. */
+ * integers.
+ *
+ * With `fp8_inputs`, every product with a GL_FP8 matrix first rounds its input, which is `act`. A
+ * group of inputs has the scale max(its largest magnitude, 2^-100) / GL_FP8_LARGEST, and each input
+ * becomes the FP8 value nearest to input * (1 / scale), with ties to even. These are f32
+ * operations, each rounded on its own. A group that has a NaN or an infinity makes its row's sums
+ * NaN. */
 typedef struct {
     uint32_t groups, rows, cols;
     gl_dtype dtype; /* any, whatever `act` is */
     bool gated;     /* the first half of the rows is a gate, the second its up projection */
     void *data;     /* matrix_bytes long */
+    bool fp8_inputs;
 } gl_matrix;
 
 /* out[r] = scale * table[index[r]], or zeros where index[r] < 0. An FP8 table may also be copied to

@@ -60,7 +60,7 @@ gl_status gl_cuda_measure(gl_device *device, gl_device_peaks *peaks, gl_error *e
     /* The values are random, because zeros draw less power and so run faster. */
     gl_cuda_randomize(device, memory, device->dtype, bytes / size, 1, 0, 1.0F);
     workload load = {.memory = memory, .copy_bytes = bytes / 2};
-    gl_matrix matrix = {1, side, side, device->dtype, false, memory};
+    gl_matrix matrix = {1, side, side, device->dtype, .data = memory};
     load.gemm = gl_gemm_of(cuda, &matrix, load.memory + 2 * square, load.memory + square, side);
     peaks->bytes_per_second = (double)bytes / best_seconds(cuda, run_copy, &load);
     peaks->flops = 2.0 * side * side * side / best_seconds(cuda, run_gemm, &load);

@@ -4,7 +4,7 @@
 #include "model/weights/quantize.h"
 
 #define ROW(id, text, ...) {.name = (text), .dtype = GL_##id, __VA_ARGS__},
-static const gl_weight_format FORMATS[] = {GL_WEIGHT_FORMATS(ROW)};
+static const gl_weight_format FORMATS[] = {GL_QUANTIZERS(ROW)};
 
 const gl_weight_format *gl_weight_format_for(gl_quantize quantize) {
     size_t index = (size_t)quantize - 1;

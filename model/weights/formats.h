@@ -23,7 +23,7 @@ typedef struct {
  * it. An entry gives its gl_dtype without GL_, its name, and then the rest of its gl_weight_format.
  * The back ends lay out scales as kernels/ops.h says, so far for one size and type of group. */
 // clang-format off
-#define GL_WEIGHT_FORMATS(X)                                                                       \
+#define GL_QUANTIZERS(X)                                                                       \
     X(INT8, "int8", .bits = 8, .group = GL_SCALE_COLS, .scale_dtype = GL_F32,                      \
       .quantize_row = gl_quantize_int8_row)                                                        \
     X(FP8, "fp8", .bits = 8, .group = GL_SCALE_COLS, .scale_dtype = GL_F32,                        \
@@ -32,12 +32,12 @@ typedef struct {
 
 /* This is the value of --quantize, such as GL_QUANTIZE_INT8. Workers get it as a number. */
 #define GL_ENUMERATOR(id, ...) GL_QUANTIZE_##id,
-typedef enum { GL_QUANTIZE_NONE, GL_WEIGHT_FORMATS(GL_ENUMERATOR) GL_QUANTIZE_COUNT } gl_quantize;
+typedef enum { GL_QUANTIZE_NONE, GL_QUANTIZERS(GL_ENUMERATOR) GL_QUANTIZE_COUNT } gl_quantize;
 #undef GL_ENUMERATOR
 
 /* These are the flag's choices in the same order: "none|int8|fp8". */
 #define GL_QUANTIZE_CHOICE(id, name, ...) "|" name
-#define GL_QUANTIZE_CHOICES "none" GL_WEIGHT_FORMATS(GL_QUANTIZE_CHOICE)
+#define GL_QUANTIZE_CHOICES "none" GL_QUANTIZERS(GL_QUANTIZE_CHOICE)
 
 /* These two return NULL for GL_QUANTIZE_NONE, and for a dtype that is not quantized. */
 const gl_weight_format *gl_weight_format_for(gl_quantize quantize);

@@ -3,9 +3,7 @@
 #define GL_MODEL_WEIGHTS_QUANTIZE_H
 #include <stdbool.h>
 
-#include "base/dtype.h"
-
-#define GL_FP8_LARGEST 448.0F
+#include "kernels/ops.h"
 
 /* These are the formats' `quantize_row`. Each group of GL_SCALE_COLS values gets the scale that
  * maps its largest to the format's largest. */

@@ -66,8 +66,8 @@ void run_mla_attend(trial *t, const void *parameters) {
     layout step = plan_step(t, c->rows, c->context, c->spans, true);
     size_t query_dim = s->nope_dim + s->rope_dim, out_width = (size_t)s->heads * s->v_dim;
     gl_mla_cache cache = prepare_cache(t, s, &step);
-    gl_matrix key_up = {s->heads, s->kv_rank, s->nope_dim, c->weights, false, NULL};
-    gl_matrix value_up = {s->heads, s->v_dim, s->kv_rank, c->weights, false, NULL};
+    gl_matrix key_up = {s->heads, s->kv_rank, s->nope_dim, .dtype = c->weights};
+    gl_matrix value_up = {s->heads, s->v_dim, s->kv_rank, .dtype = c->weights};
     key_up = trial_matrix(t, key_up, 100, c->randomized);
     value_up = trial_matrix(t, value_up, 200, c->randomized);
     cache.slots = (void *)fill_cache(t, &step, s->kv_rank + s->rope_dim);

@@ -130,8 +130,8 @@ void run_matmul(trial *t, const void *parameters) {
     gl_dtype out_dtype = c->epilogue == GL_STORE_ACT ? t->act : GL_F32;
     trial_reserve(t, (gl_work_limits){
                          .rows = c->rows, .cols = c->cols, .gated_rows = c->gated ? c->outs : 0});
-    gl_matrix matrix = trial_matrix(t, (gl_matrix){1, c->outs, c->cols, c->weights, c->gated, NULL},
-                                    100, c->randomized);
+    gl_matrix matrix = trial_matrix(
+        t, (gl_matrix){1, c->outs, c->cols, c->weights, .gated = c->gated}, 100, c->randomized);
     const void *in = trial_random_input(t, t->act, (size_t)c->rows * c->cols, 2);
     const void *residual = c->epilogue == GL_ADD_F32 ? trial_random(t, GL_F32, count, 1) : NULL;
     void *out = trial_output(t, residual, count * gl_dtype_size(out_dtype));

@@ -118,8 +118,8 @@ static void add_partials(trial *t, double *sums, const void *on_device, size_t c
 static void run_lane(trial *t, const experts_case *c, gl_experts_op whole, uint32_t first,
                      uint32_t end, double *sums) {
     gl_device *device = t->device;
-    gl_matrix gate_up = {end - first, 2 * c->inner, c->width, c->weights, true, NULL};
-    gl_matrix down = {end - first, c->width, c->inner, c->weights, false, NULL};
+    gl_matrix gate_up = {end - first, 2 * c->inner, c->width, c->weights, .gated = true};
+    gl_matrix down = {end - first, c->width, c->inner, .dtype = c->weights};
     gate_up = trial_matrix(t, gate_up, 1000 + first, c->randomized);
     down = trial_matrix(t, down, 2000 + first, c->randomized);
     size_t row_bytes = c->width * gl_partial_size(device);

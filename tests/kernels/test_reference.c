@@ -57,14 +57,14 @@ static void norm_adds_first_and_puts_eps_under_the_root(void **state) {
 
 static void matmul_transposes_adds_and_gates(void **state) {
     (void)state;
-    gl_matrix matrix = {1, 2, 2, GL_F32, false, (float[]){1, 2, 3, -4}};
+    gl_matrix matrix = {1, 2, 2, GL_F32, false, .data = (float[]){1, 2, 3, -4}};
     float out[] = {1, 1};
     device->matmul(
         device, 0,
         &(gl_matmul_op){out, (float[]){5, 6}, &matrix, 1, GL_ADD_F32, .add_scale = 0.5F});
     EXPECT(out, 1 + 8.5F, 1 - 4.5F);
     /* sigmoid(ln 3) is 3/4. */
-    gl_matrix gated = {1, 4, 1, GL_F32, true, (float[]){LN3, -LN3, 2, 8}};
+    gl_matrix gated = {1, 4, 1, GL_F32, true, .data = (float[]){LN3, -LN3, 2, 8}};
     device->matmul(device, 0, &(gl_matmul_op){out, (float[]){1}, &gated, .rows = 1});
     EXPECT(out, 1.5F * LN3, -2 * LN3);
 }
@@ -93,8 +93,8 @@ static void attention_equals_the_expanded_form(void **state) {
     gl_mla_attend_op op = {
         .out = out,
         .queries = (float[]){3, 2, 0, 3, 2, 0, 3, 2, 0},
-        .key_up = &(gl_matrix){1, 2, 1, GL_F32, false, (float[]){1, 2}},
-        .value_up = &(gl_matrix){1, 1, 2, GL_F32, false, (float[]){10, 100}},
+        .key_up = &(gl_matrix){1, 2, 1, GL_F32, .data = (float[]){1, 2}},
+        .value_up = &(gl_matrix){1, 1, 2, GL_F32, .data = (float[]){10, 100}},
         .scale = LN3,
         .cache = {{1, 1, 2, 1, 2, 1}, slots, (float[]){QUARTER_TURN}},
         .batch = {3, (int32_t[]){1, 0, -1}, (int32_t[]){0, 0, 0}, (int32_t[]){0}, NULL, 0}};
@@ -120,8 +120,8 @@ static void bias_changes_the_choice_but_not_its_weight(void **state) {
 static void experts_and_identities_add_up(void **state) {
     (void)state;
     gl_choice choices[] = {{5, 2}, {3, 100}, {7, 0.5F}, {4, 1}, {6, 0.25F}};
-    gl_matrix gate_up = {2, 2, 1, GL_F32, true, (float[]){LN3 / 2, 2, -LN3 / 2, 4}};
-    gl_matrix down = {2, 1, 1, GL_F32, false, (float[]){1, 10}};
+    gl_matrix gate_up = {2, 2, 1, GL_F32, true, .data = (float[]){LN3 / 2, 2, -LN3 / 2, 4}};
+    gl_matrix down = {2, 1, 1, GL_F32, false, .data = (float[]){1, 10}};
     double partials[] = {NAN, 7};
     float in[] = {2}, out[1];
     device->experts(device, 0, &(gl_experts_op){partials, in, choices, &gate_up, &down, 1, 5, 4});

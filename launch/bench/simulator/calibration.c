@@ -119,9 +119,9 @@ static void load_experts(gl_calibration *self, gl_loader *loader, double bytes) 
     uint32_t count = (uint32_t)fmin(ceil(bytes / (double)one.bytes), info->experts);
     gl_dtype dtype = dtype_of(info, one);
     self->gate_up = random_matrix(
-        loader, (gl_matrix){count, 2 * limits->expert_width, limits->width, dtype, true, NULL});
+        loader, (gl_matrix){count, 2 * limits->expert_width, limits->width, dtype, .gated = true});
     self->down = random_matrix(
-        loader, (gl_matrix){count, limits->width, limits->expert_width, dtype, false, NULL});
+        loader, (gl_matrix){count, limits->width, limits->expert_width, .dtype = dtype});
     self->top_k = GL_MIN(GL_MAX((uint32_t)lround(info->experts_per_token), 1), count);
     self->choices = gl_load_buffer(loader, GL_CALIBRATION_ROWS, self->top_k * sizeof(gl_choice));
     self->partials = gl_load_buffer(loader, GL_CALIBRATION_ROWS, limits->width * sizeof(double));
@@ -132,7 +132,7 @@ static void load_head(gl_calibration *self, gl_loader *loader, double bytes) {
     const gl_model_info *info = &self->model->info;
     gl_dtype dtype = dtype_of(info, self->costs->head);
     uint32_t rows = (uint32_t)fmin(ceil(bytes / info->width / gl_dtype_size(dtype)), info->vocab);
-    self->head = random_matrix(loader, (gl_matrix){1, rows, info->width, dtype, false, NULL});
+    self->head = random_matrix(loader, (gl_matrix){1, rows, info->width, .dtype = dtype});
     self->inputs = random_buffer(loader, GL_CALIBRATION_ROWS, info->width, loader->act);
     self->logits = random_buffer(loader, GL_CALIBRATION_SEQUENCES, info->vocab, GL_F32);
     loader->limits.sample_rows = GL_CALIBRATION_SEQUENCES;

@@ -121,8 +121,8 @@ static void time_dense(bench *b, uint32_t rows) {
     timing layer = {0};
     bool whole_layer = true;
     for (size_t i = 0; i < GL_COUNT(products); i++) {
-        gl_matrix shape = {
-            1, products[i].outs, products[i].cols, products[i].dtype, products[i].gated, NULL};
+        gl_matrix shape = {1, products[i].outs, products[i].cols, products[i].dtype,
+                           .gated = products[i].gated};
         if (shape.dtype == GL_BF16)
             shape.dtype = b->watch.weights;
         uint32_t times = products[i].in_a_layer;
@@ -239,7 +239,7 @@ static void measure_peaks(bench *b) {
     stopwatch_must(gl_device_open(&b->watch.options, &device, &err), &err);
     /* A device's peak is that of the weights that it holds. */
     b->watch.device = device;
-    stopwatch_matrix(&b->watch, (gl_matrix){1, 64, 64, b->watch.weights, false, NULL});
+    stopwatch_matrix(&b->watch, (gl_matrix){1, 64, 64, .dtype = b->watch.weights});
     stopwatch_must(device->finish(device, GL_STREAM_MAIN, &err), &err);
     stopwatch_must(device->measure(device, &b->peaks, &err), &err);
     printf("%s%s: peaks of %.1f GB/s and %.2f TFLOP/s\n", device->name,

@@ -104,8 +104,8 @@ timing time_experts(stopwatch *w, const model_shape *m, uint32_t rows) {
                                     .expert_width = m->expert_width,
                                     .route_options = m->route_options},
                    ACT_BYTES * expert_weights * rows);
-    gl_matrix gate_up = {m->experts, 2 * m->expert_width, m->width, w->weights, true, NULL};
-    gl_matrix down = {m->experts, m->width, m->expert_width, w->weights, false, NULL};
+    gl_matrix gate_up = {m->experts, 2 * m->expert_width, m->width, w->weights, .gated = true};
+    gl_matrix down = {m->experts, m->width, m->expert_width, .dtype = w->weights};
     gate_up = stopwatch_matrix(w, gate_up);
     down = stopwatch_matrix(w, down);
     size_t partial_bytes = count * gl_partial_size(w->device);
