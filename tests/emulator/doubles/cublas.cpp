@@ -4,6 +4,7 @@
 
 #include "base/dtype.h"
 #include "tests/emulator/doubles/loading.h"
+#include "tests/emulator/doubles/log.h"
 #include "tests/emulator/doubles/memory.h"
 #include "tests/emulator/doubles/stream.h"
 
@@ -183,6 +184,7 @@ cublasStatus_t cublasGemmStridedBatchedEx(
     };
     if (check_stream(handle->stream) || submit_action(handle->stream, work))
         return CUBLAS_STATUS_EXECUTION_FAILED;
+    log_work(handle->stream, "cublas", uint64_t(m) * n * batchCount);
     return CUBLAS_STATUS_SUCCESS;
 }
 

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "tests/emulator/doubles/loading.h"
+#include "tests/emulator/doubles/log.h"
 
 namespace emu {
 
@@ -19,6 +20,7 @@ struct Node {
 struct CUgraph_st {
     emu::Stream *origin;
     std::vector<emu::Node> nodes;
+    uint64_t number;
 };
 
 struct CUgraphExec_st {
@@ -49,6 +51,10 @@ cudaError_t add_node(Node node) {
 }
 
 } // namespace
+
+uint64_t graph_recorded_on(const Stream *stream) {
+    return stream->capture ? stream->capture->graph.number : 0;
+}
 
 cudaError_t spoil(Capture &capture, cudaError_t code, const char *why) {
     capture.spoilt = true;
@@ -99,6 +105,8 @@ cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mo
     stream->capture = std::make_shared<Capture>();
     capture_of_thread = stream->capture.get();
     capture_of_thread->graph.origin = stream;
+    static uint64_t captures;
+    capture_of_thread->graph.number = ++captures;
     // Branches that fork at the very start wait for this, and so for all work before the graph.
     return submit_action(stream, [] {});
 }
@@ -157,6 +165,7 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t graphExec, cudaStream_t stream) {
         return refuse(cudaErrorInvalidValue, "a null graph is launched");
     if (stream->capture)
         return spoil(*stream->capture, cudaErrorStreamCaptureUnsupported, "cudaGraphLaunch");
+    log_replay(stream, graphExec->graph.number);
     enqueue_wait(stream, graphExec->last_launch);
     std::map<Stream *, Position> starts = {{graphExec->graph.origin, stream->end()}};
     for (auto [captured, side] : graphExec->side_streams)

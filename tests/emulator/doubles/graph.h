@@ -17,6 +17,8 @@ struct CapturedPoint {
     Predecessors before;
 };
 
+// Returns the number of the graph that the stream is recording, from 1, or else 0.
+uint64_t graph_recorded_on(const Stream *);
 CapturedPoint capture_point(Stream *);
 // Draws `stream` into the point's capture, if it is not there yet.
 cudaError_t capture_wait(Stream *stream, const CapturedPoint &);

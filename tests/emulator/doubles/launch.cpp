@@ -4,6 +4,7 @@
 #include <map>
 
 #include "tests/emulator/doubles/loading.h"
+#include "tests/emulator/doubles/log.h"
 #include "tests/emulator/doubles/memory.h"
 #include "tests/emulator/doubles/stream.h"
 
@@ -94,6 +95,7 @@ cudaError_t launch(const Launch &asked) {
     EMU_TRY(check_stream(asked.stream));
     EMU_TRY(check_shape(asked));
     load_on_first_use(uintptr_t(asked.function), "a kernel's first launch");
+    log_kernel(asked.stream, asked.function, asked.kernel);
     static auto &launches = *new std::map<const void *, uint64_t>;
     return submit(asked.stream, [kernel = asked.kernel, early = asked.early,
                                  reached = rewrite_pointers(asked), function = asked.function] {

@@ -9,6 +9,7 @@
 #include "tests/emulator/core/fiber.h"
 #include "tests/emulator/core/grid.h"
 #include "tests/emulator/doubles/loading.h"
+#include "tests/emulator/doubles/log.h"
 #include "tests/emulator/doubles/stream.h"
 
 namespace emu {
@@ -200,6 +201,11 @@ cudaError_t cudaMemcpyAsync(void *dst, const void *src, size_t count, cudaMemcpy
     unsigned char *to = untagged(dst), *from = untagged(src);
     if (to < from + count && from < to + count)
         return refuse(cudaErrorInvalidValue, "a copy's source and destination overlap");
+    log_work(stream,
+             is_host(src, cudaMemcpyHostToDevice)   ? "upload"
+             : is_host(dst, cudaMemcpyDeviceToHost) ? "download"
+                                                    : "copy",
+             count);
     return submit_action(stream, [=] { memcpy(to, from, count); });
 }
 
@@ -209,5 +215,6 @@ cudaError_t cudaMemsetAsync(void *devPtr, int value, size_t count, cudaStream_t 
     if (!count)
         return cudaSuccess;
     EMU_TRY(check_side(devPtr, count, false, stream->device, "destination"));
+    log_work(stream, "memset", count);
     return submit_action(stream, [=] { memset(untagged(devPtr), value, count); });
 }

@@ -7,6 +7,7 @@
 
 #include "tests/emulator/doubles/communicator.h"
 #include "tests/emulator/doubles/loading.h"
+#include "tests/emulator/doubles/log.h"
 #include "tests/emulator/doubles/memory.h"
 
 using namespace emu;
@@ -83,6 +84,7 @@ ncclResult_t begin_group(const Group &group) {
         Recipe recipe = [state, transfers = group.transfers, kept = group.comm->captures] {
             return std::make_unique<GroupWork>(state, transfers);
         };
+        log_work(group.stream, "nccl");
         if (!state->error && submit(group.stream, recipe))
             state->error = nccl_failure(ncclUnhandledCudaError, "a group cannot be queued");
         return true;

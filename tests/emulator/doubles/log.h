@@ -1,0 +1,17 @@
+// log.h: writes what the host queues to the file that GRAMLINE_EMU_LOG names, a JSON object a line.
+//
+// Callers hold the lock.
+#ifndef GL_EMU_LOG_H
+#define GL_EMU_LOG_H
+#include "tests/emulator/core/grid.h"
+#include "tests/emulator/doubles/stream.h"
+
+namespace emu {
+
+void log_kernel(const Stream *, const void *function, const Kernel &);
+// Logs other work, such as "cublas" or "upload". `size` counts its bytes, or a product's outputs.
+void log_work(const Stream *, const char *kind, uint64_t size = 0);
+void log_replay(const Stream *, uint64_t graph);
+
+} // namespace emu
+#endif
