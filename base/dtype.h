@@ -23,6 +23,7 @@ typedef uint16_t gl_bf16;
     static_assert(GL_DTYPE_COUNT == (count), "teach this place the new dtype, then raise the "     \
                                              "count")
 
+/* This is for arrays and tables, which take whole bytes. kernels/formats.h sizes a matrix. */
 GL_INLINE size_t gl_dtype_size(gl_dtype dtype) {
     GL_CHOOSES_AMONG_DTYPES(4);
     return dtype == GL_BF16 ? 2 : dtype == GL_F32 ? 4 : 1;

@@ -25,12 +25,14 @@ GL_INLINE gl_bf16 gl_random_weight(uint64_t key, uint64_t index, float bound) {
 /* Byte `index` of a random 8-bit tensor. Eight neighbours share one draw. It is never -128, and as
  * FP8 it is finite, and one of the four octaves below 32. */
 GL_INLINE uint8_t gl_random_quantized(uint64_t key, uint64_t index, gl_dtype dtype) {
+    GL_CHOOSES_AMONG_DTYPES(4);
     uint8_t bits = (uint8_t)(gl_random(key, index / 8) >> (index % 8 * 8));
     return dtype == GL_FP8 ? (bits & 0x9FU) | 0x40U : bits | 1U;
 }
 
 /* The scale that gives the values of gl_random_quantized about the spread of gl_random_weight. */
 GL_INLINE float gl_random_scale(gl_dtype dtype, float bound) {
+    GL_CHOOSES_AMONG_DTYPES(4);
     return bound / (dtype == GL_FP8 ? 24.0F : 128.0F);
 }
 

@@ -41,6 +41,8 @@ typedef struct {
     uint32_t context;    /* of one sequence */
     uint32_t cols;       /* of any matrix */
     uint32_t gated_rows; /* of any gated matrix given to matmul, which takes them on MAIN only */
+    uint32_t fp8_cols;   /* of any matrix with `fp8_inputs` given to matmul, on any stream */
+    bool fp8_experts;    /* `experts` may get matrices with `fp8_inputs` */
     gl_mla_shape mla;    /* attention runs on MAIN only */
     uint32_t expert_rows, experts, top_k, width, expert_width; /* one `experts` at a time */
     uint32_t route_options, sample_rows, vocab;
@@ -53,6 +55,7 @@ typedef struct {
 typedef struct {
     double bytes_per_second; /* CPU: streaming reads. GPU: a copy's reads plus writes */
     double flops;            /* the best multiply-add rate for the dtype, two to a pair */
+    double fp8_flops; /* the same with both operands in FP8, or 0 without such instructions */
 } gl_device_peaks;
 
 typedef struct {
@@ -117,7 +120,7 @@ struct gl_device {
      * `write_rows`. That copy overlaps the filling of the next buffer. */
     void *(*staging)(gl_device *);
     void (*write)(gl_device *, void *to, const void *staged, size_t bytes);
-    /* The rows of a quantized matrix are followed by their scales, at gl_staged_scales_offset. */
+    /* The rows are laid out as gl_staged_row says. */
     void (*write_rows)(gl_device *, const gl_matrix *, uint32_t group, uint32_t first_row,
                        uint32_t rows, const void *staged);
     /* Does what write_rows does, but from any memory and on the calling thread, so that several
@@ -127,8 +130,9 @@ struct gl_device {
     /* Element i is gl_random_weight(key, first + i, bound). */
     void (*randomize)(gl_device *, void *to, gl_dtype, size_t count, uint64_t key, uint64_t first,
                       float bound);
-    /* Element (r, c) is gl_random_weight(key, r * cols + c, bound). In a quantized matrix it is
-     * gl_random_quantized(key, r * cols + c, dtype), and all scales are gl_random_scale. */
+    /* Element (r, c) is gl_random_weight(key, r * cols + c, bound). In a quantized matrix, byte i
+     * of the staged codes is gl_random_quantized(key, i, dtype), all scales are gl_random_scale,
+     * and all zero points are the middle code. */
     void (*randomize_matrix)(gl_device *, const gl_matrix *, uint32_t group, uint64_t key,
                              float bound);
 

@@ -55,4 +55,41 @@ GL_CONSTEXPR size_t gl_group_count(gl_dtype dtype, size_t cols) {
     return group ? (cols + group - 1) / group : 0;
 }
 
+GL_CONSTEXPR size_t gl_scale_bytes(gl_dtype dtype, size_t cols) {
+    return gl_code_bytes(gl_format_of(dtype).scale_dtype, gl_group_count(dtype, cols));
+}
+
+GL_CONSTEXPR size_t gl_zero_point_bytes(gl_dtype dtype, size_t cols) {
+    return gl_format_of(dtype).zero_point ? gl_group_count(dtype, cols) : 0;
+}
+
+GL_CONSTEXPR size_t gl_weight_row_bytes(gl_dtype dtype, size_t cols) {
+    return gl_code_bytes(dtype, cols) + gl_scale_bytes(dtype, cols) +
+           gl_zero_point_bytes(dtype, cols);
+}
+
+/* Rows reach a device staged: the codes of all of them, then from a multiple of GL_STAGED_ALIGNMENT
+ * their scales, and then their zero points. Each row's codes start at a whole byte. */
+enum { GL_STAGED_ALIGNMENT = 16 };
+
+typedef struct {
+    size_t codes, scales, zero_points;
+} gl_staged_offsets;
+
+/* Returns where the parts of one row start, in bytes, when `rows` rows are staged together. */
+GL_CONSTEXPR gl_staged_offsets gl_staged_row(gl_dtype dtype, size_t rows, size_t cols, size_t row) {
+    size_t codes = gl_code_bytes(dtype, cols), scales = gl_scale_bytes(dtype, cols);
+    size_t first_scale =
+        (rows * codes + GL_STAGED_ALIGNMENT - 1) / GL_STAGED_ALIGNMENT * GL_STAGED_ALIGNMENT;
+    const gl_staged_offsets offsets = {row * codes, first_scale + row * scales,
+                                       first_scale + rows * scales +
+                                           row * gl_zero_point_bytes(dtype, cols)};
+    return offsets;
+}
+
+GL_CONSTEXPR size_t gl_staged_bytes(gl_dtype dtype, size_t rows, size_t cols) {
+    gl_staged_offsets end = gl_staged_row(dtype, rows, cols, rows);
+    return gl_is_quantized(dtype) ? end.zero_points : end.codes;
+}
+
 #endif

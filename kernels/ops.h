@@ -19,10 +19,9 @@ enum { GL_PAGE_TOKENS = 32, GL_MAX_TOP_LOGPROBS = 20, GL_SCALE_COLS = 128 };
 enum { GL_INPUT_GROUP = 128 };
 #define GL_FP8_LARGEST 448.0F
 
-/* This is `groups` weight matrices of [rows, cols], packed as the back end likes. A quantized one
- * has an f32 scale for every GL_SCALE_COLS columns of each row, and a weight is its value times
- * that. GL_INT8 values lie within +-127, and a product with them may round its input to scaled
- * integers.
+/* This is `groups` weight matrices of [rows, cols], packed as the back end likes. formats.h says
+ * what the weights of a quantized one are. GL_INT8 values lie within +-127, and a product with them
+ * may round its input to scaled integers.
  *
  * With `fp8_inputs`, every product with a GL_FP8 matrix first rounds its input, which is `act`. A
  * group of inputs has the scale max(its largest magnitude, 2^-100) / GL_FP8_LARGEST, and each input

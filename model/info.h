@@ -6,7 +6,7 @@
 #include "base/dtype.h"
 #include "base/status.h"
 #include "model/speech.h"
-#include "model/weights/formats.h"
+#include "model/weights/quantize.h"
 
 enum { GL_MAX_EOS_IDS = 16, GL_MAX_TABLES = 64, GL_MAX_HISTORY = 15, GL_MAX_LORAS = 64 };
 
@@ -18,6 +18,7 @@ typedef struct {
 typedef struct {
     bool random_weights;
     gl_quantize quantize;
+    bool fp8_activations; /* every product with FP8 weights rounds its input to FP8 */
     uint32_t lora_count;
     gl_lora_place loras[GL_MAX_LORAS];
 } gl_model_options;

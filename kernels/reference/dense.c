@@ -19,17 +19,47 @@ static double value_at(const void *values, gl_dtype dtype, size_t index) {
                            : gl_load(values, dtype, index);
 }
 
-void gl_reference_project(double *out, const gl_matrix *matrix, uint32_t group, const double *in) {
-    bool scaled = gl_is_quantized(matrix->dtype);
-    for (size_t r = 0; r < matrix->rows; r++) {
-        size_t row = (size_t)group * matrix->rows + r;
-        const float *scales = scaled ? gl_reference_scales(matrix, row) : NULL;
-        double sum = 0;
-        for (size_t c = 0; c < matrix->cols; c++)
-            sum += in[c] * value_at(matrix->data, matrix->dtype, row * matrix->cols + c) *
-                   (scales ? scales[c / GL_SCALE_COLS] : 1);
-        out[r] = sum;
+/* `row` counts through the matrix's groups. */
+static double multiply_row(const gl_matrix *matrix, size_t row, const double *in) {
+    gl_format_traits format = gl_format_of(matrix->dtype);
+    gl_staged_offsets at =
+        gl_staged_row(matrix->dtype, (size_t)matrix->groups * matrix->rows, matrix->cols, row);
+    const uint8_t *data = matrix->data;
+    size_t width = format.group ? format.group : matrix->cols;
+    double sum = 0;
+    for (size_t group = 0, c = 0; c < matrix->cols; group++) {
+        double scale = format.group ? value_at(data + at.scales, format.scale_dtype, group) : 1;
+        double zero = format.zero_point ? data[at.zero_points + group] : 0;
+        for (size_t end = GL_MIN(c + width, matrix->cols); c < end; c++)
+            sum += in[c] * (value_at(data + at.codes, matrix->dtype, c) - zero) * scale;
     }
+    return sum;
+}
+
+/* FP8 has 8 values to an octave, and below 2^-6 it keeps that octave's spacing. */
+static double nearest_fp8(double value) {
+    double spacing = exp2(fmax(logb(value), -6) - 3);
+    return rint(value / spacing) * spacing;
+}
+
+static void round_group_to_fp8(double *values, size_t count) {
+    float largest = 0x1p-100F;
+    for (size_t i = 0; i < count; i++)
+        largest = fmaxf(largest, fabsf((float)values[i]));
+    float scale = largest / GL_FP8_LARGEST, factor = 1 / scale;
+    for (size_t i = 0; i < count; i++)
+        values[i] = nearest_fp8((float)values[i] * factor) * scale;
+}
+
+void gl_reference_project(double *out, const gl_matrix *matrix, uint32_t group, const double *in) {
+    size_t cols = matrix->cols;
+    double *inputs = memcpy(gl_alloc(cols, sizeof *in), in, cols * sizeof *in);
+    if (matrix->dtype == GL_FP8 && matrix->fp8_inputs)
+        for (size_t c = 0; c < cols; c += GL_INPUT_GROUP)
+            round_group_to_fp8(inputs + c, GL_MIN(cols - c, GL_INPUT_GROUP));
+    for (size_t r = 0; r < matrix->rows; r++)
+        out[r] = multiply_row(matrix, (size_t)group * matrix->rows + r, inputs);
+    free(inputs);
 }
 
 void gl_reference_rms_norm(void *out, gl_dtype dtype, size_t first, const float *x,

@@ -46,28 +46,32 @@ static gl_status reserve(gl_device *device, const gl_work_limits *limits, gl_err
 }
 
 static size_t matrix_bytes(gl_device *device, const gl_matrix *matrix) {
-    size_t rows = (size_t)matrix->groups * matrix->rows, size = gl_dtype_size(matrix->dtype);
-    return gl_is_quantized(matrix->dtype) ? gl_reference_scales_offset(matrix, rows)
-                                          : rows * matrix->cols * size;
+    return gl_staged_bytes(matrix->dtype, (size_t)matrix->groups * matrix->rows, matrix->cols);
 }
 
 static void *staging(gl_device *device) {
     return ((reference_device *)device)->staging;
 }
 
-static void *matrix_row(const gl_matrix *matrix, uint32_t group, uint32_t row) {
-    size_t first = ((size_t)group * matrix->rows + row) * matrix->cols;
-    return (char *)matrix->data + first * gl_dtype_size(matrix->dtype);
+static gl_staged_offsets held_row(const gl_matrix *matrix, uint32_t group, uint32_t row) {
+    return gl_staged_row(matrix->dtype, (size_t)matrix->groups * matrix->rows, matrix->cols,
+                         (size_t)group * matrix->rows + row);
 }
 
 static void write_rows(gl_device *device, const gl_matrix *matrix, uint32_t group,
                        uint32_t first_row, uint32_t rows, const void *staged) {
-    device->write(device, matrix_row(matrix, group, first_row), staged,
-                  (size_t)rows * matrix->cols * gl_dtype_size(matrix->dtype));
-    if (gl_is_quantized(matrix->dtype))
-        device->write(device, gl_reference_scales(matrix, (size_t)group * matrix->rows + first_row),
-                      (const char *)staged + gl_staged_scales_offset(rows, matrix->cols),
-                      (size_t)rows * gl_scales_in_row(matrix->cols) * sizeof(float));
+    gl_dtype dtype = matrix->dtype;
+    size_t cols = matrix->cols;
+    gl_staged_offsets to = held_row(matrix, group, first_row);
+    gl_staged_offsets from = gl_staged_row(dtype, rows, cols, 0);
+    char *data = matrix->data;
+    const char *source = staged;
+    memcpy(data + to.codes, source, rows * gl_code_bytes(dtype, cols));
+    if (!gl_is_quantized(dtype))
+        return;
+    memcpy(data + to.scales, source + from.scales, rows * gl_scale_bytes(dtype, cols));
+    memcpy(data + to.zero_points, source + from.zero_points,
+           rows * gl_zero_point_bytes(dtype, cols));
 }
 
 static void randomize(gl_device *device, void *to, gl_dtype dtype, size_t count, uint64_t key,
@@ -78,17 +82,20 @@ static void randomize(gl_device *device, void *to, gl_dtype dtype, size_t count,
 
 static void randomize_matrix(gl_device *device, const gl_matrix *matrix, uint32_t group,
                              uint64_t key, float bound) {
-    size_t count = (size_t)matrix->rows * matrix->cols;
-    uint8_t *values = matrix_row(matrix, group, 0);
-    if (!gl_is_quantized(matrix->dtype)) {
-        randomize(device, values, matrix->dtype, count, key, 0, bound);
+    gl_dtype dtype = matrix->dtype;
+    gl_format_traits format = gl_format_of(dtype);
+    gl_staged_offsets at = held_row(matrix, group, 0);
+    size_t rows = matrix->rows, cols = matrix->cols;
+    uint8_t *data = matrix->data;
+    if (!gl_is_quantized(dtype)) {
+        randomize(device, data + at.codes, dtype, rows * cols, key, 0, bound);
         return;
     }
-    for (size_t i = 0; i < count; i++)
-        values[i] = gl_random_quantized(key, i, matrix->dtype);
-    float *scales = gl_reference_scales(matrix, (size_t)group * matrix->rows);
-    for (size_t i = 0; i < (size_t)matrix->rows * gl_scales_in_row(matrix->cols); i++)
-        scales[i] = gl_random_scale(matrix->dtype, bound);
+    for (size_t i = 0; i < rows * gl_code_bytes(dtype, cols); i++)
+        data[at.codes + i] = gl_random_quantized(key, i, dtype);
+    for (size_t i = 0; i < rows * gl_group_count(dtype, cols); i++)
+        gl_store(data + at.scales, format.scale_dtype, i, gl_random_scale(dtype, bound));
+    memset(data + at.zero_points, 1 << (format.bits - 1), rows * gl_zero_point_bytes(dtype, cols));
 }
 
 gl_status gl_reference_open(const gl_device_options *options, gl_device **out, gl_error *err) {

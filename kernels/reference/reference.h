@@ -1,5 +1,5 @@
 /* reference.h: the operations of ops.h as plain loops, against which the other back ends are
- * tested. Sums are f64 and matrices are row-major, group after group. */
+ * tested. Sums are f64, and a matrix is held as if all its rows were staged together. */
 #ifndef GL_KERNELS_REFERENCE_REFERENCE_H
 #define GL_KERNELS_REFERENCE_REFERENCE_H
 #include <math.h>
@@ -15,7 +15,8 @@ GL_OPERATIONS(GL_DECLARE)
 
 /* The rest are steps that several operations share. This one converts values to f64. */
 void gl_reference_widen(double *out, const void *values, gl_dtype, size_t first, size_t count);
-/* out = the product of one group of the matrix and the vector `in`, with no gate applied. */
+/* out = the product of one group of the matrix and the vector `in`, with no gate applied. `in`
+ * is rounded first if the matrix asks for that. */
 void gl_reference_project(double *out, const gl_matrix *, uint32_t group, const double *in);
 /* Writes `width` normalised values to out[first...]. */
 void gl_reference_rms_norm(void *out, gl_dtype, size_t first, const float *x, const float *weight,
@@ -25,16 +26,6 @@ void gl_reference_rms_norm(void *out, gl_dtype, size_t first, const float *x, co
 int32_t *gl_reference_rank(const float *scores, uint32_t count);
 /* Returns the natural logarithm of the sum of exp(logits). */
 double gl_reference_log_total(const float *logits, uint32_t count);
-
-/* The scales of a quantized matrix follow all its values. `row` counts through the groups. */
-static inline size_t gl_reference_scales_offset(const gl_matrix *matrix, size_t row) {
-    return gl_staged_scales_offset(matrix->groups * matrix->rows, matrix->cols) +
-           row * gl_scales_in_row(matrix->cols) * sizeof(float);
-}
-
-static inline float *gl_reference_scales(const gl_matrix *matrix, size_t row) {
-    return (float *)((char *)matrix->data + gl_reference_scales_offset(matrix, row));
-}
 
 static inline double gl_reference_sigmoid(double x) {
     return 1 / (1 + exp(-x));

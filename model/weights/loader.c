@@ -202,11 +202,12 @@ static gl_dtype unquantized_dtype(const gl_loader *loader, const gl_tensor *part
 
 /* A matrix is quantized only if all its parts are to have the same format. */
 static gl_dtype choose_dtype(const gl_loader *loader, const gl_tensor *parts, size_t count) {
-    const gl_weight_format *format = gl_held_format(&loader->source, parts);
+    gl_dtype unquantized = unquantized_dtype(loader, parts, count);
+    gl_dtype dtype = gl_held_dtype(&loader->source, parts, unquantized);
     for (size_t i = 1; i < count; i++)
-        if (gl_held_format(&loader->source, &parts[i]) != format)
-            format = NULL;
-    return format ? format->dtype : unquantized_dtype(loader, parts, count);
+        if (gl_held_dtype(&loader->source, &parts[i], unquantized) != dtype)
+            return unquantized;
+    return dtype;
 }
 
 static size_t row_bytes(const gl_matrix *matrix) {
@@ -238,8 +239,7 @@ static bool needs_reading(gl_loader *loader, const gl_matrix *matrix, uint32_t g
 }
 
 static uint32_t rows_per_staging(const gl_matrix *matrix) {
-    enum { SCALES_ALIGNMENT = 16 };
-    size_t rows = (GL_STAGING_BYTES - SCALES_ALIGNMENT) / row_bytes(matrix);
+    size_t rows = (GL_STAGING_BYTES - GL_STAGED_ALIGNMENT) / row_bytes(matrix);
     return (uint32_t)(rows < TILE_ROWS ? rows : rows / TILE_ROWS * TILE_ROWS);
 }
 
@@ -250,8 +250,8 @@ typedef struct {
     const gl_tensor *parts;
     size_t part_count;
     uint64_t first_row;
-    char *values;
-    float *scales;
+    char *staged;
+    uint32_t rows; /* that are staged together */
 } staged_rows;
 
 static gl_status read_side_by_side(const staged_rows *job, size_t first, size_t rows,
@@ -275,20 +275,18 @@ static gl_status read_side_by_side(const staged_rows *job, size_t first, size_t 
 static gl_status read_rows(const void *opaque, size_t first, size_t rows, gl_error *err) {
     const staged_rows *job = opaque;
     gl_dtype dtype = job->matrix->dtype;
-    size_t cols = job->matrix->cols, in_row = gl_scales_in_row(job->matrix->cols);
-    char *values = job->values + first * cols * gl_dtype_size(dtype);
-    const gl_weight_format *format = gl_weight_format_of(dtype);
-    if (!format)
-        return read_side_by_side(job, first, rows, dtype, values, err);
-    float *scales = job->scales + first * in_row;
+    size_t cols = job->matrix->cols;
+    gl_staged_offsets at = gl_staged_row(dtype, job->rows, cols, first);
+    if (!gl_is_quantized(dtype))
+        return read_side_by_side(job, first, rows, dtype, job->staged + at.codes, err);
     if (dtype == GL_FP8 && gl_is_fp8(job->checkpoint, job->parts))
-        return gl_read_fp8_rows(job->checkpoint, job->parts, job->first_row + first, rows, values,
-                                scales, err);
+        return gl_read_fp8_rows(job->checkpoint, job->parts, job->first_row + first, rows,
+                                job->staged + at.codes, (float *)(job->staged + at.scales), err);
     float *floats = gl_resize(NULL, rows * cols, sizeof *floats);
     gl_status status = read_side_by_side(job, first, rows, GL_F32, (char *)floats, err);
     for (size_t row = 0; row < rows && status == GL_OK; row++)
-        if (!format->quantize_row(floats + row * cols, cols, (uint8_t *)values + row * cols,
-                                  scales + row * in_row))
+        if (!gl_quantize_row(dtype, floats + row * cols, cols, job->staged,
+                             gl_staged_row(dtype, job->rows, cols, first + row)))
             status = gl_fail(err, GL_DATA_LOSS,
                              "tensor %s holds a NaN or an infinity, which cannot be quantised",
                              job->parts->name);
@@ -308,18 +306,18 @@ static gl_status read_and_pack(const void *opaque, size_t first, size_t rows, gl
     staged_rows job = whole->rows;
     const gl_matrix *matrix = job.matrix;
     size_t most = GL_ROUND_UP(GL_CEIL_DIV(PIECE_BYTES, row_bytes(matrix)), TILE_ROWS);
-    job.values = gl_resize(NULL, most, row_bytes(matrix));
+    job.staged = gl_resize(NULL, gl_staged_bytes(matrix->dtype, most, matrix->cols), 1);
     gl_status status = GL_OK;
     for (size_t row = first; row < first + rows && status == GL_OK; row += most) {
         uint32_t chunk = (uint32_t)GL_MIN(first + rows - row, most);
         job.first_row = whole->rows.first_row + row;
-        job.scales = (float *)(job.values + gl_staged_scales_offset(chunk, matrix->cols));
+        job.rows = chunk;
         status = read_rows(&job, 0, chunk, err);
         if (status == GL_OK)
             whole->device->pack_rows(whole->device, matrix, whole->group,
-                                     whole->to_row + (uint32_t)row, chunk, job.values);
+                                     whole->to_row + (uint32_t)row, chunk, job.staged);
     }
-    free(job.values);
+    free(job.staged);
     return status;
 }
 
@@ -340,11 +338,11 @@ static void copy_rows(gl_loader *loader, staged_rows job, uint32_t group, uint32
     uint32_t most = rows_per_staging(matrix);
     for (uint32_t done = 0; done < rows && is_loading(loader); done += most) {
         uint32_t chunk = GL_MIN(rows - done, most);
-        job.values = device->staging(device);
-        job.scales = (float *)(job.values + gl_staged_scales_offset(chunk, matrix->cols));
+        job.staged = device->staging(device);
+        job.rows = chunk;
         if (read_in_parallel(loader, chunk, GL_CEIL_DIV(PIECE_BYTES, row_bytes(matrix)), read_rows,
                              &job))
-            device->write_rows(device, matrix, group, to_row + done, chunk, job.values);
+            device->write_rows(device, matrix, group, to_row + done, chunk, job.staged);
         job.first_row += chunk;
     }
 }

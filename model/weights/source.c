@@ -8,9 +8,9 @@
 
 #include "base/memory.h"
 #include "base/random.h"
-#include "kernels/device.h"
 
-enum { BLOCK = GL_SCALE_COLS };
+/* An FP8 release has one scale for each square block of this many rows and columns. */
+enum { BLOCK = 128 };
 
 static bool has_text(const json_t *object, const char *key, const char *wanted) {
     const char *text = json_string_value(json_object_get(object, key));
@@ -76,17 +76,22 @@ bool gl_stored_in_fp8(const gl_source *source, const gl_tensor *tensor) {
            !is_ignored(source, tensor->name);
 }
 
-const gl_weight_format *gl_held_format(const gl_source *source, const gl_tensor *tensor) {
-    const gl_weight_format *asked = gl_weight_format_for(source->quantize);
-    if (asked && (asked->as_released ? release_would_quantize(source, tensor)
-                                     : !tensor->f32 && !tensor->unquantized))
-        return asked;
-    return gl_stored_in_fp8(source, tensor) ? gl_weight_format_of(GL_FP8) : NULL;
+/* FP8 follows the family's own FP8 release, and leaves alone the tensors that the release does. */
+static bool would_quantize(const gl_source *source, const gl_tensor *tensor) {
+    GL_CHOOSES_AMONG_DTYPES(4);
+    if (source->quantize == GL_QUANTIZE_FP8)
+        return release_would_quantize(source, tensor);
+    return !tensor->f32 && !tensor->unquantized;
+}
+
+gl_dtype gl_held_dtype(const gl_source *source, const gl_tensor *tensor, gl_dtype unquantized) {
+    gl_dtype stored = gl_stored_in_fp8(source, tensor) ? GL_FP8 : unquantized;
+    return would_quantize(source, tensor) ? gl_quantize_dtype(source->quantize, stored) : stored;
 }
 
 gl_tensor gl_scale_tensor(const gl_tensor *matrix) {
     gl_tensor scales =
-        gl_linear_tensor(GL_CEIL_DIV(matrix->rows, BLOCK), gl_scales_in_row(matrix->cols), 0,
+        gl_linear_tensor(GL_CEIL_DIV(matrix->rows, BLOCK), GL_CEIL_DIV(matrix->cols, BLOCK), 0,
                          "%s_scale_inv", matrix->name);
     scales.center = gl_random_scale(GL_FP8, matrix->bound);
     scales.scales = true;
@@ -122,7 +127,7 @@ static gl_status read_row_scales(const gl_checkpoint *checkpoint, const gl_tenso
 static gl_status read_dequantized(const gl_checkpoint *checkpoint, const gl_tensor *tensor,
                                   uint64_t first, size_t count, gl_dtype dtype, void *out,
                                   gl_error *err) {
-    size_t cols = tensor->cols, in_row = gl_scales_in_row(tensor->cols), skipped = first % cols;
+    size_t cols = tensor->cols, in_row = GL_CEIL_DIV(cols, BLOCK), skipped = first % cols;
     size_t rows = GL_CEIL_DIV(skipped + count, cols);
     float *scales = gl_alloc(rows * in_row, sizeof *scales), values[256];
     uint8_t *codes = gl_alloc(count, 1);
@@ -156,6 +161,7 @@ gl_status gl_read_tensor(const gl_checkpoint *checkpoint, const gl_tensor *tenso
 gl_status gl_read_fp8_rows(const gl_checkpoint *checkpoint, const gl_tensor *matrix,
                            uint64_t first_row, size_t rows, void *out, float *scales,
                            gl_error *err) {
+    assert(gl_format_of(GL_FP8).group == BLOCK && gl_format_of(GL_FP8).scale_dtype == GL_F32);
     GL_TRY(read_row_scales(checkpoint, matrix, first_row, rows, scales, err));
     return read_stored(checkpoint, matrix, first_row * matrix->cols, rows * matrix->cols, GL_FP8,
                        out, err);

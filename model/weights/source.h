@@ -26,9 +26,10 @@ gl_status gl_source_configure(gl_source *source, const json_t *config, gl_error 
 /* Returns whether the checkpoint has it in FP8, or without one whether the config's release
  * would. */
 bool gl_stored_in_fp8(const gl_source *source, const gl_tensor *tensor);
-/* Returns the format in which a matrix is to be held: that of --quantize where it applies, or else
- * the one that it is stored in. NULL means unquantized. */
-const gl_weight_format *gl_held_format(const gl_source *source, const gl_tensor *tensor);
+/* Returns the dtype in which a matrix is to be held: that of --quantize where it applies, or else
+ * the one that it is stored in if that is quantized, or else `unquantized`. The n-gram tables are
+ * apart: model/tables.c holds them in BF16 or FP8 alone. */
+gl_dtype gl_held_dtype(const gl_source *source, const gl_tensor *tensor, gl_dtype unquantized);
 /* Describes the stored scales of a matrix in FP8, one for each block of 128 by 128. */
 gl_tensor gl_scale_tensor(const gl_tensor *matrix);
 
@@ -45,7 +46,7 @@ bool gl_is_fp8(const gl_checkpoint *checkpoint, const gl_tensor *tensor);
  * and an unquantized dtype applies a matrix's scales. */
 gl_status gl_read_tensor(const gl_checkpoint *checkpoint, const gl_tensor *tensor, uint64_t first,
                          size_t count, gl_dtype dtype, void *out, gl_error *err);
-/* Reads whole rows of a matrix in FP8, and gl_scales_in_row scales for each. */
+/* Reads whole rows of a matrix in FP8, and a scale for each group of each. */
 gl_status gl_read_fp8_rows(const gl_checkpoint *checkpoint, const gl_tensor *matrix,
                            uint64_t first_row, size_t rows, void *out, float *scales,
                            gl_error *err);

@@ -45,15 +45,34 @@ static double compare_records(trial *t, const trial_record *got, const trial_rec
     return worst == 0 ? 0 : worst / tolerance;
 }
 
+/* The median of fewer rows than this could be that of one unlucky row. */
+enum { MEDIAN_ROWS = 8 };
+
+static void compare_medians(trial *t, const trial_record *got, const trial_record *want) {
+    size_t width = want->width, counted = 0, over = 0;
+    for (size_t r = 0; r < want->rows; r++) {
+        double row_size = root_mean_square(want->values + r * width, width);
+        for (size_t i = r * width; row_size > 0 && i < (r + 1) * width; i++, counted++)
+            over +=
+                relative_error(got->values[i], want->values[i], row_size) > got->median_tolerance;
+    }
+    if (counted >= MEDIAN_ROWS * width && 2 * over > counted)
+        trial_fault(t, "%s: the median error is over %.2g; %zu of %zu are", want->name,
+                    got->median_tolerance, over, counted);
+}
+
 double compare_trials(trial *got, const trial *want, bool same_bits) {
     assert(got->record_count == want->record_count && want->record_count > 0);
     if (want->fault[0] && !same_bits)
         trial_fault(got, "the reference: %s", want->fault);
     double share = 0;
     for (size_t i = 0; i < want->record_count; i++) {
-        const trial_record *record = &want->records[i];
-        share = fmax(share, compare_records(got, &got->records[i], record,
+        /* The tolerances are those of the device under test. */
+        const trial_record *record = &got->records[i];
+        share = fmax(share, compare_records(got, record, &want->records[i],
                                             same_bits ? 0 : record->tolerance));
+        if (record->median_tolerance < record->tolerance)
+            compare_medians(got, record, &want->records[i]);
     }
     return share;
 }

@@ -94,10 +94,45 @@ static void one_lost_key_in_a_thousand_shows_in_bf16(void **state) {
     expect_fault("out[0]", TRIAL_WHOLE, run_mla_attend, &decode);
 }
 
+/* Runs one FP8 expert. `parameters` says whether it rounds its hidden values, as it should. */
+static void run_fp8_expert(trial *t, const void *parameters) {
+    enum { ROWS = 8, WIDTH = 128 };
+    gl_matrix gate_up = {1, 2 * WIDTH, WIDTH, GL_FP8, .gated = true, .fp8_inputs = true};
+    gl_matrix down = {1, WIDTH, WIDTH, GL_FP8, .fp8_inputs = *(const bool *)parameters};
+    gate_up = trial_matrix(t, gate_up, 1, false);
+    down = trial_matrix(t, down, 2, false);
+    gl_choice choices[ROWS];
+    for (size_t r = 0; r < ROWS; r++)
+        choices[r] = (gl_choice){0, 1};
+    double *sums = trial_add_fp8_experts_record(t, "sums", ROWS, WIDTH);
+    const void *in = trial_random_input(t, t->act, (size_t)ROWS * WIDTH, 2);
+    t->device->experts(t->device, GL_STREAM_MAIN,
+                       &(gl_experts_op){sums, in, choices, &gate_up, &down, ROWS, 1, 0});
+}
+
+/* The faulty device passes for a GPU, which has the looser tolerance. */
+static void unrounded_hidden_values_show_in_the_median(void **state) {
+    gl_device_options options = {.kind = GL_DEVICE_REFERENCE, .deterministic = true};
+    gl_device *sound, *faulty;
+    gl_error err;
+    trial_must(gl_device_open(&options, &sound, &err), &err);
+    trial_must(gl_device_open(&options, &faulty, &err), &err);
+    faulty->kind = GL_DEVICE_CUDA;
+    trial want, got;
+    trial_run(&want, sound, TRIAL_WHOLE, run_fp8_expert, &(bool){true});
+    trial_run(&got, faulty, TRIAL_WHOLE, run_fp8_expert, &(bool){false});
+    compare_trials(&got, &want, false);
+    trial_free(&want);
+    trial_free(&got);
+    if (!strstr(got.fault, "the median error"))
+        fail_msg("the verdict was \"%s\"", got.fault);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(faults_in_a_product_are_named),
         cmocka_unit_test(one_lost_key_in_a_thousand_shows_in_bf16),
+        cmocka_unit_test(unrounded_hidden_values_show_in_the_median),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -11,7 +11,7 @@
 #include "base/memory.h"
 #include "kernels/device.h"
 
-enum { OUTS = 3, COLS = 2 * GL_SCALE_COLS, FP8_ONE = 0x38, FP8_NAN = 0xFF };
+enum { OUTS = 3, GROUP = 128, COLS = 2 * GROUP, FP8_ONE = 0x38, FP8_NAN = 0xFF };
 
 /* One row of input, and weights whose scales are all 1. */
 typedef struct {
@@ -28,7 +28,7 @@ static void multiply(gl_device *device, gl_dtype dtype, product *p) {
     for (uint32_t row = 0; row < OUTS; row++) {
         static const float scales[] = {1, 1};
         char *staged = memcpy(device->staging(device), p->weights[row], COLS);
-        memcpy(staged + gl_staged_scales_offset(1, COLS), scales, sizeof scales);
+        memcpy(staged + gl_staged_row(dtype, 1, COLS, 0).scales, scales, sizeof scales);
         device->write_rows(device, &matrix, 0, row, 1, staged);
     }
     device->matmul(device, GL_STREAM_MAIN,
@@ -79,8 +79,8 @@ static void adds_the_largest_integers_without_overflow(void **state) {
 /* An outlier costs the other columns of its own block little, and the next block nothing. */
 static void rounds_each_block_of_inputs_on_its_own(void **state) {
     product p = {.in = {1000, 0.125F}, .weights = {{1}, {0, 3}}};
-    p.in[GL_SCALE_COLS] = 0x1p-80F;
-    p.weights[2][GL_SCALE_COLS] = 5;
+    p.in[GROUP] = 0x1p-80F;
+    p.weights[2][GROUP] = 5;
     multiply(*state, GL_INT8, &p);
     assert_true(p.out[0] == 1000 && p.out[1] == 0.375F && p.out[2] == 5 * 0x1p-80F);
 }

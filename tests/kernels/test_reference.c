@@ -69,6 +69,67 @@ static void matmul_transposes_adds_and_gates(void **state) {
     EXPECT(out, 1.5F * LN3, -2 * LN3);
 }
 
+enum { FP8_ONE = 0x38, FP8_COLS = GL_INPUT_GROUP + 2 };
+
+/* Gives each row one weight of 1, in the column that `picks` names, so that a product shows what
+ * became of that input. */
+static gl_matrix fp8_picker(gl_matrix shape, const uint32_t *picks) {
+    shape.dtype = GL_FP8;
+    gl_error err;
+    assert_int_equal(
+        device->allocate(device, device->matrix_bytes(device, &shape), &shape.data, &err), GL_OK);
+    for (uint32_t row = 0; row < shape.rows; row++) {
+        uint8_t *staged = memset(device->staging(device), 0, shape.cols);
+        staged[picks[row]] = FP8_ONE;
+        memcpy(staged + gl_staged_row(GL_FP8, 1, shape.cols, 0).scales, (float[]){1, 1},
+               2 * sizeof(float));
+        device->write_rows(device, &shape, 0, row, 1, staged);
+    }
+    return shape;
+}
+
+/* The first group's scale is 4096. So 17 and 19 are ties between 16, 18 and 20, 101 lies between
+ * 96 and 104, and under 2^-6 the spacing is 2^-9. The second group's scale is 1 / 64. */
+static void inputs_are_rounded_to_fp8_group_by_group(void **state) {
+    (void)state;
+    float in[FP8_COLS] = {-448 * 4096.0F,       17 * 4096.0F, 19 * 4096.0F, 101 * 4096.0F, 21, 4,
+                          [GL_INPUT_GROUP] = 7, -1.1F};
+    const uint32_t picks[] = {0, 1, 2, 3, 4, 5, GL_INPUT_GROUP, GL_INPUT_GROUP + 1};
+    float out[GL_COUNT(picks)];
+    gl_matrix matrix = fp8_picker((gl_matrix){1, GL_COUNT(picks), .cols = FP8_COLS}, picks);
+    gl_matmul_op op = {out, in, &matrix, 1, .epilogue = GL_STORE_F32};
+    device->matmul(device, 0, &op);
+    EXPECT(out + 4, 21, 4, 7, -1.1F);
+    matrix.fp8_inputs = true;
+    device->matmul(device, 0, &op);
+    EXPECT(out, -448 * 4096.0F, 16 * 4096.0F, 20 * 4096.0F, 104 * 4096.0F, 24, 0, 7, -72 / 64.0F);
+
+    in[GL_INPUT_GROUP] = in[GL_INPUT_GROUP + 1] = 0;
+    device->matmul(device, 0, &op);
+    EXPECT(out + 4, 24, 0, 0, 0);
+    const float bad[] = {NAN, INFINITY};
+    for (size_t i = 0; i < GL_COUNT(bad); i++) {
+        in[GL_INPUT_GROUP] = bad[i];
+        device->matmul(device, 0, &op);
+        assert_true(isnan(out[0]));
+    }
+}
+
+/* The input rounds to (448, 104), at which silu is the identity. So the hidden values are 448 * 448
+ * and 104 * 104, whose scale is 448, and the second, 24.14 scales, rounds to 24. Without the first
+ * rounding it would be 22.77, which rounds to 22. */
+static void experts_round_their_inputs_and_hidden_values(void **state) {
+    (void)state;
+    gl_matrix gate_up = fp8_picker((gl_matrix){1, 4, 2, .gated = true, .fp8_inputs = true},
+                                   (uint32_t[]){0, 1, 0, 1});
+    gl_matrix down = fp8_picker((gl_matrix){1, 2, 2, .fp8_inputs = true}, (uint32_t[]){0, 1});
+    double partials[2];
+    device->experts(device, 0,
+                    &(gl_experts_op){partials, (float[]){448, 101}, &(gl_choice){0, 0.5F}, &gate_up,
+                                     &down, 1, 1, 0});
+    EXPECT(((float[]){(float)partials[0], (float)partials[1]}), 448 * 224, 24 * 224);
+}
+
 static void store_finds_the_slot_and_turns_the_key(void **state) {
     (void)state;
     float slots[3][GL_PAGE_TOKENS][4] = {0}, q_latent[1];
@@ -210,6 +271,8 @@ int main(void) {
         cmocka_unit_test(gather_scales_rows_and_zeroes_absent_ones),
         cmocka_unit_test(norm_adds_first_and_puts_eps_under_the_root),
         cmocka_unit_test(matmul_transposes_adds_and_gates),
+        cmocka_unit_test(inputs_are_rounded_to_fp8_group_by_group),
+        cmocka_unit_test(experts_round_their_inputs_and_hidden_values),
         cmocka_unit_test(store_finds_the_slot_and_turns_the_key),
         cmocka_unit_test(attention_equals_the_expanded_form),
         cmocka_unit_test(bias_changes_the_choice_but_not_its_weight),

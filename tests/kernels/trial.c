@@ -150,15 +150,18 @@ static void stage_quantized_rows(uint8_t *staged, const gl_matrix *matrix, size_
                                  uint32_t rows, uint64_t key, float bound) {
     GL_CHOOSES_AMONG_DTYPES(4);
     bool fp8 = matrix->dtype == GL_FP8;
-    for (size_t i = 0; i < (size_t)rows * matrix->cols; i++) {
-        uint8_t bits = (uint8_t)gl_random(key, first_row * matrix->cols + i);
+    size_t codes = gl_code_bytes(matrix->dtype, matrix->cols);
+    for (size_t i = 0; i < rows * codes; i++) {
+        uint8_t bits = (uint8_t)gl_random(key, first_row * codes + i);
         staged[i] = (fp8 ? (bits & 0x7F) == 0x7F : bits == 0x80) ? 0 : bits;
     }
-    float *scales = (float *)(staged + gl_staged_scales_offset(rows, matrix->cols));
-    size_t in_row = gl_scales_in_row(matrix->cols);
-    for (size_t i = 0; i < rows * in_row; i++)
-        scales[i] =
-            (1 + spread(gl_random(~key, first_row * in_row + i), 0.5F)) * bound / (fp8 ? 180 : 128);
+    void *scales = staged + gl_staged_row(matrix->dtype, rows, matrix->cols, 0).scales;
+    size_t in_row = gl_group_count(matrix->dtype, matrix->cols);
+    for (size_t i = 0; i < rows * in_row; i++) {
+        float size = 1 + spread(gl_random(~key, first_row * in_row + i), 0.5F);
+        gl_store(scales, gl_format_of(matrix->dtype).scale_dtype, i,
+                 size * bound / (fp8 ? 180 : 128));
+    }
 }
 
 /* Goes from the last row to the first in uneven pieces: a checkpoint promises no order. */
@@ -169,7 +172,7 @@ static void write_group(trial *t, const gl_matrix *matrix, uint32_t group, uint6
         uint32_t rows = GL_MIN(wanted, end);
         end -= rows;
         void *staged = t->device->staging(t->device);
-        if (gl_dtype_size(matrix->dtype) == 1)
+        if (gl_is_quantized(matrix->dtype))
             stage_quantized_rows(staged, matrix, end, rows, key, bound);
         else
             for (size_t i = 0; i < (size_t)rows * matrix->cols; i++)
@@ -225,7 +228,19 @@ bool trial_next(trial *t, uint32_t rows, trial_piece *piece) {
 double *trial_add_record(trial *t, const char *name, size_t rows, size_t width, double tolerance) {
     assert(t->record_count < TRIAL_RECORDS);
     double *values = trial_host(t, rows * width, sizeof *values);
-    t->records[t->record_count++] = (trial_record){name, values, rows, width, tolerance};
+    t->records[t->record_count++] = (trial_record){name, values, rows, width, tolerance, tolerance};
+    return values;
+}
+
+/* A hidden value near a rounding boundary may land on either side of it. That moves it by up to an
+ * eighth, and a few large ones can carry a row, so only a loose bound holds for every sum. But a
+ * value that is off by d flips with the chance d / step, which adds d * step to the squared error,
+ * where leaving out the rounding adds step^2 / 12. So the median error tells the two apart: that
+ * of unrounded hidden values is 1e-2. */
+double *trial_add_fp8_experts_record(trial *t, const char *name, size_t rows, size_t width) {
+    const double step = 0.09; /* of FP8, as a share of the value */
+    double *values = trial_add_record(t, name, rows, width, 0.2);
+    t->records[t->record_count - 1].median_tolerance = sqrt(fp8_product_tolerance(t) * step) / 4;
     return values;
 }
 

@@ -19,7 +19,8 @@ typedef struct {
     const char *name;
     double *values;
     size_t rows, width;
-    double tolerance; /* of |error| / (|value| + the root mean square of its row) */
+    double tolerance;        /* of |error| / (|value| + the root mean square of its row) */
+    double median_tolerance; /* which half of the values must meet, rows of zeros aside */
 } trial_record;
 
 typedef struct {
@@ -87,6 +88,8 @@ bool trial_next(trial *, uint32_t rows, trial_piece *);
 void *trial_fetch(trial *, const void *from, size_t bytes);
 /* Adds a record, and returns its values for the caller to fill. */
 double *trial_add_record(trial *, const char *name, size_t rows, size_t width, double tolerance);
+/* Does the same for the sums of experts that have `fp8_inputs`. */
+double *trial_add_fp8_experts_record(trial *, const char *name, size_t rows, size_t width);
 void trial_record_array(trial *, const char *name, const void *from, gl_dtype, size_t rows,
                         size_t width, double tolerance);
 
@@ -99,6 +102,12 @@ static inline double rounding_tolerance(gl_dtype dtype) {
  * inputs would give 5e-4. With GL_INT8 weights, the inputs may be rounded to 15 bits. */
 static inline double product_tolerance(gl_dtype weights) {
     return weights == GL_INT8 ? 3e-4 : 4e-5;
+}
+
+/* Of a product in f32 with `fp8_inputs`. Every back end rounds the inputs alike, but Hopper's FP8
+ * instructions keep 14 bits as they add a group. Unrounded inputs would give 5e-2. */
+static inline double fp8_product_tolerance(const trial *t) {
+    return t->device->kind == GL_DEVICE_CUDA ? 0x1p-8 : product_tolerance(GL_FP8);
 }
 
 static inline void *element_at(const void *array, gl_dtype dtype, size_t index) {

@@ -4,7 +4,6 @@
 #include <math.h>
 
 #include "base/random.h"
-#include "model/weights/formats.h"
 #include "model/weights/quantize.h"
 
 enum { ALL_BF16 = 1 << 16 };
@@ -37,17 +36,19 @@ static void every_bf16_becomes_the_nearest_fp8(void **state) {
 }
 
 /* Blocks of very different sizes, one of zeros, and a last one that is not whole. */
-enum { COLS = 3 * GL_SCALE_COLS + 5 };
+enum { GROUP = 128, COLS = 3 * GROUP + 5 };
 static const float BOUNDS[] = {1e-6F, 0, 3e4F, 1};
 
 static void each_block_uses_the_whole_range(gl_dtype dtype) {
-    float values[COLS], scales[GL_COUNT(BOUNDS)], largest[GL_COUNT(BOUNDS)] = {0};
-    uint8_t codes[COLS];
+    float values[COLS], staged[COLS], largest[GL_COUNT(BOUNDS)] = {0};
+    gl_staged_offsets at = gl_staged_row(dtype, 1, COLS, 0);
+    const uint8_t *codes = (const uint8_t *)staged;
+    const float *scales = staged + at.scales / sizeof(float);
     for (size_t i = 0; i < COLS; i++)
-        values[i] = gl_bf16_to_f32(gl_random_weight(1, i, BOUNDS[i / GL_SCALE_COLS]));
-    assert_true(gl_weight_format_of(dtype)->quantize_row(values, COLS, codes, scales));
+        values[i] = gl_bf16_to_f32(gl_random_weight(1, i, BOUNDS[i / GROUP]));
+    assert_true(gl_quantize_row(dtype, values, COLS, staged, at));
     for (size_t i = 0; i < COLS; i++) {
-        size_t block = i / GL_SCALE_COLS;
+        size_t block = i / GROUP;
         float held = dtype == GL_FP8 ? gl_fp8_to_f32(codes[i]) : (float)(int8_t)codes[i];
         double spacing = dtype == GL_FP8 ? fmax(fabs((double)held) / 8, 0x1p-9) : 1;
         expect_near(held * scales[block], values[i], 0.5001 * spacing * scales[block]);
@@ -56,7 +57,7 @@ static void each_block_uses_the_whole_range(gl_dtype dtype) {
     for (size_t i = 0; i < GL_COUNT(BOUNDS); i++)
         expect_near(largest[i], BOUNDS[i] == 0 ? 0 : dtype == GL_FP8 ? GL_FP8_LARGEST : 127, 0);
     values[COLS - 1] = -INFINITY;
-    assert_false(gl_weight_format_of(dtype)->quantize_row(values, COLS, codes, scales));
+    assert_false(gl_quantize_row(dtype, values, COLS, staged, at));
 }
 
 static void rows_are_scaled_block_by_block(void **state) {
@@ -72,7 +73,7 @@ static void formats_keep_their_names_and_sizes(void **state) {
     assert_string_equal(gl_quantize_name(GL_QUANTIZE_NONE), "none");
     assert_string_equal(gl_quantize_name(GL_QUANTIZE_INT8), "int8");
     assert_string_equal(gl_quantize_name(GL_QUANTIZE_FP8), "fp8");
-    assert_int_equal(gl_weight_format_for(GL_QUANTIZE_FP8)->dtype, GL_FP8);
+    assert_int_equal(gl_quantize_dtype(GL_QUANTIZE_FP8, GL_BF16), GL_FP8);
     assert_int_equal(gl_weight_row_bytes(GL_BF16, 129), 2 * 129);
     assert_int_equal(gl_weight_row_bytes(GL_INT8, 129), 129 + 2 * sizeof(float));
 }

@@ -94,8 +94,8 @@ static void load_layers(gl_calibration *self, gl_loader *loader, double bytes) {
 
 static gl_dtype dtype_of(const gl_model_info *info, gl_part_cost part) {
     double weight_bytes = 2 * (double)part.bytes / part.flops;
-    const gl_weight_format *asked = gl_weight_format_for(info->options.quantize);
-    gl_dtype quantized = asked ? asked->dtype : GL_FP8; /* which is what checkpoints store */
+    /* Checkpoints store no other quantized format than FP8. */
+    gl_dtype quantized = gl_quantize_dtype(info->options.quantize, GL_FP8);
     return weight_bytes < 1.5 ? quantized : weight_bytes < 3 ? GL_BF16 : GL_F32;
 }
 
@@ -131,7 +131,8 @@ static void load_experts(gl_calibration *self, gl_loader *loader, double bytes) 
 static void load_head(gl_calibration *self, gl_loader *loader, double bytes) {
     const gl_model_info *info = &self->model->info;
     gl_dtype dtype = dtype_of(info, self->costs->head);
-    uint32_t rows = (uint32_t)fmin(ceil(bytes / info->width / gl_dtype_size(dtype)), info->vocab);
+    double row_bytes = (double)gl_weight_row_bytes(dtype, info->width);
+    uint32_t rows = (uint32_t)fmin(ceil(bytes / row_bytes), info->vocab);
     self->head = random_matrix(loader, (gl_matrix){1, rows, info->width, .dtype = dtype});
     self->inputs = random_buffer(loader, GL_CALIBRATION_ROWS, info->width, loader->act);
     self->logits = random_buffer(loader, GL_CALIBRATION_SEQUENCES, info->vocab, GL_F32);
