@@ -11,11 +11,6 @@ constexpr uint32_t tile_rows = GL_GEMM_HOPPER_ROWS, weight_rows = GL_GEMM_HOPPER
 constexpr uint32_t threads = 256, rows_per_pass = threads / 8;
 constexpr uint32_t stages = 4, stage_bytes = (tile_rows + weight_rows) * row_bytes;
 
-// Describes rows as `swizzled` lays them out: the 128-byte swizzle, and 1024 bytes to eight rows.
-__device__ uint64_t describe(const char *rows) {
-    return (shared_address(rows) & 0x3FFFF) >> 4 | 1ULL << 16 | 64ULL << 32 | 1ULL << 62;
-}
-
 struct job {
     gl_row_tile tile; // no rows after the last job
     uint32_t first_output;

@@ -78,6 +78,11 @@ __device__ inline void copy_async(void *to, const void *from, bool valid) {
                  : "memory");
 }
 
+__device__ inline void copy_async(float *to, const float *from) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from)
+                 : "memory");
+}
+
 __device__ inline void commit_copies() {
     asm volatile("cp.async.commit_group;" ::: "memory");
 }

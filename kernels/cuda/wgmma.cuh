@@ -3,10 +3,14 @@
 #ifndef GL_CUDA_WGMMA_CUH
 #define GL_CUDA_WGMMA_CUH
 #include "kernels/cuda/ptx.cuh"
+#include "kernels/cuda/wgmma_operands.cuh"
 
+// A kernel puts its body under `if constexpr (compiles_wgmma)`, so that other GPUs get no code.
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
+constexpr bool compiles_wgmma = true;
 #define GL_HOPPER_ASM(...) asm volatile(__VA_ARGS__)
 #else
+constexpr bool compiles_wgmma = false;
 #define GL_HOPPER_ASM(...) __trap()
 #endif
 
@@ -15,6 +19,7 @@ __device__ inline void publish_to_wgmma() {
     GL_HOPPER_ASM("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
+// Must come between any other use of a wgmma's registers and that wgmma.
 __device__ inline void begin_wgmmas() {
     GL_HOPPER_ASM("wgmma.fence.sync.aligned;" ::: "memory");
 }
@@ -29,34 +34,88 @@ __device__ inline void await_wgmmas() {
     GL_HOPPER_ASM("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
 }
 
-// Keeps the compiler from reading the sums before the wait that precedes this call.
-__device__ inline void claim_sums(float (&sums)[32][4]) {
+// Keeps the compiler from moving a use of the sums across the fence or wait beside this call.
+template <int Fragments>
+__device__ inline void claim_sums(float (&sums)[Fragments][4]) {
 #pragma unroll
-    for (int i = 0; i < 128; i++)
+    for (int i = 0; i < 4 * Fragments; i++)
         asm volatile("" : "+f"(sums[i / 4][i % 4])::"memory");
 }
 
-#define GL_SUMS_4(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
-#define GL_SUMS_16(i) GL_SUMS_4(i), GL_SUMS_4((i) + 1), GL_SUMS_4((i) + 2), GL_SUMS_4((i) + 3)
-
-// Four warps start sums[64, 256] (+)= a[64, 16] * transpose(b[256, 16]), from BF16. `a` and `b` are
-// shared-memory descriptors. Each warp gets 16 rows, as 32 fragments of mma's layout.
-__device__ inline void wgmma(float (&sums)[32][4], uint64_t a, uint64_t b, bool add) {
-    GL_HOPPER_ASM(
-        "{.reg .pred add; setp.ne.b32 add, %130, 0;"
-        "wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16 "
-        "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,"
-        "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31,"
-        "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,"
-        "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63,"
-        "%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,"
-        "%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95,"
-        "%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111,"
-        "%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127}, "
-        "%128, %129, add, 1, 1, 0, 0;}"
-        : GL_SUMS_16(0), GL_SUMS_16(4), GL_SUMS_16(8), GL_SUMS_16(12), GL_SUMS_16(16),
-          GL_SUMS_16(20), GL_SUMS_16(24), GL_SUMS_16(28)
-        : "l"(a), "l"(b), "r"((int)add));
+// Does the same for first operands that are in registers.
+template <int Fragments>
+__device__ inline void claim_operands(uint32_t (&a)[Fragments][4]) {
+#pragma unroll
+    for (int i = 0; i < 4 * Fragments; i++)
+        asm volatile("" : "+r"(a[i / 4][i % 4])::"memory");
 }
+
+// These two move registers between the warpgroups of a block that fills its multiprocessor. All
+// four warps call them. Taking waits until another warpgroup has given enough up.
+template <int Count>
+__device__ inline void lower_registers_to() {
+    GL_HOPPER_ASM("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
+}
+
+template <int Count>
+__device__ inline void raise_registers_to() {
+    GL_HOPPER_ASM("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
+}
+
+// GL_NAMES_n lists the sums of n columns as PTX names them, and GL_SUMS_n as operands.
+// clang-format off
+#define GL_NAMES_32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
+#define GL_NAMES_64 GL_NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define GL_NAMES_128 GL_NAMES_64                                                                   \
+    ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"                             \
+    ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define GL_NAMES_256 GL_NAMES_128                                                                  \
+    ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"                             \
+    ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"                             \
+    ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111"                 \
+    ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
+#define GL_SUMS_8(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
+#define GL_SUMS_32(i) GL_SUMS_8(i), GL_SUMS_8((i) + 1), GL_SUMS_8((i) + 2), GL_SUMS_8((i) + 3)
+#define GL_SUMS_64(i) GL_SUMS_32(i), GL_SUMS_32((i) + 4)
+#define GL_SUMS_128(i) GL_SUMS_64(i), GL_SUMS_64((i) + 8)
+#define GL_SUMS_256(i) GL_SUMS_128(i), GL_SUMS_128((i) + 16)
+
+#define GL_WGMMA(n, kind, add_name, operands, ...)                                                 \
+    GL_HOPPER_ASM("{.reg .pred add; setp.ne.b32 add, " add_name ", 0;"                             \
+                  "wgmma.mma_async.sync.aligned.m64n" #n kind " {" GL_NAMES_##n "}, " operands ";}"\
+                  : GL_SUMS_##n(0) : "r"((int)add), "l"(b), __VA_ARGS__)
+
+// Four warps start sums[64, n] (+)= a[64, k] * transpose(b[n, k]), where a row of k has 32 bytes.
+// Each warp gets 16 rows, as n / 8 fragments of mma's layout. `b` is a descriptor. `a` is one too,
+// or the warp's 16 rows of BF16 in mma's layout.
+#define GL_DEFINE_WGMMA(n, ADD, B, A0, A1, A2, A3)                                                 \
+    template <wgmma_kind Kind = wgmma_bf16>                                                        \
+    __device__ inline void wgmma(float (&sums)[(n) / 8][4], uint64_t a, uint64_t b, bool add) {    \
+        if constexpr (Kind == wgmma_e4m3)                                                          \
+            GL_WGMMA(n, "k32.f32.e4m3.e4m3", ADD, A0 "," B ", add, 1, 1", "l"(a));                 \
+        else if constexpr (Kind == wgmma_bf16)                                                     \
+            GL_WGMMA(n, "k16.f32.bf16.bf16", ADD, A0 "," B ", add, 1, 1, 0, 0", "l"(a));           \
+        else                                                                                       \
+            GL_WGMMA(n, "k16.f32.bf16.bf16", ADD, A0 "," B ", add, 1, 1, 0, 1", "l"(a));           \
+    }                                                                                              \
+    template <wgmma_kind Kind = wgmma_bf16>                                                        \
+    __device__ inline void wgmma(float (&sums)[(n) / 8][4], const uint32_t (&a)[4], uint64_t b,    \
+                                 bool add) {                                                       \
+        static_assert(Kind != wgmma_e4m3);                                                         \
+        if constexpr (Kind == wgmma_bf16)                                                          \
+            GL_WGMMA(n, "k16.f32.bf16.bf16", ADD,                                                  \
+                     "{" A0 "," A1 "," A2 "," A3 "}," B ", add, 1, 1, 0",                          \
+                     "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));                                  \
+        else                                                                                       \
+            GL_WGMMA(n, "k16.f32.bf16.bf16", ADD,                                                  \
+                     "{" A0 "," A1 "," A2 "," A3 "}," B ", add, 1, 1, 1",                          \
+                     "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));                                  \
+    }
+
+GL_DEFINE_WGMMA(32, "%16", "%17", "%18", "%19", "%20", "%21")
+GL_DEFINE_WGMMA(64, "%32", "%33", "%34", "%35", "%36", "%37")
+GL_DEFINE_WGMMA(128, "%64", "%65", "%66", "%67", "%68", "%69")
+GL_DEFINE_WGMMA(256, "%128", "%129", "%130", "%131", "%132", "%133")
+// clang-format on
 
 #endif

@@ -23,12 +23,6 @@ constexpr uint32_t all_lanes = ~0U;
 constexpr uint32_t shared_window_start = 1024; // a GPU keeps the first kilobyte
 constexpr size_t shared_alignment = 1024, shared_capacity = 228 << 10;
 
-struct AsyncCopy {
-    void *to;
-    uint4 value;
-    unsigned group;
-};
-
 struct Thread {
     void **stack = nullptr;
     std::vector<AsyncCopy> copies;
@@ -43,7 +37,7 @@ struct Arrival {
 
 // Each lane that is not running has its bit in one of the masks.
 struct Warp {
-    uint32_t ready, at_instruction, at_barrier, at_inputs, exited;
+    uint32_t ready, at_instruction, at_barrier, at_inputs, at_signal, giving_way, exited;
     unsigned first_thread;
     WarpInstruction *instruction; // null for __syncwarp
     void *operands[warp_size];
@@ -57,7 +51,7 @@ struct Block {
     Grid *grid = nullptr;
     uint64_t serial = 0;
     uint3 index{};
-    bool inputs_ready = false;
+    bool inputs_ready = false, signalled = false;
     std::vector<Warp> warps;
     std::vector<Thread> threads;
     Arrival arrivals[shared_capacity / sizeof(uint4)] = {};
@@ -141,6 +135,26 @@ bool release(Block &block, uint32_t Warp::*place) {
     return any;
 }
 
+bool any_at(const Block &block, uint32_t Warp::*place) {
+    return std::any_of(block.warps.begin(), block.warps.end(),
+                       [&](const Warp &each) { return each.*place != 0; });
+}
+
+// Lets some threads go on once all have stopped. Returns false if none may.
+bool wake(Block &block) {
+    if ((std::exchange(block.signalled, false) && release(block, &Warp::at_signal)) ||
+        release(block, &Warp::giving_way))
+        return true;
+    if (any_at(block, &Warp::at_inputs))
+        return false;
+    for (const Warp &each : block.warps)
+        if (each.at_signal) {
+            threadIdx.x = each.first_thread + __builtin_ctz(each.at_signal);
+            fault("a deadlock: it waits for a barrier or for registers that nobody will bring");
+        }
+    return release(block, &Warp::at_barrier);
+}
+
 // Returns when the block has ended, or can go no further without its inputs.
 void run(Block &block) {
     const Kernel &kernel = block.grid->kernel;
@@ -150,17 +164,15 @@ void run(Block &block) {
     blockIdx = block.index;
     blockDim = dim3(kernel.threads);
     gridDim = kernel.grid;
-    bool lacks_inputs = false;
     do {
         for (size_t i = 0, count = block.warps.size(); i < count; i++) {
             warp = &block.warps[reversed ? count - 1 - i : i];
             if (warp->ready)
                 switch_from(&scheduler);
-            if (warp->at_instruction && !warp->at_inputs)
+            if (warp->at_instruction && !(warp->at_inputs | warp->at_signal | warp->giving_way))
                 fault("a warp-wide instruction is reached by only part of its warp");
-            lacks_inputs |= warp->at_inputs != 0;
         }
-    } while (!lacks_inputs && release(block, &Warp::at_barrier));
+    } while (wake(block));
     running = nullptr;
 }
 
@@ -270,6 +282,18 @@ void start_next_kernel() {
     running->grid->started_next = true;
 }
 
+void await_signal() {
+    stop_at(warp->at_signal);
+}
+
+void signal_block() {
+    running->signalled = true;
+}
+
+void give_way() {
+    stop_at(warp->giving_way);
+}
+
 uint32_t shared_address(const void *pointer, size_t bytes, size_t alignment) {
     size_t offset = uintptr_t(pointer) - uintptr_t(block_memory);
     if (offset > shared_capacity || offset + bytes > running->grid->kernel.shared_bytes)
@@ -279,11 +303,22 @@ uint32_t shared_address(const void *pointer, size_t bytes, size_t alignment) {
     return uint32_t(offset) + shared_window_start;
 }
 
-void copy_async(void *to, const uint4 &value) {
+void copy_async(void *to, const uint4 &value, unsigned bytes) {
     Thread &thread = running->threads[threadIdx.x];
-    shared_address(to, sizeof value, sizeof value);
-    memset(to, 0xFF, sizeof value);
-    thread.copies.push_back({to, value, thread.copy_groups});
+    shared_address(to, bytes, bytes);
+    memset(to, 0xFF, bytes);
+    thread.copies.push_back({to, value, bytes, thread.copy_groups});
+}
+
+void hand_over_copies(std::vector<AsyncCopy> &list) {
+    std::vector<AsyncCopy> &copies = running->threads[threadIdx.x].copies;
+    list.insert(list.end(), copies.begin(), copies.end());
+    copies.clear();
+}
+
+void land_published(const AsyncCopy &copy) {
+    memcpy(copy.to, &copy.value, copy.bytes);
+    arrival_at(copy.to) = {UINT32_MAX, 0};
 }
 
 void commit_copies() {
@@ -294,7 +329,7 @@ void await_copies(unsigned pending) {
     Thread &thread = running->threads[threadIdx.x];
     auto copy = thread.copies.begin();
     for (; copy != thread.copies.end() && thread.copy_groups - copy->group > pending; ++copy) {
-        memcpy(copy->to, &copy->value, sizeof copy->value);
+        memcpy(copy->to, &copy->value, copy->bytes);
         arrival_at(copy->to) = {threadIdx.x, thread.publications};
     }
     thread.copies.erase(thread.copies.begin(), copy);

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <functional>
 #include <typeinfo>
+#include <vector>
 #include <vector_types.h>
 
 extern uint3 threadIdx, blockIdx;
@@ -54,6 +55,12 @@ void sync_warp();
 void await_inputs();
 void start_next_kernel();
 
+// Sleeps until some thread of the block calls signal_block. If none can, that is a deadlock.
+void await_signal();
+void signal_block();
+// Lets the block's other warps run as far as they can first.
+void give_way();
+
 // Waits for the whole warp, then calls `instruction` once with each lane's operands.
 using WarpInstruction = void(void *const *operands);
 void run_in_warp(WarpInstruction *instruction, void *operands);
@@ -62,8 +69,17 @@ extern unsigned char *block_memory;
 // The address in the shared window. Faults unless `bytes` there are shared memory, so aligned.
 uint32_t shared_address(const void *pointer, size_t bytes = 0, size_t alignment = 1);
 
+struct AsyncCopy {
+    void *to;
+    uint4 value;
+    unsigned bytes, group;
+};
+
 // cp.async: `to` is NaN until its group is awaited.
-void copy_async(void *to, const uint4 &value);
+void copy_async(void *to, const uint4 &value, unsigned bytes = 16);
+// Moves this thread's unfinished copies to the end of `list`, whose keeper will land them.
+void hand_over_copies(std::vector<AsyncCopy> &list);
+void land_published(const AsyncCopy &);
 void commit_copies();
 void await_copies(unsigned pending);
 // fence.proxy.async

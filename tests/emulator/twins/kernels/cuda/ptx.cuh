@@ -55,6 +55,10 @@ inline void copy_async(void *to, const void *from, bool valid) {
     emu::copy_async(to, valid ? load_streaming(from) : uint4{});
 }
 
+inline void copy_async(float *to, const float *from) {
+    emu::copy_async(to, {__float_as_uint(*from), 0, 0, 0}, sizeof *to);
+}
+
 template <int Pending>
 void await_copies() {
     emu::await_copies(Pending);
