@@ -54,6 +54,7 @@ static gl_status open_device(worker *self, gl_device_options options, gl_error *
 static gl_status open_model(const gl_setup_message *setup, gl_model **out, gl_error *err) {
     gl_model_options options = {.random_weights = setup->random_weights,
                                 .quantize = (gl_quantize)setup->quantize,
+                                .fp8_activations = setup->fp8_activations,
                                 .lora_count = GL_MIN(setup->n_loras, GL_MAX_LORAS)};
     for (uint32_t i = 0; i < options.lora_count; i++)
         options.loras[i] = (gl_lora_place){setup->loras[i]->name, setup->loras[i]->folder};
@@ -190,6 +191,7 @@ static gl_status measure(worker *self, gl_error *err) {
     Gramline__Control__Peaks peaks = GRAMLINE__CONTROL__PEAKS__INIT;
     peaks.bytes_per_second = measured.bytes_per_second;
     peaks.flops = measured.flops;
+    peaks.fp8_flops = measured.fp8_flops;
     return gl_control_send(self->control, GL_TO_COORDINATOR(PEAKS, peaks, &peaks), err);
 }
 
