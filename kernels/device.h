@@ -66,6 +66,7 @@ typedef struct {
 
 typedef struct gl_device gl_device;
 typedef struct gl_graph gl_graph;
+typedef struct gl_fusions gl_fusions;
 
 /* This is the one list of operations. For the entry `matmul`, a model calls
  *
@@ -155,6 +156,8 @@ struct gl_device {
      * stream reaches it, in a graph too, and may be read after that. Keep indexes small. */
     void (*mark)(gl_device *, gl_stream, uint32_t index);
     double (*seconds_between)(gl_device *, uint32_t earlier, uint32_t later);
+
+    const gl_fusions *fusions; /* may be NULL; see fusions.h */
 
     /* There is one member for each of GL_OPERATIONS, such as `matmul`. */
 #define GL_MEMBER(name) gl_##name##_fn *name; // NOLINT(bugprone-macro-parentheses)
