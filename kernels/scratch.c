@@ -12,10 +12,22 @@ static uint64_t cpu_scratch(const gl_work_limits *limits) {
     return GL_STAGING_BYTES + pairs * (limits->expert_width + limits->width) * sizeof(float);
 }
 
+/* For the same bits a row has up to 32 parts of 256 keys or more, and a round has 2,048 parts. */
+static uint64_t cuda_fixed_parts(uint64_t rows, uint32_t context) {
+    return GL_MIN(rows * GL_MIN(GL_CEIL_DIV(context, 256), 32), 2048);
+}
+
+/* This and the next count the partial results of split keys on an H100's 132 multiprocessors. */
 static uint64_t cuda_mla_scratch(const gl_work_limits *limits, uint64_t act, bool blas) {
     const gl_mla_shape *shape = &limits->mla;
     uint64_t absorbed_row = (uint64_t)shape->heads * shape->kv_rank;
     uint64_t bytes = 2 * GL_MIN(limits->rows, 2048) * absorbed_row * act;
+    if (act == sizeof(gl_bf16) && shape->kv_rank == 512) {
+        uint64_t rows = GL_MIN(limits->rows, 256);
+        uint64_t parts = blas ? rows * shape->heads + UINT64_C(132) * 64
+                              : cuda_fixed_parts(rows, limits->context) * shape->heads;
+        bytes += parts * (shape->kv_rank * act + sizeof(float));
+    }
     if (blas) {
         uint64_t tokens = GL_MIN(limits->context, 1U << 17);
         bytes += tokens * (shape->kv_rank + shape->rope_dim) * act +
@@ -24,15 +36,17 @@ static uint64_t cuda_mla_scratch(const gl_work_limits *limits, uint64_t act, boo
     return bytes;
 }
 
-/* Counts the partial results of split keys on an H100's 132 multiprocessors, and the indexer's
- * queries and scores. */
 static uint64_t cuda_gqa_scratch(const gl_work_limits *limits, uint64_t act, bool fast) {
     const gl_gqa_shape *shape = &limits->gqa;
     const gl_index_shape *index = &limits->index;
     uint64_t rows = limits->rows, bytes = 0;
-    if (fast && shape->heads)
-        bytes +=
-            sizeof(float) * 4 * 132 * GL_MIN(shape->heads / shape->kv_heads, 16) * shape->head_dim;
+    if (act == sizeof(gl_bf16) && shape->heads) {
+        uint64_t parts = fast ? UINT64_C(4) * 132 * GL_MIN(shape->heads / shape->kv_heads, 16)
+                              : cuda_fixed_parts(rows, limits->context) * shape->heads;
+        bytes += parts * (shape->head_dim + 1) * sizeof(float);
+    }
+    if (fast) /* a bit for each key of a sparse row, up to eight times its budget */
+        bytes += rows * GL_MIN(limits->context, 8 * index->most_blocks * index->block_tokens) / 8;
     if (index->heads)
         bytes += rows * index->heads * index->head_dim * act +
                  GL_MIN(rows * (limits->context / index->block_tokens), 1U << 24) * sizeof(float);

@@ -12,8 +12,10 @@ extern "C" {
 
 /* The tensor-core kernels are written for these head sizes. */
 enum { GL_MLA_KV_RANK = 512, GL_MLA_ROPE_DIM = 64, GL_MLA_NOPE_DIM = 128, GL_MLA_V_DIM = 128 };
-/* Up to this many rows, keys are split evenly over the multiprocessors. */
-enum { GL_MLA_SPLIT_ROWS = 256 };
+/* One launch of absorbed attention on tensor cores takes up to this many rows. */
+enum { GL_MLA_ROUND_ROWS = 256 };
+/* A block of it takes this many heads of a row with mma.sync, and this many queries with wgmma. */
+enum { GL_MLA_BLOCK_HEADS = 32, GL_MLA_BLOCK_QUERIES = 64 };
 
 typedef struct {
     void *out;           /* act [rows, heads, kv_rank] */
@@ -23,12 +25,23 @@ typedef struct {
     gl_dtype act;
     gl_mla_cache cache;
     gl_batch batch;
+
+    /* The rest is for tensor cores. attention_plan.cuh says what tiles and stretches are. */
+    bool fixed_parts;
+    uint32_t tile_rows;   /* at most */
+    uint32_t part_stride; /* slots from one part of a row to the next */
+    gl_bf16 *parts;       /* these three are as in gl_attention_scratch */
+    float *part_weights;
+    gl_row_parts *row_parts;
 } gl_absorbed_attention;
 
-/* The first takes any size and dtype. The second runs on tensor cores, for BF16 and the sizes
- * above. */
+/* This kernel takes any size and dtype. */
 void gl_attend_any(gl_cuda *, const gl_absorbed_attention *);
-void gl_attend_absorbed(gl_cuda *, const gl_absorbed_attention *);
+/* This takes BF16 and the sizes above, on a grid of stretches by blocks of a tile's queries. The
+ * merge must follow. */
+void gl_attend_absorbed(gl_cuda *, const gl_absorbed_attention *, uint32_t stretches,
+                        uint32_t tile_blocks);
+void gl_attend_merge(gl_cuda *, const gl_absorbed_attention *);
 
 /* This is one span and `heads` of its heads. `out` and `queries` point at the first of those. */
 typedef struct {

@@ -1,52 +1,24 @@
-// attention_absorbed.cu: paged latent attention on tensor cores.
-//
-// A block takes 32 heads of a row through the cache, page by page. With few rows, all their pages
-// are laid end to end and cut into one equal stretch for each block, whatever the lengths; a second
-// kernel merges the rows that were cut. Otherwise, and always for the same bits, a block has a row.
-#include "kernels/cuda/attention.cuh"
+// attention_absorbed.cu: paged latent attention with mma.sync.
+// A block takes 32 heads of one row through the cache, page by page.
+#include "kernels/cuda/attention_plan.cuh"
 
 namespace {
 
-constexpr uint32_t threads = 256, block_heads = 32, page_keys = GL_PAGE_TOKENS;
-static_assert(page_keys == 32 && GL_MLA_SPLIT_ROWS == threads, "see the roles of threads below");
+constexpr uint32_t threads = 256, block_heads = GL_MLA_BLOCK_HEADS, page_keys = GL_PAGE_TOKENS;
+static_assert(page_keys == 32 && round_rows == threads, "see the roles of threads below");
 
 using page_rows = padded_row<slot_width>[page_keys];
 
-struct alignas(16) plan_memory {
-    uint64_t reduce[32];
-    uint32_t first_pages[GL_MLA_SPLIT_ROWS + 1]; // where each row starts, end to end
-};
-
 // This is the start of shared memory. The stages of pages follow it.
-struct workspace : plan_memory {
+struct workspace : absorbed_plan {
     alignas(16) float scores[4][block_heads][page_keys + 8]; // from each quarter of the columns
     padded_row<page_keys> weights[block_heads];
     float factors[block_heads]; // by which each head's sums are to be multiplied
 };
 
-struct attend_args : gl_absorbed_attention {
-    gl_bf16 *parts; // NULL if each block takes a whole row
-    float *part_weights;
-    uint32_t stretches;
-};
-
-__device__ uint32_t pages_of(const gl_batch &batch, uint32_t row) {
-    return (uint32_t)(batch.positions[row] + (int32_t)page_keys) / page_keys;
-}
-
-// Fills first_pages, and returns the length of a stretch.
-__device__ uint32_t plan_stretches(const attend_args &op) {
-    plan_memory *plan = shared_memory<plan_memory>();
-    auto scan = block_scan(threadIdx.x < op.batch.rows ? pages_of(op.batch, threadIdx.x) : 0U);
-    plan->first_pages[threadIdx.x] = scan.before;
-    if (threadIdx.x == 0)
-        plan->first_pages[threads] = scan.total;
-    __syncthreads();
-    return max(GL_CEIL_DIV(scan.total, op.stretches), 1U);
-}
-
 // Eight threads copy each key. Slots past the row's position may hold NaN, so they become zeros.
-__device__ void fetch_page(page_rows &to, const attend_args &op, size_t page, int32_t keys) {
+__device__ void fetch_page(page_rows &to, const gl_absorbed_attention &op, size_t page,
+                           int32_t keys) {
     uint32_t key = threadIdx.x / 8;
     const gl_bf16 *from =
         static_cast<const gl_bf16 *>(op.cache.slots) + (page * page_keys + key) * slot_width;
@@ -64,7 +36,7 @@ struct query_quarter {
     static __device__ uint32_t head() { return warp_id() / 4 * 16 + lane_id() / 4; }
     static __device__ uint32_t quarter() { return warp_id() % 4; }
 
-    __device__ void load(const attend_args &op, uint32_t row, int32_t position) {
+    __device__ void load(const gl_absorbed_attention &op, uint32_t row, int32_t position) {
         const gl_mla_shape &shape = op.cache.shape;
         uint32_t own = blockIdx.y * block_heads + head();
         size_t low = (size_t)row * shape.heads + min(own, shape.heads - 1);
@@ -97,7 +69,7 @@ struct query_quarter {
 };
 
 // For the softmax, eight threads have a head, and each has four keys of a page.
-struct running_softmax {
+struct page_softmax {
     float largest = -INFINITY, total = 0.0F;
 
     static __device__ uint32_t head() { return threadIdx.x / 8; }
@@ -174,16 +146,15 @@ struct value_sums {
     }
 };
 
-// Attends over pages [first, end) of a row, into `out`. `out_weights` is for a part of a row.
 template <int Stages>
-__device__ void attend_pages(const attend_args &op, uint32_t row, uint32_t first, uint32_t end,
-                             gl_bf16 *out, float *out_weights) {
+__device__ void attend_pages(const gl_absorbed_attention &op, const absorbed_job &job) {
     workspace *shared = shared_memory<workspace>();
     auto *stages = reinterpret_cast<page_rows *>(shared + 1);
-    int32_t position = op.batch.positions[row];
-    const int32_t *pages = op.batch.pages + (first < end ? op.batch.page_starts[row] : 0);
+    uint32_t row = job.first_row, first = job.first_step, end = job.end_step;
+    auto position = (int32_t)job.keys - 1;
+    const int32_t *pages = op.batch.pages + op.batch.page_starts[row];
     auto keys_from = [&](uint32_t page) { return position + 1 - (int32_t)(page * page_keys); };
-    int32_t next_page = first < end ? pages[first] : 0;
+    int32_t next_page = pages[first];
     auto fetch = [&](uint32_t page) {
         if (page < end) {
             fetch_page(stages[page % Stages], op, next_page, keys_from(page));
@@ -197,7 +168,7 @@ __device__ void attend_pages(const attend_args &op, uint32_t row, uint32_t first
     query_quarter query;
     query.load(op, row, position);
 
-    running_softmax softmax;
+    page_softmax softmax;
     value_sums values;
     for (uint32_t page = first; page < end; page++) {
         await_copies<Stages - 2>();
@@ -215,123 +186,32 @@ __device__ void attend_pages(const attend_args &op, uint32_t row, uint32_t first
     uint32_t head = blockIdx.y * block_heads + softmax.head();
     __syncthreads();
     if (threadIdx.x % 8 == 0) {
-        shared->factors[softmax.head()] = first < end ? 1.0F / total : 0.0F;
-        if (out_weights && head < op.cache.shape.heads)
-            out_weights[head] = softmax.largest + log2f(total);
+        shared->factors[softmax.head()] = 1.0F / total;
+        if (job.log_weights && head < op.cache.shape.heads)
+            job.log_weights[head] = softmax.largest + log2f(total);
     }
     __syncthreads();
     values.scale(shared);
-    values.store(out, op.cache.shape.heads);
-}
-
-// Returns the last row that starts at or before `page`.
-__device__ uint32_t row_at(const uint32_t *first_pages, uint32_t page) {
-    uint32_t row = 0;
-    for (uint32_t step = GL_MLA_SPLIT_ROWS / 2; step > 0; step /= 2)
-        row += first_pages[row + step] <= page ? step : 0;
-    return row;
-}
-
-// A stretch's part of a row is kept at index stretch + row, which no other such pair has.
-template <int Stages, bool Split>
-__global__ void __launch_bounds__(threads, 1) attend_absorbed(attend_args op) {
-    start_next_kernel();
-    size_t heads = op.cache.shape.heads;
-    auto *out = static_cast<gl_bf16 *>(op.out);
-    if constexpr (!Split) {
-        uint32_t row = op.batch.rows - 1 - blockIdx.x; // a prompt's longest rows first
-        attend_pages<Stages>(op, row, 0, pages_of(op.batch, row), out + row * heads * kv_rank,
-                             nullptr);
-    } else {
-        const uint32_t *first_pages = shared_memory<plan_memory>()->first_pages;
-        uint32_t stretch = plan_stretches(op);
-        uint32_t at = blockIdx.x * stretch;
-        uint32_t stop = min(at + stretch, first_pages[threads]);
-        if (at >= stop && blockIdx.x == 0)
-            await_inputs();
-        while (at < stop) {
-            uint32_t row = row_at(first_pages, at);
-            uint32_t start = first_pages[row];
-            uint32_t end = min(first_pages[row + 1], stop);
-            bool whole = at == start && end == first_pages[row + 1];
-            size_t part = (blockIdx.x + row) * heads;
-            attend_pages<Stages>(op, row, at - start, end - start,
-                                 whole ? out + row * heads * kv_rank : op.parts + part * kv_rank,
-                                 whole ? nullptr : op.part_weights + part);
-            at = end;
-        }
-    }
-}
-
-// A block merges 256 columns of a head: each warp sums every eighth part.
-constexpr uint32_t merge_cols = 256, merge_warps = threads / 32;
-
-struct merge_memory : plan_memory {
-    pack<8> sums[merge_warps][32];
-    float largest[merge_warps], totals[merge_warps];
-};
-
-__global__ void __launch_bounds__(threads) merge_parts(attend_args op) {
-    start_next_kernel();
-    merge_memory *shared = shared_memory<merge_memory>();
-    uint32_t stretch = plan_stretches(op);
-    uint32_t row = blockIdx.x;
-    uint32_t start = shared->first_pages[row];
-    uint32_t end = shared->first_pages[row + 1];
-    uint32_t first = start / stretch + row;
-    uint32_t parts = start < end ? (end - 1) / stretch - start / stretch + 1 : 0;
-    await_inputs();
-    if (parts == 1)
-        return;
-
-    size_t heads = op.cache.shape.heads;
-    uint32_t col = blockIdx.z * merge_cols + lane_id() * 8;
-    running_mean mean;
-#pragma unroll 4
-    for (uint32_t part = warp_id(); part < parts; part += merge_warps) {
-        size_t at = (first + part) * heads + blockIdx.y;
-        mean.add(load_pack<8>(op.parts, GL_BF16, at * kv_rank + col), op.part_weights[at], 1.0F);
-    }
-    shared->sums[warp_id()][lane_id()] = mean.sum;
-    if (lane_id() == 0) {
-        shared->largest[warp_id()] = mean.largest;
-        shared->totals[warp_id()] = mean.total;
-    }
-    __syncthreads();
-    if (warp_id() > 0)
-        return;
-#pragma unroll
-    for (uint32_t warp = 1; warp < merge_warps; warp++)
-        mean.add(shared->sums[warp][lane_id()], shared->largest[warp], shared->totals[warp]);
-    store_pack(op.out, GL_BF16, (row * heads + blockIdx.y) * kv_rank + col, mean.value());
+    values.store(job.out, op.cache.shape.heads);
 }
 
 template <int Stages>
-constexpr size_t attend_bytes = sizeof(workspace) + Stages * sizeof(page_rows);
+__global__ void __launch_bounds__(threads, 1) attend_absorbed(gl_absorbed_attention op) {
+    start_next_kernel();
+    absorbed_planner<page_keys> planner(op);
+    planner.for_each_job([&](const absorbed_job &job) { attend_pages<Stages>(op, job); });
+    planner.record();
+}
 
-template <int Stages>
-void run(gl_cuda *cuda, const gl_absorbed_attention *op) {
-    uint32_t rows = op->batch.rows;
-    uint32_t heads = op->cache.shape.heads;
-    uint32_t head_blocks = GL_CEIL_DIV(heads, block_heads);
-    if (cuda->device.deterministic || rows > GL_MLA_SPLIT_ROWS) {
-        launch(cuda, GL_STREAM_MAIN, attend_absorbed<Stages, false>, {rows, head_blocks}, threads,
-               attend_bytes<Stages>, {*op, nullptr, nullptr, 0});
-        return;
-    }
-    attend_args args = {*op, cuda->attention.parts, cuda->attention.part_weights,
-                        GL_MAX(cuda->multiprocessors / head_blocks, 1)};
-    launch(cuda, GL_STREAM_MAIN, attend_absorbed<Stages, true>, {args.stretches, head_blocks},
-           threads, attend_bytes<Stages>, args);
-    launch(cuda, GL_STREAM_MAIN, merge_parts, {rows, heads, kv_rank / merge_cols}, threads,
-           sizeof(merge_memory), args);
+constexpr size_t attend_bytes(int stages) {
+    return sizeof(workspace) + stages * sizeof(page_rows);
 }
 
 } // namespace
 
-void gl_attend_absorbed(gl_cuda *cuda, const gl_absorbed_attention *op) {
-    if (cuda->shared_bytes >= attend_bytes<3>)
-        run<3>(cuda, op);
-    else
-        run<2>(cuda, op);
+void gl_attend_absorbed(gl_cuda *cuda, const gl_absorbed_attention *op, uint32_t stretches,
+                        uint32_t tile_blocks) {
+    bool roomy = cuda->shared_bytes >= attend_bytes(3);
+    launch(cuda, GL_STREAM_MAIN, roomy ? attend_absorbed<3> : attend_absorbed<2>,
+           {stretches, tile_blocks}, threads, attend_bytes(roomy ? 3 : 2), *op);
 }

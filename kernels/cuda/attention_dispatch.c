@@ -4,6 +4,7 @@
 
 #include <assert.h>
 
+#include "kernels/cuda/attention_parts.h"
 #include "kernels/cuda/blas.h"
 #include "kernels/cuda/ops.h"
 
@@ -33,9 +34,16 @@ void gl_cuda_reserve_attention(gl_cuda *cuda) {
     scratch->queries = gl_cuda_scratch(cuda, rows * row, gl_dtype_size(cuda->device.dtype));
     scratch->outputs = gl_cuda_scratch(cuda, rows * row, gl_dtype_size(cuda->device.dtype));
     if (fits_tensor_cores(cuda, shape)) {
-        size_t parts = GL_MIN(rows, GL_MLA_SPLIT_ROWS) + cuda->multiprocessors;
-        scratch->parts = gl_cuda_scratch(cuda, parts * row, sizeof(gl_bf16));
-        scratch->part_weights = gl_cuda_scratch(cuda, parts * shape->heads, sizeof(float));
+        size_t round_rows = GL_MIN(rows, GL_MLA_ROUND_ROWS);
+        size_t parts =
+            cuda->device.deterministic
+                ? GL_MIN(round_rows * gl_most_fixed_parts(limits->context), GL_ROUND_FIXED_PARTS) *
+                      shape->heads
+                : round_rows * shape->heads +
+                      GL_MAX((size_t)cuda->multiprocessors * GL_MLA_BLOCK_QUERIES, shape->heads);
+        scratch->parts = gl_cuda_scratch(cuda, parts, sizeof(gl_bf16[GL_MLA_KV_RANK]));
+        scratch->part_weights = gl_cuda_scratch(cuda, parts, sizeof(float));
+        scratch->row_parts = gl_cuda_scratch(cuda, round_rows, sizeof *scratch->row_parts);
     }
     if (may_expand(cuda, shape) && limits->rows >= LEAST_EXPANDED_ROWS) {
         uint32_t tokens = GL_MIN(limits->context, MOST_EXPANDED_TOKENS);
@@ -60,6 +68,36 @@ static void project_heads(gl_cuda *cuda, const gl_matrix *matrix, void *out, con
     gl_gemm_run(cuda, GL_STREAM_MAIN, &gemm);
 }
 
+/* `whole` is some rows of `step`. */
+static void attend_in_rounds(gl_cuda *cuda, gl_absorbed_attention whole, const gl_batch *step) {
+    const gl_mla_shape *shape = &whole.cache.shape;
+    whole.fixed_parts = cuda->device.deterministic;
+    whole.tile_rows = 1;
+    whole.parts = cuda->attention.parts;
+    whole.part_weights = cuda->attention.part_weights;
+    whole.row_parts = cuda->attention.row_parts;
+    uint32_t tile_blocks = GL_CEIL_DIV(shape->heads, GL_MLA_BLOCK_HEADS);
+    uint32_t stretches = GL_MAX(cuda->multiprocessors / tile_blocks, 1);
+    uint32_t most_parts =
+        whole.fixed_parts ? gl_most_fixed_parts(gl_longest_context(cuda, step)) : 1;
+    uint32_t most_rows = GL_MIN(GL_ROUND_FIXED_PARTS / most_parts, GL_MLA_ROUND_ROWS);
+    for (uint32_t row = 0; row < whole.batch.rows; row += most_rows) {
+        size_t skipped = (size_t)row * shape->heads;
+        gl_absorbed_attention round = whole;
+        round.out = (gl_bf16 *)whole.out + skipped * shape->kv_rank;
+        round.latents = (const gl_bf16 *)whole.latents + skipped * shape->kv_rank;
+        round.queries =
+            (const gl_bf16 *)whole.queries + skipped * (shape->nope_dim + shape->rope_dim);
+        round.batch.rows = GL_MIN(whole.batch.rows - row, most_rows);
+        round.batch.positions += row;
+        round.batch.page_starts += row;
+        /* Later stretches have later tiles, so no two of their parts come to the same slot. */
+        round.part_stride = whole.fixed_parts ? round.batch.rows : whole.tile_rows;
+        gl_attend_absorbed(cuda, &round, stretches, tile_blocks);
+        gl_attend_merge(cuda, &round);
+    }
+}
+
 static void attend_absorbed(gl_cuda *cuda, const gl_mla_attend_op *op, uint32_t first_row,
                             uint32_t end_row) {
     const gl_mla_shape *shape = &op->cache.shape;
@@ -81,7 +119,7 @@ static void attend_absorbed(gl_cuda *cuda, const gl_mla_attend_op *op, uint32_t 
         };
         project_heads(cuda, op->key_up, cuda->attention.queries, part.queries, query_width, rows);
         if (fits_tensor_cores(cuda, shape))
-            gl_attend_absorbed(cuda, &part);
+            attend_in_rounds(cuda, part, &op->batch);
         else
             gl_attend_any(cuda, &part);
         project_heads(cuda, op->value_up, (char *)op->out + skipped * shape->v_dim, part.out,

@@ -26,10 +26,16 @@ typedef struct {
     void *hidden, *outputs; /* act, a row for each slot */
 } gl_expert_scratch;
 
+/* This says where a row's parts of latent attention are. One part is the result itself. */
+typedef struct {
+    uint32_t first_slot, count;
+} gl_row_parts;
+
 typedef struct {
     void *queries, *outputs; /* absorbed: act [rows, heads, kv_rank] */
-    gl_bf16 *parts;          /* split keys: [parts, heads, kv_rank] */
+    gl_bf16 *parts;          /* split keys: [slots, heads, kv_rank] */
     float *part_weights;     /* log2 of each part's softmax denominator */
+    gl_row_parts *row_parts; /* [some rows] */
     gl_bf16 *latents;        /* expanded: one sequence's pages, in order */
     gl_bf16 *keys, *values;  /* expanded: [tokens, some heads, dim] */
     uint32_t expanded_tokens, expanded_head_tokens;
@@ -41,6 +47,8 @@ typedef struct {
     void *index_queries; /* act [rows, heads, head_dim] */
     float *block_scores; /* [some rows, blocks] */
     size_t score_capacity;
+    uint32_t *masks;      /* [rows, masked_keys / 32]: a bit for each key that a sparse row sees */
+    uint32_t masked_keys; /* 0 if there are no masks */
 } gl_gqa_scratch;
 
 /* These have an entry for each of `chunks` chunks of a prompt; delta.h says what they hold. */

@@ -1,11 +1,22 @@
 // flash.cuh: the steps of attention on tensor cores, with a running softmax.
 #ifndef GL_CUDA_FLASH_CUH
 #define GL_CUDA_FLASH_CUH
+#include "kernels/cuda/attention_parts.h"
 #include "kernels/cuda/common.cuh"
 #include "kernels/cuda/half.cuh"
 
 // Scores are kept in base 2, for which the hardware has an instruction.
 constexpr float log2_e = 1.4426950408889634F;
+
+// Returns the length of the fixed parts of a row that has `keys` keys, at least one.
+__device__ inline uint32_t fixed_part_keys(uint32_t keys) {
+    return GL_CEIL_DIV(keys, GL_MOST_FIXED_PARTS * GL_FIXED_PART_KEYS) * GL_FIXED_PART_KEYS;
+}
+
+__device__ inline uint32_t fixed_parts(uint32_t keys) {
+    uint32_t length = fixed_part_keys(keys);
+    return GL_CEIL_DIV(keys, length);
+}
 
 // Rows in shared memory have 16 spare bytes, so that eight of them start in different banks.
 template <uint32_t Width>
@@ -82,10 +93,48 @@ __device__ inline void pack_operand(uint32_t (&to)[4], const float (*sums)[4]) {
         to[i] = Format::round(sums[i / 2][i % 2 * 2], sums[i / 2][i % 2 * 2 + 1]);
 }
 
-// A warp's 16 queries, which take `Keys` keys at a step. A lane has part of two, eight apart.
-// Each query must see a key in its first step.
+// The softmax of a warp's 16 queries over the keys so far. A lane has part of two, eight apart.
+struct running_softmax {
+    // It starts finite, so that a step in which a query sees no key changes nothing.
+    float largest[2] = {-1e30F, -1e30F}, totals[2] = {};
+
+    // Hides the keys after the last that this lane's low and high query may see.
+    template <int Count>
+    static __device__ void hide(float (&scores)[Count][4], int32_t low, int32_t high) {
+        auto own = (int32_t)(lane_id() % 4 * 2);
+#pragma unroll
+        for (int i = 0; i < 4 * Count; i++)
+            if (i / 4 * 8 + i % 2 > (i % 4 < 2 ? low : high) - own)
+                scores[i / 4][i % 4] = -INFINITY;
+    }
+
+    // Turns scores into weights. Returns the factors by which the earlier sums fade.
+    template <int Count>
+    __device__ float2 weigh(float (&scores)[Count][4], float scale) {
+        float fades[2];
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            float best = -INFINITY;
+#pragma unroll
+            for (auto &fragment : scores)
+                best = fmaxf(best, fmaxf(fragment[2 * half], fragment[2 * half + 1]));
+            best = fmaxf(largest[half], warp_reduce<4>(best, max_op()) * scale);
+            fades[half] = fast_exp2(largest[half] - best);
+            largest[half] = best;
+            totals[half] *= fades[half];
+        }
+#pragma unroll
+        for (auto &fragment : scores)
+#pragma unroll
+            for (int i = 0; i < 4; i++)
+                totals[i / 2] += fragment[i] = fast_exp2(fmaf(fragment[i], scale, -largest[i / 2]));
+        return {fades[0], fades[1]};
+    }
+};
+
+// A warp's 16 queries, which take `Keys` keys at a step with mma.sync.
 template <uint32_t KeyDim, uint32_t ValueDim, uint32_t Keys>
-struct flash_rows {
+struct flash_rows : running_softmax {
     // Registers hold no more of a query; a thread parks the rest in shared memory of its own.
     static constexpr uint32_t held_dim = KeyDim < 192 ? KeyDim : 192;
     static constexpr size_t parked_bytes = (KeyDim - held_dim) / 16 * sizeof(uint4);
@@ -93,7 +142,6 @@ struct flash_rows {
     uint32_t query[held_dim / 16][4];
     uint4 *parked;
     float sums[ValueDim / 8][4] = {};
-    float largest[2] = {-INFINITY, -INFINITY}, totals[2] = {};
 
     // `room` has parked_bytes for each thread of the block.
     __device__ void load_queries(const gl_bf16 *low, const gl_bf16 *high, void *room) {
@@ -124,35 +172,10 @@ struct flash_rows {
         }
     }
 
-    // Hides the keys after the last that this lane's low and high query may see.
-    static __device__ void hide(float (&scores)[Keys / 8][4], int32_t low, int32_t high) {
-        auto own = (int32_t)(lane_id() % 4 * 2);
-#pragma unroll
-        for (int i = 0; i < (int)Keys / 2; i++)
-            if (i / 4 * 8 + i % 2 > (i % 4 < 2 ? low : high) - own)
-                scores[i / 4][i % 4] = -INFINITY;
-    }
-
     // Turns scores into weights.
     __device__ void weigh(float (&scores)[Keys / 8][4], float scale) {
-        float fades[2];
-#pragma unroll
-        for (int half = 0; half < 2; half++) {
-            float best = -INFINITY;
-#pragma unroll
-            for (auto &fragment : scores)
-                best = fmaxf(best, fmaxf(fragment[2 * half], fragment[2 * half + 1]));
-            best = fmaxf(largest[half], warp_reduce<4>(best, max_op()) * scale);
-            fades[half] = fast_exp2(largest[half] - best);
-            largest[half] = best;
-            totals[half] *= fades[half];
-        }
-#pragma unroll
-        for (auto &fragment : scores)
-#pragma unroll
-            for (int i = 0; i < 4; i++)
-                totals[i / 2] += fragment[i] = fast_exp2(fragment[i] * scale - largest[i / 2]);
-        scale_rows(sums, fades[0], fades[1]);
+        float2 fades = running_softmax::weigh(scores, scale);
+        scale_rows(sums, fades.x, fades.y);
     }
 
     __device__ void add_values(const float (&scores)[Keys / 8][4],

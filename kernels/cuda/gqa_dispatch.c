@@ -4,6 +4,7 @@
 
 #include <assert.h>
 
+#include "kernels/cuda/attention_parts.h"
 #include "kernels/cuda/ops.h"
 
 enum {
@@ -11,6 +12,9 @@ enum {
     MOST_SPLITS = 64,
     LEAST_SPAN_QUERIES = 64, /* fewer leave most of a block's warps idle */
     MOST_SCORES = 1 << 24,   /* at a time; bounds the scratch memory */
+    /* A sparse row gathers its keys for itself, at the speed of the L2 cache. Until its context is
+     * this many times its budget, it costs less to score all the keys with wgmma and hide most. */
+    MOST_MASKED_BUDGETS = 8,
 };
 
 static bool fits_tensor_cores(const gl_cuda *cuda, const gl_gqa_shape *shape) {
@@ -22,19 +26,38 @@ static uint32_t splits_for(const gl_cuda *cuda, const gl_gqa_shape *shape, uint3
     uint32_t tiles = GL_CEIL_DIV(shape->heads / shape->kv_heads, GL_GQA_TILE_QUERIES);
     uint32_t blocks = rows * shape->kv_heads * tiles;
     uint32_t splits = BLOCKS_PER_MULTIPROCESSOR * cuda->multiprocessors / blocks;
-    return cuda->device.deterministic ? 1 : GL_MAX(GL_MIN(splits, MOST_SPLITS), 1);
+    return GL_MAX(GL_MIN(splits, MOST_SPLITS), 1);
+}
+
+/* Returns the most keys that a row with `context` tokens sees. Dense attention has no blocks. */
+static uint32_t keys_seen(uint32_t context, uint32_t most_blocks, uint32_t block_tokens) {
+    return most_blocks ? GL_MIN(context, (most_blocks + 1) * block_tokens - 1) : context;
+}
+
+/* Counts the parts of single heads that scratch memory must hold. */
+static size_t most_head_parts(const gl_cuda *cuda) {
+    const gl_work_limits *limits = &cuda->limits;
+    if (!cuda->device.deterministic)
+        return (size_t)BLOCKS_PER_MULTIPROCESSOR * cuda->multiprocessors *
+               GL_MIN(limits->gqa.heads / limits->gqa.kv_heads, GL_GQA_TILE_QUERIES);
+    size_t parts = (size_t)limits->rows * gl_most_fixed_parts(limits->context);
+    return GL_MIN(parts, GL_ROUND_FIXED_PARTS) * limits->gqa.heads;
 }
 
 void gl_cuda_reserve_gqa(gl_cuda *cuda) {
     const gl_work_limits *limits = &cuda->limits;
     const gl_index_shape *index = &limits->index;
     gl_gqa_scratch *scratch = &cuda->gqa;
-    if (fits_tensor_cores(cuda, &limits->gqa) && !cuda->device.deterministic) {
-        uint32_t group = limits->gqa.heads / limits->gqa.kv_heads;
-        size_t parts = (size_t)BLOCKS_PER_MULTIPROCESSOR * cuda->multiprocessors *
-                       GL_MIN(group, GL_GQA_TILE_QUERIES);
+    if (fits_tensor_cores(cuda, &limits->gqa)) {
+        size_t parts = most_head_parts(cuda);
         scratch->parts = gl_cuda_scratch(cuda, parts * limits->gqa.head_dim, sizeof(float));
         scratch->part_weights = gl_cuda_scratch(cuda, parts, sizeof(float));
+    }
+    if (cuda->has_wgmma && cuda->device.dtype == GL_BF16 && !cuda->device.deterministic &&
+        index->most_blocks) {
+        uint32_t keys = MOST_MASKED_BUDGETS * index->most_blocks * index->block_tokens;
+        scratch->masked_keys = GL_ROUND_UP(GL_MIN(keys, limits->context), GL_GQA_MASK_KEYS);
+        scratch->masks = gl_cuda_scratch(cuda, limits->rows, scratch->masked_keys / 8);
     }
     if (index->heads) {
         size_t blocks = limits->context / index->block_tokens;
@@ -46,29 +69,39 @@ void gl_cuda_reserve_gqa(gl_cuda *cuda) {
     }
 }
 
-void gl_cuda_gqa_select(gl_device *device, gl_stream stream, const gl_gqa_select_op *op) {
-    assert(stream == GL_STREAM_MAIN);
-    gl_cuda *cuda = gl_cuda_of(device);
+void gl_gqa_choose_blocks(gl_cuda *cuda, const gl_gqa_select_op *op) {
     const gl_batch *batch = &op->batch;
     if (batch->rows == 0)
         return;
-    uint32_t tokens = batch->span_count ? 0 : cuda->limits.context;
-    for (uint32_t i = 0; i < batch->span_count; i++)
-        tokens = GL_MAX(tokens, batch->spans[i].first_position + batch->spans[i].rows);
+    uint32_t tokens = gl_longest_context(cuda, batch);
     assert(tokens <= cuda->limits.context);
     uint32_t blocks = tokens / op->shape.block_tokens;
     uint32_t most_rows = blocks > op->shape.most_blocks
                              ? (uint32_t)(cuda->gqa.score_capacity / blocks)
                              : batch->rows;
-    gl_index_store(cuda, op);
     for (uint32_t row = 0; row < batch->rows; row += most_rows)
         gl_index_choose(cuda, op, row, GL_MIN(batch->rows - row, most_rows), blocks);
 }
 
+void gl_cuda_gqa_select(gl_device *device, gl_stream stream, const gl_gqa_select_op *op) {
+    assert(stream == GL_STREAM_MAIN);
+    if (op->batch.rows == 0)
+        return;
+    gl_index_store(gl_cuda_of(device), op);
+    gl_gqa_choose_blocks(gl_cuda_of(device), op);
+}
+
 static void attend_rows(gl_cuda *cuda, const gl_gqa_attend_op *op, uint32_t first, uint32_t end) {
-    if (first < end)
-        gl_gqa_attend_rows(cuda, op, first, end - first,
-                           splits_for(cuda, &op->cache.shape, end - first));
+    bool fixed = cuda->device.deterministic;
+    uint32_t parts = gl_most_fixed_parts(keys_seen(
+        gl_longest_context(cuda, &op->batch), op->blocks ? op->most_blocks : 0, op->block_tokens));
+    uint32_t most_rows = fixed && parts > 1 ? GL_ROUND_FIXED_PARTS / parts : end - first;
+    for (; first < end; first += most_rows) {
+        uint32_t rows = GL_MIN(end - first, most_rows);
+        uint32_t splits = splits_for(cuda, &op->cache.shape, rows);
+        uint32_t most_parts = fixed ? parts : splits;
+        gl_gqa_attend_rows(cuda, op, first, rows, most_parts, GL_MIN(splits, most_parts));
+    }
 }
 
 /* Returns the first rows of a span: those with so few blocks that they see all their keys. */

@@ -1,9 +1,9 @@
 // gqa_rows.cu: grouped-query attention a row at a time, on tensor cores: decode, sparse attention,
 // and all that must have the same bits.
 //
-// A block takes up to 16 query heads of one key head through a part of the row's keys. Its warps
-// take steps of keys in turn, each with buffers of its own, and meet only at the end. A second
-// kernel merges the rows that had several parts.
+// A block takes up to 16 query heads of one key head through some parts of the row's keys. Its
+// warps take steps of keys in turn, each with buffers of its own, and meet only at the end of a
+// part. A second kernel merges the rows that had several parts.
 #include "kernels/cuda/flash.cuh"
 #include "kernels/cuda/gqa.cuh"
 
@@ -20,10 +20,11 @@ using warp_queries = flash_rows<Dim, Dim, step_keys<Dim>>;
 
 struct rows_args : gl_gqa_attend_op {
     float *parts, *part_weights;
-    uint32_t first_row, splits;
+    uint32_t first_row, most_parts;
+    bool fixed_parts;
 
     __device__ size_t part_index(uint32_t part, uint32_t head) const {
-        return ((size_t)blockIdx.x * splits + part) * cache.shape.heads + head;
+        return ((size_t)blockIdx.x * most_parts + part) * cache.shape.heads + head;
     }
 };
 
@@ -33,9 +34,11 @@ struct division {
 };
 
 template <uint32_t Dim>
-__device__ division divide(uint32_t count, uint32_t splits) {
+__device__ division divide(uint32_t count, const rows_args &op) {
     count = max(count, 1U);
-    uint32_t keys = GL_ROUND_UP(GL_CEIL_DIV(count, splits), warps * step_keys<Dim>);
+    uint32_t keys = op.fixed_parts
+                        ? fixed_part_keys(count)
+                        : GL_ROUND_UP(GL_CEIL_DIV(count, op.most_parts), warps * step_keys<Dim>);
     return {keys, GL_CEIL_DIV(count, keys)};
 }
 
@@ -125,19 +128,15 @@ __device__ void store_result(const rows_args &op, uint32_t head, uint32_t col, p
 }
 
 template <uint32_t Dim>
-__global__ void __launch_bounds__(threads, 2) attend_rows(rows_args op) {
-    start_next_kernel();
+__device__ void attend_part(const rows_args &op, const visible_tokens &tokens, division cut,
+                            uint32_t part) {
     const gl_gqa_shape &shape = op.cache.shape;
     uint32_t row = op.first_row + blockIdx.x, group = shape.heads / shape.kv_heads;
     uint32_t kv_head = blockIdx.y % shape.kv_heads;
     uint32_t skipped = blockIdx.y / shape.kv_heads * tile_heads;
     uint32_t first_head = kv_head * group + skipped, heads = min(group - skipped, tile_heads);
-    visible_tokens tokens(op, row);
-    division cut = divide<Dim>(tokens.count, op.splits);
-    if (blockIdx.z >= cut.parts)
-        return;
-    uint32_t first = blockIdx.z * cut.keys + warp_id() * step_keys<Dim>;
-    uint32_t end = min((blockIdx.z + 1) * cut.keys, tokens.count);
+    uint32_t first = part * cut.keys + warp_id() * step_keys<Dim>;
+    uint32_t end = min((part + 1) * cut.keys, tokens.count);
     const int32_t *pages = op.batch.pages + (first < end ? op.batch.page_starts[row] : 0);
     await_inputs();
 
@@ -167,11 +166,22 @@ __global__ void __launch_bounds__(threads, 2) attend_rows(rows_args op) {
         if (cut.parts == 1) {
             store_result<Dim>(op, first_head + head, col, mean.value());
         } else {
-            size_t part = op.part_index(blockIdx.z, first_head + head);
-            store_pack(op.parts, GL_F32, part * Dim + col, mean.value());
+            size_t index = op.part_index(part, first_head + head);
+            store_pack(op.parts, GL_F32, index * Dim + col, mean.value());
             if (col == 0)
-                op.part_weights[part] = mean.largest + log2f(mean.total);
+                op.part_weights[index] = mean.largest + log2f(mean.total);
         }
+    }
+}
+
+template <uint32_t Dim>
+__global__ void __launch_bounds__(threads, 2) attend_rows(rows_args op) {
+    start_next_kernel();
+    visible_tokens tokens(op, op.first_row + blockIdx.x);
+    division cut = divide<Dim>(tokens.count, op);
+    for (uint32_t part = blockIdx.z; part < cut.parts; part += gridDim.z) {
+        attend_part<Dim>(op, tokens, cut, part);
+        __syncthreads();
     }
 }
 
@@ -180,8 +190,7 @@ template <uint32_t Dim>
 __global__ void __launch_bounds__(threads) merge_parts(rows_args op) {
     constexpr uint32_t packs = Dim / 8, ways = threads / packs;
     begin_kernel();
-    uint32_t parts =
-        divide<Dim>(visible_tokens(op, op.first_row + blockIdx.x).count, op.splits).parts;
+    uint32_t parts = divide<Dim>(visible_tokens(op, op.first_row + blockIdx.x).count, op).parts;
     if (parts == 1)
         return;
     uint32_t col = threadIdx.x % packs * 8;
@@ -204,13 +213,12 @@ __global__ void __launch_bounds__(threads) merge_parts(rows_args op) {
 }
 
 template <uint32_t Dim>
-void run(gl_cuda *cuda, const rows_args &args, uint32_t rows) {
+void run(gl_cuda *cuda, const rows_args &args, uint32_t rows, uint32_t splits) {
     const gl_gqa_shape &shape = args.cache.shape;
     uint32_t tiles = GL_CEIL_DIV(shape.heads / shape.kv_heads, tile_heads);
-    launch(cuda, GL_STREAM_MAIN, attend_rows<Dim>, {rows, shape.kv_heads * tiles, args.splits},
-           threads, warps * sizeof(warp_memory<Dim>) + threads * warp_queries<Dim>::parked_bytes,
-           args);
-    if (args.splits > 1)
+    launch(cuda, GL_STREAM_MAIN, attend_rows<Dim>, {rows, shape.kv_heads * tiles, splits}, threads,
+           warps * sizeof(warp_memory<Dim>) + threads * warp_queries<Dim>::parked_bytes, args);
+    if (args.most_parts > 1)
         launch(cuda, GL_STREAM_MAIN, merge_parts<Dim>, {rows, shape.heads}, threads,
                threads * sizeof(running_mean), args);
 }
@@ -218,8 +226,11 @@ void run(gl_cuda *cuda, const rows_args &args, uint32_t rows) {
 } // namespace
 
 void gl_gqa_attend_rows(gl_cuda *cuda, const gl_gqa_attend_op *op, uint32_t first_row,
-                        uint32_t rows, uint32_t splits) {
+                        uint32_t rows, uint32_t most_parts, uint32_t splits) {
     uint32_t dim = op->cache.shape.head_dim;
     auto *of_size = dim == 64 ? run<64> : dim == 128 ? run<128> : run<256>;
-    of_size(cuda, {*op, cuda->gqa.parts, cuda->gqa.part_weights, first_row, splits}, rows);
+    of_size(cuda,
+            {*op, cuda->gqa.parts, cuda->gqa.part_weights, first_row, most_parts,
+             cuda->device.deterministic},
+            rows, splits);
 }

@@ -84,8 +84,6 @@ struct warp_queries : flash_rows<Dim, Dim, step_keys> {
                 position_query[col / 16][i] = add_bias(plain[i], position_bias + own);
             }
         }
-        // A query may see nothing of its warp's first step.
-        this->largest[0] = this->largest[1] = -1e30F;
     }
 
     __device__ void score_positions(float (*to)[4], const operands<Dim> &from,

@@ -165,8 +165,12 @@ const kernel_case kernel_cases[] = {
     CASE(mla_attend, SPLIT | REPLAY, .shape=REAL(3), .rows=4, .context=1100),
     CASE(mla_attend, BF16_ONLY, .shape=REAL(1), .rows=35, .context=40),
     CASE(mla_attend, BF16_ONLY | SPLIT, .shape=REAL(2), .spans={{250,14},{3,1}}),
-    CASE(mla_attend, BF16_ONLY, .shape=REAL(1), .spans={{0,210}}),
+    CASE(mla_attend, BF16_ONLY, .shape=REAL(1), .spans={{0,260}}), /* two rounds */
     CASE(mla_attend, BF16_ONLY, .shape=REAL(2), .spans={{40,1},{45,200},{0,3}}),
+    CASE(mla_attend, BF16_ONLY, .shape=REAL(24), .spans={{62,6},{0,7}}, .randomized=1), /* a tile of several blocks */
+    CASE(mla_attend, LARGE | BF16_ONLY | SPLIT, .shape=REAL(1), .spans={{0,66},{8190,4}}), /* parts grow; two rounds */
+    CASE(mla_attend, LARGE | BF16_ONLY | SPLIT, .shape=REAL(64), .spans={{5000,2}}, .rows=16),
+    CASE(mla_attend, LARGE | BF16_ONLY, .shape=REAL(72), .spans={{100,3},{0,1}}, .randomized=1),
     CASE(mla_attend, LARGE | SPLIT | REPLAY, .shape=REAL(32), .rows=33, .context=1500),
     CASE(mla_attend, LARGE | BF16_ONLY | REPLAY, .shape=REAL(32), .rows=1, .context=32768),
     CASE(mla_attend, LARGE | BF16_ONLY | SPLIT, .shape=REAL(64), .rows=130, .context=100),
@@ -183,6 +187,7 @@ const kernel_case kernel_cases[] = {
     CASE(gqa, BF16_ONLY | REPLAY, SMOL, .rows=1, .context=700),
     CASE(gqa, BF16_ONLY | SPLIT, SMOL, .spans={{0,70},{140,1},{17,30},{0,1},{64,3}}),
     CASE(gqa, SPLIT, .shape={2,1,64}, .turned=64, .spans={{250,40},{0,3}}),
+    CASE(gqa, BF16_ONLY | SPLIT, .shape={1,1,64}, .turned=2, .spans={{0,63},{8191,2}}), /* parts grow; two rounds */
     CASE(gqa, PLAIN, .shape={2,2,128}, .turned=128, .spans={{0,35}}),
     CASE(gqa, BF16_ONLY | SPLIT, .shape={4,1,128}, .turned=128, .spans={{0,70},{90,40}}),
     CASE(gqa, SPLIT, .shape={4,2,16}, .turned=4, .norms=1, .gates=1, .spans={{0,40},{300,1},{17,30}}),
@@ -204,6 +209,10 @@ const kernel_case kernel_cases[] = {
     CASE(gqa, PLAIN, .shape={2,1,8}, .block_tokens=8, .most_blocks=70, .rows=2, .context=900),
     CASE(gqa, BF16_ONLY | REPLAY, QWEN(2), .block_tokens=4, .most_blocks=9, .rows=4, .context=60),
     CASE(gqa, BF16_ONLY | SPLIT, QWEN(1), .block_tokens=4, .most_blocks=40, .spans={{158,8},{250,1}}),
+    CASE(gqa, BF16_ONLY | SPLIT, .shape={8,1,64}, .turned=2, .block_tokens=8, .most_blocks=33, .spans={{500,19}}),
+    CASE(gqa, BF16_ONLY, .shape={8,2,128}, .turned=2, .block_tokens=32, .most_blocks=1, .spans={{230,45},{40,17}}), /* past the masks' end */
+    CASE(gqa, LARGE | BF16_ONLY, QWEN(2), .block_tokens=4, .most_blocks=512, .spans={{16370,30},{4000,200}}),
+    CASE(gqa, LARGE | BF16_ONLY, .shape={32,8,128}, .turned=128, .spans={{0,700},{300,130}}),
     CASE(gqa, LARGE | SPLIT | REPLAY, SMOL, .rows=16, .context=2000),
     CASE(gqa, LARGE | SPLIT, SMOL, .spans={{0,600},{900,1},{500,70}}),
     CASE(gqa, LARGE | BF16_ONLY | SPLIT, QWEN(2), .spans={{0,300}}),

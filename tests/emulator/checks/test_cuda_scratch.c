@@ -38,6 +38,9 @@ static void split_keys(void **state) {
     (void)state;
     check_limits((gl_work_limits){.rows = 2048, .context = 8192, .gqa = {9, 3, 64}});
     check_limits((gl_work_limits){.rows = 2048, .context = 8192, .gqa = {24, 2, 256}});
+    gl_mla_shape lite = {32, 1536, 512, 128, 64, 128};
+    check_limits((gl_work_limits){.rows = 512, .context = 1000, .mla = lite});
+    check_limits((gl_work_limits){.rows = 4096, .context = 262144, .mla = lite});
 }
 
 static void indexer(void **state) {
