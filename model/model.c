@@ -149,17 +149,37 @@ static gl_status add_loras(gl_model *model, gl_error *err) {
     return GL_OK;
 }
 
+static gl_status check_fp8_activations(const gl_model *model, gl_error *err) {
+    if (gl_is_speech_model(&model->info))
+        return gl_fail(err, GL_UNIMPLEMENTED, "--activations fp8 does not apply to a speech model");
+    gl_loader loader = gl_model_loader(model, GL_BF16);
+    GL_TRY(gl_model_count_whole(model, &loader, err));
+    if (loader.fp8_flops > 0)
+        return GL_OK;
+    gl_quantize quantize = model->info.options.quantize;
+    if (quantize == GL_QUANTIZE_NONE)
+        return gl_fail(err, GL_INVALID_ARGUMENT,
+                       "--activations fp8 needs FP8 weights, and %s has none; add --quantize fp8",
+                       model->info.path);
+    return gl_fail(err, GL_INVALID_ARGUMENT,
+                   "--activations fp8 needs FP8 weights, and --quantize %s leaves none",
+                   gl_quantize_name(quantize));
+}
+
 gl_status gl_model_open(const char *name, const gl_model_options *options, gl_model **out,
                         gl_error *err) {
     *out = gl_alloc(1, sizeof **out);
     (*out)->info.options = *options;
     (*out)->source.quantize = options->quantize;
+    (*out)->source.fp8_activations = options->fp8_activations;
     gl_error cause; /* a missing optional file must leave no trace in `err` */
     gl_status status = open_model(*out, name, options->random_weights, &cause);
     if (status == GL_OK && options->random_weights)
         status = gl_open_tables(*out, &cause);
     if (status == GL_OK)
         status = add_loras(*out, &cause);
+    if (status == GL_OK && options->fp8_activations)
+        status = check_fp8_activations(*out, &cause);
     if (status != GL_OK) {
         *err = cause;
         gl_model_close(*out);

@@ -83,7 +83,7 @@ static bool matches_any(const char *const *patterns, const char *name) {
 
 bool gl_is_extra_tensor(const gl_family *family, const char *name) {
     /* Every family may have these. RoPE's frequencies follow from the config, a value head serves
-     * only training, and we round neither activations nor the KV cache to FP8. */
+     * only training, FP8 activations get their scales as they come, and the KV cache has none. */
     static const char *const common[] = {"*.rotary_emb.inv_freq",
                                          "v_head.*",
                                          "*.input_scale",

@@ -13,6 +13,7 @@ gl_deployment gl_describe_deployment(const gl_cluster *cluster) {
     deployment.gpus = sizing->gpus;
     deployment.dtype = sizing->options.dtype == GL_BF16 ? "bf16" : "f32";
     deployment.quantize = (char *)gl_quantize_name(model->options.quantize);
+    deployment.fp8_activations = model->options.fp8_activations;
     deployment.tables = (char *)gl_table_place_name(cluster->layout.tables);
     deployment.deterministic = sizing->options.deterministic || !sizing->gpus;
     deployment.stages = cluster->layout.stages;
@@ -44,7 +45,9 @@ gl_step_limit gl_count_step_limit(const gl_model_costs *costs,
     gl_step_limit limit = GRAMLINE__V1__STEP_LIMIT__INIT;
     limit.bytes = cost.bytes;
     limit.flops = cost.flops;
+    limit.fp8_flops = cost.fp8_flops;
+    const gl_peaks *peaks = request->peaks;
     limit.seconds = gl_step_limit_seconds(
-        &cost, (gl_effort){request->peaks->bytes_per_second, request->peaks->flops});
+        &cost, (gl_effort){peaks->bytes_per_second, peaks->flops, peaks->fp8_flops});
     return limit;
 }

@@ -356,6 +356,7 @@ gl_status gl_cluster_measure(gl_cluster *cluster, gl_cluster_peaks *peaks, gl_er
         complete &= replies[rank]->peaks->flops > 0;
         peaks->bytes_per_second += replies[rank]->peaks->bytes_per_second;
         peaks->flops += replies[rank]->peaks->flops;
+        peaks->fp8_flops += replies[rank]->peaks->fp8_flops;
     }
     if (!complete)
         *peaks = (gl_cluster_peaks){0};

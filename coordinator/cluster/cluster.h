@@ -104,7 +104,7 @@ gl_status gl_cluster_ask(gl_cluster *cluster, const gl_to_worker *request, int e
 void gl_cluster_free_replies(const gl_cluster *cluster, gl_from_worker **replies);
 
 typedef struct {
-    double bytes_per_second, flops;
+    double bytes_per_second, flops, fp8_flops;
 } gl_cluster_peaks;
 
 /* Has all workers measure their bandwidth and arithmetic at once, and gives the sums, or zeros if

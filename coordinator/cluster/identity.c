@@ -41,6 +41,9 @@ gl_identity gl_identity_of(const gl_model_info *model, const gl_fingerprint *fil
     json_object_set_new(parts, "adapters", adapters);
     json_object_set_new(parts, "dtype", json_string(dtype == GL_F32 ? "f32" : "bf16"));
     json_object_set_new(parts, "quantize", json_string(gl_quantize_name(model->options.quantize)));
+    /* The default is left out, so that it has the fingerprint that result files hold for it. */
+    if (model->options.fp8_activations)
+        json_object_set_new(parts, "activations", json_string("fp8"));
 
     gl_identity identity = {.parts = json_dumps(parts, JSON_COMPACT | JSON_SORT_KEYS)};
     snprintf(identity.fingerprint, sizeof identity.fingerprint, "fp_%016" PRIx64,
@@ -70,6 +73,11 @@ static void list_adapters(gl_text_buffer *list, json_t *earlier, json_t *now) {
     }
 }
 
+static const char *part_of(const json_t *parts, const char *key) {
+    const char *value = json_string_value(json_object_get(parts, key));
+    return !value && strcmp(key, "activations") == 0 ? "auto" : value;
+}
+
 gl_status gl_identity_compare(const json_t *earlier, const json_t *now, gl_error *err) {
     static const struct {
         const char *key, *phrase;
@@ -81,13 +89,13 @@ gl_status gl_identity_compare(const json_t *earlier, const json_t *now, gl_error
         {"sampling_defaults", "the sampling defaults (generation_config.json)"},
         {"dtype", "--dtype"},
         {"quantize", "--quantize"},
+        {"activations", "--activations"},
     };
     if (json_equal(earlier, now))
         return GL_OK;
     gl_text_buffer list = {0};
     for (size_t i = 0; i < GL_COUNT(parts); i++) {
-        const char *was = json_string_value(json_object_get(earlier, parts[i].key));
-        const char *is = json_string_value(json_object_get(now, parts[i].key));
+        const char *was = part_of(earlier, parts[i].key), *is = part_of(now, parts[i].key);
         if (was && is && strcmp(was, is) != 0)
             add_to_list(&list, parts[i].phrase[0] == '-'
                                    ? gl_format("%s (%s, now %s)", parts[i].phrase, was, is)

@@ -33,7 +33,7 @@ enum { TYPICAL_ROWS = 32 + 128 };
 /* For speech, stages are balanced by the arithmetic of a clip of ten seconds. */
 enum { TYPICAL_FRAMES = 125 };
 /* Only the ratio of arithmetic to bandwidth matters. */
-static const gl_effort CPU_RATES = {1, 10}, GPU_RATES = {1, 300};
+static const gl_effort CPU_RATES = {1, .flops = 10}, GPU_RATES = {1, .flops = 300};
 
 static gl_status check_split(const gl_deploy_options *options, uint32_t layers, gl_error *err) {
     uint64_t sum = 0;

@@ -95,6 +95,7 @@ static gl_status measure_peaks(gl_rpc_call *call, const gl_inference *service, g
     gl_peaks peaks = GRAMLINE__V1__PEAKS__INIT;
     peaks.bytes_per_second = measured.bytes_per_second;
     peaks.flops = measured.flops;
+    peaks.fp8_flops = measured.fp8_flops;
     return gl_rpc_write(call, &peaks.base, err);
 }
 

@@ -53,6 +53,7 @@ static gl_status run_once(runner *self, const gl_workload *workload, gl_recordin
     *figures = gl_figures_of(recording);
     peaks.bytes_per_second = fmax(peaks.bytes_per_second, self->peaks.bytes_per_second);
     peaks.flops = fmax(peaks.flops, self->peaks.flops);
+    peaks.fp8_flops = fmax(peaks.fp8_flops, self->peaks.fp8_flops);
     return peaks.flops > 0 ? gl_figures_add_limits(figures, recording, target, peaks, err) : GL_OK;
 }
 

@@ -6,7 +6,8 @@
 
 typedef struct {
     bool random_weights;
-    int quantize; /* a gl_quantize */
+    int quantize;    /* a gl_quantize */
+    int activations; /* 0 is auto, and 1 is fp8 */
     gl_text_list loras;
 } gl_model_flags;
 
@@ -15,6 +16,9 @@ typedef struct {
 #define GL_WEIGHT_OPTIONS(flags)                                                                   \
     {"--quantize", GL_QUANTIZE_CHOICES,                                                            \
      "narrow the matrices to 8 bits while loading (default: none)", .choice = &(flags).quantize},  \
+    {"--activations", "auto|fp8",                                                                  \
+     "fp8 rounds the inputs of products with FP8 weights (default: auto)",                         \
+     .choice = &(flags).activations},                                                              \
     {"--lora", "NAME=DIR", "load a PEFT adapter that requests may choose; repeat it for more",     \
      .texts = &(flags).loras}
 #define GL_MODEL_OPTIONS(flags)                                                                    \

@@ -17,7 +17,7 @@ static gl_loader count(const gl_model *model, gl_dtype dtype, gl_stage_plan plan
 
 static gl_part_cost cost_of(const gl_model *model, gl_dtype dtype, gl_stage_plan plan) {
     gl_loader loader = count(model, dtype, plan);
-    return (gl_part_cost){loader.weight_bytes, loader.flops};
+    return (gl_part_cost){loader.weight_bytes, loader.flops, loader.fp8_flops};
 }
 
 static gl_layer_cost count_layer(const gl_model *model, gl_dtype dtype, uint32_t number) {
@@ -26,7 +26,8 @@ static gl_layer_cost count_layer(const gl_model *model, gl_dtype dtype, uint32_t
     plan.end_expert = GL_MIN(model->info.experts, 1);
     gl_part_cost with_one = cost_of(model, dtype, plan);
     return (gl_layer_cost){dense,
-                           {with_one.bytes - dense.bytes, with_one.flops - dense.flops},
+                           {with_one.bytes - dense.bytes, with_one.flops - dense.flops,
+                            with_one.fp8_flops - dense.fp8_flops},
                            model->family->count_context(model->config, number, dtype)};
 }
 

@@ -4,14 +4,15 @@
 #include "kernels/key_mask.h"
 #include "model/model.h"
 
-/* Here and below, a multiply-add counts as two flops. */
+/* Here and below, a multiply-add counts as two flops, and `fp8_flops` is the part of `flops` whose
+ * weights and inputs are both FP8. The same type holds a device's rates a second. */
 typedef struct {
-    double bytes, flops;
+    double bytes, flops, fp8_flops;
 } gl_effort;
 
 typedef struct {
-    uint64_t bytes; /* of its weights on a device */
-    double flops;   /* for one token */
+    uint64_t bytes;          /* of its weights on a device */
+    double flops, fp8_flops; /* for one token */
 } gl_part_cost;
 
 typedef struct {
@@ -83,7 +84,7 @@ typedef enum {
 } gl_cost_kind;
 
 typedef struct {
-    double bytes, flops; /* the sums of `operations` */
+    double bytes, flops, fp8_flops; /* the sums of `operations` */
     gl_effort operations[GL_COST_KINDS];
 } gl_step_cost;
 
@@ -109,6 +110,9 @@ gl_step_cost gl_share_cost(const gl_model_costs *costs, const gl_step_share *sha
 double gl_clip_layer_flops(const gl_layer_cost *layer, uint32_t frames, gl_key_mask mask);
 /* Returns that of subsampling and all layers. Decoding depends on what is said, and is left out. */
 double gl_clip_flops(const gl_model_costs *costs, uint32_t frames, gl_key_mask mask);
+/* Returns the flops that take as long at rates.flops as the effort's do at their own rates. FP8 is
+ * never the slower, since a device can always widen it. */
+double gl_equivalent_flops(gl_effort effort, gl_effort rates);
 /* Returns the least time at these rates a second. Each operation is bound by memory or by
  * arithmetic. */
 double gl_step_limit_seconds(const gl_step_cost *cost, gl_effort rates);

@@ -12,6 +12,14 @@ static void add(gl_step_cost *cost, gl_cost_kind kind, double bytes, double flop
     cost->flops += flops;
 }
 
+/* Counts `rows` rows going through a part of the model. */
+static void add_part(gl_step_cost *cost, gl_cost_kind kind, double bytes, double rows,
+                     gl_part_cost part) {
+    add(cost, kind, bytes, rows * part.flops);
+    cost->operations[kind].fp8_flops += rows * part.fp8_flops;
+    cost->fp8_flops += rows * part.fp8_flops;
+}
+
 /* Counts the keys that a sequence's first `tokens` tokens attend to, if none sees more than
  * `most`. */
 static double keys_seen(double tokens, double most) {
@@ -39,11 +47,11 @@ static void add_ends(gl_step_cost *cost, const gl_model_costs *costs, const gl_s
     double row_bytes =
         (double)costs->lookup_bytes / info->vocab + (double)(info->tables * costs->table_row_bytes);
     if (share->first_layer == 0 && rows > 0)
-        add(cost, GL_COST_EMBEDDING,
-            (double)(costs->embedding.bytes - costs->lookup_bytes) + rows * row_bytes,
-            rows * costs->embedding.flops);
+        add_part(cost, GL_COST_EMBEDDING,
+                 (double)(costs->embedding.bytes - costs->lookup_bytes) + rows * row_bytes, rows,
+                 costs->embedding);
     if (share->end_layer == info->layers && logits > 0)
-        add(cost, GL_COST_HEAD, (double)costs->head.bytes, logits * costs->head.flops);
+        add_part(cost, GL_COST_HEAD, (double)costs->head.bytes, logits, costs->head);
 }
 
 gl_step_cost gl_share_cost(const gl_model_costs *costs, const gl_step_share *share) {
@@ -62,9 +70,9 @@ gl_step_cost gl_share_cost(const gl_model_costs *costs, const gl_step_share *sha
     for (uint32_t i = share->first_layer; i < share->end_layer; i++) {
         const gl_layer_cost *layer = &costs->layers[i];
         if (rows > 0)
-            add(&cost, GL_COST_DENSE, (double)layer->dense.bytes, rows * layer->dense.flops);
-        add(&cost, GL_COST_EXPERTS, experts_read * (double)layer->expert.bytes,
-            expert_rows * layer->expert.flops);
+            add_part(&cost, GL_COST_DENSE, (double)layer->dense.bytes, rows, layer->dense);
+        add_part(&cost, GL_COST_EXPERTS, experts_read * (double)layer->expert.bytes, expert_rows,
+                 layer->expert);
         for (size_t j = 0; j < share->span_count; j++)
             add_context(&cost, &layer->context, share->spans[j]);
     }
@@ -86,10 +94,15 @@ double gl_clip_flops(const gl_model_costs *costs, uint32_t frames, gl_key_mask m
     return flops;
 }
 
+double gl_equivalent_flops(gl_effort effort, gl_effort rates) {
+    double saving = rates.fp8_flops > rates.flops ? 1 - rates.flops / rates.fp8_flops : 0;
+    return effort.flops - saving * effort.fp8_flops;
+}
+
 double gl_step_limit_seconds(const gl_step_cost *cost, gl_effort rates) {
     double seconds = 0;
     for (gl_cost_kind kind = 0; kind < GL_COST_KINDS; kind++)
         seconds += fmax(cost->operations[kind].bytes / rates.bytes,
-                        cost->operations[kind].flops / rates.flops);
+                        gl_equivalent_flops(cost->operations[kind], rates) / rates.flops);
     return seconds;
 }

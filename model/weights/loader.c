@@ -217,12 +217,15 @@ static size_t row_bytes(const gl_matrix *matrix) {
 }
 
 gl_matrix gl_place_matrix(gl_loader *loader, gl_matrix matrix) {
+    matrix.fp8_inputs = matrix.dtype == GL_FP8 && loader->source.fp8_activations;
     size_t rows = (size_t)matrix.groups * matrix.rows;
     size_t bytes = loader->device ? loader->device->matrix_bytes(loader->device, &matrix)
                                   : rows * row_bytes(&matrix);
     matrix.data = allocate(loader, bytes, &loader->weight_bytes);
     loader->f32_elements += matrix.dtype == GL_F32 ? rows * matrix.cols : 0;
-    loader->flops += 2.0 * (double)rows * matrix.cols;
+    double flops = 2.0 * (double)rows * matrix.cols;
+    loader->flops += flops;
+    loader->fp8_flops += matrix.fp8_inputs ? flops : 0;
     gl_work_limits *limits = &loader->limits;
     limits->cols = GL_MAX(limits->cols, matrix.cols);
     return matrix;
@@ -355,8 +358,8 @@ static staged_rows rows_of(const gl_loader *loader, const gl_matrix *matrix,
                          .part_count = 1};
 }
 
-gl_matrix gl_new_matrix(gl_loader *loader, uint32_t groups, const gl_tensor *parts, size_t count,
-                        bool gated) {
+static gl_matrix place_parts(gl_loader *loader, uint32_t groups, const gl_tensor *parts,
+                             size_t count, bool gated) {
     gl_matrix matrix = {.groups = groups,
                         .cols = parts[0].cols,
                         .dtype = choose_dtype(loader, parts, count),
@@ -364,6 +367,13 @@ gl_matrix gl_new_matrix(gl_loader *loader, uint32_t groups, const gl_tensor *par
     for (size_t i = 0; i < count; i++)
         matrix.rows += (uint32_t)parts[i].rows;
     return gl_place_matrix(loader, matrix);
+}
+
+gl_matrix gl_new_matrix(gl_loader *loader, uint32_t groups, const gl_tensor *parts, size_t count,
+                        bool gated) {
+    gl_matrix matrix = place_parts(loader, groups, parts, count, gated);
+    loader->limits.fp8_experts |= matrix.fp8_inputs;
+    return matrix;
 }
 
 void gl_fill_group(gl_loader *loader, const gl_matrix *matrix, uint32_t group,
@@ -382,10 +392,12 @@ void gl_fill_group(gl_loader *loader, const gl_matrix *matrix, uint32_t group,
 }
 
 gl_matrix gl_load_stacked(gl_loader *loader, const gl_tensor *parts, size_t count, bool gated) {
-    gl_matrix matrix = gl_new_matrix(loader, 1, parts, count, gated);
+    gl_matrix matrix = place_parts(loader, 1, parts, count, gated);
     gl_fill_group(loader, &matrix, 0, parts, count);
     if (gated)
         loader->limits.gated_rows = GL_MAX(loader->limits.gated_rows, matrix.rows);
+    if (matrix.fp8_inputs)
+        loader->limits.fp8_cols = GL_MAX(loader->limits.fp8_cols, matrix.cols);
     return matrix;
 }
 

@@ -31,7 +31,8 @@ typedef struct {
     uint64_t weight_bytes, buffer_bytes, pinned_bytes;
     uint64_t f32_elements; /* of matrices, for which a GPU may need more bytes */
     double flops;          /* to multiply one row by every matrix */
-    gl_work_limits limits; /* the loader keeps `cols` and `gated_rows`, and blocks add the rest */
+    double fp8_flops;      /* the part of those whose inputs are rounded to FP8 */
+    gl_work_limits limits; /* the loader keeps those of matrices, and blocks add the rest */
     gl_lora_work lora;
     gl_error error;
 } gl_loader;
@@ -67,7 +68,7 @@ const void *gl_load_rows(gl_loader *loader, gl_tensor tensor);
 void gl_load_elements(gl_loader *loader, const gl_tensor *tensor, uint64_t first, uint64_t count,
                       gl_dtype dtype, void *to);
 
-/* Allocates a matrix for gl_fill_group to fill. Each group has the shape of `parts` one below
+/* Allocates experts for gl_fill_group to fill. Each group has the shape of `parts` one below
  * another. Their names choose the dtype, so every layout must give the same ones, such as expert
  * 0's. */
 gl_matrix gl_new_matrix(gl_loader *loader, uint32_t groups, const gl_tensor *parts, size_t count,

@@ -15,6 +15,7 @@ typedef struct {
     const gl_checkpoint *checkpoint; /* checked already; NULL makes random weights */
     const gl_lora_set *loras;        /* may be NULL */
     gl_quantize quantize;
+    bool fp8_activations;
     gl_fp8_format fp8;
     bool fp8_release;      /* config.json says so */
     const json_t *ignored; /* the modules that it says are unquantized; may be NULL */

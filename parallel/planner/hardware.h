@@ -18,6 +18,7 @@ typedef struct {
     uint64_t memory_bytes; /* all that the driver shows */
     double bytes_per_second;
     double bf16_flops;      /* dense, on tensor cores, with f32 sums */
+    double fp8_flops;       /* likewise, or 0 if its tensor cores have no FP8 */
     double f32_flops;       /* without tensor cores */
     uint32_t per_host;      /* GPUs in a usual server */
     gl_link_rate peer;      /* to GPUs of the same host: NVLink, or else PCIe */

@@ -206,9 +206,9 @@ static void arrivals_are_poisson_and_lengths_are_spread(void **state) {
 static void a_speed_curve_is_flat_then_bent_then_proportional(void **state) {
     (void)state;
     gl_speed_curve curve = {2, {2, 4}, {1, 3}};
-    assert_about(gl_curve_seconds(&curve, (gl_effort){10, 10}), 10);
-    assert_about(gl_curve_seconds(&curve, (gl_effort){10, 30}), 20);
-    assert_about(gl_curve_seconds(&curve, (gl_effort){10, 80}), 60);
+    assert_about(gl_curve_seconds(&curve, (gl_effort){10, .flops = 10}), 10);
+    assert_about(gl_curve_seconds(&curve, (gl_effort){10, .flops = 30}), 20);
+    assert_about(gl_curve_seconds(&curve, (gl_effort){10, .flops = 80}), 60);
 }
 
 static void any_bytes_are_escaped(void **state) {

@@ -33,7 +33,7 @@ typedef struct {
     gl_phase prefill, decode, total;
     /* The load is steady from the end of the first request to the sending of the last. */
     gl_window whole, steady;
-    double bytes_per_second, flops; /* the limits beside this run, or 0 */
+    double bytes_per_second, flops, fp8_flops; /* the limits beside this run, or 0 */
     uint64_t steps, minor_faults, major_faults, peak_resident_bytes;
 } gl_figures;
 

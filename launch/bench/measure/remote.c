@@ -142,6 +142,7 @@ static gl_status measure_peaks(gl_bench_target *target, gl_peaks *peaks, gl_erro
     for (gl_peaks *reply; (reply = gl_rpc_stream_read(stream, &gramline__v1__peaks__descriptor));) {
         peaks->bytes_per_second = reply->bytes_per_second;
         peaks->flops = reply->flops;
+        peaks->fp8_flops = reply->fp8_flops;
         gl_message_free(reply);
     }
     return gl_rpc_stream_finish(stream, err);

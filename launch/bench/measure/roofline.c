@@ -5,11 +5,12 @@
 
 #include "base/memory.h"
 #include "coordinator/api/request/clip_fields.h"
+#include "model/cost/costs.h"
 
 typedef Gramline__V1__SpanShape span_shape;
 
 typedef struct {
-    double bytes, flops, seconds;
+    double bytes, flops, fp8_flops, seconds;
 } work;
 
 typedef struct {
@@ -39,7 +40,7 @@ static gl_status add_steps(accountant *self, double steps, span_shape *spans, si
     free(request.spans);
     GL_TRY(status);
     *sum = (work){sum->bytes + steps * limit.bytes, sum->flops + steps * limit.flops,
-                  sum->seconds + steps * limit.seconds};
+                  sum->fp8_flops + steps * limit.fp8_flops, sum->seconds + steps * limit.seconds};
     return GL_OK;
 }
 
@@ -161,7 +162,9 @@ static void set_shares(gl_phase *phase, work needed, gl_peaks peaks) {
     if (phase->seconds <= 0)
         return;
     phase->bandwidth_share = needed.bytes / peaks.bytes_per_second / phase->seconds;
-    phase->arithmetic_share = needed.flops / peaks.flops / phase->seconds;
+    double flops = gl_equivalent_flops((gl_effort){0, needed.flops, needed.fp8_flops},
+                                       (gl_effort){0, peaks.flops, peaks.fp8_flops});
+    phase->arithmetic_share = flops / peaks.flops / phase->seconds;
     phase->limit_share = needed.seconds / phase->seconds;
 }
 
@@ -170,6 +173,7 @@ gl_status gl_figures_add_limits(gl_figures *figures, const gl_recording *recordi
     accountant self = {target, peaks, recording};
     figures->bytes_per_second = peaks.bytes_per_second;
     figures->flops = peaks.flops;
+    figures->fp8_flops = peaks.fp8_flops;
     work all = {0}, decode = {0};
     if (figures->audio_seconds > 0) {
         GL_TRY(add_prompts(&self, &all, err));
@@ -179,7 +183,7 @@ gl_status gl_figures_add_limits(gl_figures *figures, const gl_recording *recordi
         GL_TRY(add_decode(&self, figures->prefill.seconds, &decode, err));
         set_shares(&figures->decode, decode, peaks);
         all = (work){all.bytes + decode.bytes, all.flops + decode.flops,
-                     all.seconds + decode.seconds};
+                     all.fp8_flops + decode.fp8_flops, all.seconds + decode.seconds};
     } else {
         GL_TRY(add_mixed(&self, &all, err));
     }

@@ -221,6 +221,8 @@ static void write_setup(FILE *to, const gl_bench_report *report) {
         if (peaks.flops > 0)
             fprintf(to, " Limits: %.1f GB/s and %.0f GFLOP/s.", peaks.bytes_per_second / 1e9,
                     peaks.flops / 1e9);
+        if (peaks.fp8_flops > 0 && s->deployment->fp8_activations)
+            fprintf(to, " Products in FP8 are held to %.0f GFLOP/s.", peaks.fp8_flops / 1e9);
         if (s->startup_seconds > 0)
             fprintf(to, " Start to first token: %.2f s.", s->startup_seconds);
         fprintf(to, " Runs of each case: %u.</li>\n", s->cases->run_count);

@@ -14,8 +14,9 @@ static json_t *count_or_null(uint32_t count) {
     return count ? json_integer(count) : json_null();
 }
 
-static json_t *limits_json(double bytes_per_second, double flops) {
-    return flops > 0 ? json_pack("{sf sf}", "bytes_per_second", bytes_per_second, "flops", flops)
+static json_t *limits_json(double bytes_per_second, double flops, double fp8_flops) {
+    return flops > 0 ? json_pack("{sf sf so}", "bytes_per_second", bytes_per_second, "flops", flops,
+                                 "fp8_flops", positive(fp8_flops))
                      : json_null();
 }
 
@@ -72,7 +73,7 @@ static json_t *run_json(const gl_figures *run, uint32_t stages) {
         {"request_seconds", latency_json(run->request)},
         {"whole", window_json(&run->whole, stages)},
         {"steady", window_json(&run->steady, stages)},
-        {"limits", limits_json(run->bytes_per_second, run->flops)},
+        {"limits", limits_json(run->bytes_per_second, run->flops, run->fp8_flops)},
         {"steps", json_integer((json_int_t)run->steps)},
         {"minor_faults", memory_count(run, run->minor_faults)},
         {"major_faults", memory_count(run, run->major_faults)},
@@ -113,12 +114,13 @@ static json_t *layout_json(const gl_series *series) {
                                       "copy_seconds", series->copy_seconds)
                           : json_null();
     return json_pack(
-        "{sb so? so? so? sb si si si so? si si sI so so}", "predicted", series->predicted, "device",
-        json_string(d->device), "dtype", json_string(d->dtype), "quantize",
-        json_string(d->quantize), "deterministic", d->deterministic, "stages", d->stages, "lanes",
-        d->lanes, "threads", d->threads, "tables", json_string(d->tables), "max_batch_tokens",
-        d->max_batch_tokens, "kv_tokens", d->kv_tokens, "weight_bytes", (json_int_t)d->weight_bytes,
-        "limits", limits_json(peaks.bytes_per_second, peaks.flops), "startup", startup);
+        "{sb so? so? so? ss sb si si si so? si si sI so so}", "predicted", series->predicted,
+        "device", json_string(d->device), "dtype", json_string(d->dtype), "quantize",
+        json_string(d->quantize), "activations", d->fp8_activations ? "fp8" : "auto",
+        "deterministic", d->deterministic, "stages", d->stages, "lanes", d->lanes, "threads",
+        d->threads, "tables", json_string(d->tables), "max_batch_tokens", d->max_batch_tokens,
+        "kv_tokens", d->kv_tokens, "weight_bytes", (json_int_t)d->weight_bytes, "limits",
+        limits_json(peaks.bytes_per_second, peaks.flops, peaks.fp8_flops), "startup", startup);
 }
 
 void gl_write_json(const gl_bench_report *report, FILE *to) {

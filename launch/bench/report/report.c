@@ -42,9 +42,10 @@ gl_label gl_deployment_label(const gl_deployment *deployment) {
         snprintf(threads, sizeof threads, ", %u thread%s a worker", deployment->threads,
                  deployment->threads == 1 ? "" : "s");
     bool quantized = strcmp(deployment->quantize, "none") != 0;
-    LABEL(label, "%.95s, %.8s%s%.8s, %u x %u (stages x lanes)%s", deployment->device,
+    LABEL(label, "%.95s, %.8s%s%.8s%s, %u x %u (stages x lanes)%s", deployment->device,
           deployment->dtype, quantized ? " with " : "", quantized ? deployment->quantize : "",
-          deployment->stages, deployment->lanes, threads);
+          deployment->fp8_activations ? ", fp8 activations" : "", deployment->stages,
+          deployment->lanes, threads);
     return label;
 }
 
@@ -83,6 +84,7 @@ gl_peaks gl_series_peaks(const gl_series *series) {
         for (const gl_figures *run = result->runs; run < result->runs + result->run_count; run++) {
             peaks.bytes_per_second = fmax(peaks.bytes_per_second, run->bytes_per_second);
             peaks.flops = fmax(peaks.flops, run->flops);
+            peaks.fp8_flops = fmax(peaks.fp8_flops, run->fp8_flops);
         }
     return peaks;
 }

@@ -152,6 +152,8 @@ static void print_series(FILE *to, const gl_series *series) {
                 series->predicted ? "The maker's peaks, for all workers"
                                   : "Highest limits measured beside the runs",
                 peaks.bytes_per_second / 1e9, peaks.flops / 1e9);
+    if (peaks.fp8_flops > 0 && series->deployment->fp8_activations)
+        fprintf(to, "Products in FP8 are held to %.0f GFLOP/s\n", peaks.fp8_flops / 1e9);
     if (series->startup_seconds > 0)
         fprintf(to, "Start to first token: %.2f s; one copy of the model's bytes: %.2f s\n",
                 series->startup_seconds, series->copy_seconds);

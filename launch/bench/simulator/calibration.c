@@ -134,6 +134,8 @@ static void load_head(gl_calibration *self, gl_loader *loader, double bytes) {
     double row_bytes = (double)gl_weight_row_bytes(dtype, info->width);
     uint32_t rows = (uint32_t)fmin(ceil(bytes / row_bytes), info->vocab);
     self->head = random_matrix(loader, (gl_matrix){1, rows, info->width, .dtype = dtype});
+    if (self->head.fp8_inputs)
+        loader->limits.fp8_cols = GL_MAX(loader->limits.fp8_cols, info->width);
     self->inputs = random_buffer(loader, GL_CALIBRATION_ROWS, info->width, loader->act);
     self->logits = random_buffer(loader, GL_CALIBRATION_SEQUENCES, info->vocab, GL_F32);
     loader->limits.sample_rows = GL_CALIBRATION_SEQUENCES;
@@ -230,7 +232,7 @@ gl_step_cost gl_calibrate_experts(gl_calibration *self, gl_span_shape shape) {
     gl_part_cost one = expert_cost(self);
     cost.operations[GL_COST_EXPERTS] =
         (gl_effort){choose_experts(self, shape.tokens) * (double)one.bytes,
-                    shape.tokens * self->top_k * one.flops};
+                    .flops = shape.tokens * self->top_k * one.flops};
     self->device->experts(self->device, GL_STREAM_MAIN,
                           &(gl_experts_op){.partials = self->partials,
                                            .in = self->inputs,
@@ -252,7 +254,7 @@ gl_step_cost gl_calibrate_head(gl_calibration *self, gl_span_shape shape) {
     double part = (double)self->head.rows / self->model->info.vocab;
     gl_part_cost whole = self->costs->head;
     return (gl_step_cost){.operations[GL_COST_HEAD] = {part * (double)whole.bytes,
-                                                       part * shape.tokens * whole.flops}};
+                                                       .flops = part * shape.tokens * whole.flops}};
 }
 
 gl_step_cost gl_calibrate_sampling(gl_calibration *self, gl_span_shape shape) {

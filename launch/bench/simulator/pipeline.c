@@ -98,9 +98,12 @@ static void count_compute(const gl_pipeline *self, const gl_layout_share *held, 
     if (held->end_layer == self->model->layers)
         lane->own += lane->picks * speeds->sample_seconds;
     lane->experts = 0;
-    for (gl_cost_kind kind = 0; kind < GL_COST_KINDS; kind++)
+    for (gl_cost_kind kind = 0; kind < GL_COST_KINDS; kind++) {
+        gl_effort effort = cost.operations[kind];
+        effort.flops = gl_equivalent_flops(effort, speeds->peaks);
         *(kind == GL_COST_EXPERTS ? &lane->experts : &lane->own) +=
-            gl_curve_seconds(&speeds->curves[kind], cost.operations[kind]);
+            gl_curve_seconds(&speeds->curves[kind], effort);
+    }
 }
 
 /* In each layer the fullest lane sends its rows to every other, and gets back a sum from each.

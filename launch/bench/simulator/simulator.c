@@ -57,6 +57,7 @@ static gl_status measure_peaks(gl_bench_target *target, gl_peaks *peaks, gl_erro
     gramline__v1__peaks__init(peaks);
     peaks->bytes_per_second = self->speeds.peaks.bytes * self->cluster->worker_count;
     peaks->flops = self->speeds.peaks.flops * self->cluster->worker_count;
+    peaks->fp8_flops = self->speeds.peaks.fp8_flops * self->cluster->worker_count;
     return GL_OK;
 }
 

@@ -31,20 +31,21 @@ static gl_speed_curve roofline(gl_effort rates) {
 
 gl_speeds gl_speeds_of_gpu(const gl_gpu *gpu, const gl_model_info *model, gl_dtype dtype) {
     double bandwidth = BANDWIDTH_SHARE * gpu->bytes_per_second;
-    gl_speeds speeds = {
-        .peaks = {gpu->bytes_per_second, dtype == GL_BF16 ? gpu->bf16_flops : gpu->f32_flops},
-        .layer_seconds = LAYER_SECONDS,
-        .row_seconds = ROWS_MOVED * model->stream_width * sizeof(float) / bandwidth,
-        .sample_seconds = LOGIT_PASSES * model->vocab * sizeof(float) / bandwidth,
-        .peer = gpu->peer,
-        .network = gpu->network,
-        .host_link = gpu->host_link};
+    gl_speeds speeds = {.peaks = {gpu->bytes_per_second,
+                                  dtype == GL_BF16 ? gpu->bf16_flops : gpu->f32_flops,
+                                  gpu->fp8_flops},
+                        .layer_seconds = LAYER_SECONDS,
+                        .row_seconds = ROWS_MOVED * model->stream_width * sizeof(float) / bandwidth,
+                        .sample_seconds = LOGIT_PASSES * model->vocab * sizeof(float) / bandwidth,
+                        .peer = gpu->peer,
+                        .network = gpu->network,
+                        .host_link = gpu->host_link};
     snprintf(speeds.name, sizeof speeds.name, "%s", gpu->title);
     for (gl_cost_kind kind = 0; kind < GL_COST_KINDS; kind++) {
         bool dense = kind == GL_COST_EMBEDDING || kind == GL_COST_DENSE || kind == GL_COST_HEAD;
         double flops = kind == GL_COST_STATE ? gpu->f32_flops : speeds.peaks.flops;
         speeds.curves[kind] =
-            roofline((gl_effort){bandwidth, (dense ? DENSE_SHARE : OTHER_SHARE) * flops});
+            roofline((gl_effort){bandwidth, .flops = (dense ? DENSE_SHARE : OTHER_SHARE) * flops});
     }
     return speeds;
 }

@@ -79,7 +79,7 @@ static void time_contexts(probe *self) {
         gl_effort brief = pairs[i][0].operations[GL_COST_ATTENTION];
         gl_effort lengthy = pairs[i][1].operations[GL_COST_ATTENTION];
         add_point(&self->speeds.curves[GL_COST_ATTENTION],
-                  (gl_effort){lengthy.bytes - brief.bytes, lengthy.flops - brief.flops},
+                  (gl_effort){lengthy.bytes - brief.bytes, .flops = lengthy.flops - brief.flops},
                   pairs[i][1].seconds - pairs[i][0].seconds);
     }
     self->speeds.sequence_seconds = fmax(decode[DECODE].seconds - decode[PROMPT].seconds, 0) /
@@ -139,7 +139,7 @@ static gl_speeds mean_speeds(const probe *probes, uint32_t count) {
             double sum = 0;
             for (uint32_t i = 0; i < count; i++)
                 sum += gl_curve_seconds(&probes[i].speeds.curves[kind],
-                                        (gl_effort){1, curve->intensity[point]});
+                                        (gl_effort){1, .flops = curve->intensity[point]});
             curve->seconds_per_byte[point] = sum / count;
         }
     }
