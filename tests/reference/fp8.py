@@ -36,6 +36,20 @@ def quantize(matrix: Tensor, scale_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return narrow(matrix, spread(scales, matrix)), scales
 
 
+def round_groups(values: Tensor) -> Tensor:
+    """Round to FP8 with a scale for every BLOCK values of a row, as kernels/ops.h says.
+
+    vLLM's per_token_group_quant_fp8 has the same scales, down to a largest value of 1e-10. It
+    divides by them where this multiplies by their reciprocals, which can only break a near tie
+    the other way.
+    """
+    rounded = []
+    for group in values.float().split(BLOCK, dim=-1):
+        scale = group.abs().amax(-1, keepdim=True).clamp(min=2.0**-100) / LARGEST
+        rounded.append((group * scale.reciprocal()).to(torch.float8_e4m3fn).float() * scale)
+    return torch.cat(rounded, dim=-1)
+
+
 def dequantize(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Return the tensors with each FP8 matrix in float32, and no scales."""
     values = {name: t for name, t in tensors.items() if not name.endswith(SCALE_SUFFIX)}

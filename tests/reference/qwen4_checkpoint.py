@@ -342,6 +342,24 @@ def quantize(tensors: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, T
     return stored, exact
 
 
+def dequantize(stored: dict[str, Tensor], experts: int) -> dict[str, Tensor]:
+    """Return the exact values of the FP8 release's tensors, as the BF16 release names them."""
+    exact = fp8.dequantize(stored)
+    for name in list(exact):
+        if ".shard_" in name:
+            exact[name] = exact[name].float() * stored[name.split("shard_")[0] + "weight_scale"]
+        elif name.endswith("ngram_embedding.weight_scale"):
+            del exact[name]
+        elif name.endswith(".experts.0.up_proj.weight"):
+            at = name.removesuffix("0.up_proj.weight")
+            gate, up, down = (
+                torch.stack([exact.pop(f"{at}{e}.{part}_proj.weight") for e in range(experts)])
+                for part in ("gate", "up", "down")
+            )
+            exact |= {at + "gate_up_proj": torch.cat([gate, up], dim=1), at + "down_proj": down}
+    return exact
+
+
 def write_layout(layout: str, s: Sizes, seed: int, out_dir: Path, scratch: Path) -> Path:
     """Write the checkpoint, and return the folder that transformers is to load."""
     config, tensors = build_config(s), Checkpoint(s, seed).tensors
