@@ -41,7 +41,7 @@ MIN_MARGIN = 0.3  # between the two best logits, so that bfloat16 mostly chooses
 
 
 class RoundInputs(TorchFunctionMode):
-    """While entered, a linear product with one of `weights`, or a slice of one, rounds its input."""
+    """While entered, a product with one of `weights`, or a slice of one, rounds its input."""
 
     def __init__(self, weights: list[Tensor], noise: float) -> None:
         super().__init__()
