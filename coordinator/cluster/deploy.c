@@ -6,6 +6,7 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/memory.h"
+#include "kernels/cpu_paths.h"
 #include "kernels/device.h"
 
 static gl_status await_devices(gl_cluster *cluster, gl_layout_worker *memories, bool *gpus,
@@ -42,7 +43,7 @@ static gl_status await_devices(gl_cluster *cluster, gl_layout_worker *memories, 
 /* Returns the best instruction set that every worker has. A CPU that has one in the list has the
  * later ones too. */
 static const char *find_common_cpu_path(const gl_cluster *cluster) {
-    static const char *const best_first[] = {"avx512", "avx2", "portable"};
+    static const char *const best_first[] = {GL_CPU_PATH_NAMES};
     const char *common = cluster->workers[0].device;
     for (size_t i = 1; i < GL_COUNT(best_first); i++)
         for (uint32_t rank = 0; rank < cluster->worker_count; rank++)
@@ -141,6 +142,7 @@ static gl_status load(gl_cluster *cluster, gl_from_worker ***replies, gl_error *
     const gl_model_options *options = &gl_model_describe(sizing->model)->options;
     setup.random_weights = options->random_weights;
     setup.quantize = options->quantize;
+    setup.fp8_activations = options->fp8_activations;
     Gramline__Control__Lora loras[GL_MAX_LORAS], *listed[GL_MAX_LORAS];
     for (uint32_t i = 0; i < options->lora_count; i++) {
         gramline__control__lora__init(listed[i] = &loras[i]);

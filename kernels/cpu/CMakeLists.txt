@@ -1,8 +1,10 @@
 file(GLOB sources CONFIGURE_DEPENDS *.c)
 target_sources(gl_kernels PRIVATE ${sources})
+set_source_files_properties(peak.c TARGET_DIRECTORY gl_kernels PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
 
 # simd/ is compiled once for each instruction set, and device.c chooses among them at run time.
 file(GLOB_RECURSE simd_sources CONFIGURE_DEPENDS simd/*.c)
+list(FILTER simd_sources EXCLUDE REGEX "/amx\\.c$")
 function(add_cpu_path name)
   add_kernels(${name} ${simd_sources})
   string(TOUPPER ${name} capitals)
@@ -12,6 +14,10 @@ endfunction()
 
 add_cpu_path(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
   add_cpu_path(avx2 -mavx2 -mfma)
-  add_cpu_path(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512bf16 -mavx512vnni -mfma)
+  add_cpu_path(avx512f ${avx512})
+  add_cpu_path(avx512 ${avx512} -mavx512bf16 -mavx512vnni)
+  add_cpu_path(amx ${avx512} -mamx-tile -mamx-bf16 -mamx-int8)
+  target_sources(gl_kernels_amx PRIVATE ${CMAKE_CURRENT_SOURCE_DIR}/simd/amx.c)
 endif()

@@ -33,10 +33,10 @@ typedef struct {
     size_t (*scratch_bytes)(const gl_cpu *, const gl_work_limits *);
     size_t workspace_bytes;
     void (*stream)(const char *from, size_t bytes, uint32_t method); /* reads, and nothing else */
-    double (*burn)(gl_dtype); /* multiplies and adds for about a millisecond; returns the flops */
 } gl_cpu_path;
 
-extern const gl_cpu_path gl_avx512_path, gl_avx2_path, gl_portable_path;
+extern const gl_cpu_path gl_amx_path, gl_avx512_path, gl_avx512f_path, gl_avx2_path,
+    gl_portable_path;
 
 struct gl_cpu {
     gl_device device;

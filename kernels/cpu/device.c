@@ -4,50 +4,60 @@
 
 #include "base/host/free_memory.h"
 #include "kernels/backends.h"
+#include "kernels/cpu/features.h"
 #include "kernels/cpu/measure.h"
 #include "kernels/cpu/memory.h"
+#include "kernels/cpu_paths.h"
 #include "kernels/host_streams.h"
 
 typedef struct {
-    const char *name, *instructions;
+    const char *instructions;
     const gl_cpu_path *path; /* NULL if this host cannot run it */
+    bool is_slow;            /* a later one is faster on this host */
 } candidate;
 
-/* Takes the instruction set that the job has agreed on, or else the one in GRAMLINE_CPU, or else
- * the best. The sets give different bits, so all of a job's workers must use the same. */
-static gl_status choose_path(gl_cpu *cpu, const char *agreed, gl_error *err) {
-    const gl_cpu_path *avx512 = NULL, *avx2 = NULL;
 #ifdef __x86_64__
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
-        avx2 = &gl_avx2_path;
-    if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512bw") &&
-        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
-        __builtin_cpu_supports("avx512vnni"))
-        avx512 = &gl_avx512_path;
+#define X86_PATH(name, condition) ((condition) ? &gl_##name##_path : NULL)
+#else
+#define X86_PATH(name, condition) NULL
 #endif
-    const candidate best_first[] = {{"avx512", "AVX-512 with BF16 and VNNI", avx512},
-                                    {"avx2", "AVX2 with FMA", avx2},
-                                    {"portable", "", &gl_portable_path}};
+
+/* Takes the instruction set that the job has agreed on, or else the one in GRAMLINE_CPU, or else
+ * the best. The sets give different bits, so all of a job's workers must use the same, and the
+ * choice never rests on a timing. */
+static gl_status choose_path(gl_cpu *cpu, const char *agreed, gl_error *err) {
+    static const char *const names[] = {GL_CPU_PATH_NAMES};
+    gl_cpu_features has = gl_find_cpu_features();
+    const candidate candidates[] = {
+        {"AMX (or Linux's permission to use it)", X86_PATH(amx, has.amx), false},
+        /* Intel's vdpbf16ps does half the products a cycle of its f32 FMA, and AMD's twice. */
+        {"AVX-512 with BF16 and VNNI", X86_PATH(avx512, has.avx512_bf16), has.is_intel},
+        {"AVX-512", X86_PATH(avx512f, has.avx512), false},
+        {"AVX2 with FMA", X86_PATH(avx2, has.avx2), false},
+        {"", &gl_portable_path, false}};
+    static_assert(GL_COUNT(candidates) == GL_COUNT(names), "each name needs its candidate");
     const char *forced = agreed ? agreed : getenv("GRAMLINE_CPU");
-    for (const candidate *next = best_first; next < best_first + GL_COUNT(best_first); next++) {
-        if (forced && *forced ? strcmp(forced, next->name) != 0 : !next->path)
+    for (size_t i = 0; i < GL_COUNT(names); i++) {
+        candidate next = candidates[i];
+        if (forced && *forced ? strcmp(forced, names[i]) != 0 : !next.path || next.is_slow)
             continue;
-        if (!next->path && agreed)
+        if (!next.path && agreed)
             return gl_fail(err, GL_FAILED_PRECONDITION,
                            "its CPU lacks %s, which the job has computed with so far; start a job "
                            "on unlike hosts with GRAMLINE_CPU set to what all of them have",
-                           next->instructions);
-        if (!next->path)
+                           next.instructions);
+        if (!next.path)
             return gl_fail(err, GL_FAILED_PRECONDITION,
                            "GRAMLINE_CPU is %s, but this CPU lacks %s; unset it to get the best "
                            "that the CPU has",
-                           next->name, next->instructions);
-        cpu->path = next->path;
-        snprintf(cpu->device.name, sizeof cpu->device.name, "%s", next->name);
+                           names[i], next.instructions);
+        cpu->path = next.path;
+        snprintf(cpu->device.name, sizeof cpu->device.name, "%s", names[i]);
         return GL_OK;
     }
     return gl_fail(err, GL_INVALID_ARGUMENT,
-                   "GRAMLINE_CPU is \"%s\", but must be avx512, avx2 or portable", forced);
+                   "GRAMLINE_CPU is \"%s\", but must be amx, avx512, avx512f, avx2 or portable",
+                   forced);
 }
 
 static uint64_t free_bytes(gl_device *device) {

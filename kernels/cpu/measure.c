@@ -1,5 +1,5 @@
-/* Each limit is measured with the device's threads and instruction set. It is the best of several
- * rounds, so that a disturbance cannot make it easier to reach. */
+/* Each limit is measured with the device's threads, in the fastest of several ways. It is the best
+ * of several rounds, so that a disturbance cannot make it easier to reach. */
 #include "kernels/cpu/measure.h"
 
 #include <math.h>
@@ -8,6 +8,7 @@
 
 #include "base/clock.h"
 #include "kernels/cpu/memory.h"
+#include "kernels/cpu/peak.h"
 
 enum {
     ROUNDS = 3,
@@ -22,7 +23,8 @@ typedef struct {
     const gl_cpu *cpu;
     char *buffer;
     size_t chunks;
-    uint32_t method;
+    gl_peak_loop *loops[GL_MOST_PEAK_LOOPS];
+    size_t method; /* of reading, or among the loops */
     double deadline;
     atomic_size_t next_chunk;
     atomic_uint_fast64_t work; /* bytes or flops */
@@ -44,9 +46,8 @@ static void keep_reading(void *context, size_t task, uint32_t thread) {
 
 static void keep_multiplying(void *context, size_t task, uint32_t thread) {
     trial *self = context;
-    gl_dtype dtype = self->cpu->holds_int8 ? GL_INT8 : self->cpu->device.dtype;
     while (gl_seconds() < self->deadline)
-        self->work += (uint64_t)self->cpu->path->burn(dtype);
+        self->work += (uint64_t)self->loops[self->method]();
 }
 
 static double rate(trial *self, gl_task_fn *keep_working, double seconds) {
@@ -57,26 +58,23 @@ static double rate(trial *self, gl_task_fn *keep_working, double seconds) {
     return (double)self->work / (gl_seconds() - start);
 }
 
-static double best_rate(trial *self, gl_task_fn *keep_working) {
+/* Tries each method briefly first, because CPUs differ in which is fastest. */
+static double best_rate(trial *self, gl_task_fn *keep_working, size_t methods) {
+    size_t chosen = 0;
     double best = 0;
-    for (int round = 0; round < ROUNDS || best == 0; round++)
-        best = fmax(best, rate(self, keep_working, round_seconds));
-    return best;
-}
-
-/* Tries each way of reading briefly, because CPUs differ in which is fastest. */
-static uint32_t best_method(trial *self) {
-    uint32_t chosen = 0;
-    double best = 0;
-    for (uint32_t turn = 0; turn < 2 * GL_STREAM_METHODS; turn++) {
-        self->method = turn % GL_STREAM_METHODS;
-        double reached = rate(self, keep_reading, probe_seconds);
+    for (size_t turn = 0; turn < 2 * methods; turn++) {
+        self->method = turn % methods;
+        double reached = rate(self, keep_working, probe_seconds);
         if (reached > best) {
             best = reached;
             chosen = self->method;
         }
     }
-    return chosen;
+    self->method = chosen;
+    best = 0;
+    for (int round = 0; round < ROUNDS || best == 0; round++)
+        best = fmax(best, rate(self, keep_working, round_seconds));
+    return best;
 }
 
 gl_status gl_cpu_measure(gl_device *device, gl_device_peaks *peaks, gl_error *err) {
@@ -85,9 +83,9 @@ gl_status gl_cpu_measure(gl_device *device, gl_device_peaks *peaks, gl_error *er
     trial self = {.cpu = cpu, .chunks = chunks};
     GL_TRY(gl_cpu_allocate(chunks * CHUNK_BYTES, (void **)&self.buffer, err));
     gl_pool_run(cpu->pool, chunks, fill_chunk, &self);
-    self.method = best_method(&self);
-    peaks->bytes_per_second = best_rate(&self, keep_reading);
+    peaks->bytes_per_second = best_rate(&self, keep_reading, GL_STREAM_METHODS);
     free(self.buffer);
-    peaks->flops = best_rate(&self, keep_multiplying);
+    size_t loops = gl_list_peak_loops(cpu->holds_int8 ? GL_INT8 : device->dtype, self.loops);
+    peaks->flops = best_rate(&self, keep_multiplying, loops);
     return GL_OK;
 }

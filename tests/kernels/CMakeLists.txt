@@ -6,12 +6,16 @@ target_link_libraries(gl_kernel_cases PUBLIC gl_kernels m)
 
 gramline_test_program(kernel_table kernel_table.c gl_kernel_cases)
 
-foreach(path avx512 avx2 portable)
+foreach(path amx avx512 avx512f avx2 portable)
   add_test(NAME kernel_table_${path} COMMAND kernel_table --device cpu)
   set_tests_properties(kernel_table_${path} PROPERTIES ENVIRONMENT GRAMLINE_CPU=${path} TIMEOUT 300)
+  if(NOT path STREQUAL portable) # not every host has the others' instructions
+    set_tests_properties(kernel_table_${path} PROPERTIES SKIP_RETURN_CODE 77)
+  endif()
 endforeach()
-# Not every host has these instructions.
-set_tests_properties(kernel_table_avx512 kernel_table_avx2 PROPERTIES SKIP_RETURN_CODE 77)
+if(TARGET gl_kernels_amx)
+  add_subdirectory(amx_twin)
+endif()
 
 gramline_unit_test(test_reference.c gl_kernels m)
 gramline_unit_test(test_speech_rules.c gl_kernels)

@@ -10,9 +10,12 @@
 #include <unistd.h>
 
 #include "base/memory.h"
+#include "kernels/cpu/features.h"
+#include "kernels/cpu/peak.h"
+#include "kernels/cpu_paths.h"
 #include "kernels/device.h"
 
-static const char *const best_first[] = {"avx512", "avx2", "portable"};
+static const char *const best_first[] = {GL_CPU_PATH_NAMES};
 
 static gl_status open_path(const char *name, gl_device **device, gl_error *err) {
     setenv("GRAMLINE_CPU", name, 1);
@@ -38,15 +41,35 @@ static void chooses_the_best_path_unless_forced(void **state) {
         gl_error err;
         if (open_path(best_first[i], &device, &err) != GL_OK) {
             assert_non_null(strstr(err.message, "this CPU lacks"));
+            assert_true(is_best); /* workers agree on a path by this order */
             continue;
         }
         assert_string_equal(device->name, best_first[i]);
-        if (is_best)
+        if (is_best && strcmp(best_first[i], "avx512") == 0 && gl_find_cpu_features().is_intel)
+            assert_string_equal(chosen->name, "avx512f");
+        else if (is_best)
             assert_string_equal(chosen->name, best_first[i]);
         is_best = false;
         device->close(device);
     }
     assert_false(is_best);
+}
+
+/* The peak is the host's, so it must not follow the path in use. */
+static void times_every_instruction_that_the_host_has(void **state) {
+    (void)state;
+    setenv("GRAMLINE_CPU", "portable", 1);
+    gl_cpu_features has = gl_find_cpu_features();
+    size_t f32 = 1 + has.avx2 + has.avx512;
+    const size_t expected[] = {[GL_F32] = f32,
+                               [GL_BF16] = f32 + has.avx512_bf16 + has.amx,
+                               [GL_INT8] = f32 + has.avx_vnni + has.avx512_vnni + has.amx};
+    for (size_t dtype = 0; dtype < GL_COUNT(expected); dtype++) {
+        gl_peak_loop *loops[GL_MOST_PEAK_LOOPS];
+        assert_int_equal(gl_list_peak_loops((gl_dtype)dtype, loops), expected[dtype]);
+        for (size_t i = 0; i < expected[dtype]; i++)
+            assert_true(loops[i]() > 0);
+    }
 }
 
 static void refuses_an_unknown_path(void **state) {
@@ -107,6 +130,7 @@ static void packs_real_shapes_without_padding(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {cmocka_unit_test(chooses_the_best_path_unless_forced),
+                                       cmocka_unit_test(times_every_instruction_that_the_host_has),
                                        cmocka_unit_test(refuses_an_unknown_path),
                                        cmocka_unit_test(refuses_more_memory_than_is_free),
                                        cmocka_unit_test(leaves_untouched_memory_unmapped),

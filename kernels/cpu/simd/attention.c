@@ -105,13 +105,15 @@ static void pack_queries(const attention *job, size_t row, char *panels, gl_work
 typedef struct {
     const char *slots[KEY_BLOCK + 1]; /* and what to fetch after them */
     size_t keys;
-    float *scores; /* [keys, PANEL] */
-    char *staged;  /* a tile of keys */
-    char *weights; /* a staged row for each head */
+    size_t mixed_keys; /* AMX is quickest with whole tiles, so it gets zeros after the keys */
+    float *scores;     /* [keys, PANEL] */
+    char *staged;      /* a tile of keys */
+    char *weights;     /* a staged row for each head */
 } key_block;
 
 static void score_keys(const attention *job, const key_block *keys, const char *queries) {
     size_t depth = depth_of(job->operand), act_size = gl_dtype_size(job->act);
+    size_t height = rows_at_once(job->operand, job->operand);
     gl_block block = {.in = keys->staged,
                       .in_dtype = job->operand,
                       .panel_dtype = job->operand,
@@ -122,14 +124,14 @@ static void score_keys(const attention *job, const key_block *keys, const char *
         block.steps = words_in(cols, job->operand);
         block.resume = col > 0;
         for (size_t key = 0; key < keys->keys; key += block.rows) {
-            block.rows = GL_MIN(TILE_ROWS, keys->keys - key);
+            block.rows = GL_MIN(height, keys->keys - key);
             for (size_t r = 0; r < block.rows; r++)
                 stage_row(keys->staged + r * STAGED_STRIDE, job->operand,
                           keys->slots[key + r] + col * act_size, job->act, cols);
             block.sums = keys->scores + key * PANEL;
             block.next = keys->slots[key + block.rows];
-            block.next_bytes = col ? 0 : TILE_ROWS * job->key_width * act_size;
-            GL_PATH(multiply_block)(&block);
+            block.next_bytes = col ? 0 : height * job->key_width * act_size;
+            multiply_block(&block);
         }
     }
 }
@@ -148,34 +150,37 @@ static void weigh_keys(const attention *job, const key_block *keys, size_t first
             vec_store(scores + key * PANEL, weight);
             sum += weight;
         }
-        for (size_t key = 0; job->operand == GL_BF16 && key < keys->keys; key += 2) {
+        for (size_t key = 0; job->operand == GL_BF16 && key < keys->mixed_keys; key += 2) {
+            vec first = key < keys->keys ? vec_load(scores + key * PANEL) : vec_of(0);
             vec second = key + 1 < keys->keys ? vec_load(scores + (key + 1) * PANEL) : vec_of(0);
-            vec_store(scores + key / 2 * PANEL,
-                      vec_pair_up(vec_load(scores + key * PANEL), second));
+            vec_store(scores + key / 2 * PANEL, vec_pair_up(first, second));
         }
         vec_store(largest + lane, most);
         vec_store(total + lane, sum);
     }
     GL_PATH(transpose)
     (keys->weights + first_head * STAGED_STRIDE, STAGED_STRIDE, (const char *)keys->scores,
-     STEP_BYTES, words_in(keys->keys, job->operand), PANEL);
+     STEP_BYTES, words_in(keys->mixed_keys, job->operand), PANEL);
 }
 
 /* Makes LANES columns of the latents a strip of a panel whose steps run over the keys. */
 INLINE void pack_values(const attention *job, const key_block *keys, float *strip, size_t col) {
     size_t rank = job->shape.kv_rank;
     gl_dtype act = job->act;
+    size_t key = 0;
     if (job->operand == GL_F32) {
-        for (size_t key = 0; key < keys->keys; key++, strip += PANEL)
+        for (; key < keys->keys; key++, strip += PANEL)
             vec_store(strip, vec_read(keys->slots[key], act, col, rank));
         return;
     }
-    for (size_t key = 0; key < keys->keys; key += 2, strip += PANEL) {
+    for (; key < keys->keys; key += 2, strip += PANEL) {
         vec_u32 pairs = (vec_u32)vec_read(keys->slots[key], GL_BF16, col, rank) >> 16;
         if (key + 1 < keys->keys)
             pairs |= (vec_u32)vec_read(keys->slots[key + 1], GL_BF16, col, rank);
         vec_store(strip, (vec)pairs);
     }
+    for (; key < keys->mixed_keys; key += 2, strip += PANEL)
+        vec_store(strip, vec_of(0));
 }
 
 /* This is pack_values for a whole panel of BF16, with no test for a tail or a dtype in its loop. */
@@ -195,7 +200,7 @@ static void mix_values(const attention *job, const key_block *keys, size_t heads
                       .in_dtype = job->operand,
                       .panel_dtype = job->operand,
                       .rows = heads,
-                      .steps = words_in(keys->keys, job->operand),
+                      .steps = words_in(keys->mixed_keys, job->operand),
                       .sums_stride = job->value_stride,
                       .next = (const char *)panel};
     for (size_t col = 0; col < job->shape.kv_rank; col += PANEL) {
@@ -207,7 +212,7 @@ static void mix_values(const attention *job, const key_block *keys, size_t heads
                 pack_values(job, keys, panel + LANES, col + LANES);
         }
         block.sums = values + col;
-        GL_PATH(multiply_block)(&block);
+        multiply_block(&block);
     }
 }
 
@@ -217,7 +222,11 @@ static void summarize(const attention *job, size_t row, size_t block, const char
     key_block keys = {.keys = GL_MIN(KEY_BLOCK, count - first),
                       .scores = space->sums,
                       .staged = space->staged,
-                      .weights = space->staged + (size_t)TILE_ROWS * STAGED_STRIDE};
+                      .weights =
+                          space->staged + rows_at_once(job->operand, job->operand) * STAGED_STRIDE};
+    keys.mixed_keys = uses_amx(job->operand, job->operand)
+                          ? GL_ROUND_UP(keys.keys, 2 * (size_t)AMX_STEPS)
+                          : keys.keys;
     for (size_t key = 0; key <= keys.keys; key++)
         keys.slots[key] = cache_slot(&job->op->cache, &job->op->batch, job->act,
                                      job->first_row + row, GL_MIN(first + key, count - 1));

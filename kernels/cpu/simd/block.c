@@ -14,6 +14,7 @@ typedef struct {
 typedef struct {
     int rows, panels;
     gl_dtype in, weights;
+    bool vnni;
 } tile_kind;
 
 typedef vec tile_sums[TILE_ROWS][2];
@@ -43,7 +44,7 @@ INLINE vec load_part(const char *words, int part, tile_kind kind) {
 
 INLINE void add_products(vec sums[2], const char *word, vec left, vec right, tile_kind kind) {
     if (kind.weights == GL_INT8) {
-        vec_dot_shorts(vec_of_word(word), left, right, sums);
+        vec_dot_shorts(vec_of_word(word), left, right, sums, kind.vnni);
     } else if (kind.in == GL_BF16) {
         sums[0] = vec_dot_pairs(vec_of_word(word), left, sums[0]);
         sums[1] = vec_dot_pairs(vec_of_word(word), right, sums[1]);
@@ -130,14 +131,14 @@ INLINE void multiply_unquantized_tile(const gl_block *block, tile at, tile_kind 
 }
 
 INLINE void multiply_quantized_tile(const gl_block *block, tile at, tile_kind kind) {
-    enum { SCALE_STEPS = GL_SCALE_COLS / WORD };
+    const size_t group_steps = steps_in_group(kind.weights);
     const char *scales = block->panel, *in_scales = at.in + DEPTH_BYTES;
-    for (size_t done = 0; done < block->steps; done += SCALE_STEPS) {
+    for (size_t done = 0; done < block->steps; done += group_steps) {
         tile_sums sums;
 #pragma GCC unroll 16
         for (int i = 0; i < kind.rows * kind.panels; i++)
             sums[i][0] = sums[i][1] = vec_of(0);
-        add_steps(sums, &at, scales + STEP_BYTES, GL_MIN(SCALE_STEPS, block->steps - done),
+        add_steps(sums, &at, scales + STEP_BYTES, GL_MIN(group_steps, block->steps - done),
                   block->panel_spacing, kind);
         uint32_t kept = block->resume || done ? ~0U : 0;
 #pragma GCC unroll 32
@@ -152,7 +153,7 @@ INLINE void multiply_quantized_tile(const gl_block *block, tile at, tile_kind ki
                 vec_load(scales + i / kind.rows * block->panel_spacing + side * sizeof(vec));
             vec_store(total, vec_fma(sum, scale, (vec)((vec_u32)vec_load(total) & kept)));
         }
-        scales += (ptrdiff_t)(1 + SCALE_STEPS) * STEP_BYTES;
+        scales += (ptrdiff_t)(1 + group_steps) * STEP_BYTES;
         in_scales += WORD;
     }
 }
@@ -169,14 +170,14 @@ INLINE void multiply_tile(const gl_block *block, tile at, uint32_t rows, tile_ki
     }
 }
 
-INLINE void multiply_tiles(const gl_block *block, gl_dtype in, gl_dtype weights) {
+INLINE void multiply_tiles(const gl_block *block, gl_dtype in, gl_dtype weights, bool vnni) {
     tile at = {block->in, block->sums, (uintptr_t)block->next, 0};
     if (block->more_panels == 3) {
-        multiply_tile(block, at, block->rows, (tile_kind){0, 4, in, weights});
+        multiply_tile(block, at, block->rows, (tile_kind){0, 4, in, weights, vnni});
         return;
     }
     if (block->more_panels == 1) {
-        multiply_tile(block, at, block->rows, (tile_kind){0, 2, in, weights});
+        multiply_tile(block, at, block->rows, (tile_kind){0, 2, in, weights, vnni});
         return;
     }
     uint32_t tiles = GL_CEIL_DIV(block->rows, TILE_ROWS);
@@ -184,7 +185,7 @@ INLINE void multiply_tiles(const gl_block *block, gl_dtype in, gl_dtype weights)
     /* Tiles are of even height, since a low one would wait on the latency of its few sums. */
     for (uint32_t left = block->rows; tiles; tiles--) {
         uint32_t rows = GL_CEIL_DIV(left, tiles);
-        multiply_tile(block, at, rows, (tile_kind){0, 1, in, weights});
+        multiply_tile(block, at, rows, (tile_kind){0, 1, in, weights, vnni});
         at.in += (size_t)rows * STAGED_STRIDE;
         at.sums += rows * block->sums_stride;
         at.next += at.next_stride * block->steps;
@@ -192,18 +193,20 @@ INLINE void multiply_tiles(const gl_block *block, gl_dtype in, gl_dtype weights)
     }
 }
 
-void GL_PATH(multiply_block)(const gl_block *block) {
+void GL_PATH(multiply_in_vectors)(const gl_block *block) {
     GL_CHOOSES_AMONG_DTYPES(4);
-    if (block->panel_dtype == GL_INT8)
-        multiply_tiles(block, GL_F32, GL_INT8);
+    if (!HAS_AMX && block->panel_dtype == GL_INT8 && has_vnni())
+        multiply_tiles(block, GL_F32, GL_INT8, true);
+    else if (!HAS_BF16_DOT && block->panel_dtype == GL_INT8)
+        multiply_tiles(block, GL_F32, GL_INT8, false);
     else if (block->panel_dtype == GL_FP8)
-        multiply_tiles(block, GL_F32, GL_FP8);
-    else if (HAS_BF16_DOT && block->in_dtype == GL_BF16)
-        multiply_tiles(block, GL_BF16, GL_BF16);
+        multiply_tiles(block, GL_F32, GL_FP8, false);
+    else if (HAS_BF16_DOT && !HAS_AMX && block->in_dtype == GL_BF16)
+        multiply_tiles(block, GL_BF16, GL_BF16, false);
     else if (block->panel_dtype == GL_BF16)
-        multiply_tiles(block, GL_F32, GL_BF16);
+        multiply_tiles(block, GL_F32, GL_BF16, false);
     else
-        multiply_tiles(block, GL_F32, GL_F32);
+        multiply_tiles(block, GL_F32, GL_F32, false);
 }
 
 typedef uint32_t quad __attribute__((vector_size(16)));

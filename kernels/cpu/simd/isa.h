@@ -9,17 +9,28 @@
 
 #include "base/dtype.h"
 
-#if defined(GL_AVX512)
-#include <immintrin.h>
+#if defined(GL_AMX)
+#define GL_PATH(name) gl_amx_##name
+enum { LANES = 16, TILE_ROWS = 12, HAS_BF16_DOT = true, HAS_AMX = true };
+#elif defined(GL_AVX512)
 #define GL_PATH(name) gl_avx512_##name
-enum { LANES = 16, TILE_ROWS = 12, HAS_BF16_DOT = true };
+enum { LANES = 16, TILE_ROWS = 12, HAS_BF16_DOT = true, HAS_AMX = false };
+#elif defined(GL_AVX512F)
+#define GL_PATH(name) gl_avx512f_##name
+enum { LANES = 16, TILE_ROWS = 12, HAS_BF16_DOT = false, HAS_AMX = false };
 #elif defined(GL_AVX2)
-#include <immintrin.h>
 #define GL_PATH(name) gl_avx2_##name
-enum { LANES = 8, TILE_ROWS = 6, HAS_BF16_DOT = false };
+enum { LANES = 8, TILE_ROWS = 6, HAS_BF16_DOT = false, HAS_AMX = false };
 #else
 #define GL_PATH(name) gl_portable_##name
-enum { LANES = 4, TILE_ROWS = 4, HAS_BF16_DOT = false };
+enum { LANES = 4, TILE_ROWS = 4, HAS_BF16_DOT = false, HAS_AMX = false };
+#endif
+
+#if defined(GL_AMX) || defined(GL_AVX512) || defined(GL_AVX512F)
+#define GL_ANY_AVX512
+#endif
+#if defined(GL_ANY_AVX512) || defined(GL_AVX2)
+#include <immintrin.h>
 #endif
 
 #define INLINE static inline __attribute__((always_inline))
@@ -55,7 +66,7 @@ INLINE vec vec_clear_low_halves(vec pairs) {
 
 /* a * b + c */
 INLINE vec vec_fma(vec a, vec b, vec c) {
-#if defined(GL_AVX512)
+#if defined(GL_ANY_AVX512)
     return _mm512_fmadd_ps(a, b, c);
 #elif defined(GL_AVX2)
     return _mm256_fmadd_ps(a, b, c);
@@ -95,7 +106,8 @@ INLINE void vec_dot_floats(vec x, vec left, vec right, vec sums[2]) {
 #endif
 }
 
-/* Returns c plus both products of each pair. That is one instruction where HAS_BF16_DOT. */
+/* Returns c plus both products of each pair. That is one instruction where HAS_BF16_DOT, but
+ * AMX multiplies all pairs in its tiles. */
 INLINE vec vec_dot_pairs(vec a, vec b, vec c) {
 #if defined(GL_AVX512)
     return _mm512_dpbf16_ps(c, (__m512bh)a, (__m512bh)b);
@@ -105,11 +117,33 @@ INLINE vec vec_dot_pairs(vec a, vec b, vec c) {
 #endif
 }
 
-/* Adds both products of each pair of int16 to int32 sums, for two vectors of weights. */
-INLINE void vec_dot_shorts(vec x, vec left, vec right, vec sums[2]) {
+/* Returns whether vec_dot_shorts can be `fused`. The first CPUs with AVX-512 lack VNNI. */
+INLINE bool has_vnni(void) {
+#if defined(GL_AVX512F)
+    return __builtin_cpu_supports("avx512vnni");
+#else
+    return HAS_BF16_DOT;
+#endif
+}
+
+/* Adds both products of each pair of int16 to int32 sums, for two vectors of weights. The sums are
+ * exact, so they are the same if `fused`. */
+INLINE void vec_dot_shorts(vec x, vec left, vec right, vec sums[2], bool fused) {
+    (void)fused;
 #if defined(GL_AVX512)
     sums[0] = (vec)_mm512_dpwssd_epi32((__m512i)sums[0], (__m512i)x, (__m512i)left);
     sums[1] = (vec)_mm512_dpwssd_epi32((__m512i)sums[1], (__m512i)x, (__m512i)right);
+#elif defined(GL_AVX512F)
+    vec product;
+    if (fused)
+        __asm__ volatile("vpdpwssd %3, %2, %0\n vpdpwssd %4, %2, %1"
+                         : "+&v"(sums[0]), "+v"(sums[1])
+                         : "v"(x), "v"(left), "v"(right));
+    else
+        __asm__ volatile("vpmaddwd %4, %3, %2\n vpmaddwd %5, %3, %3\n"
+                         "vpaddd %2, %0, %0\n vpaddd %3, %1, %1"
+                         : "+v"(sums[0]), "+v"(sums[1]), "=&v"(product), "+&v"(x)
+                         : "v"(left), "v"(right));
 #elif defined(GL_AVX2)
     vec product;
     __asm__ volatile("vpmaddwd %4, %3, %2\n vpmaddwd %5, %3, %3\n"
@@ -129,7 +163,10 @@ INLINE void vec_dot_shorts(vec x, vec left, vec right, vec sums[2]) {
 
 /* Rounds 2 * LANES floats to int16, saturating. Each four come out in the order 0, 2, 1, 3. */
 INLINE vec vec_round_to_shorts(vec low, vec high) {
-#if defined(GL_AVX512)
+#if defined(GL_AMX)
+    (void)low, (void)high;
+    __builtin_trap(); /* its tiles take bytes */
+#elif defined(GL_ANY_AVX512)
     __m512i packed = _mm512_packs_epi32(_mm512_cvtps_epi32(low), _mm512_cvtps_epi32(high));
     packed = _mm512_permutexvar_epi64(_mm512_set_epi64(7, 5, 3, 1, 6, 4, 2, 0), packed);
     return (vec)_mm512_shuffle_epi8(
@@ -161,7 +198,7 @@ INLINE vec_i32 vec_sixteenth_by_multiply(vec words) {
 }
 
 INLINE vec_i32 vec_larger_int(vec_i32 a, vec_i32 b) {
-#if defined(GL_AVX512)
+#if defined(GL_ANY_AVX512)
     return (vec_i32)_mm512_max_epi32((__m512i)a, (__m512i)b);
 #elif defined(GL_AVX2)
     return (vec_i32)_mm256_max_epi32((__m256i)a, (__m256i)b);
@@ -172,7 +209,7 @@ INLINE vec_i32 vec_larger_int(vec_i32 a, vec_i32 b) {
 
 /* Loads LANES unsigned bytes, one to a lane. */
 INLINE vec_i32 vec_load_bytes(const uint8_t *bytes) {
-#if defined(GL_AVX512)
+#if defined(GL_ANY_AVX512)
     return (vec_i32)_mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i *)bytes));
 #elif defined(GL_AVX2)
     return (vec_i32)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)bytes));
@@ -182,7 +219,7 @@ INLINE vec_i32 vec_load_bytes(const uint8_t *bytes) {
 }
 
 INLINE vec vec_widen(vec_bf16 values) {
-#if defined(GL_AVX512)
+#if defined(GL_ANY_AVX512)
     return first_of_pairs((vec)_mm512_cvtepu16_epi32((__m256i)values));
 #elif defined(GL_AVX2)
     return first_of_pairs((vec)_mm256_cvtepu16_epi32((__m128i)values));
@@ -193,7 +230,7 @@ INLINE vec vec_widen(vec_bf16 values) {
 
 /* Returns the larger in each lane, or `best` where either is NaN. */
 INLINE vec vec_max(vec value, vec best) {
-#if defined(GL_AVX512)
+#if defined(GL_ANY_AVX512)
     return _mm512_max_ps(value, best);
 #elif defined(GL_AVX2)
     return _mm256_max_ps(value, best);
@@ -208,7 +245,7 @@ INLINE vec vec_load_quads(const char *const *places, size_t offset) {
 #pragma GCC unroll 4
     for (size_t i = 0; i < LANES / 4; i++)
         memcpy(&quads[i], places[i] + offset, sizeof(vec_quad));
-#if defined(GL_AVX512)
+#if defined(GL_ANY_AVX512)
     return _mm512_insertf32x8(_mm512_castps256_ps512(_mm256_set_m128(quads[1], quads[0])),
                               _mm256_set_m128(quads[3], quads[2]), 1);
 #elif defined(GL_AVX2)
@@ -219,7 +256,7 @@ INLINE vec vec_load_quads(const char *const *places, size_t offset) {
 }
 
 /* Each lane takes the lane whose number differs from its own by the constant `bit`. */
-#if defined(GL_AVX512)
+#if defined(GL_ANY_AVX512)
 #define VEC_SWAP(value, bit)                                                                       \
     __builtin_shufflevector(value, value, SWAPPED_LANES(0, bit), SWAPPED_LANES(4, bit),            \
                             SWAPPED_LANES(8, bit), SWAPPED_LANES(12, bit))
@@ -235,7 +272,7 @@ INLINE vec vec_load_quads(const char *const *places, size_t offset) {
 #define SWAPPED(lane, bit) (((lane) ^ (bit)) % LANES)
 
 INLINE bool vec_any(vec_i32 mask) {
-#if defined(GL_AVX512)
+#if defined(GL_ANY_AVX512)
     return _mm512_movepi32_mask((__m512i)mask);
 #elif defined(GL_AVX2)
     return _mm256_movemask_ps((vec)mask);

@@ -8,8 +8,7 @@
 
 enum {
     MAX_BANDS = 128,
-    LEAST_BAND_ROWS = 48,            /* with which a pass over the weights costs little */
-    MOST_BAND_ROWS = 16 * TILE_ROWS, /* CPUs with fewer registers also have less L2 cache */
+    LEAST_BAND_ROWS = HAS_AMX ? 160 : 48, /* with which a pass over the weights costs little */
     SLAB_ROWS = 32, /* of blocks, where a band is staged in parts: about what the L1 cache holds */
     /* Work counts the bytes of weights, times the tiles that pass over them. */
     TASK_WORK = 512 << 10,
@@ -25,7 +24,8 @@ typedef struct {
     const gl_matrix *matrix;
     gl_epilogue epilogue;
     float add_scale;
-    size_t depth, blocks, panel_bytes;
+    gl_dtype operand;
+    size_t pass_rows, depth, blocks, panel_bytes;
     gl_product *bands;
     size_t band_count, runs, whole_units, cuts;
 } multiplication;
@@ -53,7 +53,7 @@ static void multiply_panels(const multiplication *job, const slab *part, size_t 
     const char *weights = part->panels + panel * job->panel_bytes;
     gl_block block = {.in = part->staged,
                       .panel = weights + packed_bytes(matrix->dtype, part->first_col),
-                      .in_dtype = operand_dtype(job->cpu->device.dtype, matrix->dtype),
+                      .in_dtype = job->operand,
                       .panel_dtype = matrix->dtype,
                       .rows = part->band->rows,
                       .sums = part->sums + panel * PANEL,
@@ -74,7 +74,7 @@ static void multiply_panels(const multiplication *job, const slab *part, size_t 
         block.next = part->end_col - part->first_col == matrix->cols
                          ? block.panel + packed_bytes(matrix->dtype, job->depth)
                          : following + packed_bytes(matrix->dtype, col - part->first_col);
-        GL_PATH(multiply_block)(&block);
+        multiply_block(&block);
         block.in += part->band->rows * STAGED_STRIDE;
         block.panel += block.next_bytes;
     }
@@ -97,7 +97,8 @@ static void fetch_inputs(const multiplication *job, const slab *part, size_t pan
 static void multiply_slab(const multiplication *job, const slab *part) {
     size_t done = 0;
     for (size_t together = MOST_PANELS; together; together /= 2) {
-        if (together > 1 && together * part->band->rows > STREAMED_ROWS)
+        if (together > 1 &&
+            !streams_panels(job->operand, job->matrix->dtype, part->band->rows, together))
             continue;
         size_t rounds = (part->panel_count - done) / together;
         for (size_t round = 0; round < rounds; round++) {
@@ -118,7 +119,7 @@ static void add_up(const multiplication *job, size_t band_index, size_t first_pa
                  .sums = space->sums,
                  .band = band,
                  .panel_count = panels};
-    bool whole = job->blocks * band->rows <= BAND_ROWS;
+    bool whole = job->blocks * band->rows <= STAGED_ROWS;
     size_t slab_cols = whole ? matrix->cols : GL_MAX(SLAB_ROWS / band->rows, 1) * job->depth;
     for (; part.first_col < matrix->cols; part.first_col = part.end_col) {
         part.end_col = GL_MIN(part.first_col + slab_cols, matrix->cols);
@@ -191,7 +192,7 @@ static void plan_tasks(multiplication *job) {
     for (size_t i = 0; i < job->band_count; i++)
         tallest = GL_MAX(tallest, job->bands[i].rows);
     size_t share = panels_per_output(job->matrix), panels = panel_count(job->matrix);
-    size_t panel_work = job->panel_bytes * GL_CEIL_DIV(tallest, TILE_ROWS);
+    size_t panel_work = job->panel_bytes * GL_CEIL_DIV(tallest, job->pass_rows);
     size_t room = ((size_t)BAND_ROWS * SUMS_STRIDE / tallest - sums_stride(0)) / PANEL;
     size_t run = GL_MIN(GL_MAX(TASK_WORK / panel_work, RUN_PANELS), room);
     job->runs = GL_CEIL_DIV(panels / share, run / share);
@@ -217,8 +218,9 @@ static void run_bands(multiplication *job) {
 
 /* A band that is staged whole is staged once for all its runs. */
 static size_t tallest_band(const multiplication *job) {
-    size_t whole = BAND_ROWS / job->blocks / TILE_ROWS * TILE_ROWS;
-    return whole >= LEAST_BAND_ROWS ? GL_MIN(whole, MOST_BAND_ROWS) : MOST_BAND_ROWS;
+    size_t passes = STAGED_ROWS / job->blocks / job->pass_rows, most = BAND_ROWS / job->pass_rows;
+    bool fits = passes * job->pass_rows >= LEAST_BAND_ROWS;
+    return (fits ? GL_MIN(passes, most) : most) * job->pass_rows;
 }
 
 void GL_PATH(multiply)(gl_cpu *cpu, const gl_matrix *matrix, const gl_product *products,
@@ -228,15 +230,17 @@ void GL_PATH(multiply)(gl_cpu *cpu, const gl_matrix *matrix, const gl_product *p
                           .matrix = matrix,
                           .epilogue = epilogue,
                           .add_scale = add_scale,
+                          .operand = operand_dtype(cpu->device.dtype, matrix->dtype),
                           .depth = matrix_depth(matrix, cpu->device.dtype),
                           .panel_bytes = packed_bytes(matrix->dtype, matrix->cols),
                           .bands = all_bands};
+    job.pass_rows = rows_at_once(job.operand, matrix->dtype);
     job.blocks = GL_CEIL_DIV(matrix->cols, job.depth);
     for (size_t i = 0; i < count && matrix->rows && matrix->cols; i++) {
         gl_product rest = products[i];
         for (uint32_t bands = GL_CEIL_DIV(rest.rows, tallest_band(&job)); bands; bands--) {
             uint32_t rows =
-                GL_MIN(GL_ROUND_UP(GL_CEIL_DIV(rest.rows, bands), TILE_ROWS), rest.rows);
+                GL_MIN(GL_ROUND_UP(GL_CEIL_DIV(rest.rows, bands), job.pass_rows), rest.rows);
             job.bands[job.band_count] = rest;
             job.bands[job.band_count++].rows = rows;
             if (job.band_count == MAX_BANDS)

@@ -9,14 +9,15 @@
 
 enum {
     /* A thread works on a band of rows and a run of panels, which stay in its L2 cache. */
-    BAND_ROWS = 192,
-    RUN_COLUMNS = 256,
+    BAND_ROWS = HAS_AMX ? 256 : 16 * TILE_ROWS,
+    RUN_COLUMNS = HAS_AMX ? 512 : 256,
+    STAGED_ROWS = HAS_AMX ? 1024 : 192, /* counting each block of a row */
     RUN_PANELS = RUN_COLUMNS / PANEL,
     SUMS_STRIDE = RUN_COLUMNS + GL_CACHE_LINE / sizeof(float),
 };
 
 typedef struct {
-    _Alignas(GL_CACHE_LINE) char staged[BAND_ROWS * STAGED_STRIDE];
+    _Alignas(GL_CACHE_LINE) char staged[STAGED_ROWS * STAGED_STRIDE];
     float sums[BAND_ROWS * SUMS_STRIDE];
     size_t staged_band; /* 1 + the band of the running product that `staged` holds whole, or 0 */
 } gl_workspace;
@@ -47,8 +48,7 @@ INLINE size_t panel_count(const gl_matrix *matrix) {
 
 /* Returns the bytes of the first `cols` columns of a panel, with their scales. */
 INLINE size_t packed_bytes(gl_dtype dtype, size_t cols) {
-    return (words_in(cols, dtype) + (gl_is_quantized(dtype) ? gl_scales_in_row(cols) : 0)) *
-           STEP_BYTES;
+    return (words_in(cols, dtype) + gl_group_count(dtype, cols)) * STEP_BYTES;
 }
 
 INLINE char *panel_at(const gl_matrix *matrix, size_t group, size_t panel) {

@@ -1,4 +1,4 @@
-/* path.c: one instruction set's table of kernels, and the loops that find its limits. */
+/* path.c: one instruction set's table of kernels, and the loop that finds its bandwidth. */
 #include "kernels/cpu/simd/ops.h"
 
 static void install(gl_device *device) {
@@ -52,35 +52,4 @@ static void stream(const char *from, size_t bytes, uint32_t method) {
             read_streams(from, bytes, (size_t)1 << known / 2, known % 2);
 }
 
-INLINE double burn_with(gl_dtype operand) {
-    enum { CHAINS = TILE_ROWS > 6 ? 24 : 12, TURNS = 100000 };
-    volatile float unknown = 0.5F;
-    volatile vec fresh = vec_of(unknown);
-    vec factor = vec_of(unknown), sums[CHAINS];
-#pragma GCC unroll 24
-    for (int i = 0; i < CHAINS; i++)
-        sums[i] = vec_of(unknown);
-    for (int turn = 0; turn < TURNS; turn++) {
-#pragma GCC unroll 24
-        for (int i = 0; i < CHAINS; i++) {
-            if (operand == GL_F32)
-                sums[i] = vec_fma(sums[i], factor, factor);
-            else if (operand == GL_BF16)
-                sums[i] = vec_dot_pairs(factor, factor, sums[i]);
-            else if (i % 2 == 0) /* a fresh input, so that no product is known beforehand */
-                vec_dot_shorts(fresh, factor, factor, sums + i);
-        }
-    }
-#pragma GCC unroll 24
-    for (int i = 0; i < CHAINS; i++)
-        consume(sums[i]);
-    return (operand == GL_F32 ? 2.0 : 4.0) * LANES * CHAINS * TURNS;
-}
-
-static double burn(gl_dtype dtype) {
-    if (dtype == GL_INT8)
-        return burn_with(GL_INT8);
-    return operand_dtype(dtype, dtype) == GL_BF16 ? burn_with(GL_BF16) : burn_with(GL_F32);
-}
-
-const gl_cpu_path GL_PATH(path) = {install, scratch_bytes, sizeof(gl_workspace), stream, burn};
+const gl_cpu_path GL_PATH(path) = {install, scratch_bytes, sizeof(gl_workspace), stream};

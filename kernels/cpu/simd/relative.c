@@ -192,7 +192,7 @@ static void score_panel(const band *b, const char *staged, range tile, const cha
         block.next = block.panel = panel + packed_bytes(b->act, col);
         block.steps = words_in(GL_MIN(depth, b->dim - col), b->act);
         block.resume = col > 0;
-        GL_PATH(multiply_block)(&block);
+        multiply_block(&block);
         block.in += (size_t)BAND_QUERIES * STAGED_STRIDE;
     }
 }
@@ -284,7 +284,7 @@ static void attend_tile(const band *b, range tile, range keys) {
                           .sums_stride = b->sums_stride,
                           .resume = true,
                           .next = b->weights};
-        GL_PATH(multiply_block)(&block);
+        multiply_block(&block);
     }
 }
 

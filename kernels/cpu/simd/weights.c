@@ -4,7 +4,7 @@
 #include "base/random.h"
 #include "kernels/cpu/simd/ops.h"
 
-enum { RANDOM_TASK = 1 << 20 };
+enum { RANDOM_TASK = 1 << 20, PACKED_COLS = 128 /* the most that are packed at once */ };
 
 typedef struct {
     uint64_t key;
@@ -118,42 +118,47 @@ static void keep_fp8_nans(char *scales, size_t lane, size_t rows, size_t steps) 
     }
 }
 
+static gl_staged_offsets staged_row(const packing *job, size_t row) {
+    return gl_staged_row(job->matrix->dtype, job->end_row - job->first_row, job->matrix->cols,
+                         row - job->first_row);
+}
+
 static float scale_of(const packing *job, size_t row, size_t col) {
     const gl_matrix *matrix = job->matrix;
     if (!job->staged)
         return gl_random_scale(matrix->dtype, job->random.bound);
-    size_t offset = gl_staged_scales_offset(job->end_row - job->first_row, matrix->cols);
-    size_t index = (row - job->first_row) * gl_scales_in_row(matrix->cols) + col / GL_SCALE_COLS;
-    return ((const float *)(job->staged + offset))[index];
+    gl_staged_offsets at = staged_row(job, row);
+    return ((const float *)(job->staged + at.scales))[gl_group_count(matrix->dtype, col)];
 }
 
 static void pack_columns(const packing *job, char *to, size_t row, size_t rows, size_t col,
                          size_t cols) {
     const gl_matrix *matrix = job->matrix;
-    size_t size = gl_dtype_size(matrix->dtype);
+    size_t stride = gl_code_bytes(matrix->dtype, matrix->cols);
+    size_t start = gl_code_bytes(matrix->dtype, col), bytes = gl_code_bytes(matrix->dtype, cols);
     if (job->staged) {
-        const char *from = job->staged + ((row - job->first_row) * matrix->cols + col) * size;
-        pack_lanes(to, from, matrix->cols * size, rows, cols * size);
+        pack_lanes(to, job->staged + staged_row(job, row).codes + start, stride, rows, bytes);
         return;
     }
-    assert(rows > 0);
-    _Alignas(vec) char made[PANEL][GL_SCALE_COLS * sizeof(float)];
-    for (size_t r = 0; r < rows; r++) {
-        uint64_t first = (row + r) * matrix->cols + col;
+    _Alignas(vec) char made[PANEL][PACKED_COLS * sizeof(float)];
+    assert(rows > 0 && bytes <= sizeof *made);
+    for (size_t r = row; r < row + rows; r++) {
         if (gl_is_quantized(matrix->dtype))
-            fill_random_quantized(made[r], matrix->dtype, cols, job->random.key, first);
+            fill_random_quantized(made[r - row], matrix->dtype, bytes, job->random.key,
+                                  r * stride + start);
         else
-            fill_random(made[r], matrix->dtype, cols, job->random, first);
+            fill_random(made[r - row], matrix->dtype, cols, job->random, r * matrix->cols + col);
     }
-    pack_lanes(to, (const char *)made, sizeof *made, rows, cols * size);
+    pack_lanes(to, (const char *)made, sizeof *made, rows, bytes);
 }
 
 static void pack_rows(const packing *job, char *panel, size_t lane, size_t row, size_t rows) {
     const gl_matrix *matrix = job->matrix;
-    for (size_t col = 0; col < matrix->cols; col += GL_SCALE_COLS) {
-        size_t cols = GL_MIN(GL_SCALE_COLS, matrix->cols - col);
+    bool scaled = gl_is_quantized(matrix->dtype);
+    size_t width = scaled ? gl_format_of(matrix->dtype).group : PACKED_COLS;
+    for (size_t col = 0; col < matrix->cols; col += width) {
+        size_t cols = GL_MIN(width, matrix->cols - col);
         char *block = panel + packed_bytes(matrix->dtype, col);
-        bool scaled = gl_is_quantized(matrix->dtype);
         for (size_t r = 0; scaled && r < rows; r++)
             ((float *)block)[lane + r] = scale_of(job, row + r, col);
         pack_columns(job, block + (scaled ? STEP_BYTES : 0) + lane * WORD, row, rows, col, cols);

@@ -10,8 +10,8 @@
 #include "kernels/cpu/simd/gqa/block.h"
 
 enum {
-    TILE_TOKENS = 16,
-    TILE_HEADS = 48, /* over all its tokens, unless one token has more */
+    TILE_TOKENS = HAS_AMX ? 32 : 16,
+    TILE_HEADS = HAS_AMX ? 96 : 48, /* over all its tokens, unless one token has more */
     LEAST_SEGMENT_BLOCKS = 2,
     MOST_SEGMENTS = 32,
     SHARED_PER_THREAD = 4, /* with fewer tiles and heads than this, segments are shared out */

@@ -144,12 +144,44 @@ INLINE size_t first_tile(const gl_queries *q, const strip_product *p, fetcher *a
                      (tile_kind){.from = from, .pairs = HAS_BF16_DOT, .stages = true});
 }
 
+static bool attends_in_amx(const gl_queries *q) {
+    return uses_amx(attention_operand(q->act), q->act);
+}
+
+/* A staged strip is a panel, so this is a block of a matrix product. */
+static void multiply_strip_in_amx(const gl_queries *q, const strip_product *p, fetcher *ahead) {
+    for (size_t r = 0; p->kept && p->resume && r < q->count; r++) {
+        float *sums = p->sums + r * p->sums_stride;
+#pragma GCC unroll 4
+        for (size_t col = 0; col < STRIP; col += LANES)
+            vec_store(sums + col, vec_load(sums + col) * p->kept[r]);
+    }
+    for (size_t step = 0; step < p->steps; step += FETCH_STEPS)
+        fetch_some(ahead);
+    gl_block block = {.in = (const char *)p->in,
+                      .panel = (const char *)q->strip,
+                      .in_dtype = GL_BF16,
+                      .panel_dtype = GL_BF16,
+                      .rows = q->count,
+                      .steps = p->steps,
+                      .sums = p->sums,
+                      .sums_stride = p->sums_stride,
+                      .resume = p->resume};
+    if (HAS_AMX)
+        GL_PATH(multiply_in_amx)(&block, p->in_stride * WORD);
+}
+
 static void multiply_strip(const gl_queries *q, const strip_product *p, fetcher *ahead) {
-    size_t first = p->from == FROM_KEYS     ? first_tile(q, p, ahead, FROM_KEYS)
-                   : p->from == FROM_VALUES ? first_tile(q, p, ahead, FROM_VALUES)
-                                            : 0;
+    if (HAS_AMX && attends_in_amx(q)) {
+        multiply_strip_in_amx(q, p, ahead);
+        return;
+    }
+    size_t first = 0;
+    if (!HAS_AMX && p->from != FROM_STRIP)
+        first = p->from == FROM_KEYS ? first_tile(q, p, ahead, FROM_KEYS)
+                                     : first_tile(q, p, ahead, FROM_VALUES);
     while (first < q->count)
-        first += attention_operand(q->act) == GL_BF16
+        first += !HAS_AMX && attention_operand(q->act) == GL_BF16
                      ? next_tile(q, p, ahead, first, (tile_kind){.pairs = true})
                      : next_tile(q, p, ahead, first, (tile_kind){.pairs = false});
 }
@@ -230,7 +262,7 @@ static void weigh_keys(const gl_queries *q, const gl_key_block *block, gl_summar
 }
 
 static bool stages_in_passing(const gl_queries *q) {
-    return q->act == GL_BF16 && q->dim % STRIP == 0;
+    return !HAS_AMX && q->act == GL_BF16 && q->dim % STRIP == 0;
 }
 
 static void score_keys(const gl_queries *q, const gl_key_block *block, fetcher *ahead) {
@@ -258,14 +290,17 @@ static void mix_values(const gl_queries *q, const gl_key_block *block, fetcher *
                        float *values, bool first) {
     const char *rows[BLOCK_KEYS];
     size_t count = 0, row_bytes = q->dim * WORD, half = q->dim * QUAD * gl_dtype_size(q->act);
-    for (size_t quad = 0; quad < block->count; quad++)
+    /* AMX is quickest with whole tiles. The keys that fill them up weigh nothing. */
+    size_t quads =
+        attends_in_amx(q) ? GL_ROUND_UP(block->count, 2 * AMX_STEPS / QUAD) : block->count;
+    for (size_t quad = 0; quad < quads; quad++)
         for (size_t at = half; at < 2 * half; at += row_bytes)
             rows[count++] = block->quads[quad] + at;
     strip_product p = {.in = q->scores,
                        .kept = q->kept,
                        .in_stride = SCORE_STRIDE,
                        .sums_stride = q->value_stride,
-                       .steps = words_in(block->count * QUAD, attention_operand(q->act)),
+                       .steps = words_in(quads * QUAD, attention_operand(q->act)),
                        .resume = !first,
                        .from = stages_in_passing(q) ? FROM_VALUES : FROM_STRIP,
                        .places = rows};
@@ -281,7 +316,7 @@ static void mix_values(const gl_queries *q, const gl_key_block *block, fetcher *
 void GL_PATH(attend_block)(const gl_queries *q, const gl_key_block *block, const gl_key_block *next,
                            gl_summary sum, bool first) {
     size_t steps = 2 * words_in(q->dim, attention_operand(q->act)) * (BLOCK_KEYS / STRIP) *
-                   GL_CEIL_DIV(q->count, TILE_QUERIES);
+                   (attends_in_amx(q) ? 1 : GL_CEIL_DIV(q->count, TILE_QUERIES));
     fetcher ahead = start_fetching(q, next, GL_CEIL_DIV(steps, FETCH_STEPS));
     score_keys(q, block, &ahead);
     weigh_keys(q, block, sum, first);
