@@ -107,8 +107,9 @@ BLOCK_INLINE bool quantize_row(gl_dtype dtype, const float *values, size_t count
 /* Each format gets a copy of the loops, in which its traits are constants. */
 GL_WIDEST_VECTORS bool gl_quantize_row(gl_dtype dtype, const float *values, size_t count,
                                        void *staged, gl_staged_offsets at) {
-#define QUANTIZE(id, name, bits, group, ...)                                                       \
+#define QUANTIZE(id, name, bits, group, scale, ...)                                                \
     static_assert((group) <= BLOCK, "a row's last group is padded in a block");                    \
+    static_assert((scale) == GL_F32 || (scale) == GL_BF16, "gl_store writes no other scales");     \
     if (dtype == GL_##id)                                                                          \
         return quantize_row(GL_##id, values, count, staged, at);
     GL_WEIGHT_FORMATS(QUANTIZE)
