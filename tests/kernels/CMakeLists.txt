@@ -22,4 +22,5 @@ gramline_unit_test(test_speech_rules.c gl_kernels)
 gramline_unit_test(test_judge.c gl_kernel_cases)
 
 gramline_unit_test(test_cpu_device.c gl_kernels)
+gramline_unit_test(test_cpu_blocking.c gl_kernels m)
 gramline_unit_test(test_quantized_products.c gl_kernels)

@@ -14,10 +14,12 @@ target_link_libraries(gl_amx_twin PUBLIC gl_kernels m)
 
 gramline_test_program(kernel_table_amx_twin ../kernel_table.c gl_amx_twin gl_kernel_cases)
 add_test(NAME kernel_table_amx_twin COMMAND kernel_table_amx_twin --device cpu)
-gramline_test_program(test_quantized_products_amx_twin ../test_quantized_products.c gl_amx_twin
-                      PkgConfig::CMOCKA)
-add_test(NAME test_quantized_products_amx_twin COMMAND test_quantized_products_amx_twin)
 set_tests_properties(kernel_table_amx_twin PROPERTIES ENVIRONMENT GRAMLINE_CPU=amx TIMEOUT 300)
+foreach(name test_quantized_products test_cpu_blocking)
+  gramline_test_program(${name}_amx_twin ../${name}.c gl_amx_twin PkgConfig::CMOCKA)
+  add_test(NAME ${name}_amx_twin COMMAND ${name}_amx_twin)
+  set_tests_properties(${name}_amx_twin PROPERTIES TIMEOUT 300)
+endforeach()
 
 # It stands beside the program, because it looks there for the audio decoder.
 add_executable(gramline-amx-twin ${PROJECT_SOURCE_DIR}/launch/main.c)

@@ -7,7 +7,6 @@
 #include <stddef.h>
 #include <stdint.h>
 
-// NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp)
 typedef float __m128 __attribute__((vector_size(16)));
 typedef float __m256 __attribute__((vector_size(32)));
 typedef float __m512 __attribute__((vector_size(64)));
@@ -37,6 +36,5 @@ void _tile_stored(int tile, void *to, size_t stride);
 void _tile_dpbf16ps(int sums, int a, int b);
 void _tile_dpbssd(int sums, int a, int b);
 void _tile_dpbusd(int sums, int a, int b);
-// NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp)
 
 #endif
