@@ -24,7 +24,7 @@ typedef struct {
 } gl_state_piece;
 
 /* These are the table rows that one step reads on one stage. Pointers are device addresses, except
- * `model`. */
+ * `model` and `context`. */
 typedef struct {
     const gl_model *model;
     const void *rows;
@@ -32,6 +32,10 @@ typedef struct {
      * turn. A padding token's are -1. */
     const int32_t *index;
     uint32_t first_table, tokens;
+    /* Unless this is NULL, `rows` and `index` are ready only for what MAIN gets after a call of it.
+     * The device meanwhile runs the layers that were queued before. */
+    void (*fetch)(void *context);
+    void *context;
 } gl_step_tables;
 
 /* A pass is one step on one stage. Pointers are device addresses, except `lane_rows`, `pieces` and

@@ -31,6 +31,8 @@ void gl_gather_table_rows(const gl_step_tables *tables, gl_device *device, uint3
     const gl_model *model = tables->model;
     gl_table_range own = gl_tables_of_layers(&model->info, layer, layer + 1);
     size_t earlier = (size_t)(own.first - tables->first_table) * tables->tokens;
+    if (tables->fetch && own.first == tables->first_table)
+        tables->fetch(tables->context);
     device->gather(device, GL_STREAM_MAIN,
                    &(gl_gather_op){.out = out,
                                    .table = tables->rows,

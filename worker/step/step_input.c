@@ -52,18 +52,18 @@ static void *take(uintptr_t *next, size_t count, size_t size) {
     return array;
 }
 
-/* Places the arrays from `base` on. `lists` comes last because only its size is not fixed by the
- * shape. */
+/* Places the arrays from `base` on. `table_index` comes first because it may be uploaded later than
+ * the rest, and `lists` last because only its size is not fixed by the shape. */
 static gl_step_arrays lay_out(const gl_worker_context *ctx, void *base, uint32_t rows,
                               uint32_t samples) {
     uintptr_t next = (uintptr_t)base;
     gl_step_arrays arrays;
+    arrays.table_index = take(&next, (size_t)rows * ctx->tables.count, sizeof(int32_t));
     arrays.tokens = take(&next, rows, sizeof(int32_t));
     arrays.positions = take(&next, rows, sizeof(int32_t));
     arrays.page_starts = take(&next, rows, sizeof(int32_t));
     arrays.state_slots = take(&next, rows, sizeof(int32_t));
     arrays.loras = take(&next, rows, sizeof(int32_t));
-    arrays.table_index = take(&next, (size_t)rows * ctx->tables.count, sizeof(int32_t));
     arrays.sample_rows = take(&next, samples, sizeof(int32_t));
     arrays.sampling = take(&next, samples, sizeof(gl_sampling));
     arrays.lists = (void *)next;

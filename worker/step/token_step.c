@@ -44,32 +44,83 @@ void gl_token_step_free(gl_token_step *self) {
     free(self->graphs);
 }
 
-/* Checks the step, and queues the upload of its inputs and then of its table rows. The inputs go
+/* A graph fixes the kernels and their sizes. So only a padded decode step can replay, and not if
+ * the model cuts its batch by LoRA, which differs from step to step. */
+static bool can_replay(const gl_token_step *self) {
+    const gl_step_shape *shape = &self->input.shape;
+    return shape->padded && !(shape->has_lora && self->ctx->model->info.split_by_lora);
+}
+
+/* Returns whether the table rows are left until the pass comes to them, so that a GPU runs the
+ * layers before meanwhile. They then travel on the table stream, so the server must not use it. */
+static bool fetches_late(const gl_token_step *self) {
+    const gl_worker_context *ctx = self->ctx;
+    return ctx->tables.count > 0 && ctx->device->kind == GL_DEVICE_CUDA && !can_replay(self) &&
+           !self->shard->gathered &&
+           ctx->model->info.table_layers[ctx->tables.first] > ctx->plan.first_layer;
+}
+
+/* Uploads the bytes [first, end) of the step's arrays. */
+static void upload_input(const gl_token_step *self, gl_stream stream, size_t first, size_t end) {
+    gl_device *device = self->ctx->device;
+    if (first < end)
+        device->upload(device, stream, self->input.uploaded + first, self->input.pinned + first,
+                       end - first);
+}
+
+static size_t table_index_bytes(const gl_step_input *input) {
+    return (size_t)((char *)input->host.tokens - input->pinned);
+}
+
+/* Brings the table rows to the device, after the first `input_bytes` of the step's arrays. Those go
  * first so that they travel while the host waits for rows from other workers. */
+static gl_status fetch_rows(gl_token_step *self, const gl_step_message *step, gl_stream stream,
+                            size_t input_bytes, gl_error *err) {
+    const gl_worker_context *ctx = self->ctx;
+    gl_step_timer_wait(ctx->timer, GL_WAIT_TABLE, GL_STREAM_MAIN);
+    gl_table_reader_locate(&self->table_reader, step->lanes[ctx->plan.lane], self->input.shape.rows,
+                           self->input.host.table_index);
+    upload_input(self, stream, 0, input_bytes);
+    GL_TRY(gl_table_reader_fetch(&self->table_reader, step, stream, err));
+    if (stream != GL_STREAM_MAIN)
+        ctx->device->order(ctx->device, stream, GL_STREAM_MAIN);
+    gl_step_timer_resume(ctx->timer, GL_WAIT_TABLE, GL_STREAM_MAIN);
+    return GL_OK;
+}
+
+typedef struct {
+    gl_token_step *self;
+    const gl_step_message *step;
+    gl_error failure;
+} late_fetch;
+
+/* After a failure the pass goes on with stale rows, which the index still keeps within their
+ * buffer. The step then fails before it sends or reports anything that came of them. */
+static void fetch_late(void *context) {
+    late_fetch *fetch = context;
+    gl_device *device = fetch->self->ctx->device;
+    if (fetch_rows(fetch->self, fetch->step, GL_STREAM_TABLE,
+                   table_index_bytes(&fetch->self->input), &fetch->failure) != GL_OK)
+        device->order(device, GL_STREAM_TABLE, GL_STREAM_MAIN);
+}
+
+/* Checks the step, and queues the upload of its inputs and of any table rows that are due. */
 static gl_status upload_step(gl_token_step *self, const gl_step_message *step, gl_error *err) {
     const gl_worker_context *ctx = self->ctx;
     gl_step_input *input = &self->input;
     GL_TRY(gl_context_check_step(ctx, step, err));
     GL_TRY(gl_state_pool_check(&self->states, step->lanes[ctx->plan.lane], err));
     GL_TRY(gl_step_input_fill(input, step, self->cache_pages, err));
-    if (ctx->tables.count > 0)
-        gl_table_reader_locate(&self->table_reader, step->lanes[ctx->plan.lane], input->shape.rows,
-                               input->host.table_index);
-    if (input->bytes > 0)
-        ctx->device->upload(ctx->device, GL_STREAM_MAIN, input->uploaded, input->pinned,
-                            input->bytes);
-    if (ctx->tables.count == 0)
-        return GL_OK;
-    gl_step_timer_wait(ctx->timer, GL_WAIT_TABLE, GL_STREAM_MAIN);
-    GL_TRY(gl_table_reader_fetch(&self->table_reader, step, err));
-    gl_step_timer_resume(ctx->timer, GL_WAIT_TABLE, GL_STREAM_MAIN);
+    if (ctx->tables.count > 0 && !fetches_late(self))
+        return fetch_rows(self, step, GL_STREAM_MAIN, input->bytes, err);
+    upload_input(self, GL_STREAM_MAIN, table_index_bytes(input), input->bytes);
     return GL_OK;
 }
 
 /* Queues the forward pass and, on the last stage, the sampling. It reads nothing back from the
  * device, so it can be recorded as a graph. A decode step gives the pass no spans, since those
  * would differ from one replay to the next. */
-static void queue_compute(gl_token_step *self, const gl_lane_message *lane) {
+static void queue_compute(gl_token_step *self, const gl_lane_message *lane, late_fetch *late) {
     const gl_worker_context *ctx = self->ctx;
     const gl_step_input *input = &self->input;
     bool decode = input->shape.decode;
@@ -93,18 +144,13 @@ static void queue_compute(gl_token_step *self, const gl_lane_message *lane) {
                                .rows = self->shard->device_rows,
                                .index = input->device.table_index,
                                .first_table = ctx->tables.first,
-                               .tokens = input->shape.rows}};
+                               .tokens = input->shape.rows,
+                               .fetch = late ? fetch_late : NULL,
+                               .context = late}};
     gl_state_pool_attach(&self->states, lane, &pass);
     ctx->model->family->forward(self->weights, &pass);
     if (ctx->plan.head)
         gl_sampler_queue(&self->sampler, self->weights, input);
-}
-
-/* A graph fixes the kernels and their sizes. So only a padded decode step can replay, and not if
- * the model cuts its batch by LoRA, which differs from step to step. */
-static bool can_replay(const gl_token_step *self) {
-    const gl_step_shape *shape = &self->input.shape;
-    return shape->padded && !(shape->has_lora && self->ctx->model->info.split_by_lora);
 }
 
 /* Records the graph for this shape the first time that it is met. */
@@ -113,7 +159,7 @@ static void replay_compute(gl_token_step *self, const gl_lane_message *lane) {
     gl_graph **graph = &self->graphs[self->input.shape.rows][self->input.shape.has_lora];
     if (!*graph) {
         device->begin_graph(device);
-        queue_compute(self, lane);
+        queue_compute(self, lane, NULL);
         *graph = device->end_graph(device);
     }
     device->replay(device, *graph);
@@ -129,7 +175,8 @@ static void replay_compute(gl_token_step *self, const gl_lane_message *lane) {
  *
  * 3. The activations are received from the stage before.
  *
- * 4. The layers run, with their expert exchanges, and the last stage samples.
+ * 4. The layers run, with their expert exchanges, and the last stage samples. Table rows that
+ * the first layer does not read may be fetched only here; see fetches_late.
  *
  * 5. Snapshots that fall at the end of a span are saved, and the activations are sent on. The send
  * is not waited for.
@@ -144,10 +191,15 @@ gl_status gl_token_step_run(gl_token_step *self, const gl_step_message *step,
     gl_state_pool_restore(&self->states, lane);
     GL_TRY(gl_table_shard_await_gather(self->shard, err));
     gl_stage_io_receive(self->stage_io, self->x, self->input.shape.rows);
+    late_fetch late = {self, step, .failure.status = GL_OK};
     if (can_replay(self))
         replay_compute(self, lane);
     else
-        queue_compute(self, lane);
+        queue_compute(self, lane, fetches_late(self) ? &late : NULL);
+    if (late.failure.status != GL_OK) {
+        *err = late.failure;
+        return err->status;
+    }
     gl_state_pool_save(&self->states, lane);
     if (!plan->head)
         gl_stage_io_send(self->stage_io, self->x, self->input.shape.rows);

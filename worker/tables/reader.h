@@ -9,6 +9,7 @@ typedef struct {
     const gl_worker_context *ctx;
     const gl_table_shard *shard;
     gl_lookup lookup;
+    gl_pool *pool;
     gl_exchange *receives;
     char *received; /* pinned */
 } gl_table_reader;
@@ -22,8 +23,8 @@ void gl_table_reader_free(gl_table_reader *reader);
  * counts padding too. */
 void gl_table_reader_locate(gl_table_reader *reader, const gl_lane_message *lane, uint32_t tokens,
                             int32_t *index);
-/* Receives or reads the rows that were located, and queues their upload on the main stream. */
+/* Receives or reads the rows that were located, and queues their upload on `stream`. */
 gl_status gl_table_reader_fetch(gl_table_reader *reader, const gl_step_message *step,
-                                gl_error *err);
+                                gl_stream stream, gl_error *err);
 
 #endif

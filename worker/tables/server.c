@@ -28,6 +28,7 @@ struct gl_table_server {
     pthread_t thread;
     bool running;
     gl_lookup lookup;
+    gl_pool *pool;
     /* The rows of the step being served; those for worker w end at ends[w]. */
     uint64_t *wanted;
     size_t wanted_capacity, *ends;
@@ -68,7 +69,7 @@ static gl_status read_rows(gl_table_server *server, const uint64_t *rows, size_t
                            gl_error *err) {
     const gl_table_shard *shard = server->shard;
     if (!shard->resident)
-        return gl_table_shard_read(shard, rows, count, out, err);
+        return gl_table_shard_read(shard, server->pool, rows, count, out, err);
     for (size_t done = 0; done < count; done += server->gather_rows)
         GL_TRY(gather_rows(server, rows + done, GL_MIN(count - done, server->gather_rows),
                            out + done * shard->row_bytes, err));
@@ -241,6 +242,7 @@ gl_status gl_table_server_start(const gl_worker_context *ctx, const gl_table_sha
                                 .ends = gl_alloc(ctx->setup->n_shares, sizeof(size_t))};
     if (shard->resident)
         GL_TRY(allocate_buffers(server, err));
+    GL_TRY(gl_table_shard_create_pool(shard, ctx, &server->pool, err));
     gl_inbox_add_table_reader(inbox);
     int code = pthread_create(&server->thread, NULL, run_server, server);
     server->running = code == 0;
@@ -268,6 +270,7 @@ void gl_table_server_join(gl_table_server *server) {
     free(server->buffers);
     free(server->wanted);
     free(server->ends);
+    gl_pool_destroy(server->pool);
     gl_lookup_free(&server->lookup);
     free(server);
 }

@@ -9,9 +9,10 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/memory.h"
-#include "base/pool.h"
 
 enum { FILL_BYTES = 4 << 20, STAGED_PIECE_BYTES = 128 << 10, PREFETCH_ROWS = 12, CACHE_LINE = 64 };
+/* A task of fewer rows would take less time than waking a thread. */
+enum { TASK_ROWS = 256, MOST_READING_THREADS = 16 };
 
 /* The elements of one stored tensor that a shard holds. */
 typedef struct {
@@ -175,15 +176,45 @@ static const char *host_row(const gl_table_shard *shard, uint64_t row) {
     return shard->host_rows + (row - shard->first_row) * shard->row_bytes;
 }
 
-gl_status gl_table_shard_read(const gl_table_shard *shard, const uint64_t *rows, size_t count,
-                              char *out, gl_error *err) {
+/* Each row costs a miss of the TLB and of the cache, and a core has few of those in flight. So a
+ * GPU's prompt needs many cores. A CPU's prompt takes so long that one is enough. */
+gl_status gl_table_shard_create_pool(const gl_table_shard *shard, const gl_worker_context *ctx,
+                                     gl_pool **out, gl_error *err) {
+    *out = NULL;
+    if (!shard->host_rows || ctx->device->kind != GL_DEVICE_CUDA)
+        return GL_OK;
+    return gl_pool_create(GL_MIN(ctx->threads, MOST_READING_THREADS), out, err);
+}
+
+typedef struct {
+    const gl_table_shard *shard;
+    const uint64_t *rows;
+    size_t count;
+    char *out;
+} host_read;
+
+static void copy_host_rows(void *context, size_t task, uint32_t thread) {
+    (void)thread;
+    const host_read *job = context;
+    const gl_table_shard *shard = job->shard;
+    size_t end = GL_MIN((task + 1) * TASK_ROWS, job->count);
+    for (size_t i = task * TASK_ROWS, ahead = i; i < end; i++) {
+        for (; ahead < GL_MIN(i + PREFETCH_ROWS, end); ahead++)
+            for (size_t line = 0; line < shard->row_bytes; line += CACHE_LINE)
+                __builtin_prefetch(host_row(shard, job->rows[ahead]) + line);
+        memcpy(job->out + i * shard->row_bytes, host_row(shard, job->rows[i]), shard->row_bytes);
+    }
+}
+
+gl_status gl_table_shard_read(const gl_table_shard *shard, gl_pool *pool, const uint64_t *rows,
+                              size_t count, char *out, gl_error *err) {
     if (shard->disk)
         return gl_table_disk_read(shard->disk, rows, count, out, err);
-    for (size_t i = 0, ahead = 0; i < count; i++) {
-        for (; ahead < GL_MIN(i + PREFETCH_ROWS, count); ahead++)
-            for (size_t line = 0; line < shard->row_bytes; line += CACHE_LINE)
-                __builtin_prefetch(host_row(shard, rows[ahead]) + line);
-        memcpy(out + i * shard->row_bytes, host_row(shard, rows[i]), shard->row_bytes);
-    }
+    host_read job = {shard, rows, count, out};
+    size_t tasks = GL_CEIL_DIV(count, TASK_ROWS);
+    if (pool)
+        gl_pool_run(pool, tasks, copy_host_rows, &job);
+    for (size_t task = 0; !pool && task < tasks; task++)
+        copy_host_rows(&job, task, 0);
     return GL_OK;
 }

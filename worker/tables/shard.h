@@ -3,6 +3,7 @@
 #define GL_WORKER_TABLES_SHARD_H
 #include <semaphore.h>
 
+#include "base/pool.h"
 #include "worker/context.h"
 #include "worker/tables/disk.h"
 
@@ -32,9 +33,12 @@ static inline bool gl_table_shard_owns(const gl_table_shard *shard, uint64_t row
     return row >= shard->first_row && row < shard->end_row;
 }
 
-/* Reads rows that are not on the device. Any thread may call it. */
-gl_status gl_table_shard_read(const gl_table_shard *shard, const uint64_t *rows, size_t count,
-                              char *out, gl_error *err);
+/* Makes the threads that help one caller of gl_table_shard_read, or gives NULL if none would. */
+gl_status gl_table_shard_create_pool(const gl_table_shard *shard, const gl_worker_context *ctx,
+                                     gl_pool **out, gl_error *err);
+/* Reads rows that are not on the device. Any thread may call it, with a pool of its own or NULL. */
+gl_status gl_table_shard_read(const gl_table_shard *shard, gl_pool *pool, const uint64_t *rows,
+                              size_t count, char *out, gl_error *err);
 
 /* Waits until the table server has taken the next step's rows off the device. Call it once a step,
  * before the step's first transfer.
