@@ -1,7 +1,7 @@
 // convolve.cu: the causal convolution. A warp takes a stretch of one row, and a block the same
 // stretch of eight rows, which share their inputs through the L1 cache.
 // The history is a ring: position t's input is its row t % depth.
-#include "kernels/cuda/common.cuh"
+#include "kernels/cuda/fused_product.cuh"
 
 namespace {
 
@@ -35,11 +35,7 @@ __device__ uint32_t own_col() {
 }
 
 template <int N>
-__global__ void __launch_bounds__(32 * block_rows) convolve(convolve_args op) {
-    begin_kernel();
-    uint32_t row = own_row(), col = own_col<N>();
-    if (row >= op.batch.rows || col >= op.width)
-        return;
+__device__ void convolve_pack(const convolve_args &op, uint32_t row, uint32_t col) {
     int32_t position = op.batch.positions[row];
     size_t at = (size_t)row * op.width + col;
     pack<N> out = op.add ? load_pack<N>(op.out, GL_F32, at) : pack<N>{};
@@ -61,6 +57,36 @@ __global__ void __launch_bounds__(32 * block_rows) convolve(convolve_args op) {
     store_pack(op.out, GL_F32, at, out);
     if (op.decode && op.depth && position >= 0)
         store_pack(op.remembered(row, position), GL_F32, col, values);
+}
+
+template <int N>
+__global__ void __launch_bounds__(32 * block_rows) convolve(convolve_args op) {
+    begin_kernel();
+    if (own_row() < op.batch.rows && own_col<N>() < op.width)
+        convolve_pack<N>(op, own_row(), own_col<N>());
+}
+
+struct product_args {
+    gl_gemm gemm;
+    convolve_args convolve;
+};
+
+// In decode a channel needs only its own product, so the thread that has that convolves it.
+__global__ void __launch_bounds__(32 * product_warps, 3) convolved_product(product_args op) {
+    start_next_kernel();
+    const convolve_args &filter = op.convolve;
+    uint32_t first = blockIdx.x * 16, tap = threadIdx.x % 4, row = threadIdx.x / 4;
+    if (first < filter.width && row < filter.batch.rows && tap < filter.taps) {
+        prefetch_l2(filter.weights + tap * filter.width + first);
+        if (tap < filter.depth)
+            prefetch_l2(filter.remembered(row, tap) + first);
+    }
+    multiply_run(op.gemm, {0, 0, op.gemm.rows}, blockIdx.x, shared_memory<warp_sums>(),
+                 [&](uint32_t own, uint32_t col, float value) {
+                     static_cast<float *>(op.gemm.out)[own * op.gemm.outputs + col] = value;
+                     if (col < filter.width)
+                         convolve_pack<1>(filter, own, col);
+                 });
 }
 
 // A span's last rows replace what its first rows read, so they wait for a kernel of their own.
@@ -85,10 +111,27 @@ void run(gl_cuda *cuda, gl_stream stream, const convolve_args &args) {
         launch(cuda, stream, remember<N>, grid, 32 * block_rows, 0, args);
 }
 
+convolve_args args_of(const gl_convolve_op &op) {
+    bool decode = op.batch.span_count == 0 || op.batch.span_count == op.batch.rows;
+    return {op, (op.taps - 1) * op.dilation, decode};
+}
+
 } // namespace
 
 void gl_cuda_convolve(gl_device *device, gl_stream stream, const gl_convolve_op *op) {
-    bool decode = op->batch.span_count == 0 || op->batch.span_count == op->batch.rows;
-    convolve_args args = {*op, (op->taps - 1) * op->dilation, decode};
-    (op->width % 8 == 0 ? run<8> : run<1>)(gl_cuda_of(device), stream, args);
+    (op->width % 8 == 0 ? run<8> : run<1>)(gl_cuda_of(device), stream, args_of(*op));
+}
+
+bool gl_cuda_fuse_convolved_product(gl_device *device, gl_stream stream,
+                                    const gl_convolved_product_fusion *op) {
+    const gl_matmul_op &product = op->product;
+    convolve_args filter = args_of(op->convolve);
+    if (!gl_cuda_fuses_products(device, product.rows) || !filter.decode || product.bias ||
+        !fits_fused_product(product.matrix))
+        return false;
+    gl_cuda *cuda = gl_cuda_of(device);
+    gl_gemm gemm = gl_gemm_of(cuda, product.matrix, product.out, product.in, product.rows);
+    launch(cuda, stream, convolved_product, product.rows ? runs_of(gemm) : 0,
+           32 * warps_for_depth(gemm.depth), product_warps * sizeof(warp_sums), {gemm, filter});
+    return true;
 }

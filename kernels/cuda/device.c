@@ -4,6 +4,7 @@
 
 #include "kernels/backends.h"
 #include "kernels/cuda/blas.h"
+#include "kernels/cuda/fusions.h"
 #include "kernels/cuda/ops.h"
 
 /* This limit on a wait holds until the worker's links bring their own. */
@@ -107,6 +108,14 @@ static void close_device(gl_device *device) {
     free(cuda);
 }
 
+/* The variable is for timing the fusions against the operations that they stand for. */
+static const gl_fusions *choose_fusions(void) {
+#define LIST(name) .name = gl_cuda_fuse_##name,
+    static const gl_fusions all = {GL_FUSIONS(LIST)};
+    const char *wanted = getenv("GRAMLINE_CUDA_FUSIONS");
+    return wanted && strcmp(wanted, "0") == 0 ? NULL : &all;
+}
+
 gl_status gl_cuda_open(const gl_device_options *options, gl_device **out, gl_error *err) {
     gl_cuda *cuda = gl_alloc(1, sizeof *cuda);
     pthread_mutex_init(&cuda->failure_lock, NULL);
@@ -120,6 +129,7 @@ gl_status gl_cuda_open(const gl_device_options *options, gl_device **out, gl_err
         .reserve = reserve,
         .randomize = gl_cuda_randomize,
         .randomize_matrix = gl_cuda_randomize_matrix,
+        .fusions = choose_fusions(),
     };
 #define INSTALL(name) cuda->device.name = gl_cuda_##name;
     GL_OPERATIONS(INSTALL)

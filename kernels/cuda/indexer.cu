@@ -1,5 +1,6 @@
 // indexer.cu: caches block keys, scores them for each row, and lists the best.
-#include "kernels/cuda/gqa.cuh"
+#include "kernels/cuda/fusions.h"
+#include "kernels/cuda/gqa_store.cuh"
 #include "kernels/cuda/select.cuh"
 
 namespace {
@@ -62,10 +63,8 @@ __device__ void add_to_block(const index_args &op, uint32_t row, uint32_t positi
 }
 
 // A warp takes a head of a row: a query, or after them the key.
-__global__ void __launch_bounds__(threads) index_store(index_args op) {
-    begin_kernel();
-    size_t row = blockIdx.x, dim = op.shape.head_dim;
-    uint32_t head = blockIdx.y * warps + warp_id();
+__device__ void store_index_head(const index_args &op, size_t row, uint32_t head) {
+    size_t dim = op.shape.head_dim;
     int32_t position = op.batch.positions[row];
     if (head == op.shape.heads && position >= 0)
         add_to_block(op, row, position);
@@ -73,6 +72,26 @@ __global__ void __launch_bounds__(threads) index_store(index_args op) {
         store_head(op.queries, op.act, (row * op.shape.heads + head) * dim,
                    op.projected + row * op.row_stride + head * dim,
                    {op.shape.head_dim, op.q_norm, op.eps, op.rotation, position});
+}
+
+__global__ void __launch_bounds__(threads) index_store(index_args op) {
+    begin_kernel();
+    store_index_head(op, blockIdx.x, blockIdx.y * warps + warp_id());
+}
+
+struct both_store_args {
+    index_args index;
+    gl_gqa_store_op attention;
+};
+
+// The attention's heads follow the indexer's.
+__global__ void __launch_bounds__(threads) index_and_gqa_store(both_store_args op) {
+    begin_kernel();
+    uint32_t head = blockIdx.y * warps + warp_id(), index_heads = op.index.shape.heads + 1;
+    if (head < index_heads)
+        store_index_head(op.index, blockIdx.x, head);
+    else
+        store_gqa_head(op.attention, op.index.act, blockIdx.x, head - index_heads);
 }
 
 // This kernel takes any size and dtype. A thread scores a block for a row.
@@ -215,6 +234,10 @@ __global__ void __launch_bounds__(1024) choose_blocks(index_args op) {
                 select_key(scores, wanted - 1, [](float) { return (uint64_t)1; }));
 }
 
+index_args args_to_store(const gl_cuda *cuda, const gl_gqa_select_op &op) {
+    return {op, cuda->gqa.index_queries, nullptr, 0, 0, 0, 0, cuda->device.dtype};
+}
+
 using score_kernel = void (*)(index_args);
 
 score_kernel on_tensor_cores(const gl_cuda *cuda, const gl_index_shape &shape) {
@@ -230,8 +253,20 @@ score_kernel on_tensor_cores(const gl_cuda *cuda, const gl_index_shape &shape) {
 
 void gl_index_store(gl_cuda *cuda, const gl_gqa_select_op *op) {
     launch(cuda, GL_STREAM_MAIN, index_store, {op->batch.rows, op->shape.heads / warps + 1},
-           threads, op->shape.head_dim * sizeof(float),
-           {*op, cuda->gqa.index_queries, nullptr, 0, 0, 0, 0, cuda->device.dtype});
+           threads, op->shape.head_dim * sizeof(float), args_to_store(cuda, *op));
+}
+
+bool gl_cuda_fuse_store_and_select(gl_device *device, gl_stream stream,
+                                   const gl_store_and_select_fusion *op) {
+    if (stream != GL_STREAM_MAIN)
+        return false;
+    gl_cuda *cuda = gl_cuda_of(device);
+    uint32_t heads = op->select.shape.heads + 1 + stored_heads(op->store);
+    launch(cuda, stream, index_and_gqa_store, {op->select.batch.rows, GL_CEIL_DIV(heads, warps)},
+           threads, op->select.shape.head_dim * sizeof(float),
+           {args_to_store(cuda, op->select), op->store});
+    gl_gqa_choose_blocks(cuda, &op->select);
+    return true;
 }
 
 void gl_index_choose(gl_cuda *cuda, const gl_gqa_select_op *op, uint32_t first_row, uint32_t rows,

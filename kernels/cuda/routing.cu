@@ -1,66 +1,16 @@
 // routing.cu: chooses each row's experts, and sorts the choices by expert.
-#include "kernels/cuda/common.cuh"
+#include "kernels/cuda/routing.cuh"
 
 namespace {
 
-// One warp takes a row. Each lane keeps to its own options, so they need no barrier.
+// One warp takes a row.
 __global__ void __launch_bounds__(32) route(gl_route_op op) {
     start_next_kernel();
-    float *probabilities = shared_memory<float>();
-    float *bias = probabilities + op.options;
-    uint32_t *keys = shared_memory<uint32_t>() + 2 * (size_t)op.options;
-#pragma unroll 4
-    for (uint32_t i = lane_id(); i < op.options; i += 32)
-        bias[i] = op.bias ? op.bias[i] : 0.0F;
-    bool padding = op.positions[blockIdx.x] < 0;
-    await_inputs();
-    gl_choice *choices = op.choices + (size_t)blockIdx.x * op.top_k;
-    if (padding) {
-        for (uint32_t k = lane_id(); k < op.top_k; k += 32)
-            choices[k] = {-1, 0.0F};
-        return;
-    }
-
-    const float *logits = op.logits + (size_t)blockIdx.x * op.options;
-    float largest = -INFINITY;
-#pragma unroll 4
-    for (uint32_t i = lane_id(); i < op.options; i += 32)
-        largest = fmaxf(largest, logits[i]);
-    largest = warp_reduce(largest, max_op());
-    float total = 0.0F;
-#pragma unroll 4
-    for (uint32_t i = lane_id(); i < op.options; i += 32)
-        total += probabilities[i] = expf(logits[i] - largest);
-    total = warp_reduce(total, add_op());
-#pragma unroll 4
-    for (uint32_t i = lane_id(); i < op.options; i += 32) {
-        probabilities[i] /= total;
-        keys[i] = order_key(probabilities[i] + bias[i]);
-    }
-
-    float chosen = 0.0F;
-    for (uint32_t k = 0; k < op.top_k; k++) {
-        uint32_t own_key = 0;
-        uint32_t own = UINT32_MAX;
-#pragma unroll 4
-        for (uint32_t i = lane_id(); i < op.options; i += 32) {
-            own = keys[i] > own_key ? i : own;
-            own_key = max(own_key, keys[i]);
-        }
-        uint32_t best_key = __reduce_max_sync(all_lanes, own_key);
-        uint32_t best = __reduce_min_sync(all_lanes, own_key == best_key ? own : UINT32_MAX);
-        if (best == own) {
-            choices[k] = {(int32_t)best, probabilities[best] * op.scale};
-            chosen += probabilities[best];
-            keys[best] = 0;
-        }
-    }
-    if (op.normalize) {
-        chosen = warp_reduce(chosen, add_op());
-        __syncwarp();
-        for (uint32_t k = lane_id(); k < op.top_k; k += 32)
-            choices[k].weight /= chosen;
-    }
+    gl_choice *choices = shared_memory<gl_choice>();
+    choose_experts(op, blockIdx.x, choices);
+    __syncwarp();
+    for (uint32_t k = lane_id(); k < op.top_k; k += 32)
+        op.choices[(size_t)blockIdx.x * op.top_k + k] = choices[k];
 }
 
 struct sort_args {
@@ -130,7 +80,7 @@ __global__ void __launch_bounds__(1024) sort_choices(sort_args args) {
 } // namespace
 
 void gl_cuda_route(gl_device *device, gl_stream stream, const gl_route_op *op) {
-    launch(gl_cuda_of(device), stream, route, op->rows, 32, 3 * sizeof(float) * op->options, *op);
+    launch(gl_cuda_of(device), stream, route, op->rows, 32, routing_bytes(*op), *op);
 }
 
 void gl_cuda_sort_choices(gl_cuda *cuda, gl_stream stream, const gl_experts_op *op,

@@ -1,5 +1,6 @@
 #include "model/blocks/delta.h"
 
+#include "kernels/fusions.h"
 #include "model/blocks/dense.h"
 #include "model/blocks/recurrent.h"
 
@@ -59,19 +60,35 @@ gl_delta gl_load_delta(gl_loader *loader, const char *name, const gl_delta_confi
     return delta;
 }
 
+static void project_and_convolve(const gl_delta *delta, const gl_delta_work *work,
+                                 const gl_pass *pass, gl_state history, const void *in) {
+    const gl_delta_shape *shape = &work->config.shape;
+    gl_convolved_product_fusion both = {.product = {.out = work->projected,
+                                                    .in = in,
+                                                    .matrix = &delta->input.matrix,
+                                                    .rows = pass->batch.rows,
+                                                    .epilogue = GL_STORE_F32},
+                                        .convolve = {.out = work->convolved,
+                                                     .in = work->projected,
+                                                     .weights = delta->filter,
+                                                     .width = channels(shape),
+                                                     .in_stride = projected_width(shape),
+                                                     .taps = work->config.taps,
+                                                     .dilation = 1,
+                                                     .history = history,
+                                                     .batch = pass->batch}};
+    if (pass->piece_count == 1 && gl_linear_is_plain(&delta->input, pass) &&
+        GL_FUSE(pass->device, convolved_product, GL_STREAM_MAIN, &both))
+        return;
+    gl_run_linear(&delta->input, pass, in, GL_STORE_F32, work->projected);
+    gl_run_convolve(pass, both.convolve);
+}
+
 void gl_run_delta_net(const gl_delta *delta, const gl_delta_work *work, const gl_pass *pass,
                       size_t state_offset, const void *in, float *out) {
     const gl_delta_config *config = &work->config;
     const gl_delta_shape *shape = &config->shape;
-    gl_run_linear(&delta->input, pass, in, GL_STORE_F32, work->projected);
-    gl_run_convolve(pass, (gl_convolve_op){.out = work->convolved,
-                                           .in = work->projected,
-                                           .weights = delta->filter,
-                                           .width = channels(shape),
-                                           .in_stride = projected_width(shape),
-                                           .taps = config->taps,
-                                           .dilation = 1,
-                                           .history = gl_state_at(pass, state_offset)});
+    project_and_convolve(delta, work, pass, gl_state_at(pass, state_offset), in);
     gl_run_delta(pass,
                  (gl_delta_op){.out = work->heads,
                                .qkv = work->convolved,

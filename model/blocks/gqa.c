@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "base/memory.h"
+#include "kernels/fusions.h"
 
 static uint32_t query_stride(const gl_gqa_config *config) {
     return config->shape.head_dim * (config->gated ? 2 : 1);
@@ -103,22 +104,38 @@ gl_gqa gl_load_gqa(gl_loader *loader, const char *name, const gl_gqa_config *con
     return gqa;
 }
 
-static void select_blocks(const gl_gqa *gqa, const gl_gqa_work *work, const gl_pass *pass,
-                          void *pages) {
+/* Caches the projected keys and values, and chooses each row's blocks if there is an indexer. */
+static void store_and_select(const gl_gqa *gqa, const gl_gqa_work *work, const gl_pass *pass,
+                             gl_gqa_cache cache, void *index_pages) {
+    gl_device *device = pass->device;
     const gl_gqa_config *config = &work->config;
     uint32_t stride = projected_width(config);
-    pass->device->gqa_select(
-        pass->device, GL_STREAM_MAIN,
-        &(gl_gqa_select_op){.blocks = work->blocks,
-                            .projected = work->projected + (stride - index_width(config)),
-                            .row_stride = stride,
-                            .q_norm = gqa->index_q_norm,
-                            .k_norm = gqa->index_k_norm,
-                            .eps = (float)config->eps,
-                            .rotation = work->rotation,
-                            .shape = config->index,
-                            .pages = pages,
-                            .batch = pass->batch});
+    gl_store_and_select_fusion both = {
+        .store = {.queries = work->queries,
+                  .projected = work->projected,
+                  .row_stride = stride,
+                  .query_stride = query_stride(config),
+                  .q_norm = gqa->q_norm,
+                  .k_norm = gqa->k_norm,
+                  .eps = (float)config->eps,
+                  .rotation = work->rotation,
+                  .cache = cache,
+                  .batch = pass->batch},
+        .select = {.blocks = work->blocks,
+                   .projected = work->projected + (stride - index_width(config)),
+                   .row_stride = stride,
+                   .q_norm = gqa->index_q_norm,
+                   .k_norm = gqa->index_k_norm,
+                   .eps = (float)config->eps,
+                   .rotation = work->rotation,
+                   .shape = config->index,
+                   .pages = index_pages,
+                   .batch = pass->batch}};
+    if (config->index.heads && GL_FUSE(device, store_and_select, GL_STREAM_MAIN, &both))
+        return;
+    device->gqa_store(device, GL_STREAM_MAIN, &both.store);
+    if (config->index.heads)
+        device->gqa_select(device, GL_STREAM_MAIN, &both.select);
 }
 
 void gl_run_gqa(const gl_gqa *gqa, const gl_gqa_work *work, const gl_pass *pass, uint32_t index,
@@ -131,19 +148,8 @@ void gl_run_gqa(const gl_gqa *gqa, const gl_gqa_work *work, const gl_pass *pass,
     gl_gqa_cache cache = {config->shape, pages};
 
     gl_run_linear(&gqa->input, pass, in, GL_STORE_F32, work->projected);
-    device->gqa_store(device, GL_STREAM_MAIN,
-                      &(gl_gqa_store_op){.queries = work->queries,
-                                         .projected = work->projected,
-                                         .row_stride = projected_width(config),
-                                         .query_stride = query_stride(config),
-                                         .q_norm = gqa->q_norm,
-                                         .k_norm = gqa->k_norm,
-                                         .eps = (float)config->eps,
-                                         .rotation = work->rotation,
-                                         .cache = cache,
-                                         .batch = pass->batch});
-    if (config->index.heads)
-        select_blocks(gqa, work, pass, pages + slots * key_value_bytes(config, device->dtype));
+    store_and_select(gqa, work, pass, cache,
+                     pages + slots * key_value_bytes(config, device->dtype));
     device->gqa_attend(device, GL_STREAM_MAIN,
                        &(gl_gqa_attend_op){
                            .out = work->heads,

@@ -1,5 +1,6 @@
 #include "model/blocks/hyper.h"
 
+#include "kernels/fusions.h"
 #include "model/blocks/dense.h"
 
 gl_hyper_work gl_load_hyper_work(gl_loader *loader, const gl_hyper_config *config, uint32_t rows) {
@@ -37,21 +38,24 @@ void gl_hyper_fill(const gl_hyper_work *work, const gl_pass *pass, const float *
         &(gl_residual_norm_op){.x = pass->x, .addend = values, .shape = shape_of(work, pass)});
 }
 
+static gl_residual_norm_op norm_op(const gl_hyper_work *work, const gl_pass *pass,
+                                   const float *result, const gl_hyper *next) {
+    const gl_hyper_config *config = &work->config;
+    return (gl_residual_norm_op){.out = next ? work->normed : NULL,
+                                 .x = pass->x,
+                                 .addend = result,
+                                 .logits = work->lowered + config->rank,
+                                 .logit_stride = config->rank + config->copies,
+                                 .weight = next ? next->norm : NULL,
+                                 .eps = (float)config->eps,
+                                 .shape = shape_of(work, pass)};
+}
+
 void gl_hyper_add(const gl_hyper_work *work, const gl_pass *pass, const float *result,
                   const gl_hyper *next) {
-    const gl_hyper_config *config = &work->config;
-    if (!result && !next)
-        return;
-    pass->device->residual_norm(
-        pass->device, GL_STREAM_MAIN,
-        &(gl_residual_norm_op){.out = next ? work->normed : NULL,
-                               .x = pass->x,
-                               .addend = result,
-                               .logits = work->lowered + config->rank,
-                               .logit_stride = config->rank + config->copies,
-                               .weight = next ? next->norm : NULL,
-                               .eps = (float)config->eps,
-                               .shape = shape_of(work, pass)});
+    gl_residual_norm_op op = norm_op(work, pass, result, next);
+    if (result || next)
+        pass->device->residual_norm(pass->device, GL_STREAM_MAIN, &op);
 }
 
 void gl_hyper_mix(const gl_hyper *hyper, const gl_hyper_work *work, const gl_pass *pass,
@@ -71,4 +75,19 @@ void gl_hyper_mix(const gl_hyper *hyper, const gl_hyper_work *work, const gl_pas
         device, GL_STREAM_MAIN,
         &(gl_residual_mix_op){
             .out = out, .normed = normed, .logits = work->gates, .shape = shape_of(work, pass)});
+}
+
+void gl_hyper_read(const gl_hyper *hyper, const gl_hyper_work *work, const gl_pass *pass,
+                   const float *result, void *out) {
+    gl_residual_read_fusion fusion = {.out = out,
+                                      .norm = norm_op(work, pass, result, hyper),
+                                      .down = &hyper->down.matrix,
+                                      .up = &hyper->up.matrix,
+                                      .lowered = work->lowered,
+                                      .work = work->gates};
+    if (gl_linear_is_plain(&hyper->down, pass) && gl_linear_is_plain(&hyper->up, pass) &&
+        GL_FUSE(pass->device, residual_read, GL_STREAM_MAIN, &fusion))
+        return;
+    gl_hyper_add(work, pass, result, hyper);
+    gl_hyper_mix(hyper, work, pass, work->normed, out);
 }

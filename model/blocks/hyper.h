@@ -36,5 +36,8 @@ void gl_hyper_add(const gl_hyper_work *work, const gl_pass *pass, const float *r
 /* Mixes rows that gl_hyper_add normalised into a block's input, act [rows, width]. */
 void gl_hyper_mix(const gl_hyper *hyper, const gl_hyper_work *work, const gl_pass *pass,
                   const void *normed, void *out);
+/* Does gl_hyper_add for `hyper` and then gl_hyper_mix, but may leave work->normed unwritten. */
+void gl_hyper_read(const gl_hyper *hyper, const gl_hyper_work *work, const gl_pass *pass,
+                   const float *result, void *out);
 
 #endif

@@ -18,6 +18,10 @@ typedef struct {
 
 /* `parts` go one below another. With `gated` they are a gate and its up projection. */
 gl_linear gl_load_linear(gl_loader *loader, const gl_tensor *parts, size_t count, bool gated);
+/* Returns whether, in this pass, it is one product with `matrix` and no more. */
+static inline bool gl_linear_is_plain(const gl_linear *linear, const gl_pass *pass) {
+    return !(linear->owners && pass->loras) && !linear->gate_apart && !linear->bias;
+}
 /* Multiplies the pass's rows of `in`, on the main stream. */
 void gl_run_linear(const gl_linear *linear, const gl_pass *pass, const void *in,
                    gl_epilogue epilogue, void *out);

@@ -13,8 +13,11 @@
  *
  * All of this is queued on the experts' stream, and a transfer is waited for only by the next call.
  * So MAIN is free meanwhile for the shared expert, or for a family's dense branch. A lane with no
- * rows still takes part, because the others need its experts. */
+ * rows still takes part, because the others need its experts. A stage of one lane exchanges
+ * nothing, so it offers the whole mixture to the device as a fusion. */
 #include "model/blocks/moe.h"
+
+#include "kernels/fusions.h"
 
 gl_moe_work gl_load_moe_work(gl_loader *loader, const gl_moe_config *config,
                              const gl_stage_plan *plan) {
@@ -159,30 +162,61 @@ static void run_shared_expert(const gl_moe *moe, const gl_moe_work *work, const 
     gl_run_linear(&moe->shared.down, pass, work->shared_hidden, GL_STORE_F32, work->shared);
 }
 
-void gl_moe_dispatch(const gl_moe *moe, const gl_moe_work *work, const gl_pass *pass) {
+static gl_route_op route_op(const gl_moe *moe, const gl_moe_work *work, const gl_pass *pass) {
+    return (gl_route_op){.choices = own_choices(work, pass),
+                         .logits = work->logits,
+                         .bias = moe->bias,
+                         .positions = pass->batch.positions,
+                         .rows = pass->batch.rows,
+                         .options = moe->router.rows,
+                         .top_k = work->config.top_k,
+                         .scale = (float)work->config.scale,
+                         .normalize = work->config.normalize};
+}
+
+/* Returns whether the device has taken the whole mixture. */
+static bool fuse(const gl_moe *moe, const gl_moe_work *work, const gl_pass *pass,
+                 gl_stream stream) {
+    gl_mixture_fusion fusion = {.out = work->out,
+                                .in = gl_moe_input(work, pass),
+                                .logits = work->logits,
+                                .route = route_op(moe, work, pass),
+                                .router = &moe->router,
+                                .gate_up = &moe->gate_up,
+                                .down = &moe->down,
+                                .shared_hidden = work->shared_hidden,
+                                .shared_logits = work->shared_logits};
+    if (work->config.shared_width > 0) {
+        if (!gl_linear_is_plain(&moe->shared_gate, pass) ||
+            !gl_linear_is_plain(&moe->shared.gate_up, pass) ||
+            !gl_linear_is_plain(&moe->shared.down, pass))
+            return false;
+        fusion.shared_gate = &moe->shared_gate.matrix;
+        fusion.shared_gate_up = &moe->shared.gate_up.matrix;
+        fusion.shared_down = &moe->shared.down.matrix;
+    }
+    return work->plan.lanes == 1 && GL_FUSE(pass->device, mixture, stream, &fusion);
+}
+
+gl_moe_call gl_moe_dispatch(const gl_moe *moe, const gl_moe_work *work, const gl_pass *pass) {
     gl_device *device = pass->device;
-    const gl_moe_config *config = &work->config;
     device->order(device, GL_STREAM_MAIN, GL_STREAM_EXPERTS);
+    gl_moe_call call = {moe, work, pass, fuse(moe, work, pass, GL_STREAM_EXPERTS)};
+    if (call.fused)
+        return call;
     device->matmul(device, GL_STREAM_EXPERTS,
                    &(gl_matmul_op){.out = work->logits,
                                    .in = gl_moe_input(work, pass),
                                    .matrix = &moe->router,
                                    .rows = pass->batch.rows,
                                    .epilogue = GL_STORE_F32});
-    device->route(device, GL_STREAM_EXPERTS,
-                  &(gl_route_op){.choices = own_choices(work, pass),
-                                 .logits = work->logits,
-                                 .bias = moe->bias,
-                                 .positions = pass->batch.positions,
-                                 .rows = pass->batch.rows,
-                                 .options = moe->router.rows,
-                                 .top_k = config->top_k,
-                                 .scale = (float)config->scale,
-                                 .normalize = config->normalize});
+    gl_route_op route = route_op(moe, work, pass);
+    device->route(device, GL_STREAM_EXPERTS, &route);
     if (work->plan.lanes > 1)
         send_rows(work, pass);
-    if (config->shared_width > 0)
+    if (work->config.shared_width > 0)
         run_shared_expert(moe, work, pass);
+    return call;
 }
 
 /* Sends every other lane the partials of its rows, and receives theirs for this lane's rows. */
@@ -208,14 +242,18 @@ static void return_partials(const gl_moe_work *work, const gl_pass *pass) {
             row_at(work->partials, rows_before(pass, plan->lane), row_bytes), own_bytes);
 }
 
-void gl_moe_compute(const gl_moe *moe, const gl_moe_work *work, const gl_pass *pass) {
+void gl_moe_compute(const gl_moe_call *call) {
+    const gl_moe_work *work = call->work;
+    const gl_pass *pass = call->pass;
+    if (call->fused)
+        return;
     pass->links->join(pass->links, GL_AMONG_LANES, GL_STREAM_EXPERTS);
     pass->device->experts(pass->device, GL_STREAM_EXPERTS,
                           &(gl_experts_op){.partials = work->partials,
                                            .in = work->inputs,
                                            .choices = work->choices,
-                                           .gate_up = &moe->gate_up,
-                                           .down = &moe->down,
+                                           .gate_up = &call->moe->gate_up,
+                                           .down = &call->moe->down,
                                            .rows = rows_before(pass, work->plan.lanes),
                                            .top_k = work->config.top_k,
                                            .first_expert = work->plan.first_expert});
@@ -223,7 +261,7 @@ void gl_moe_compute(const gl_moe *moe, const gl_moe_work *work, const gl_pass *p
         return_partials(work, pass);
 }
 
-const float *gl_moe_collect(const gl_moe_work *work, const gl_pass *pass) {
+static void combine(const gl_moe_work *work, const gl_pass *pass) {
     pass->links->join(pass->links, GL_AMONG_LANES, GL_STREAM_EXPERTS);
     if (work->config.shared_width > 0)
         pass->device->order(pass->device, GL_STREAM_MAIN, GL_STREAM_EXPERTS);
@@ -239,6 +277,20 @@ const float *gl_moe_collect(const gl_moe_work *work, const gl_pass *pass) {
                                            .first_identity = work->config.experts,
                                            .shared = work->shared,
                                            .shared_logits = work->shared_logits});
-    pass->device->order(pass->device, GL_STREAM_EXPERTS, GL_STREAM_MAIN);
-    return work->out;
+}
+
+const float *gl_moe_collect(const gl_moe_call *call) {
+    if (!call->fused)
+        combine(call->work, call->pass);
+    call->pass->device->order(call->pass->device, GL_STREAM_EXPERTS, GL_STREAM_MAIN);
+    return call->work->out;
+}
+
+/* A fusion stays on MAIN, where each kernel may start while the one before it runs. */
+const float *gl_run_moe(const gl_moe *moe, const gl_moe_work *work, const gl_pass *pass) {
+    if (fuse(moe, work, pass, GL_STREAM_MAIN))
+        return work->out;
+    gl_moe_call call = gl_moe_dispatch(moe, work, pass);
+    gl_moe_compute(&call);
+    return gl_moe_collect(&call);
 }

@@ -36,6 +36,14 @@ typedef struct {
     gl_linear shared_gate;
 } gl_moe;
 
+/* This is one mixture's way through a pass. */
+typedef struct {
+    const gl_moe *moe;
+    const gl_moe_work *work;
+    const gl_pass *pass;
+    bool fused; /* the device took all of it at once */
+} gl_moe_call;
+
 gl_moe_work gl_load_moe_work(gl_loader *loader, const gl_moe_config *config,
                              const gl_stage_plan *plan);
 gl_moe gl_load_moe(gl_loader *loader, const char *name, const gl_moe_work *work);
@@ -43,10 +51,12 @@ gl_moe gl_load_moe(gl_loader *loader, const char *name, const gl_moe_work *work)
 /* Returns where MAIN is to put this lane's rows. They stay until the next layer's replace them. */
 void *gl_moe_input(const gl_moe_work *work, const gl_pass *pass);
 /* Routes this lane's rows, and starts to send them to the other lanes. */
-void gl_moe_dispatch(const gl_moe *moe, const gl_moe_work *work, const gl_pass *pass);
+gl_moe_call gl_moe_dispatch(const gl_moe *moe, const gl_moe_work *work, const gl_pass *pass);
 /* Runs this lane's experts on all lanes' rows, and starts to send the partial sums back. */
-void gl_moe_compute(const gl_moe *moe, const gl_moe_work *work, const gl_pass *pass);
+void gl_moe_compute(const gl_moe_call *call);
 /* Adds up the partial sums. The result, f32 [rows, width], is ready for what MAIN gets next. */
-const float *gl_moe_collect(const gl_moe_work *work, const gl_pass *pass);
+const float *gl_moe_collect(const gl_moe_call *call);
+/* Does all three, for a layer that has nothing to queue between them. */
+const float *gl_run_moe(const gl_moe *moe, const gl_moe_work *work, const gl_pass *pass);
 
 #endif

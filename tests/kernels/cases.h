@@ -136,6 +136,26 @@ typedef struct {
     bool shared;
 } combine_case;
 
+/* In the three fusions, `refused` says that a GPU leaves the case to its operations. */
+typedef struct {
+    gl_residual_shape shape;
+    uint32_t rank;
+    bool keep, refused; /* `keep` gives no addend */
+} residual_read_case;
+
+typedef struct {
+    uint32_t rows, outs, cols, width;
+    gl_dtype weights;
+    bool refused;
+} convolved_product_case;
+
+typedef struct {
+    uint32_t rows, width, inner, experts, identities, top_k;
+    uint32_t shared; /* the width of the shared expert, or 0 */
+    gl_dtype weights;
+    bool refused;
+} mixture_case;
+
 /* Rows take turns with the rules of the set. */
 typedef enum { GREEDY, DRAWN, PENALISED, BIASED, FORCED } rule_set;
 typedef enum { SMOOTH, TIED, MASKED, NOT_NUMBERS } logit_kind;
@@ -202,5 +222,6 @@ case_fn run_transfer, run_randomize, run_matrix, run_gather, run_norm, run_matmu
     run_convolve, run_delta, run_activate, run_residual_norm, run_residual_mix, run_residual_gate,
     run_layer_norm, run_glu_convolve, run_relative_attend, run_subsample, run_sinusoids,
     run_best_token, run_lstm, run_tdt;
+case_fn run_residual_read, run_convolved_product, run_mixture;
 
 #endif

@@ -130,15 +130,15 @@ static const float *run_layer(const longcat_stage *stage, const gl_pass *pass, u
     gl_run_norm(&first->attention_norm, pass, pending, normed);
     gl_run_mla(&first->attention, &stage->mla, pass, 2 * index, normed);
     gl_run_norm(&first->ffn_norm, pass, NULL, shortcut);
-    gl_moe_dispatch(&layer->moe, &stage->moe, pass);
+    gl_moe_call experts = gl_moe_dispatch(&layer->moe, &stage->moe, pass);
     gl_run_ffn(&first->ffn, pass, shortcut, stage->ffn_hidden);
 
-    gl_moe_compute(&layer->moe, &stage->moe, pass);
+    gl_moe_compute(&experts);
     gl_run_norm(&second->attention_norm, pass, NULL, normed);
     gl_run_mla(&second->attention, &stage->mla, pass, 2 * index + 1, normed);
     gl_run_norm(&second->ffn_norm, pass, NULL, normed);
     gl_run_ffn(&second->ffn, pass, normed, stage->ffn_hidden);
-    return gl_moe_collect(&stage->moe, pass);
+    return gl_moe_collect(&experts);
 }
 
 /* The first stage embeds, and then each layer runs. The last layer's experts are added by the final

@@ -138,8 +138,7 @@ static const float *run_layer(const qwen4_stage *stage, const gl_pass *pass,
         pending = NULL;
         gl_run_ple(&layer->ple, &stage->ple, pass, layer->ple_state);
     }
-    gl_hyper_add(hyper, pass, pending, &layer->mixer_hyper);
-    gl_hyper_mix(&layer->mixer_hyper, hyper, pass, hyper->normed, stage->input);
+    gl_hyper_read(&layer->mixer_hyper, hyper, pass, pending, stage->input);
     if (layer->attends)
         gl_run_gqa(&layer->attention, &stage->attention, pass, layer->attention_index, stage->input,
                    GL_STORE_F32, stage->result);
@@ -147,11 +146,8 @@ static const float *run_layer(const qwen4_stage *stage, const gl_pass *pass,
         gl_run_delta_net(&layer->delta, &stage->delta, pass, layer->delta_state, stage->input,
                          stage->result);
 
-    gl_hyper_add(hyper, pass, stage->result, &layer->moe_hyper);
-    gl_hyper_mix(&layer->moe_hyper, hyper, pass, hyper->normed, gl_moe_input(&stage->moe, pass));
-    gl_moe_dispatch(&layer->moe, &stage->moe, pass);
-    gl_moe_compute(&layer->moe, &stage->moe, pass);
-    return gl_moe_collect(&stage->moe, pass);
+    gl_hyper_read(&layer->moe_hyper, hyper, pass, stage->result, gl_moe_input(&stage->moe, pass));
+    return gl_run_moe(&layer->moe, &stage->moe, pass);
 }
 
 /* A LoRA on the last mix needs each row's owner, which only the whole pass has. */
