@@ -10,7 +10,8 @@ static double element_count(const gl_matrix *matrix) {
 }
 
 static double weight_size(gl_dtype dtype) {
-    return gl_dtype_size(dtype) == 1 ? 1 + F32_BYTES / GL_SCALE_COLS : (double)gl_dtype_size(dtype);
+    enum { COLS = 1024 }; /* which holds whole groups of any format */
+    return (double)gl_weight_row_bytes(dtype, COLS) / COLS;
 }
 
 typedef struct {
