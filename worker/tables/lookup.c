@@ -104,13 +104,26 @@ static void add_span(gl_lookup *lookup, const gl_span_message *span, gl_table_ra
               only_own ? own->end_table_row : UINT64_MAX);
 }
 
+static void list_every_use(gl_lookup *lookup) {
+    for (uint32_t i = 0; i < lookup->count; i++)
+        lookup->which[i] = i;
+    memcpy(lookup->distinct, lookup->rows, lookup->count * sizeof *lookup->rows);
+    lookup->starts[0] = 0;
+    lookup->starts[1] = (uint32_t)lookup->count;
+}
+
 void gl_lookup_find(gl_lookup *lookup, const gl_lane_message *lane, gl_table_range tables,
                     bool only_own) {
     lookup->count = 0;
     for (size_t i = 0; i < lane->n_spans; i++)
         add_span(lookup, lane->spans[i], tables, only_own);
+    const gl_setup_message *setup = lookup->ctx->setup;
+    if (setup->n_shares == 1 && !setup->tables_on_disk) {
+        list_every_use(lookup);
+        return;
+    }
     find_first_uses(lookup);
-    group_by_owner(lookup, lookup->ctx->setup);
+    group_by_owner(lookup, setup);
 }
 
 void gl_lookup_read_ahead(gl_lookup *lookup, const gl_step_message *step, gl_table_disk *disk) {

@@ -12,7 +12,9 @@ typedef struct {
     size_t count;
     uint64_t *rows;  /* `count` of them, token by token */
     uint32_t *which; /* for each of `rows`, its place in `distinct` */
-    /* In the order of their first use; those of worker w are from starts[w] to starts[w + 1]. */
+    /* In the order of their first use; those of worker w are from starts[w] to starts[w + 1].
+     * Where no row comes from a disk or another worker, repeats stay, since one thread would
+     * take longer to find them than several take to copy them. */
     uint64_t *distinct;
     uint32_t *starts;
 
