@@ -37,10 +37,12 @@ typedef struct {
 
 /* This kernel takes any size and dtype. */
 void gl_attend_any(gl_cuda *, const gl_absorbed_attention *);
-/* This takes BF16 and the sizes above, on a grid of stretches by blocks of a tile's queries. The
- * merge must follow. */
+/* These two take BF16 and the sizes above, on a grid of stretches by blocks of a tile's queries.
+ * The first takes tiles of one row. The merge must follow. */
 void gl_attend_absorbed(gl_cuda *, const gl_absorbed_attention *, uint32_t stretches,
                         uint32_t tile_blocks);
+void gl_attend_absorbed_hopper(gl_cuda *, const gl_absorbed_attention *, uint32_t stretches,
+                               uint32_t tile_blocks);
 void gl_attend_merge(gl_cuda *, const gl_absorbed_attention *);
 
 /* This is one span and `heads` of its heads. `out` and `queries` point at the first of those. */
@@ -57,6 +59,7 @@ typedef struct {
 /* Copies a sequence's first `tokens` slots to the scratch latents. */
 void gl_attend_collect(gl_cuda *, const void *slots, const int32_t *pages, uint32_t tokens);
 void gl_attend_expanded(gl_cuda *, const gl_expanded_attention *);
+void gl_attend_expanded_hopper(gl_cuda *, const gl_expanded_attention *);
 
 #ifdef __cplusplus
 }

@@ -13,6 +13,7 @@ enum {
     MOST_EXPANDED_TOKENS = 1 << 17,
     MOST_EXPANDED_HEAD_TOKENS = 1 << 18,
     LEAST_EXPANDED_ROWS = 192, /* fewer do not repay rebuilding the keys */
+    MOST_TILE_BLOCKS = 4,
 };
 
 static bool fits_tensor_cores(const gl_cuda *cuda, const gl_mla_shape *shape) {
@@ -68,15 +69,29 @@ static void project_heads(gl_cuda *cuda, const gl_matrix *matrix, void *out, con
     gl_gemm_run(cuda, GL_STREAM_MAIN, &gemm);
 }
 
+/* A tile takes the rows that fill a block. Where every span has more it takes several blocks, which
+ * then read the same pages at the same time. */
+static uint32_t hopper_tile_rows(const gl_cuda *cuda, uint32_t heads, const gl_batch *step) {
+    uint32_t blocks = GL_MIN(cuda->multiprocessors, MOST_TILE_BLOCKS);
+    uint32_t rows = step->span_count ? blocks * GL_MLA_BLOCK_QUERIES / heads : 1;
+    for (uint32_t i = 0; i < step->span_count; i++)
+        rows = GL_MIN(rows, step->spans[i].rows);
+    rows = GL_MAX(rows, GL_MLA_BLOCK_QUERIES / heads);
+    return GL_MAX(GL_MIN(rows, GL_MLA_BLOCK_QUERIES), 1);
+}
+
 /* `whole` is some rows of `step`. */
 static void attend_in_rounds(gl_cuda *cuda, gl_absorbed_attention whole, const gl_batch *step) {
     const gl_mla_shape *shape = &whole.cache.shape;
     whole.fixed_parts = cuda->device.deterministic;
-    whole.tile_rows = 1;
+    /* One kernel takes every row count, since wgmma and mma.sync need not round alike. */
+    bool hopper = cuda->has_wgmma && shape->nope_dim % 8 == 0;
+    whole.tile_rows = hopper ? hopper_tile_rows(cuda, shape->heads, step) : 1;
     whole.parts = cuda->attention.parts;
     whole.part_weights = cuda->attention.part_weights;
     whole.row_parts = cuda->attention.row_parts;
-    uint32_t tile_blocks = GL_CEIL_DIV(shape->heads, GL_MLA_BLOCK_HEADS);
+    uint32_t block_queries = hopper ? GL_MLA_BLOCK_QUERIES : GL_MLA_BLOCK_HEADS;
+    uint32_t tile_blocks = GL_CEIL_DIV(whole.tile_rows * shape->heads, block_queries);
     uint32_t stretches = GL_MAX(cuda->multiprocessors / tile_blocks, 1);
     uint32_t most_parts =
         whole.fixed_parts ? gl_most_fixed_parts(gl_longest_context(cuda, step)) : 1;
@@ -93,7 +108,8 @@ static void attend_in_rounds(gl_cuda *cuda, gl_absorbed_attention whole, const g
         round.batch.page_starts += row;
         /* Later stretches have later tiles, so no two of their parts come to the same slot. */
         round.part_stride = whole.fixed_parts ? round.batch.rows : whole.tile_rows;
-        gl_attend_absorbed(cuda, &round, stretches, tile_blocks);
+        (hopper ? gl_attend_absorbed_hopper : gl_attend_absorbed)(cuda, &round, stretches,
+                                                                  tile_blocks);
         gl_attend_merge(cuda, &round);
     }
 }
@@ -175,7 +191,7 @@ static void attend_expanded(gl_cuda *cuda, const gl_mla_attend_op *op, const gl_
             .scale = op->scale,
         };
         expand(cuda, op, head, part.heads, tokens);
-        gl_attend_expanded(cuda, &part);
+        (cuda->has_wgmma ? gl_attend_expanded_hopper : gl_attend_expanded)(cuda, &part);
     }
 }
 

@@ -93,13 +93,10 @@ class absorbed_planner {
         if (blockIdx.x > 0 || blockIdx.y > 0 || last >= op_.batch.rows)
             return;
         uint32_t start = plan_.first_steps[last], end = plan_.first_steps[last + 1];
-        uint32_t first = start / plan_.stretch, count = 0;
-        if (start < end && op_.fixed_parts) {
-            first = 0;
-            count = fixed_parts(op_.batch.positions[last] + 1);
-        } else if (start < end) {
-            count = (end - 1) / plan_.stretch - first + 1;
-        }
+        uint32_t first = op_.fixed_parts ? 0 : start / plan_.stretch;
+        uint32_t count = start == end      ? 0
+                         : op_.fixed_parts ? fixed_parts(op_.batch.positions[last] + 1)
+                                           : (end - 1) / plan_.stretch - first + 1;
         for (uint32_t row = last + 1 - plan_.tile_rows[last]; row <= last; row++)
             op_.row_parts[row] = {slot(first, row), count};
     }

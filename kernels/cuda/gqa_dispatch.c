@@ -104,13 +104,18 @@ static void attend_rows(gl_cuda *cuda, const gl_gqa_attend_op *op, uint32_t firs
     }
 }
 
-/* Returns the first rows of a span: those with so few blocks that they see all their keys. */
-static gl_span dense_part(const gl_gqa_attend_op *op, gl_span span) {
+/* Returns the first rows of a span: those that see all their keys, or whose keys fit a mask. */
+static gl_span dense_part(const gl_cuda *cuda, const gl_gqa_attend_op *op, gl_span span) {
     if (op->blocks) {
-        uint32_t end = (op->most_blocks + 1) * op->block_tokens - 1;
+        uint32_t end = GL_MAX((op->most_blocks + 1) * op->block_tokens - 1,
+                              cuda->has_wgmma ? cuda->gqa.masked_keys : 0);
         span.rows = end > span.first_position ? GL_MIN(span.rows, end - span.first_position) : 0;
     }
     return span;
+}
+
+static void attend_spans(gl_cuda *cuda, const gl_gqa_attend_op *op, const gl_span_list *spans) {
+    (cuda->has_wgmma ? gl_gqa_attend_spans_hopper : gl_gqa_attend_spans)(cuda, op, spans);
 }
 
 void gl_cuda_gqa_attend(gl_device *device, gl_stream stream, const gl_gqa_attend_op *op) {
@@ -124,16 +129,16 @@ void gl_cuda_gqa_attend(gl_device *device, gl_stream stream, const gl_gqa_attend
     gl_span_list list = {0};
     uint32_t done = 0;
     for (uint32_t i = 0; !device->deterministic && i < op->batch.span_count; i++) {
-        gl_span span = dense_part(op, op->batch.spans[i]);
+        gl_span span = dense_part(cuda, op, op->batch.spans[i]);
         if (span.rows * (shape->heads / shape->kv_heads) < LEAST_SPAN_QUERIES)
             continue;
         attend_rows(cuda, op, done, span.first_row);
         done = span.first_row + span.rows;
         if (gl_span_list_add(&list, span)) {
-            gl_gqa_attend_spans(cuda, op, &list);
+            attend_spans(cuda, op, &list);
             list = (gl_span_list){0};
         }
     }
-    gl_gqa_attend_spans(cuda, op, &list);
+    attend_spans(cuda, op, &list);
     attend_rows(cuda, op, done, op->batch.rows);
 }
