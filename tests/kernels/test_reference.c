@@ -74,11 +74,12 @@ enum { FP8_ONE = 0x38, FP8_COLS = GL_INPUT_GROUP + 2 };
 /* Gives each row one weight of 1, in the column that `picks` names, so that a product shows what
  * became of that input. */
 static gl_matrix fp8_picker(gl_matrix shape, const uint32_t *picks) {
+    const uint32_t rows = shape.rows;
     shape.dtype = GL_FP8;
     gl_error err;
     assert_int_equal(
         device->allocate(device, device->matrix_bytes(device, &shape), &shape.data, &err), GL_OK);
-    for (uint32_t row = 0; row < shape.rows; row++) {
+    for (uint32_t row = 0; row < rows; row++) {
         uint8_t *staged = memset(device->staging(device), 0, shape.cols);
         staged[picks[row]] = FP8_ONE;
         memcpy(staged + gl_staged_row(GL_FP8, 1, shape.cols, 0).scales, (float[]){1, 1},

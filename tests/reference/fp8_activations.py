@@ -40,7 +40,7 @@ MOST_CHANGE = 1e-4  # of a logit under that noise
 MIN_MARGIN = 0.3  # between the two best logits, so that bfloat16 mostly chooses alike
 
 
-class RoundInputs(TorchFunctionMode):
+class RoundInputs(TorchFunctionMode):  # type: ignore[misc]
     """While entered, a product with one of `weights`, or a slice of one, rounds its input."""
 
     def __init__(self, weights: list[Tensor], noise: float) -> None:
