@@ -38,6 +38,7 @@ static const model_shape toy = {.width = 64,
                                 .mla = {1, 64, 512, 128, 64, 128}};
 
 static const hybrid_shape smollm2 = {.ffn_width = 1536, .turned = 64, .gqa = {9, 3, 64}};
+static const hybrid_shape llama = {.turned = 128, .gqa = {32, 8, 128}};
 static const hybrid_shape qwen = {.width = 2560,
                                   .copies = 4,
                                   .turned = 64,
@@ -141,10 +142,27 @@ static void time_dense(bench *b, uint32_t rows) {
         print_row(b, layer);
 }
 
+/* A wide row has twice the model's heads, as LongCat-Flash has twice Lite's. */
+static void time_latent_decodes(bench *b) {
+    static const struct {
+        uint32_t sequences, each, context;
+        bool wide;
+    } steps[] = {{1, 1, 256, false},   {1, 1, 4096, false},   {1, 1, 32768, false},
+                 {32, 1, 1024, false}, {128, 1, 4096, false}, {64, 2, 4096, false},
+                 {128, 1, 4096, true}, {64, 2, 4096, true}};
+    for (size_t i = 0; i < GL_COUNT(steps); i++) {
+        uint32_t sequences = GL_CEIL_DIV(steps[i].sequences, b->watch.small ? 16 : 1);
+        uint32_t each = steps[i].each, context = scaled(b, steps[i].context);
+        model_shape model = *b->model;
+        model.mla.heads *= steps[i].wide ? 2 : 1;
+        if (next_row(b, "mla_decode context=%u rows=%u %s%s", context, sequences * each,
+                     each > 1 ? "in pairs " : "", steps[i].wide ? "wide " : ""))
+            print_row(b, time_mla_decode(&b->watch, &model, sequences, each, context));
+    }
+}
+
 static void time_all(bench *b) {
     static const uint32_t dense_rows[] = {1, 8, 16, 32, 64, 4096};
-    static const uint32_t decode_steps[][2] = {
-        {1, 256}, {1, 4096}, {1, 32768}, {32, 1024}, {128, 4096}};
     static const struct {
         const char *name;
         workload_fn *time;
@@ -161,12 +179,7 @@ static void time_all(bench *b) {
     };
     for (size_t i = 0; i < GL_COUNT(dense_rows); i++)
         time_dense(b, scaled(b, dense_rows[i]));
-    for (size_t i = 0; i < GL_COUNT(decode_steps); i++) {
-        uint32_t rows = GL_CEIL_DIV(decode_steps[i][0], b->watch.small ? 16 : 1);
-        uint32_t context = scaled(b, decode_steps[i][1]);
-        if (next_row(b, "mla_decode context=%u rows=%u ", context, rows))
-            print_row(b, time_mla_decode(&b->watch, b->model, rows, context));
-    }
+    time_latent_decodes(b);
     for (size_t i = 0; i < GL_COUNT(others); i++)
         for (const uint32_t *rows = others[i].rows; *rows; rows++)
             if (next_row(b, "%s rows=%u ", others[i].name, scaled(b, *rows)))
@@ -178,13 +191,15 @@ static void time_hybrids(bench *b) {
         const char *name;
         hybrid_workload_fn *time;
         const hybrid_shape *model;
-        step_shape steps[7]; /* end with zeros */
+        step_shape steps[9]; /* end with zeros */
     } rows[] = {
         // clang-format off
         {"gqa_attend smollm2", time_gqa_attend, &smollm2,
-         {{1, 1, 64}, {1, 1, 512}, {1, 1, 8192}, {16, 1, 256}, {1, 512, 512}}},
+         {{1, 1, 64}, {1, 1, 512}, {1, 1, 8192}, {16, 1, 256}, {1, 512, 512}, {1, 4096, 4096}}},
+        {"gqa_attend llama", time_gqa_attend, &llama, {{1, 1, 5000}, {1, 4096, 4096}}},
         {"gqa_attend qwen", time_gqa_attend, &qwen,
-         {{1, 1, 2048}, {1, 1, 16384}, {16, 1, 2048}, {16, 1, 16384}, {1, 256, 2048}, {1, 256, 16384}}},
+         {{1, 1, 2048}, {1, 1, 16384}, {16, 1, 2048}, {16, 1, 16384}, {1, 256, 2048}, {1, 256, 16384},
+          {1, 256, 16640}, {1, 4096, 4096}}},
         {"gqa_select", time_gqa_select, &qwen, {{1, 1, 16384}, {1, 1, 262144}, {1, 256, 16384}}},
         {"gqa_store smollm2", time_gqa_store, &smollm2, {{1, 1, 30}, {16, 1, 30}, {1, 512, 512}}},
         {"gqa_store qwen", time_gqa_store, &qwen, {{1, 1, 30}, {1, 512, 512}}},

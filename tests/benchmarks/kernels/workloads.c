@@ -179,26 +179,33 @@ static timing time_attend(stopwatch *w, const model_shape *m, uint32_t sequences
     double weights = element_count(&key_up) + element_count(&value_up);
     double cached = (double)sequences * context * (mla->kv_rank + mla->rope_dim);
     stopwatch_open(w, mla_limits(m, sequences * each), ACT_BYTES * (weights + cached));
-    gl_span span = {.rows = each};
+    gl_span *spans = gl_alloc(sequences, sizeof *spans);
+    for (uint32_t i = 0; i < sequences; i++)
+        spans[i] =
+            (gl_span){i * each, each, context - each, i * GL_CEIL_DIV(context, GL_PAGE_TOKENS)};
     attend_sets s = {.op = {.scale = 1 / sqrtf((float)query_dim)}};
     s.op.out = stopwatch_random(w, GL_BF16, heads * mla->v_dim);
     s.op.queries = stopwatch_random(w, GL_BF16, heads * query_dim);
     s.op.batch = make_batch(w, sequences, each, context);
-    s.op.batch.spans = each > 1 ? &span : NULL;
-    s.op.batch.span_count = each > 1;
+    s.op.batch.spans = each > 1 ? spans : NULL;
+    s.op.batch.span_count = each > 1 ? sequences : 0;
     for (uint32_t set = 0; set < w->sets; set++) {
         s.caches[set] = make_cache(w, mla, sequences, context);
         s.key_up[set] = stopwatch_matrix(w, key_up);
         s.value_up[set] = stopwatch_matrix(w, value_up);
     }
-    return (timing){stopwatch_time(w, queue_attend, NULL, &s),
+    double seconds = stopwatch_time(w, queue_attend, NULL, &s);
+    free(spans);
+    return (timing){seconds,
                     ACT_BYTES * (weights + cached + (double)(heads * (query_dim + mla->v_dim))),
                     2 * weights * sequences * each + key_flops * context * (double)heads};
 }
 
 /* The arithmetic is counted as the absorbed form does it. */
-timing time_mla_decode(stopwatch *w, const model_shape *m, uint32_t rows, uint32_t context) {
-    return time_attend(w, m, rows, 1, context, 2.0 * (2 * m->mla.kv_rank + m->mla.rope_dim));
+timing time_mla_decode(stopwatch *w, const model_shape *m, uint32_t sequences, uint32_t each,
+                       uint32_t context) {
+    return time_attend(w, m, sequences, each, context,
+                       2.0 * (2 * m->mla.kv_rank + m->mla.rope_dim));
 }
 
 /* Counted in the expanded form, in which a row sees half the keys on average. */

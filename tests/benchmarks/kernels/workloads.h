@@ -22,7 +22,9 @@ typedef timing workload_fn(stopwatch *, const model_shape *, uint32_t rows);
 workload_fn time_experts, time_mla_prefill, time_mla_store, time_norm, time_route, time_combine,
     time_greedy, time_top_p;
 timing time_matmul(stopwatch *, gl_matrix shape, gl_epilogue, uint32_t rows);
-timing time_mla_decode(stopwatch *, const model_shape *, uint32_t rows, uint32_t context);
+/* Each of `sequences` has its last `each` rows in the step. */
+timing time_mla_decode(stopwatch *, const model_shape *, uint32_t sequences, uint32_t each,
+                       uint32_t context);
 
 const void *upload_and_free(stopwatch *, void *values, size_t bytes);
 /* The last `each` tokens of `sequences` sequences, whose pages are scattered. It has no spans. */
