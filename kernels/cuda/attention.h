@@ -44,6 +44,8 @@ void gl_attend_absorbed(gl_cuda *, const gl_absorbed_attention *, uint32_t stret
 void gl_attend_absorbed_hopper(gl_cuda *, const gl_absorbed_attention *, uint32_t stretches,
                                uint32_t tile_blocks);
 void gl_attend_merge(gl_cuda *, const gl_absorbed_attention *);
+/* Fills in the fields for tensor cores, and runs those kernels. `whole` has some rows of `step`. */
+void gl_attend_in_rounds(gl_cuda *, gl_absorbed_attention whole, const gl_batch *step);
 
 /* This is one span and `heads` of its heads. `out` and `queries` point at the first of those. */
 typedef struct {

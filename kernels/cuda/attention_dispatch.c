@@ -80,8 +80,7 @@ static uint32_t hopper_tile_rows(const gl_cuda *cuda, uint32_t heads, const gl_b
     return GL_MAX(GL_MIN(rows, GL_MLA_BLOCK_QUERIES), 1);
 }
 
-/* `whole` is some rows of `step`. */
-static void attend_in_rounds(gl_cuda *cuda, gl_absorbed_attention whole, const gl_batch *step) {
+void gl_attend_in_rounds(gl_cuda *cuda, gl_absorbed_attention whole, const gl_batch *step) {
     const gl_mla_shape *shape = &whole.cache.shape;
     whole.fixed_parts = cuda->device.deterministic;
     /* One kernel takes every row count, since wgmma and mma.sync need not round alike. */
@@ -135,7 +134,7 @@ static void attend_absorbed(gl_cuda *cuda, const gl_mla_attend_op *op, uint32_t 
         };
         project_heads(cuda, op->key_up, cuda->attention.queries, part.queries, query_width, rows);
         if (fits_tensor_cores(cuda, shape))
-            attend_in_rounds(cuda, part, &op->batch);
+            gl_attend_in_rounds(cuda, part, &op->batch);
         else
             gl_attend_any(cuda, &part);
         project_heads(cuda, op->value_up, (char *)op->out + skipped * shape->v_dim, part.out,

@@ -88,10 +88,10 @@ class absorbed_planner {
 
     // Tells the merge where each row's parts are. Every thread that has a row must call it.
     __device__ void record() const {
-        await_inputs();
         uint32_t last = threadIdx.x;
         if (blockIdx.x > 0 || blockIdx.y > 0 || last >= op_.batch.rows)
             return;
+        await_inputs();
         uint32_t start = plan_.first_steps[last], end = plan_.first_steps[last + 1];
         uint32_t first = op_.fixed_parts ? 0 : start / plan_.stretch;
         uint32_t count = start == end      ? 0

@@ -104,11 +104,23 @@ static void attend_rows(gl_cuda *cuda, const gl_gqa_attend_op *op, uint32_t firs
     }
 }
 
+/* One block walks all of a masked row's keys, while gathering can use the whole GPU for a few rows.
+ * So masks need more rows, the smaller the share of the keys that a row sees. */
+static bool repays_masks(const gl_cuda *cuda, const gl_gqa_attend_op *op, gl_span span) {
+    uint64_t keys = GL_MIN(span.first_position + span.rows, cuda->gqa.masked_keys);
+    if (!cuda->has_wgmma || keys <= span.first_position)
+        return false;
+    uint64_t gathered = (keys - span.first_position) * op->cache.shape.kv_heads * op->most_blocks *
+                        op->block_tokens;
+    return 2 * gathered >= keys * cuda->multiprocessors;
+}
+
 /* Returns the first rows of a span: those that see all their keys, or whose keys fit a mask. */
 static gl_span dense_part(const gl_cuda *cuda, const gl_gqa_attend_op *op, gl_span span) {
     if (op->blocks) {
-        uint32_t end = GL_MAX((op->most_blocks + 1) * op->block_tokens - 1,
-                              cuda->has_wgmma ? cuda->gqa.masked_keys : 0);
+        uint32_t end = (op->most_blocks + 1) * op->block_tokens - 1;
+        if (repays_masks(cuda, op, span))
+            end = GL_MAX(end, cuda->gqa.masked_keys);
         span.rows = end > span.first_position ? GL_MIN(span.rows, end - span.first_position) : 0;
     }
     return span;
