@@ -79,9 +79,11 @@ def test_rows_travel_in_pieces_and_keep_their_bits(tmp_path):
     thin = {"num_hidden_layers": 2, "layer_types": ["linear_attention"] * 2}
     model = qwen_config(tmp_path, **wide, **thin, linear_key_head_dim=8, linear_value_head_dim=8)
     log = LaunchLog(tmp_path)
-    flags = [*cuda(1, 1), "--random-weights", "--max-batch-tokens", 128, "--threads", 2]
-    from_host = prefill(model, 100, *flags, "--tables", "host", env=log.env)
+    flags = ["--random-weights", "--dtype", "f32", "--max-batch-tokens", 128, "--threads", 2]
+    from_host = prefill(model, 100, *flags, *cuda(1, 1), "--tables", "host", env=log.env)
     stream = log.kernels("residual_norm")[0].stream
     sizes = [x.size for x in log.launches() if x.kind == "upload" and x.stream != stream]
     assert (len(sizes), sizes[1]) == (3, 4 << 20)
-    assert from_host == prefill(model, 100, *flags, "--tables", "device")
+    assert from_host == prefill(model, 100, *flags, *cuda(1, 1), "--tables", "device")
+    (on_cpu,) = prefill(model, 100, *flags, "--device", "cpu")
+    assert from_host[0]["logprobs"] == pytest.approx(on_cpu["logprobs"], abs=1e-4)
