@@ -10,10 +10,11 @@
 
 static const char usage[] =
     "usage: kernel_bench --device cpu|cuda [--small] [--deterministic] [--threads N]\n"
-    "                    [--weights int8|fp8] [PATTERN...]\n"
+    "                    [--weights int8|fp8] [--activations fp8] [PATTERN...]\n"
     "Times each operation in bf16, and gives its share of the peaks measured in the same run.\n"
     "  --small   toy sizes, to rehearse on a slow or emulated device\n"
     "  --weights of the dense products and the experts, in place of bf16\n"
+    "  --activations  fp8 also rounds their inputs, and needs --weights fp8\n"
     "  PATTERN   keeps rows whose name contains it, such as 'matmul*rows=1 '\n";
 
 static const model_shape lite = {.width = 3072,
@@ -257,6 +258,8 @@ static void measure_peaks(bench *b) {
     stopwatch_matrix(&b->watch, (gl_matrix){1, 64, 64, .dtype = b->watch.weights});
     stopwatch_must(device->finish(device, GL_STREAM_MAIN, &err), &err);
     stopwatch_must(device->measure(device, &b->peaks, &err), &err);
+    if (b->watch.fp8_inputs && b->peaks.fp8_flops > 0)
+        b->peaks.flops = b->peaks.fp8_flops;
     printf("%s%s: peaks of %.1f GB/s and %.2f TFLOP/s\n", device->name,
            device->deterministic ? ", deterministic" : "", b->peaks.bytes_per_second / 1e9,
            b->peaks.flops / 1e12);
@@ -265,10 +268,13 @@ static void measure_peaks(bench *b) {
 }
 
 static bool parse_arguments(int argc, char **argv, stopwatch *watch) {
-    static const struct option options[] = {
-        {"device", required_argument, NULL, 'd'},  {"small", no_argument, NULL, 's'},
-        {"deterministic", no_argument, NULL, 'e'}, {"threads", required_argument, NULL, 't'},
-        {"weights", required_argument, NULL, 'w'}, {0}};
+    static const struct option options[] = {{"device", required_argument, NULL, 'd'},
+                                            {"small", no_argument, NULL, 's'},
+                                            {"deterministic", no_argument, NULL, 'e'},
+                                            {"threads", required_argument, NULL, 't'},
+                                            {"weights", required_argument, NULL, 'w'},
+                                            {"activations", required_argument, NULL, 'a'},
+                                            {0}};
     watch->options = (gl_device_options){
         .dtype = GL_BF16, .threads = (uint32_t)sysconf(_SC_NPROCESSORS_ONLN), .host_workers = 1};
     for (int option; (option = getopt_long(argc, argv, "", options, NULL)) != -1;) {
@@ -284,10 +290,13 @@ static bool parse_arguments(int argc, char **argv, stopwatch *watch) {
             watch->weights = GL_INT8;
         else if (option == 'w' && strcmp(optarg, "fp8") == 0)
             watch->weights = GL_FP8;
+        else if (option == 'a' && strcmp(optarg, "fp8") == 0)
+            watch->fp8_inputs = true;
         else
             return false;
     }
-    return watch->options.kind != GL_DEVICE_AUTO && watch->options.threads > 0;
+    return watch->options.kind != GL_DEVICE_AUTO && watch->options.threads > 0 &&
+           (!watch->fp8_inputs || watch->weights == GL_FP8);
 }
 
 int main(int argc, char **argv) {

@@ -23,6 +23,8 @@ void stopwatch_must(gl_status status, const gl_error *err) {
 void stopwatch_open(stopwatch *w, gl_work_limits limits, double set_bytes) {
     gl_error err;
     stopwatch_must(gl_device_open(&w->options, &w->device, &err), &err);
+    limits.fp8_cols = w->fp8_inputs ? limits.cols : 0;
+    limits.fp8_experts = w->fp8_inputs;
     stopwatch_must(w->device->reserve(w->device, &limits, &err), &err);
     w->sets = (uint32_t)fmin(ceil(rotation_bytes / set_bytes), w->small ? 2 : MAX_SETS);
     w->draws = 0;
@@ -56,6 +58,7 @@ void *stopwatch_upload(stopwatch *w, const void *values, size_t bytes) {
 }
 
 gl_matrix stopwatch_matrix(stopwatch *w, gl_matrix shape) {
+    shape.fp8_inputs = w->fp8_inputs && shape.dtype == GL_FP8;
     shape.data = allocate(w, w->device->matrix_bytes(w->device, &shape));
     for (uint32_t group = 0; group < shape.groups; group++)
         w->device->randomize_matrix(w->device, &shape, group, w->draws++,

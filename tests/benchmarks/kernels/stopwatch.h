@@ -8,7 +8,8 @@ enum { MAX_SETS = 96 };
 typedef struct {
     gl_device_options options;
     gl_dtype weights;
-    bool small; /* a rehearsal: two sets, timed once */
+    bool fp8_inputs; /* of the GL_FP8 matrices */
+    bool small;      /* a rehearsal: two sets, timed once */
     gl_device *device;
     uint32_t sets;
     uint64_t draws;
