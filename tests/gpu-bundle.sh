@@ -3,8 +3,14 @@
 # That host supplies glibc and libstdc++, no older than this one's, and NVIDIA's libraries.
 set -euo pipefail
 
+with_models=true
+if [[ ${1:-} == --no-models ]]; then
+    with_models=false
+    shift
+fi
 if (($# != 2)) || [[ ! -f $1/CMakeCache.txt ]]; then
-    echo "usage: tests/gpu-bundle.sh BUILD_FOLDER BUNDLE_FOLDER" >&2
+    echo "usage: tests/gpu-bundle.sh [--no-models] BUILD_FOLDER BUNDLE_FOLDER
+  --no-models  for a host that has this checkout too; run gpu-check.sh from its root" >&2
     exit 2
 fi
 source=$(realpath "$(dirname "$0")/..")
@@ -49,7 +55,7 @@ elif [[ -e $bundle && -n $(ls -A "$bundle") ]]; then
     echo "$bundle exists and is not a bundle; name another folder" >&2
     exit 2
 fi
-mkdir -p "$bundle"/{bin,emulated,lib/openmpi,lib/pmix,share/openmpi,models}
+mkdir -p "$bundle"/{bin,emulated,lib/openmpi,lib/pmix,share/openmpi}
 
 for part in gramline libgramline-cuda.so tests/kernel_table tests/kernel_bench tests/ptx_check; do
     add_built "$part" bin
@@ -58,12 +64,11 @@ add_built tests/libgramline-cuda-emulated.so emulated
 # FFmpeg is larger than all the rest. The fixtures and `bench` have plain WAV, which this reads.
 add_built tests/plain_decode bin gramline-decode
 
-cp "$source"/tests/{gpu-check.sh,check_fixture.py} "$bundle"
-cp -r "$source"/tests/fixtures/{longcat-{tiny,aligned,fp8},qwen4-exp-{tiny,aligned,fp8},llama-tiny,lora} \
-    "$bundle/models"
-cp "$source"/model/*/configs/*.json "$bundle/models"
-mkdir "$bundle/models/demo"
-cp -r "$source"/launch/demo/{model,prompts.jsonl} "$bundle/models/demo"
+cp "$source"/tests/{gpu-check.sh,check_fixture.py,gpu_targets.py} "$bundle"
+if $with_models; then
+    (cd "$source" && tar -czf "$bundle/models.tar.gz" launch/demo/{model,prompts.jsonl} model/*/configs \
+        tests/fixtures/{longcat-{tiny,aligned,fp8},qwen4-exp-{tiny,aligned,fp8},llama-tiny,lora})
+fi
 git -C "$source" describe --always --dirty >"$bundle/version" 2>/dev/null ||
     echo unknown >"$bundle/version"
 

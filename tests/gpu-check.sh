@@ -7,22 +7,25 @@ usage() {
     cat >&2 <<'END'
 usage: gpu-check.sh [--emulated] [--report FILE] [STEP...]
        gpu-check.sh [--emulated] --exec COMMAND...
-Steps, all by default: table ptx demo goldens families sanitizer nccl kernel-bench bench
+All steps take at most 14 minutes. Each of these two names its group, which takes under 10:
+  checks         table ptx demo goldens families sanitizer nccl
+  speeds         targets kernel-bench bench
   --emulated     rehearses on the emulated GPU, at small sizes
   --report FILE  default gpu-report.txt
   --exec         runs one command with the bundle's programs and libraries
+A bundle that was packed with --no-models takes them from the checkout in the current folder.
 Exits with 1 if a check failed.
 END
     exit 2
 }
 
-steps=(table ptx demo goldens families sanitizer nccl kernel-bench bench)
-# Seconds. They add up to under 14 minutes, and what one step leaves goes to the next.
-declare -A allowance=([table]=110 [ptx]=10 [demo]=20 [goldens]=55 [families]=70 [sanitizer]=90
-    [nccl]=170 [kernel-bench]=50 [bench]=260)
+checks=(table ptx demo goldens families sanitizer nccl)
+speeds=(targets kernel-bench bench)
+# Seconds. What one step leaves goes to the next, and all together end at `most_seconds`.
+declare -A allowance=([table]=120 [ptx]=10 [demo]=20 [goldens]=60 [families]=90 [sanitizer]=100
+    [nccl]=170 [targets]=380 [kernel-bench]=120 [bench]=70)
+most_seconds=830
 bundle=$(realpath "$(dirname "$0")")
-# The fixtures named "aligned" have sizes that reach the tensor-core kernels.
-models=$bundle/models
 report=gpu-report.txt
 emulated=false
 patience=1
@@ -57,6 +60,21 @@ enter_bundle() {
     for library in $(ldd "$GRAMLINE_CUDA_MODULE" | awk '$1 ~ /^lib(cu|nccl)/ { print $1 }'); do
         use_nvidia_library "$library"
     done
+}
+
+# The fixtures named "aligned" have sizes that reach the tensor-core kernels.
+find_models() {
+    local root=$PWD
+    if [[ -f $bundle/models.tar.gz ]]; then
+        root=$scratch/checkout
+        mkdir "$root" && tar -xzf "$bundle/models.tar.gz" -C "$root" || exit 2
+    elif [[ ! -d tests/fixtures/longcat-tiny ]]; then
+        echo "This bundle has no models. Run it from the root of a checkout." >&2
+        exit 2
+    fi
+    models=$scratch/models
+    mkdir "$models"
+    ln -s "$root"/{tests/fixtures/*,model/*/configs/*.json,launch/demo} "$models"
 }
 
 say() {
@@ -94,7 +112,7 @@ step_table() {
     local jobs size=(--large)
     jobs=$(nproc)
     ! $emulated || size=()
-    check 110 "kernel table" kernel_table --device cuda --jobs $((jobs < 16 ? jobs : 16)) \
+    check 120 "kernel table" kernel_table --device cuda --jobs $((jobs < 16 ? jobs : 16)) \
         --seconds $((40 * patience)) "${size[@]}"
 }
 
@@ -106,8 +124,10 @@ step_ptx() {
     fi
 }
 
-# Trained weights and a tokenizer, as a new user runs them. In f32 the GPU must write the CPU's text.
+# Trained weights and a tokenizer, as a new user runs them, so Hopper's kernels must also pass the
+# self-test at start-up. In f32 the GPU must write the CPU's text.
 step_demo() {
+    local -x GRAMLINE_CUDA_WGMMA=auto
     local run=(gramline run "$models/demo/model" --input "$scratch/demo.batch" --workers 1)
     python3 - "$models/demo/prompts.jsonl" >"$scratch/demo.batch" <<'END'
 import json, sys
@@ -116,7 +136,8 @@ for line in open(sys.argv[1]):
 END
     # shellcheck disable=SC2016 # the inner shell expands these
     check 10 "the demo model, on the device that it chooses" bash -c \
-        '"${@:2}" 2>"$1"; status=$?; cat "$1"; ((status == 0)) && grep -q "using device cuda" "$1"' \
+        '"${@:2}" 2>"$1"; status=$?; cat "$1"; ((status == 0)) && grep -q "using device cuda" "$1" &&
+            ! grep -q self-test "$1"' \
         - "$scratch/demo.log" "${run[@]}"
     # shellcheck disable=SC2016
     check 15 "the demo model in f32, against the CPU" bash -c \
@@ -126,7 +147,7 @@ END
 
 # goldens FIXTURE DTYPE FLAG...
 goldens() {
-    check 25 "goldens $*" python3 "$bundle/check_fixture.py" "$models/$1" \
+    check 25 "goldens $*${label:-}" python3 "$bundle/check_fixture.py" "$models/$1" \
         --dtype "$2" --command gramline -- --device cuda "${@:3}"
 }
 
@@ -141,6 +162,8 @@ step_goldens() {
     goldens_in_each_mode longcat-tiny f32
     goldens_in_each_mode longcat-aligned bf16
     goldens longcat-tiny bf16 --workers 1
+    GRAMLINE_CUDA_WGMMA=0 GRAMLINE_CUDA_FUSIONS=0 label=", without wgmma or fusions" \
+        goldens longcat-aligned bf16 --workers 1
 }
 
 # adapter_goldens FIXTURE DTYPE: the fixture's weights, with the cases of its two adapters.
@@ -164,6 +187,12 @@ step_families() {
     goldens llama-tiny bf16 --workers 1
     goldens qwen4-exp-fp8 f32 --workers 1 --tables device
     goldens longcat-fp8 bf16 --workers 1
+    local fixture
+    for fixture in longcat-fp8 qwen4-exp-fp8 llama-tiny; do
+        check 25 "goldens $fixture with FP8 activations" python3 "$bundle/check_fixture.py" \
+            "$models/$fixture" --dtype bf16 --activations fp8 --command gramline -- --device cuda \
+            --workers 1
+    done
     adapter_goldens qwen4-exp-tiny f32
     adapter_goldens longcat-aligned bf16
 }
@@ -184,7 +213,8 @@ step_sanitizer() {
         'attend*REAL(17)*bf16 fast' 'attend*{0,210}*bf16 fast' 'route rows=17*fast' \
         'experts rows=9,width=192*bf16 fast' 'experts rows=160*bf16 fast' 'sample*9001*fast' \
         'gqa QWEN*bf16 fast' 'gqa_select INDEXER(6)*bf16 fast' 'delta*{1,3,128,128}*bf16 fast' \
-        'residual_gate*fast' 'matmul rows=65*GL_FP8*bf16 fast'
+        'residual_gate*fast' 'residual_read*fast' 'convolved_product*fast' 'mixture*fast' \
+        'matmul rows=65*GL_FP8*bf16 fast'
 }
 
 # write_sampled_batch FIXTURE FILE
@@ -231,10 +261,25 @@ step_nccl() {
     same_bits qwen4-exp-aligned 2x2
 }
 
+# against_old FLAG... PATTERN...: times kernels with wgmma, and then those that run without it.
+against_old() {
+    local wgmma
+    for wgmma in 1 0; do
+        GRAMLINE_CUDA_WGMMA=$wgmma check 30 "kernel benchmark of $*, GRAMLINE_CUDA_WGMMA=$wgmma" \
+            kernel_bench --device cuda "${size[@]}" "$@"
+    done
+}
+
 step_kernel-bench() {
-    local size=()
+    local size=() products=(matmul experts) attention=(mla_prefill mla_decode gqa_attend)
     ! $emulated || size=(--small)
     check 50 "kernel benchmark" kernel_bench --device cuda "${size[@]}"
+    GRAMLINE_CUDA_WGMMA=0 check 30 "kernel benchmark, GRAMLINE_CUDA_WGMMA=0" \
+        kernel_bench --device cuda "${size[@]}" "${products[@]}" "${attention[@]}"
+    against_old --weights fp8 "${products[@]}"
+    against_old --weights fp8 --activations fp8 "${products[@]}"
+    check 30 "kernel benchmark of --deterministic" kernel_bench --device cuda "${size[@]}" \
+        --deterministic "${products[@]}" "${attention[@]}"
 }
 
 # The whole model takes 75 GB on the GPU and 63 GB of tables on the host.
@@ -249,22 +294,48 @@ largest_model() {
     fi
 }
 
+# report_bench NAME MODEL FLAG...: writes the report that gpu_targets.py reads under that name.
+report_bench() {
+    local cases=(--prompt-tokens '32,32,4096,5000' --output-tokens '128,64,1,128')
+    ! $emulated || cases=(--prompt-tokens '2,2,9,9' --output-tokens '3,2,1,3' --runs 1 --no-warm-up)
+    # shellcheck disable=SC2016 # the inner shell expands these
+    check 150 "bench of ${*:2}" bash -c 'exec "${@:2}" >"$1"' - "$scratch/reports/$1.json" \
+        gramline bench "$models/$2" --device cuda --workers 1 --random-weights --tables host \
+        "${cases[@]}" --concurrency 1,16,1,1 --json "${@:3}"
+}
+
+step_targets() {
+    local lite=longcat-tiny qwen=qwen4-exp-tiny
+    $emulated || lite=$(largest_model) qwen=qwen-slice.json
+    mkdir -p "$scratch/reports"
+    ((deadline -= 5)) # so that the table is printed even if the last bench runs out of time
+    report_bench qwen "$qwen"
+    report_bench lite "$lite"
+    report_bench lite-fp8 "$lite" --quantize fp8
+    report_bench lite-fp8-activations "$lite" --quantize fp8 --activations fp8
+    report_bench lite-deterministic "$lite" --deterministic
+    ((deadline += 5))
+    check 5 "the figures beside their targets" python3 "$bundle/gpu_targets.py" "$scratch/reports"
+}
+
 # bench MODEL FLAG...
 bench() {
     local cases=(--prompt-tokens '32,32,4096' --output-tokens '128,64,1' --concurrency '1,16,1')
-    ! $emulated || cases=(--prompt-tokens '8,64' --output-tokens '4,1' --runs 1)
-    check 300 "bench of $*" gramline bench "$models/$1" --device cuda --workers 1 \
+    ! $emulated || cases=(--prompt-tokens '8,16' --output-tokens '4,1' --runs 1)
+    check 60 "bench of $*${label:-}" gramline bench "$models/$1" --device cuda --workers 1 \
         --random-weights --tables host "${cases[@]}" "${@:2}"
 }
 
+# Times the two slices with the fusions and without, and what `targets` leaves out.
 step_bench() {
     local model list=(llama-tiny qwen4-exp-tiny longcat-tiny)
-    $emulated || list=(smollm2-135m.json qwen-slice.json "$(largest_model)")
-    for model in "${list[@]}"; do
+    $emulated || list=(smollm2-135m.json qwen-slice.json lite-slice.json)
+    for model in "${list[@]:1}"; do
         bench "$model"
+        GRAMLINE_CUDA_FUSIONS=0 label=", GRAMLINE_CUDA_FUSIONS=0" bench "$model"
     done
+    bench "${list[0]}"
     bench "${list[1]}" --deterministic
-    bench "${list[2]}" --deterministic
 }
 
 describe_host() {
@@ -291,8 +362,10 @@ while (($#)); do
         (($# > 1)) || usage
         break
         ;;
+    checks) chosen+=("${checks[@]}") ;;
+    speeds) chosen+=("${speeds[@]}") ;;
     *)
-        [[ " ${steps[*]} " == *" $1 "* && $1 != *" "* ]] || usage
+        [[ " ${checks[*]} ${speeds[*]} " == *" $1 "* && $1 != *" "* ]] || usage
         chosen+=("$1")
         ;;
     esac
@@ -304,15 +377,19 @@ if [[ ! -d $bundle/lib/openmpi ]]; then
 fi
 enter_bundle
 (($# == 0)) || exec "${@:2}"
-((${#chosen[@]})) || chosen=("${steps[@]}")
+((${#chosen[@]})) || chosen=("${checks[@]}" "${speeds[@]}")
 
 : >"$report" || exit 2
 scratch=$(mktemp -d) || exit 2
 trap 'rm -rf "$scratch"' EXIT
+find_models
+# Without this, a kernel that failed the self-test would be replaced, and its checks would pass.
+export GRAMLINE_CUDA_WGMMA=${GRAMLINE_CUDA_WGMMA:-1}
 describe_host
 deadline=0
 for step in "${chosen[@]}"; do
     deadline=$((deadline + allowance[$step] * patience))
+    ((deadline < most_seconds * patience)) || deadline=$((most_seconds * patience))
     "step_$step"
 done
 

@@ -43,7 +43,8 @@ set(GRAMLINE_HAS_CUDA ON)
 set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE})
 set(CMAKE_CUDA_STANDARD 17)
 set(CMAKE_CUDA_RUNTIME_LIBRARY Shared)
-set(CMAKE_CUDA_FLAGS_RELEASE "-O2 -lineinfo -Xfatbin=-compress-all")
+# Line tables would double the module. For a profiler, configure with CUDAFLAGS=-lineinfo.
+set(CMAKE_CUDA_FLAGS_RELEASE "-O2 -Xfatbin=-compress-all")
 enable_language(CUDA)
 
 set(wanted ${CMAKE_CUDA_ARCHITECTURES})
