@@ -22,7 +22,7 @@ END
 checks=(table ptx demo goldens families sanitizer nccl)
 speeds=(targets kernel-bench bench)
 # Seconds. What one step leaves goes to the next, and all together end at `most_seconds`.
-declare -A allowance=([table]=120 [ptx]=10 [demo]=20 [goldens]=60 [families]=90 [sanitizer]=100
+declare -A allowance=([table]=135 [ptx]=10 [demo]=20 [goldens]=60 [families]=90 [sanitizer]=95
     [nccl]=170 [targets]=380 [kernel-bench]=120 [bench]=70)
 most_seconds=830
 bundle=$(realpath "$(dirname "$0")")
@@ -109,11 +109,13 @@ check() {
 }
 
 step_table() {
-    local jobs size=(--large)
+    local jobs table
     jobs=$(nproc)
-    ! $emulated || size=()
-    check 120 "kernel table" kernel_table --device cuda --jobs $((jobs < 16 ? jobs : 16)) \
-        --seconds $((40 * patience)) "${size[@]}"
+    table=(kernel_table --device cuda --jobs $((jobs < 16 ? jobs : 16)) --seconds $((40 * patience)))
+    $emulated || table+=(--large)
+    check 110 "kernel table" "${table[@]}"
+    GRAMLINE_CUDA_WGMMA=0 check 40 "kernel table, GRAMLINE_CUDA_WGMMA=0" "${table[@]}" \
+        {matmul,experts,mla_attend,'gqa '}'*bf16 fast'
 }
 
 step_ptx() {
@@ -209,8 +211,9 @@ sanitize() {
 
 step_sanitizer() {
     sanitize memcheck 'bf16 fast' 'matmul rows=65*bf16' 'experts rows=65*bf16'
-    sanitize racecheck 'matmul*cols=192*bf16 deterministic' 'norm rows=5*bf16 fast' \
-        'attend*REAL(17)*bf16 fast' 'attend*{0,210}*bf16 fast' 'route rows=17*fast' \
+    # racecheck has not been tried on buffers that change hands through mbarriers.
+    GRAMLINE_CUDA_WGMMA=0 sanitize racecheck 'matmul*cols=192*bf16 deterministic' 'norm rows=5*bf16 fast' \
+        'attend*REAL(17)*bf16 fast' 'attend*{0,260}*bf16 fast' 'route rows=17*fast' \
         'experts rows=9,width=192*bf16 fast' 'experts rows=160*bf16 fast' 'sample*9001*fast' \
         'gqa QWEN*bf16 fast' 'gqa_select INDEXER(6)*bf16 fast' 'delta*{1,3,128,128}*bf16 fast' \
         'residual_gate*fast' 'residual_read*fast' 'convolved_product*fast' 'mixture*fast' \

@@ -7,6 +7,7 @@ import pytest
 import test_emulated_gpu
 from harness import FIXTURES, config_of
 from launch_log import LaunchLog
+from tensor_files import write_raw
 from test_emulated_gpu import EAGER, LAZY, ONE_REQUEST, cuda, run
 
 pytestmark = test_emulated_gpu.pytestmark
@@ -52,6 +53,33 @@ def test_longcat_fuses_its_experts(tmp_path):
     model = FIXTURES / "longcat-aligned"
     saved = len(decode_nodes(tmp_path, model, env=UNFUSED)) - len(decode_nodes(tmp_path, model))
     assert saved == 4 * config_of(model)["num_layers"]
+
+
+def test_nothing_that_an_adapter_changes_is_fused(tmp_path):
+    targets = {
+        "0.attn_hyper_connection.input_mix_weight_down": (32, 256),
+        "1.mlp_hyper_connection.input_mix_weight_up": (256, 32),
+        "0.linear_attn.in_proj_z": (384, 64),
+        "0.mlp.shared_expert.down_proj": (64, 64),
+        "1.mlp.shared_expert.up_proj": (64, 64),
+        "2.mlp.shared_expert_gate": (1, 64),
+    }
+    tensors = {}
+    for name, (rows, cols) in targets.items():
+        stem = f"base_model.model.model.layers.{name}.lora_"
+        tensors[f"{stem}A.weight"] = ("F32", [1, cols], bytes(4 * cols))
+        tensors[f"{stem}B.weight"] = ("F32", [rows, 1], bytes(4 * rows))
+    write_raw(tmp_path / "adapter_model.safetensors", tensors)
+    settings = {"peft_type": "LORA", "r": 1, "lora_alpha": 1, "target_modules": list(targets)}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(settings))
+    log = LaunchLog(tmp_path)
+    request = {**ONE_REQUEST[0], "adapter": "some"}
+    run(QWEN, [request], *cuda(1, 1), "--lora", f"some={tmp_path}", env=log.env).succeed()
+    names = [node.name for node in log.graphs()[0]]
+    fused = [
+        names.count(name) for name in ("residual_lower", "convolved_product", "mixture_output")
+    ]
+    assert fused == [8 - 2, 3 - 1, 4 - 3]
 
 
 def prefill(model, length, *flags, **options):
