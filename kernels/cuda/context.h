@@ -23,13 +23,20 @@ typedef struct {
     uint32_t *row_of_slot;
     gl_row_tile *tiles;
     uint32_t *tile_count;
-    void *hidden, *outputs; /* act, a row for each slot */
+    void *hidden, *outputs;           /* act, a row for each slot */
+    float *in_scales, *hidden_scales; /* for `fp8_inputs` */
 } gl_expert_scratch;
 
 /* This says where a row's parts of latent attention are. One part is the result itself. */
 typedef struct {
     uint32_t first_slot, count;
 } gl_row_parts;
+
+/* These are a product's inputs, rounded for `fp8_inputs`. */
+typedef struct {
+    void *values;
+    float *scales;
+} gl_rounded_rows;
 
 typedef struct {
     void *queries, *outputs; /* absorbed: act [rows, heads, kv_rank] */
@@ -94,10 +101,11 @@ typedef struct {
     void *staging[GL_CUDA_STAGING_BUFFERS];
     cudaEvent_t staging_sent[GL_CUDA_STAGING_BUFFERS];
     uint32_t staging_turn;
-    float *unsplit_rows; /* F32 rows on their way into a split matrix */
+    float *unsplit_rows; /* F32 rows and scales on their way into a matrix */
 
     gl_work_limits limits;
-    gl_bf16 *gate_and_up; /* cuBLAS's result for a gated matrix */
+    gl_bf16 *gate_and_up;       /* cuBLAS's result for a gated matrix */
+    gl_rounded_rows rounded[2]; /* for products on MAIN, and beside it */
     float *unpenalized_logits;
     gl_expert_scratch experts;
     gl_attention_scratch attention;

@@ -6,6 +6,7 @@
 #include "kernels/cuda/blas.h"
 #include "kernels/cuda/fusions.h"
 #include "kernels/cuda/ops.h"
+#include "kernels/cuda/self_test.h"
 
 /* This limit on a wait holds until the worker's links bring their own. */
 #define TIMEOUT_SECONDS 900.0
@@ -75,15 +76,14 @@ static gl_status start_gpu(gl_cuda *cuda, const gl_device_options *options, gl_e
                        "-DCMAKE_CUDA_ARCHITECTURES=%d",
                        cuda->device.name, cause.message, capability);
     gl_blas_open(cuda);
-    return gl_cuda_status(cuda, err);
+    GL_TRY(gl_cuda_status(cuda, err));
+    return gl_cuda_settle_wgmma(cuda, err);
 }
 
 static gl_status reserve(gl_device *device, const gl_work_limits *limits, gl_error *err) {
     gl_cuda *cuda = gl_cuda_of(device);
     cuda->limits = *limits;
-    if (gl_blas_allowed(cuda))
-        cuda->gate_and_up =
-            gl_cuda_scratch(cuda, (size_t)limits->rows * limits->gated_rows, sizeof(gl_bf16));
+    gl_cuda_reserve_products(cuda);
     cuda->unpenalized_logits =
         gl_cuda_scratch(cuda, (size_t)limits->sample_rows * limits->vocab, sizeof(float));
     gl_cuda_reserve_experts(cuda);

@@ -34,14 +34,30 @@ __device__ inline size_t weight_row(const gl_gemm &gemm, uint32_t group, uint32_
     return matrix * gemm.outputs + min(output, gemm.outputs - 1);
 }
 
-__device__ inline const float *scales_of(const gl_gemm &gemm, size_t row) {
-    return gemm.scales + row * GL_CEIL_DIV(gemm.cols, GL_SCALE_COLS);
+// These two find the scale that covers column `k` of a row.
+__device__ inline const float *weight_scale(const gl_gemm &gemm, uint32_t row, uint32_t k) {
+    return gemm.scales + (k / scale_depth * gemm.weight_rows + row);
+}
+
+__device__ inline const float *in_scale(const gl_gemm &gemm, uint32_t row, uint32_t k) {
+    return gemm.in_scales + (k / GL_INPUT_GROUP * gemm.in_scale_stride + row);
+}
+
+// Returns the input row for a row of a tile. One past the end repeats the last.
+__device__ inline uint32_t in_row(const gl_gemm &gemm, const gl_row_tile &tile, uint32_t row) {
+    row = tile.first_row + min(row, tile.rows - 1);
+    return gemm.in_rows ? gemm.in_rows[row] : row;
 }
 
 __device__ inline size_t in_index(const gl_gemm &gemm, const gl_row_tile &tile, uint32_t row) {
-    row = tile.first_row + min(row, tile.rows - 1);
-    return (size_t)(gemm.in_rows ? gemm.in_rows[row] : row) * gemm.in_stride +
+    return (size_t)in_row(gemm, tile, row) * gemm.in_stride +
            (size_t)tile.group * gemm.in_group_stride;
+}
+
+__device__ inline size_t out_index(const gl_gemm &gemm, const gl_row_tile &tile, uint32_t row,
+                                   uint32_t output) {
+    return (size_t)(tile.first_row + row) * gemm.out_stride +
+           (size_t)tile.group * gemm.out_group_stride + output;
 }
 
 __device__ inline uint32_t in_col(const gl_gemm &gemm, uint32_t k) {
@@ -63,21 +79,32 @@ __device__ inline void finish_product(pack<N> &values, const float *bias, uint32
             value = activation == GL_SILU ? swiglu(value, 1.0F) : relu(value);
 }
 
+// Returns what the epilogue adds to. A kernel may load it early, to hide the wait.
+template <int N>
+__device__ inline pack<N> load_addends(const gl_gemm &gemm, const gl_row_tile &tile, uint32_t row,
+                                       uint32_t output) {
+    if (gemm.epilogue != GL_ADD_F32 || row >= tile.rows || output >= gemm.outputs)
+        return {};
+    return load_pack<N>(gemm.out, GL_F32, out_index(gemm, tile, row, output));
+}
+
+template <int N>
+__device__ inline void store_outputs(const gl_gemm &gemm, const gl_row_tile &tile, uint32_t row,
+                                     uint32_t output, pack<N> values, const pack<N> &addends) {
+    if (row >= tile.rows || output >= gemm.outputs)
+        return;
+    finish_product(values, gemm.bias, output, 1.0F, gemm.activation);
+    if (gemm.epilogue == GL_ADD_F32 || gemm.epilogue == GL_SCALE_F32)
+        for (int i = 0; i < N; i++)
+            values.at[i] = fmaf(gemm.add_scale, values.at[i], addends.at[i]);
+    store_pack(gemm.out, gemm.epilogue == GL_STORE_ACT ? gemm.act : GL_F32,
+               out_index(gemm, tile, row, output), values);
+}
+
 template <int N>
 __device__ inline void store_outputs(const gl_gemm &gemm, const gl_row_tile &tile, uint32_t row,
                                      uint32_t output, pack<N> values) {
-    if (row >= tile.rows || output >= gemm.outputs)
-        return;
-    size_t index = (size_t)(tile.first_row + row) * gemm.out_stride +
-                   (size_t)tile.group * gemm.out_group_stride + output;
-    finish_product(values, gemm.bias, output, 1.0F, gemm.activation);
-    if (gemm.epilogue == GL_ADD_F32 || gemm.epilogue == GL_SCALE_F32) {
-        pack<N> before =
-            gemm.epilogue == GL_ADD_F32 ? load_pack<N>(gemm.out, GL_F32, index) : pack<N>{};
-        for (int i = 0; i < N; i++)
-            values.at[i] = fmaf(gemm.add_scale, values.at[i], before.at[i]);
-    }
-    store_pack(gemm.out, gemm.epilogue == GL_STORE_ACT ? gemm.act : GL_F32, index, values);
+    store_outputs(gemm, tile, row, output, values, load_addends<N>(gemm, tile, row, output));
 }
 
 // The tensor-core kernels keep rows of 64 values in shared memory. Their 16-byte chunks are
@@ -86,54 +113,6 @@ constexpr uint32_t step_depth = 64, row_bytes = 2 * step_depth;
 
 __device__ inline uint32_t swizzled(uint32_t row, uint32_t chunk) {
     return row * row_bytes + (chunk ^ row % 8) * 16;
-}
-
-// Returns the row of weights that goes to row `row` of a block in shared memory. Runs of 32 are
-// shuffled so that a thread ends up with eight neighbouring outputs. The runs of a gated matrix
-// alternate gate and up.
-__device__ inline size_t block_weight_row(const gl_gemm &gemm, uint32_t group,
-                                          uint32_t first_output, uint32_t row) {
-    uint32_t run = row / 32;
-    uint32_t within = row % 8 / 2 * 8 + row % 32 / 8 * 2 + row % 2;
-    return weight_row(gemm, group, first_output + (gemm.gated ? run / 2 : run) * 32 + within,
-                      run % 2);
-}
-
-// Stores a warp's sums for 16 rows and two such runs; each of the 8 fragments covers 8 weights.
-// With `Ragged` the outputs need not fit packs.
-template <bool Ragged = false>
-__device__ inline void store_two_runs(const gl_gemm &gemm, const gl_row_tile &tile,
-                                      uint32_t first_row, uint32_t first_output,
-                                      const float (*sums)[4]) {
-    uint32_t output = first_output + lane_id() % 4 * 8;
-#pragma unroll
-    for (int half = 0; half < 2; half++) {
-        uint32_t row = first_row + 8 * half + lane_id() / 4;
-        auto store = [&](uint32_t at, const pack<8> &values) {
-            if (Ragged && !gl_gemm_stores_packs(&gemm)) {
-#pragma unroll
-                for (int i = 0; i < 8; i++)
-                    store_outputs<1>(gemm, tile, row, at + i, {{values.at[i]}});
-            } else {
-                store_outputs(gemm, tile, row, at, values);
-            }
-        };
-        pack<8> first;
-        pack<8> second;
-#pragma unroll
-        for (int i = 0; i < 8; i++) {
-            first.at[i] = sums[i / 2][2 * half + i % 2];
-            second.at[i] = sums[4 + i / 2][2 * half + i % 2];
-        }
-        if (gemm.gated) {
-#pragma unroll
-            for (int i = 0; i < 8; i++)
-                first.at[i] = swiglu(first.at[i], second.at[i]);
-        } else {
-            store(output + 32, second);
-        }
-        store(output, first);
-    }
 }
 
 #endif

@@ -15,23 +15,22 @@ static inline bool gl_matrix_is_split(const gl_cuda *cuda, const gl_matrix *matr
 
 static inline size_t gl_matrix_offset(const gl_cuda *cuda, const gl_matrix *matrix, uint32_t group,
                                       uint32_t row) {
-    size_t size =
-        gl_matrix_is_split(cuda, matrix) ? 3 * sizeof(gl_bf16) : gl_dtype_size(matrix->dtype);
-    return ((size_t)group * matrix->rows + row) * matrix->cols * size;
+    size_t bytes = gl_matrix_is_split(cuda, matrix) ? 3 * gl_code_bytes(GL_BF16, matrix->cols)
+                                                    : gl_code_bytes(matrix->dtype, matrix->cols);
+    return ((size_t)group * matrix->rows + row) * bytes;
 }
 
-/* A quantized matrix's values are followed by the scales of all its rows. */
-static inline size_t gl_matrix_scales_offset(const gl_matrix *matrix, uint32_t group,
-                                             uint32_t row) {
-    size_t values = (size_t)matrix->groups * matrix->rows * matrix->cols;
-    return GL_CEIL_DIV(values, 16) * 16 +
-           ((size_t)group * matrix->rows + row) * gl_scales_in_row(matrix->cols) * sizeof(float);
+/* A quantized matrix's codes are followed by its scales: the first of every row, then the second,
+ * and so on. So the scales that a step of k needs lie together. */
+static inline uint32_t gl_matrix_all_rows(const gl_matrix *matrix) {
+    return matrix->groups * matrix->rows;
 }
 
 static inline float *gl_matrix_scales(const gl_matrix *matrix, uint32_t group, uint32_t row) {
     if (!gl_is_quantized(matrix->dtype))
         return NULL;
-    return (float *)((char *)matrix->data + gl_matrix_scales_offset(matrix, group, row));
+    size_t first = gl_staged_row(matrix->dtype, gl_matrix_all_rows(matrix), matrix->cols, 0).scales;
+    return (float *)((char *)matrix->data + first) + (size_t)group * matrix->rows + row;
 }
 
 /* For each group, out[row, n] = the sum over k < depth of in[row, k % cols] * weights[n, k].
@@ -51,7 +50,7 @@ typedef struct {
     /* Without `tiles`, every group takes all the rows, at its own offset. */
     uint32_t rows, groups, in_group_stride, out_group_stride;
 
-    /* With them, an earlier kernel has shared the rows out. */
+    /* With them, an earlier kernel has shared up to `rows` rows out. */
     const gl_row_tile *tiles;
     const uint32_t *tile_count;
     uint32_t most_tiles;
@@ -59,6 +58,15 @@ typedef struct {
 
     const float *bias; /* these two are as in gl_matmul_op */
     gl_activation activation;
+
+    uint32_t weight_rows; /* of all groups */
+
+    /* With `fp8_inputs`, gl_gemm_round_inputs must come before the kernel. Scales are [groups of
+     * columns, stride]. With `out_scales`, gl_gemm_hopper rounds its outputs in the same way. */
+    bool fp8_inputs;
+    const float *in_scales;
+    float *out_scales;
+    uint32_t in_scale_stride, out_scale_stride;
 } gl_gemm;
 
 /* Returns what the epilogue multiplies the product by. */
@@ -79,8 +87,21 @@ GL_INLINE bool gl_gemm_stores_packs(const gl_gemm *gemm) {
     return (gemm->outputs | gemm->out_stride | gemm->out_group_stride) % 8 == 0;
 }
 
+/* The depth is cut into leaves, which depend on nothing else. Of n leaves, leaf i has batches i,
+ * i + n and so on. It adds them in order, and then the leaves are added in order. */
+enum { GL_BATCH_DEPTH = 128, GL_MOST_LEAVES = 8 };
+
+GL_INLINE uint32_t gl_gemm_leaves(uint32_t depth, uint32_t most) {
+    uint32_t batches = GL_CEIL_DIV(depth, GL_BATCH_DEPTH);
+    return GL_CEIL_DIV(batches, GL_CEIL_DIV(batches, most));
+}
+
 /* Returns the best of our own kernels for groups of about `rows` rows. */
 gl_gemm_kernel gl_gemm_choose(const gl_cuda *, const gl_gemm *, uint32_t rows);
+/* In rounding.cu: rounds `rows` dense rows of inputs, and makes them the product's. They become FP8
+ * for gl_gemm_hopper. For other kernels they stay `act`, and `to.values` may be the inputs. */
+void gl_gemm_round_inputs(gl_cuda *, gl_stream, gl_gemm *, gl_gemm_kernel, gl_rounded_rows to,
+                          uint32_t rows);
 /* Runs a product without tiles, on cuBLAS where that is allowed and faster. */
 void gl_gemm_run(gl_cuda *, gl_stream, const gl_gemm *);
 /* In rows.cu: applies the bias and activation of a dense product that cuBLAS has stored. */
@@ -89,13 +110,14 @@ void gl_cuda_finish_product(gl_cuda *, const gl_gemm *);
 /* This kernel takes any size and dtype, and sums in order of k. */
 enum { GL_GEMM_ANY_ROWS = 32 };
 void gl_gemm_any(gl_cuda *, gl_stream, const gl_gemm *, uint32_t tile_rows);
-/* This one takes tiles of 8, 16 or 32 rows, at the speed of memory. Its warps share k out. */
+/* This one takes tiles of 8, 16 or 32 rows, at the speed of memory. Each warp has one leaf, but
+ * tiles of 32 have room for only six. */
 void gl_gemm_few_rows(gl_cuda *, gl_stream, const gl_gemm *, uint32_t tile_rows);
-/* This one takes tiles of 32, 64 or 128 rows. It sums in order of k, so each size gives the same
- * bits. Quantized weights stop at 64, since converting them takes the registers that 128 rows would
- * need. Only tiles of 32 take outputs that cannot be stored in packs. */
+/* This one takes tiles of 32, 64 or 128 rows, and outputs that can be stored in packs. Quantized
+ * weights stop at 64, since converting them takes the registers that 128 rows would need. On a
+ * deterministic device it takes tiles of 64, and gives the bits of the few-row kernel. */
 void gl_gemm_tiled(gl_cuda *, gl_stream, const gl_gemm *, uint32_t tile_rows);
-/* This one needs sm_90, BF16 weights, `tiles`, and whole blocks of weight rows. */
+/* This one needs sm_90a, packs, whole groups of scales, and `tiles` if there are several groups. */
 enum { GL_GEMM_HOPPER_ROWS = 128, GL_GEMM_HOPPER_WEIGHTS = 256 };
 void gl_gemm_hopper(gl_cuda *, gl_stream, const gl_gemm *, uint32_t tile_rows);
 

@@ -17,7 +17,13 @@ __device__ float load_weight(const gl_gemm &gemm, size_t row, uint32_t k) {
     if (!gemm.scales)
         return gl_load(gemm.weights, gemm.weight_dtype, index);
     return widen_one(static_cast<const uint8_t *>(gemm.weights)[index], gemm.weight_dtype) *
-           scales_of(gemm, row)[k / GL_SCALE_COLS];
+           *weight_scale(gemm, row, k);
+}
+
+__device__ float load_input(const gl_gemm &gemm, const gl_row_tile &tile, uint32_t row,
+                            uint32_t k) {
+    float value = gl_load(gemm.in, gemm.act, in_index(gemm, tile, row) + in_col(gemm, k));
+    return gemm.in_scales ? value * *in_scale(gemm, in_row(gemm, tile, row), k) : value;
 }
 
 __device__ void load_step(const gl_gemm &gemm, const gl_row_tile &tile, uint32_t first_k,
@@ -27,9 +33,7 @@ __device__ void load_step(const gl_gemm &gemm, const gl_row_tile &tile, uint32_t
 #pragma unroll 8
     for (uint32_t row = warp_id(); row < tile_rows; row += threads / 32)
         shared->in[lane_id()][row] =
-            inside && row < tile.rows
-                ? gl_load(gemm.in, gemm.act, in_index(gemm, tile, row) + in_col(gemm, k))
-                : 0.0F;
+            inside && row < tile.rows ? load_input(gemm, tile, row, k) : 0.0F;
 #pragma unroll 8
     for (uint32_t row = warp_id(); row < weight_rows; row += threads / 32) {
         uint32_t output = gemm.gated ? blockIdx.x * (weight_rows / 2) + row / 4 * 2 + row % 2

@@ -8,6 +8,8 @@
 enum {
     MOST_FEW_ROWS = 32,
     MOST_FEW_GROUPED_ROWS = 16,
+    MOST_ROWS_WITH_ALL_LEAVES = 16,
+    TILED_LEAVES_ROWS = 64,
     MOST_FEW_QUANTIZED_ROWS = 128,
     FEW_OUTPUTS = 512
 };
@@ -32,6 +34,8 @@ gl_gemm gl_gemm_of(const gl_cuda *cuda, const gl_matrix *matrix, void *out, cons
         .out_stride = outputs,
         .rows = rows,
         .groups = matrix->groups,
+        .weight_rows = gl_matrix_all_rows(matrix),
+        .fp8_inputs = matrix->fp8_inputs && matrix->dtype == GL_FP8,
     };
 }
 
@@ -47,29 +51,45 @@ static uint32_t tile_for(uint32_t rows, uint32_t most) {
     return tile_rows;
 }
 
-/* Returns the tile of the few-row kernel, or 0 where another kernel is faster. */
+/* Returns the tile of the few-row kernel, or 0 where the tiled one is faster. */
 static uint32_t few_rows_tile(const gl_gemm *gemm, uint32_t rows) {
-    if (gemm->tiles)
-        return rows <= MOST_FEW_GROUPED_ROWS ? tile_for(rows, MOST_FEW_ROWS) : 0;
-    /* The tiled kernel would leave most of the GPU without a block. */
-    if (gemm->groups * gemm->outputs <= FEW_OUTPUTS && rows <= FEW_OUTPUTS)
-        return rows <= 2 * MOST_FEW_ROWS ? 8 : MOST_FEW_ROWS;
     uint32_t most = gemm->scales ? MOST_FEW_QUANTIZED_ROWS : MOST_FEW_ROWS;
+    if (gemm->tiles)
+        most = MOST_FEW_GROUPED_ROWS;
+    else if (gemm->groups * gemm->outputs <= FEW_OUTPUTS && rows <= FEW_OUTPUTS)
+        return rows <= 2 * MOST_FEW_ROWS ? 8 : MOST_FEW_ROWS; /* or most of the GPU gets no block */
     return rows <= most || !gl_gemm_stores_packs(gemm) ? tile_for(rows, MOST_FEW_ROWS) : 0;
 }
 
+static bool suits_wgmma(const gl_cuda *cuda, const gl_gemm *gemm, uint32_t rows) {
+    if (!cuda->has_wgmma || !gl_gemm_stores_packs(gemm) ||
+        (gemm->scales && gemm->cols % gl_format_of(gemm->weight_dtype).group))
+        return false;
+    /* An expert's second product needs its first to round the hidden values, in whole groups. */
+    if (gemm->tiles)
+        return rows > MOST_FEW_GROUPED_ROWS &&
+               (!gemm->fp8_inputs || gemm->outputs % GL_INPUT_GROUP == 0);
+    /* Its blocks are large, so it displaces the few-row kernel only if they are many. */
+    size_t jobs = (size_t)GL_CEIL_DIV(gemm->weight_rows, GL_GEMM_HOPPER_WEIGHTS) *
+                  GL_CEIL_DIV(rows, GL_GEMM_HOPPER_ROWS);
+    return gemm->groups == 1 && rows > MOST_FEW_ROWS &&
+           (!few_rows_tile(gemm, rows) || 4 * jobs > cuda->multiprocessors);
+}
+
+/* A deterministic device keeps to mma.sync, since wgmma may round otherwise. Both of its kernels
+ * then sum the same leaves, so the choice between them changes no bits. */
 gl_gemm_kernel gl_gemm_choose(const gl_cuda *cuda, const gl_gemm *gemm, uint32_t rows) {
     if (!loads_fit_tensor_cores(gemm))
         return (gl_gemm_kernel){gl_gemm_any, GL_GEMM_ANY_ROWS};
-    uint32_t tile_rows = tile_for(rows, !gl_gemm_stores_packs(gemm) ? 32 : gemm->scales ? 64 : 128);
-    if (!cuda->device.deterministic) {
-        if (few_rows_tile(gemm, rows))
-            return (gl_gemm_kernel){gl_gemm_few_rows, few_rows_tile(gemm, rows)};
-        bool whole_blocks = gemm->outputs * (gemm->gated ? 2 : 1) % GL_GEMM_HOPPER_WEIGHTS == 0;
-        if (cuda->has_wgmma && gemm->tiles && whole_blocks && tile_rows == GL_GEMM_HOPPER_ROWS)
-            return (gl_gemm_kernel){gl_gemm_hopper, tile_rows};
-    }
-    return (gl_gemm_kernel){gl_gemm_tiled, GL_MAX(tile_rows, 32)};
+    uint32_t few = few_rows_tile(gemm, rows);
+    if (cuda->device.deterministic)
+        return few ? (gl_gemm_kernel){gl_gemm_few_rows, GL_MIN(few, MOST_ROWS_WITH_ALL_LEAVES)}
+                   : (gl_gemm_kernel){gl_gemm_tiled, TILED_LEAVES_ROWS};
+    if (suits_wgmma(cuda, gemm, rows))
+        return (gl_gemm_kernel){gl_gemm_hopper, GL_GEMM_HOPPER_ROWS};
+    if (few)
+        return (gl_gemm_kernel){gl_gemm_few_rows, few};
+    return (gl_gemm_kernel){gl_gemm_tiled, GL_MAX(tile_for(rows, gemm->scales ? 64 : 128), 32)};
 }
 
 static void run_on_blas(gl_cuda *cuda, const gl_gemm *gemm) {
@@ -86,11 +106,38 @@ static void run_on_blas(gl_cuda *cuda, const gl_gemm *gemm) {
     gl_cuda_swiglu(cuda, gemm->out, gemm->rows, gemm->outputs);
 }
 
+void gl_cuda_reserve_products(gl_cuda *cuda) {
+    const gl_work_limits *limits = &cuda->limits;
+    size_t rows = limits->rows, cols = limits->fp8_cols;
+    if (gl_blas_allowed(cuda))
+        cuda->gate_and_up = gl_cuda_scratch(cuda, rows * limits->gated_rows, sizeof(gl_bf16));
+    for (size_t i = 0; cols && i < GL_COUNT(cuda->rounded); i++)
+        cuda->rounded[i] = (gl_rounded_rows){
+            gl_cuda_scratch(cuda, rows * cols, gl_dtype_size(cuda->device.dtype)),
+            gl_cuda_scratch(cuda, rows * GL_CEIL_DIV(cols, GL_INPUT_GROUP), sizeof(float))};
+}
+
+static void run_rounded(gl_cuda *cuda, gl_stream stream, gl_gemm gemm) {
+    if (gemm.rows > cuda->limits.rows || gemm.cols > cuda->limits.fp8_cols || gemm.groups > 1) {
+        gl_error failure;
+        gl_fail(&failure, GL_INTERNAL, "GPU %d has reserved no room to round %u rows of %u to FP8",
+                cuda->ordinal, gemm.rows, gemm.cols);
+        gl_cuda_fail(cuda, &failure);
+        return;
+    }
+    gl_gemm_kernel kernel = gl_gemm_choose(cuda, &gemm, gemm.rows);
+    gl_gemm_round_inputs(cuda, stream, &gemm, kernel, cuda->rounded[stream != GL_STREAM_MAIN],
+                         gemm.rows);
+    kernel.run(cuda, stream, &gemm, kernel.tile_rows);
+}
+
 void gl_gemm_run(gl_cuda *cuda, gl_stream stream, const gl_gemm *gemm) {
     if (gl_blas_allowed(cuda) && stream == GL_STREAM_MAIN && gemm->rows > MOST_FEW_ROWS &&
         gemm->depth == gemm->cols && !gemm->scales && loads_fit_tensor_cores(gemm) &&
         (!gemm->gated || gl_gemm_stores_packs(gemm))) {
         run_on_blas(cuda, gemm);
+    } else if (gemm->fp8_inputs) {
+        run_rounded(cuda, stream, *gemm);
     } else {
         gl_gemm_kernel kernel = gl_gemm_choose(cuda, gemm, gemm->rows);
         kernel.run(cuda, stream, gemm, kernel.tile_rows);

@@ -10,7 +10,7 @@ constexpr uint32_t weight_rows = 16;
 
 // Four tiles need more registers than two blocks of eight warps can have.
 template <int Tiles>
-constexpr uint32_t most_warps = Tiles == 4 ? 6 : 8;
+constexpr uint32_t most_warps = Tiles == 4 ? 6 : GL_MOST_LEAVES;
 
 // Adds the warps' sums. Lane 4w + p has weight rows w and w + 8, for rows 2p and 2p + 1.
 template <int Tiles>
@@ -44,7 +44,7 @@ struct few_args : gl_gemm {
 };
 
 // A block takes `Tiles` tiles of 8 rows.
-template <int Tiles, gl_dtype Dtype>
+template <int Tiles, gl_dtype Dtype, bool Rounded = false>
 __global__ void __launch_bounds__(most_warps<Tiles> * 32, Tiles == 1 ? 3 : 2)
     gemm_few_rows(few_args gemm) {
     start_next_kernel();
@@ -66,9 +66,12 @@ __global__ void __launch_bounds__(most_warps<Tiles> * 32, Tiles == 1 ? 3 : 2)
         prefetch_l2(high.start(gemm) + k);
     }
     uint32_t in_rows[Tiles]; // in chunks, which keeps them to one register each
+    uint32_t scale_rows[Tiles];
 #pragma unroll
-    for (int t = 0; t < Tiles; t++)
+    for (int t = 0; t < Tiles; t++) {
         in_rows[t] = (in_index(gemm, tile, 8 * t + lane_id() / 4) + low.place()) / 8;
+        scale_rows[t] = in_row(gemm, tile, 8 * t + lane_id() / 4);
+    }
     await_inputs();
 
     constexpr int together = Tiles == 1 ? 1 : 2; // as many as the registers hold
@@ -76,7 +79,8 @@ __global__ void __launch_bounds__(most_warps<Tiles> * 32, Tiles == 1 ? 3 : 2)
     while (true) {
 #pragma unroll
         for (int t = 0; t < Tiles; t += together)
-            multiply<together>(gemm, batch, low, high, in_rows + t, sums + t);
+            multiply<together, Rounded>(gemm, batch, low, high, in_rows + t, sums + t,
+                                        scale_rows + t);
         batch += stride;
         if (batch >= gemm.depth)
             break;
@@ -88,12 +92,12 @@ __global__ void __launch_bounds__(most_warps<Tiles> * 32, Tiles == 1 ? 3 : 2)
 
 template <int Tiles>
 void run(gl_cuda *cuda, gl_stream stream, const gl_gemm *gemm) {
-    uint32_t batches = GL_CEIL_DIV(gemm->depth, batch_depth);
-    uint32_t warps = GL_CEIL_DIV(batches, GL_CEIL_DIV(batches, most_warps<Tiles>));
+    uint32_t warps = gl_gemm_leaves(gemm->depth, most_warps<Tiles>);
     GL_CHOOSES_AMONG_DTYPES(4);
-    auto kernel = gemm->weight_dtype == GL_INT8  ? gemm_few_rows<Tiles, GL_INT8>
-                  : gemm->weight_dtype == GL_FP8 ? gemm_few_rows<Tiles, GL_FP8>
-                                                 : gemm_few_rows<Tiles, GL_BF16>;
+    auto kernel = gemm->in_scales                 ? gemm_few_rows<Tiles, GL_FP8, true>
+                  : gemm->weight_dtype == GL_INT8 ? gemm_few_rows<Tiles, GL_INT8>
+                  : gemm->weight_dtype == GL_FP8  ? gemm_few_rows<Tiles, GL_FP8>
+                                                  : gemm_few_rows<Tiles, GL_BF16>;
     launch(cuda, stream, kernel, gemm_grid(*gemm, weight_rows, 8 * Tiles), warps * 32,
            sizeof(float[4 * Tiles][32]) * warps, {*gemm, gemm->depth});
 }

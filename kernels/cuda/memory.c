@@ -48,7 +48,7 @@ static gl_status allocate_pinned(gl_device *device, size_t bytes, void **out, gl
 
 static size_t matrix_bytes(gl_device *device, const gl_matrix *matrix) {
     if (gl_is_quantized(matrix->dtype))
-        return gl_matrix_scales_offset(matrix, matrix->groups, 0);
+        return gl_staged_bytes(matrix->dtype, gl_matrix_all_rows(matrix), matrix->cols);
     return gl_matrix_offset(gl_cuda_of(device), matrix, matrix->groups, 0);
 }
 
@@ -75,11 +75,14 @@ static void write_rows(gl_device *device, const gl_matrix *matrix, uint32_t grou
                        uint32_t first_row, uint32_t rows, const void *staged) {
     gl_cuda *cuda = gl_cuda_of(device);
     void *to = (char *)matrix->data + gl_matrix_offset(cuda, matrix, group, first_row);
-    size_t bytes = (size_t)rows * matrix->cols * gl_dtype_size(matrix->dtype);
-    if (gl_is_quantized(matrix->dtype))
-        device->upload(device, GL_STREAM_MAIN, gl_matrix_scales(matrix, group, first_row),
-                       (const char *)staged + gl_staged_scales_offset(rows, matrix->cols),
-                       (size_t)rows * gl_scales_in_row(matrix->cols) * sizeof(float));
+    size_t bytes = rows * gl_code_bytes(matrix->dtype, matrix->cols);
+    if (gl_is_quantized(matrix->dtype)) {
+        size_t scales = gl_staged_row(matrix->dtype, rows, matrix->cols, 0).scales;
+        device->upload(device, GL_STREAM_MAIN, cuda->unsplit_rows, (const char *)staged + scales,
+                       rows * gl_scale_bytes(matrix->dtype, matrix->cols));
+        gl_cuda_place_scales(cuda, matrix, gl_matrix_scales(matrix, group, first_row), rows,
+                             cuda->unsplit_rows, 0);
+    }
     if (gl_matrix_is_split(cuda, matrix)) {
         write_bytes(device, cuda->unsplit_rows, staged, bytes);
         gl_cuda_split_rows(cuda, to, cuda->unsplit_rows, rows, matrix->cols);

@@ -47,9 +47,13 @@ void gl_cuda_randomize(gl_device *, void *to, gl_dtype, size_t count, uint64_t k
                        float bound);
 void gl_cuda_randomize_matrix(gl_device *, const gl_matrix *, uint32_t group, uint64_t key,
                               float bound);
+/* Gives `rows` rows their staged scales, or `otherwise` if `from` is NULL. `to` is the first's. */
+void gl_cuda_place_scales(gl_cuda *, const gl_matrix *, float *to, uint32_t rows, const float *from,
+                          float otherwise);
 void gl_cuda_split_rows(gl_cuda *, gl_bf16 *to, const float *from, uint32_t rows, uint32_t cols);
 
 /* These allocate the scratch memory of their operations, for the device's `limits`. */
+void gl_cuda_reserve_products(gl_cuda *);
 void gl_cuda_reserve_experts(gl_cuda *);
 void gl_cuda_reserve_attention(gl_cuda *);
 void gl_cuda_reserve_gqa(gl_cuda *);

@@ -4,20 +4,33 @@
 #define GL_CUDA_QUANTIZED_CUH
 #include "kernels/cuda/common.cuh"
 
+// The kernels take formats with a byte for each code, and an f32 scale for each batch of k.
+constexpr uint32_t scale_depth = 128;
+
+template <gl_dtype Dtype>
+constexpr bool has_byte_codes = gl_format_of(Dtype).bits == 8 &&
+                                gl_format_of(Dtype).group
+                                    == scale_depth &&gl_format_of(Dtype).scale_dtype == GL_F32
+                                && !gl_format_of(Dtype).zero_point;
+
+#define GL_CHECK_FORMAT(id, ...)                                                                   \
+    static_assert(has_byte_codes<GL_##id>, "teach the CUDA products this format");
+GL_WEIGHT_FORMATS(GL_CHECK_FORMAT)
+#undef GL_CHECK_FORMAT
+
 // Returns bytes 2 * half and 2 * half + 1 of `word` as a pair of BF16. E4M3's NaN becomes 480.
 template <gl_dtype Dtype>
 __device__ inline uint32_t widen_pair(uint32_t word, uint32_t half) {
     GL_CHOOSES_AMONG_DTYPES(4);
     if constexpr (Dtype == GL_INT8) {
         // 128 plus the low seven bits, less 128, or less 256 if the sign is set.
-        uint32_t low = __byte_perm(word, 0, half ? 0x4342 : 0x4140);
-        return fma_bf16_pairs((low & 0x007F007F) | 0x43004300, 0x3F803F80,
-                              (low & 0x00800080) | 0xC300C300);
+        uint32_t pair = __byte_perm(word, 0x43, half ? 0x4342 : 0x4140);
+        return fma_bf16_pairs(pair & 0xFF80FF80, 0xBF80BF80, pair & 0xFF7FFF7F);
     } else {
-        // The fields go to BF16's places, and 2^120 makes up the bias, for subnormals too.
-        uint32_t high = __byte_perm(word, 0, half ? 0x3424 : 0x1404);
-        return fma_bf16_pairs((high & 0x80008000) | (high >> 4 & 0x07F007F0), 0x7B807B80,
-                              0x80008000);
+        // The fields go to BF16's places, and 2^120 makes up the bias, for subnormals too. They are
+        // moved by multiplying, since the unit for logic has half the rate and is the busier.
+        uint32_t pair = __byte_perm(word, 0, half ? 0x4342 : 0x4140);
+        return fma_bf16_pairs(pair * 16 + (pair & 0x00800080) * 240, 0x7B807B80, 0x80008000);
     }
 }
 

@@ -2,8 +2,6 @@
 //
 // The GPU's own capability does not tell: an H100 also runs a build for sm_90, which has no wgmma,
 // and one for sm_80, in which await_inputs waits for nothing.
-#include <stdlib.h>
-
 #include "kernels/cuda/common.cuh"
 #include "kernels/cuda/target.cuh"
 
@@ -38,8 +36,7 @@ void gl_cuda_find_target(gl_cuda *cuda) {
     gl_cuda_check(cuda, cudaDriverGetVersion(&driver), "asking for its driver's version");
     if (device->finish(device, GL_STREAM_MAIN, nullptr) != GL_OK)
         return;
-    const char *wanted = getenv("GRAMLINE_CUDA_WGMMA");
-    cuda->has_wgmma = found->wgmma && !(wanted && strcmp(wanted, "0") == 0);
+    cuda->has_wgmma = found->wgmma;
     cuda->starts_early =
         found->capability >= 90 && GL_MIN(driver, CUDART_VERSION) >= first_early_version;
 }

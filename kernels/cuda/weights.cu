@@ -1,4 +1,4 @@
-// weights.cu: makes random weights in place, and splits F32 rows for the tensor cores.
+// weights.cu: makes random weights in place, and lays out scales and F32 rows for the products.
 #include "kernels/cuda/common.cuh"
 
 #include "base/random.h"
@@ -47,21 +47,32 @@ __global__ void randomize(random_args args) {
     }
 }
 
-struct random_quantized_args {
+struct random_codes_args {
     uint8_t *to;
-    float *scales;
-    size_t count, scale_count;
+    size_t bytes;
     uint64_t key;
     gl_dtype dtype;
-    float scale;
 };
 
-__global__ void randomize_quantized(random_quantized_args args) {
+__global__ void randomize_codes(random_codes_args args) {
     await_inputs();
-    for (size_t i = first_index(); i < args.count; i += index_step()) {
+    for (size_t i = first_index(); i < args.bytes; i += index_step())
         args.to[i] = gl_random_quantized(args.key, i, args.dtype);
-        if (i < args.scale_count)
-            args.scales[i] = args.scale;
+}
+
+struct scales_args {
+    float *to;
+    const float *from;
+    uint32_t rows, in_row, stride;
+    float otherwise;
+};
+
+__global__ void place_scales(scales_args args) {
+    await_inputs();
+    for (uint32_t i = first_index(); i < args.rows * args.in_row; i += index_step()) {
+        uint32_t row = i % args.rows, group = i / args.rows;
+        args.to[group * args.stride + row] =
+            args.from ? args.from[row * args.in_row + group] : args.otherwise;
     }
 }
 
@@ -92,14 +103,24 @@ void gl_cuda_randomize_matrix(gl_device *device, const gl_matrix *matrix, uint32
     gl_cuda *cuda = gl_cuda_of(device);
     size_t count = (size_t)matrix->rows * matrix->cols;
     uint8_t *to = static_cast<uint8_t *>(matrix->data) + gl_matrix_offset(cuda, matrix, group, 0);
-    if (float *scales = gl_matrix_scales(matrix, group, 0))
-        launch(cuda, GL_STREAM_MAIN, randomize_quantized, grid_for(cuda, count), threads, 0,
-               {to, scales, count, (size_t)matrix->rows * gl_scales_in_row(matrix->cols), key,
-                matrix->dtype, gl_random_scale(matrix->dtype, bound)});
-    else
+    if (float *scales = gl_matrix_scales(matrix, group, 0)) {
+        size_t bytes = matrix->rows * gl_code_bytes(matrix->dtype, matrix->cols);
+        launch(cuda, GL_STREAM_MAIN, randomize_codes, grid_for(cuda, bytes), threads, 0,
+               {to, bytes, key, matrix->dtype});
+        gl_cuda_place_scales(cuda, matrix, scales, matrix->rows, nullptr,
+                             gl_random_scale(matrix->dtype, bound));
+    } else {
         launch(cuda, GL_STREAM_MAIN, randomize, grid_for(cuda, count), threads, 0,
                {to, count, key, 0, matrix->dtype, bound,
                 gl_matrix_is_split(cuda, matrix) ? matrix->cols : 0});
+    }
+}
+
+void gl_cuda_place_scales(gl_cuda *cuda, const gl_matrix *matrix, float *to, uint32_t rows,
+                          const float *from, float otherwise) {
+    uint32_t in_row = gl_group_count(matrix->dtype, matrix->cols);
+    launch(cuda, GL_STREAM_MAIN, place_scales, grid_for(cuda, (size_t)rows * in_row), threads, 0,
+           {to, from, rows, in_row, gl_matrix_all_rows(matrix), otherwise});
 }
 
 void gl_cuda_split_rows(gl_cuda *cuda, gl_bf16 *to, const float *from, uint32_t rows,

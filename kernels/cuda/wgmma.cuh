@@ -62,6 +62,18 @@ __device__ inline void raise_registers_to() {
     GL_HOPPER_ASM("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
 }
 
+// Rounds four values to E4M3, with the first in the low byte. Values beyond its range become 448.
+__device__ inline uint32_t pack_e4m3(float first, float second, float third, float fourth) {
+    uint32_t bytes = 0;
+    GL_HOPPER_ASM("{.reg .b16 low, high;"
+                  "cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;"
+                  "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
+                  "mov.b32 %0, {low, high};}"
+                  : "=r"(bytes)
+                  : "f"(first), "f"(second), "f"(third), "f"(fourth));
+    return bytes;
+}
+
 // GL_NAMES_n lists the sums of n columns as PTX names them, and GL_SUMS_n as operands.
 // clang-format off
 #define GL_NAMES_32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"

@@ -35,7 +35,7 @@ function(emulate_kernels target)
   list(FILTER kernels INCLUDE REGEX "\\.cu$")
   set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)
   target_compile_options(${target} PRIVATE
-    "$<$<COMPILE_LANGUAGE:CXX>:-fno-strict-aliasing;-Wno-unknown-pragmas>")
+    "$<$<COMPILE_LANGUAGE:CXX>:-fno-strict-aliasing;-Wno-unknown-pragmas;-Wno-psabi>")
   target_include_directories(${target} BEFORE PRIVATE twins)
 endfunction()
 
@@ -74,8 +74,8 @@ add_test(NAME test_emulator COMMAND test_emulator)
 set_tests_properties(test_emulator PROPERTIES TIMEOUT 300)
 
 gramline_unit_test(checks/test_nccl_links.c gl_kernels)
-set(emulated GRAMLINE_CUDA_MODULE=$<TARGET_FILE:gramline-cuda-emulated>)
-set_tests_properties(test_nccl_links PROPERTIES ENVIRONMENT ${emulated})
+set(emulated GRAMLINE_CUDA_MODULE=$<TARGET_FILE:gramline-cuda-emulated> GRAMLINE_CUDA_WGMMA=1)
+set_tests_properties(test_nccl_links PROPERTIES ENVIRONMENT "${emulated}")
 add_test(NAME test_nccl_abort_hangs COMMAND test_nccl_links names_the_stage_before)
 set_tests_properties(test_nccl_abort_hangs PROPERTIES
   ENVIRONMENT "${emulated};GRAMLINE_EMU_HANGING_RANK=3" TIMEOUT 300)

@@ -130,6 +130,23 @@ const kernel_case kernel_cases[] = {
     CASE(matmul, LARGE, .rows=1, .outs=49152, .cols=576, .epilogue=GL_STORE_F32, .weights=GL_FP8),
     CASE(matmul, LARGE | SPLIT | REPLAY, .rows=300, .outs=3072, .cols=576, .gated=1, .weights=GL_FP8),
     CASE(matmul, LARGE | SPLIT, .rows=40, .outs=3072, .cols=6144, .epilogue=GL_ADD_F32, .weights=GL_FP8),
+    /* Whole groups of scales and many rows, as wgmma takes them. The last tile is short. */
+    CASE(matmul, BF16_ONLY | REPLAY, .rows=140, .outs=136, .cols=512, .epilogue=GL_ADD_F32, .bias=1, .weights=GL_FP8),
+    CASE(matmul, BF16_ONLY, .rows=40, .outs=272, .cols=128, .gated=1, .weights=GL_INT8),
+    CASE(matmul, BF16_ONLY, .rows=2180, .outs=8, .cols=64, .stream=GL_STREAM_EXPERTS), /* two bands of tiles */
+    /* Leaves of two batches, the last of them short, on both kernels of a deterministic GPU. */
+    CASE(matmul, BF16_ONLY | SPLIT, .rows=520, .outs=8, .cols=1088, .epilogue=GL_STORE_F32),
+    CASE(matmul, BF16_ONLY | SPLIT, .rows=520, .outs=8, .cols=1088, .epilogue=GL_STORE_F32, .weights=GL_FP8, .fp8_inputs=1),
+    /* Inputs rounded to FP8. */
+    CASE(matmul, REPLAY, .rows=1, .outs=144, .cols=576, .epilogue=GL_STORE_F32, .weights=GL_FP8, .fp8_inputs=1, .stream=GL_STREAM_EXPERTS),
+    CASE(matmul, PLAIN, .rows=13, .outs=48, .cols=384, .gated=1, .weights=GL_FP8, .fp8_inputs=1),
+    CASE(matmul, BF16_ONLY, .rows=27, .outs=520, .cols=192, .epilogue=GL_ADD_F32, .weights=GL_FP8, .fp8_inputs=1),
+    CASE(matmul, BF16_ONLY | SPLIT | REPLAY, .rows=140, .outs=136, .cols=640, .epilogue=GL_ADD_F32, .weights=GL_FP8, .fp8_inputs=1),
+    CASE(matmul, BF16_ONLY, .rows=70, .outs=272, .cols=128, .gated=1, .weights=GL_FP8, .fp8_inputs=1),
+    CASE(matmul, SPLIT, .rows=9, .outs=37, .cols=261, .epilogue=GL_STORE_F32, .weights=GL_FP8, .fp8_inputs=1),
+    CASE(matmul, LARGE | BF16_ONLY | SPLIT | REPLAY, .rows=700, .outs=3072, .cols=1536, .gated=1, .weights=GL_FP8, .fp8_inputs=1),
+    CASE(matmul, LARGE | BF16_ONLY | SPLIT, .rows=2200, .outs=2112, .cols=768, .epilogue=GL_ADD_F32, .weights=GL_FP8, .fp8_inputs=1),
+    CASE(matmul, LARGE | BF16_ONLY | SPLIT, .rows=2200, .outs=2112, .cols=768, .epilogue=GL_STORE_F32, .weights=GL_FP8),
     /* LongCat-Flash-Lite's own. */
     CASE(matmul, LARGE | REPLAY, .rows=1, .outs=2112, .cols=3072, .epilogue=GL_STORE_F32),
     CASE(matmul, LARGE, .rows=8, .outs=6144, .cols=1536),
@@ -347,6 +364,12 @@ const kernel_case kernel_cases[] = {
     CASE(experts, SPLIT | REPLAY, .rows=65, .width=128, .inner=192, .options=12, .first=1, .held=5, .top_k=2, .crowded=1, .weights=GL_FP8),
     CASE(experts, PLAIN, .rows=9, .width=133, .inner=13, .options=6, .first=1, .held=4, .top_k=3, .randomized=1, .weights=GL_FP8),
     CASE(experts, LARGE | SPLIT | REPLAY, .rows=150, .width=2560, .inner=640, .options=40, .held=8, .top_k=4, .crowded=1, .randomized=1, .weights=GL_FP8),
+    CASE(experts, BF16_ONLY, .rows=60, .width=256, .inner=128, .options=6, .held=3, .top_k=2, .crowded=1, .weights=GL_INT8),
+    CASE(experts, REPLAY, .rows=1, .width=320, .inner=128, .options=9, .held=7, .top_k=4, .weights=GL_FP8, .fp8_inputs=1),
+    CASE(experts, BF16_ONLY | SPLIT | REPLAY, .rows=60, .width=256, .inner=256, .options=6, .held=3, .top_k=2, .crowded=1, .weights=GL_FP8, .fp8_inputs=1),
+    CASE(experts, BF16_ONLY, .rows=40, .width=192, .inner=128, .options=4, .held=2, .top_k=2, .weights=GL_FP8, .fp8_inputs=1),
+    CASE(experts, PLAIN, .rows=12, .width=133, .inner=45, .options=6, .first=1, .held=4, .top_k=3, .weights=GL_FP8, .fp8_inputs=1),
+    CASE(experts, LARGE | BF16_ONLY | SPLIT | REPLAY, .rows=200, .width=3072, .inner=1024, .options=8, .held=4, .top_k=2, .crowded=1, .weights=GL_FP8, .fp8_inputs=1),
 
     CASE(combine, PLAIN, .rows=0, .width=96, .lanes=1, .top_k=3),
     CASE(combine, REPLAY, .rows=1, .width=3072, .lanes=1, .top_k=12),

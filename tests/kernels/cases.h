@@ -56,6 +56,7 @@ typedef struct {
     gl_stream stream;
     bool bias;
     gl_activation activation;
+    bool fp8_inputs;
 } matmul_case;
 
 enum { MAX_SPANS = 6 };
@@ -129,6 +130,7 @@ typedef struct {
     bool crowded; /* every row chooses the last expert held, and none the first */
     bool randomized;
     gl_dtype weights;
+    bool fp8_inputs;
 } experts_case;
 
 typedef struct {

@@ -54,7 +54,7 @@ void run_matrix(trial *t, const void *parameters) {
                        .epilogue = GL_STORE_F32};
     t->device->matmul(t->device, GL_STREAM_MAIN, &op);
     /* A value times its scale is rounded. */
-    double tolerance = gl_dtype_size(c->weights) == 1 ? rounding_tolerance(GL_F32) : 0;
+    double tolerance = gl_is_quantized(c->weights) ? rounding_tolerance(GL_F32) : 0;
     trial_record_array(t, "weights", op.out, GL_F32, c->cols, c->outs, tolerance);
 }
 
@@ -123,16 +123,36 @@ void run_norm(trial *t, const void *parameters) {
         trial_record_array(t, "out", out, t->act, c->rows, c->width, rounding_tolerance(t->act));
 }
 
+/* Groups differ in size, so that a wrong scale shows. Some are zeros, and some have an outlier that
+ * leaves the rest of them subnormal in FP8. */
+static const void *uneven_groups(trial *t, uint32_t rows, uint32_t cols) {
+    void *values = trial_host(t, (size_t)rows * cols, gl_dtype_size(t->act));
+    for (size_t row = 0; row < rows; row++)
+        for (size_t first = 0; first < cols; first += GL_INPUT_GROUP) {
+            uint32_t kind = trial_below(t, 16);
+            float bound = kind == 0 && first ? 0 : kind == 1 ? 2e-4F : 2 + trial_uniform(t, 1.5F);
+            for (size_t col = first; col < GL_MIN(first + GL_INPUT_GROUP, cols); col++)
+                gl_store(values, t->act, row * cols + col,
+                         kind == 1 && col == first ? 4 : trial_uniform(t, bound));
+        }
+    return trial_input(t, values, (size_t)rows * cols * gl_dtype_size(t->act));
+}
+
 void run_matmul(trial *t, const void *parameters) {
     const matmul_case *c = parameters;
     gl_device *device = t->device;
     size_t width = c->gated ? c->outs / 2 : c->outs, count = c->rows * width;
     gl_dtype out_dtype = c->epilogue == GL_STORE_ACT ? t->act : GL_F32;
-    trial_reserve(t, (gl_work_limits){
-                         .rows = c->rows, .cols = c->cols, .gated_rows = c->gated ? c->outs : 0});
-    gl_matrix matrix = trial_matrix(
-        t, (gl_matrix){1, c->outs, c->cols, c->weights, .gated = c->gated}, 100, c->randomized);
-    const void *in = trial_random_input(t, t->act, (size_t)c->rows * c->cols, 2);
+    trial_reserve(t, (gl_work_limits){.rows = c->rows,
+                                      .cols = c->cols,
+                                      .gated_rows = c->gated ? c->outs : 0,
+                                      .fp8_cols = c->fp8_inputs ? c->cols : 0});
+    gl_matrix matrix = trial_matrix(t,
+                                    (gl_matrix){1, c->outs, c->cols, c->weights, .gated = c->gated,
+                                                .fp8_inputs = c->fp8_inputs},
+                                    100, c->randomized);
+    const void *in = c->fp8_inputs ? uneven_groups(t, c->rows, c->cols)
+                                   : trial_random_input(t, t->act, (size_t)c->rows * c->cols, 2);
     const void *residual = c->epilogue == GL_ADD_F32 ? trial_random(t, GL_F32, count, 1) : NULL;
     void *out = trial_output(t, residual, count * gl_dtype_size(out_dtype));
     const float *bias = c->bias ? trial_random_input(t, GL_F32, width, 1) : NULL;
@@ -155,6 +175,8 @@ void run_matmul(trial *t, const void *parameters) {
      * product before it meets its bias. */
     double tolerance =
         out_dtype == GL_BF16 ? rounding_tolerance(GL_BF16) : product_tolerance(c->weights);
+    if (c->fp8_inputs)
+        tolerance = fp8_product_tolerance(t) + (out_dtype == GL_BF16 ? tolerance : 0);
     bool twice = c->gated || (out_dtype == GL_BF16 && (c->bias || c->activation == GL_SILU));
     trial_record_array(t, "out", out, out_dtype, c->rows, width, tolerance * (twice ? 2 : 1));
 }

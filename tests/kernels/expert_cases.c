@@ -120,6 +120,7 @@ static void run_lane(trial *t, const experts_case *c, gl_experts_op whole, uint3
     gl_device *device = t->device;
     gl_matrix gate_up = {end - first, 2 * c->inner, c->width, c->weights, .gated = true};
     gl_matrix down = {end - first, c->width, c->inner, .dtype = c->weights};
+    gate_up.fp8_inputs = down.fp8_inputs = c->fp8_inputs;
     gate_up = trial_matrix(t, gate_up, 1000 + first, c->randomized);
     down = trial_matrix(t, down, 2000 + first, c->randomized);
     size_t row_bytes = c->width * gl_partial_size(device);
@@ -145,6 +146,7 @@ void run_experts(trial *t, const void *parameters) {
     const experts_case *c = parameters;
     trial_reserve(t, (gl_work_limits){.rows = c->rows,
                                       .cols = GL_MAX(c->width, c->inner),
+                                      .fp8_experts = c->fp8_inputs,
                                       .expert_rows = c->rows,
                                       .experts = c->held,
                                       .top_k = c->top_k,
@@ -155,8 +157,9 @@ void run_experts(trial *t, const void *parameters) {
     whole.in = trial_random_input(t, t->act, (size_t)c->rows * c->width, 2);
     /* Rounded inputs add their error three times: in the gate, the up and the down projection. */
     double tolerance = product_tolerance(c->weights) * (c->weights == GL_INT8 ? 3 : 1);
-    double *sums =
-        trial_add_record(t, "partials", c->rows, c->width, t->act == GL_BF16 ? 1e-2 : tolerance);
+    double *sums = c->fp8_inputs ? trial_add_fp8_experts_record(t, "partials", c->rows, c->width)
+                                 : trial_add_record(t, "partials", c->rows, c->width,
+                                                    t->act == GL_BF16 ? 1e-2 : tolerance);
     uint32_t end = c->first + c->held;
     uint32_t middle = t->variant == TRIAL_SPLIT ? c->first + c->held / 3 : end;
     run_lane(t, c, whole, c->first, middle, sums);

@@ -56,8 +56,18 @@ static void chunks(void **state) {
     check_limits((gl_work_limits){.rows = 8192, .delta = {16, 48, 64, 64}});
 }
 
+static void rounded_inputs(void **state) {
+    (void)state;
+    check_limits((gl_work_limits){.rows = 8192, .fp8_cols = 6144});
+    check_limits((gl_work_limits){.fp8_experts = true,
+                                  .expert_rows = 4096,
+                                  .top_k = 12,
+                                  .width = 3072,
+                                  .expert_width = 1024});
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {cmocka_unit_test(split_keys), cmocka_unit_test(indexer),
-                                       cmocka_unit_test(chunks)};
+                                       cmocka_unit_test(chunks), cmocka_unit_test(rounded_inputs)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

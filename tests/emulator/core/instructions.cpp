@@ -2,8 +2,10 @@
 
 #include <cstring>
 #include <cuda_fp16.h>
+#include <cuda_fp8.h>
 
 #include "tests/emulator/core/grid.h"
+#include "tests/emulator/core/settings.h"
 
 namespace emu {
 namespace {
@@ -131,6 +133,12 @@ void mma_f16(float *sum, const uint32_t *a, uint32_t b0, uint32_t b1) {
 
 uint16_t to_f16(float value) {
     return __half_raw(__float2half_rn(value)).x;
+}
+
+uint8_t to_e4m3(float value) {
+    if (!settings().has_wgmma)
+        fault("pack_e4m3 needs sm_90a");
+    return __nv_cvt_float_to_fp8(value, __NV_SATFINITE, __NV_E4M3);
 }
 
 } // namespace emu

@@ -16,6 +16,8 @@ void mma(float *sum, const uint32_t *a, uint32_t b0, uint32_t b1);
 void mma_f16(float *sum, const uint32_t *a, uint32_t b0, uint32_t b1);
 // cvt.rn.f16.f32, by NVIDIA's own host code
 uint16_t to_f16(float value);
+// cvt.rn.satfinite.e4m3x2.f32, likewise
+uint8_t to_e4m3(float value);
 
 } // namespace emu
 #endif

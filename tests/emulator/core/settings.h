@@ -17,6 +17,7 @@ struct Settings {
     int patience;       // seconds until a blocked thread is taken for a deadlock
     int hanging_rank;   // whose ncclCommAbort never returns
     int sms;
+    bool faulty_wgmma;  // it reads its second operand as if that were not swizzled
     bool reversed;      // blocks, warps and lanes run from the last to the first
     bool eager_streams; // streams that nobody awaits run first instead of last
 

@@ -20,7 +20,7 @@ template <unsigned MostRows>
 struct Operand {
     uint64_t descriptor; // 0 if it came in registers
     unsigned first_row, count;
-    bool transposed;
+    bool transposed, swizzled = true;
     unsigned char chunks[2 * MostRows][16];
 
     // Bits 0-13 are the start, 16-29 the leading offset and 32-45 the stride offset, in units of 16
@@ -42,7 +42,7 @@ struct Operand {
             unsigned row = first_row + chunk / 2;
             address += row / 8 * stride + row % 8 * 128 + chunk % 2 * 16;
         }
-        return published_chunk(address ^ (address >> 7 & 7) << 4);
+        return published_chunk(swizzled ? address ^ (address >> 7 & 7) << 4 : address);
     }
 
     void read(uint64_t from, unsigned first, unsigned rows, bool is_transposed) {
@@ -181,6 +181,7 @@ void issue(void *const *lanes) {
     else
         started.a.read(first.a, threadIdx.x / warp_size % warps_in_group * warp_rows, warp_rows,
                        false);
+    started.b.swizzled = !settings().faulty_wgmma;
     started.b.read(first.b, 0, first.columns, first.b_transposed);
     if (!first.add)
         memset(sums.values, 0, sizeof sums.values);

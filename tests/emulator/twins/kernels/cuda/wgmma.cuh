@@ -28,6 +28,11 @@ void claim_sums(float (&)[Fragments][4]) {}
 template <int Fragments>
 void claim_operands(uint32_t (&)[Fragments][4]) {}
 
+inline uint32_t pack_e4m3(float first, float second, float third, float fourth) {
+    return emu::to_e4m3(first) | emu::to_e4m3(second) << 8 | emu::to_e4m3(third) << 16 |
+           uint32_t(emu::to_e4m3(fourth)) << 24;
+}
+
 template <int Count>
 void lower_registers_to() {
     emu::set_registers(Count, false);
