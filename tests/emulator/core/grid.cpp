@@ -308,6 +308,8 @@ void copy_async(void *to, const uint4 &value, unsigned bytes) {
     shared_address(to, bytes, bytes);
     memset(to, 0xFF, bytes);
     thread.copies.push_back({to, value, bytes, thread.copy_groups});
+    running->grid->copying_blocks += running->grid->last_copier != running->serial;
+    running->grid->last_copier = running->serial;
 }
 
 void hand_over_copies(std::vector<AsyncCopy> &list) {

@@ -37,6 +37,7 @@ class Grid {
 
     const Kernel kernel;
     bool awaited_inputs = false, started_next = false;
+    uint64_t copying_blocks = 0, last_copier = 0; // how many have used cp.async, and which last
 
   private:
     Block *block = nullptr;
