@@ -1,119 +1,104 @@
-"""Time Gramline and transformers on a Parakeet model, side by side on the CPU with equal threads.
+"""Time a Parakeet model in Gramline, transformers and ONNX Runtime on the CPU, with equal threads.
 
-    speech.py MODEL [--seconds 30] [--requests 1] [--rounds 3] [--threads T]
+    speech.py MODEL FILE... --onnx FOLDER [--seconds 30] [--rounds 3] [--threads T]
 
-MODEL is a checkpoint folder or a config.json. transformers gets random weights, and its fastest
-dtype, attention and batching. Its time covers the features, the encoder and a CTC head. It is
-spared TDT's decoding, whose length random weights would make arbitrary. Gramline's time is from
-the WAV bytes to the transcript, over gRPC. Needs torch, transformers and librosa.
+MODEL is a trained checkpoint. The files, which are mono at 16 kHz, are joined and repeated or cut
+to make one clip. Every engine computes the features, runs the encoder and decodes, in rounds that
+take turns; Gramline also reads the WAV bytes and answers over gRPC. A short trial finds the fastest
+setting of transformers. The first run exports MODEL to FOLDER, for later runs to use.
 """
 
 from __future__ import annotations
 
 import argparse
+import collections
+import contextlib
+import difflib
+import functools
 import itertools
 import json
-import os
-import statistics
-import time
+import tempfile
+from argparse import Namespace
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
-from in_transformers import fill_with_noise, read_config
-from speed import run
-from transformers import ParakeetEncoder, ParakeetFeatureExtractor, ParakeetForCTC
-from transformers.initialization import no_init_weights
+import numpy
+import soundfile
+from peer import Peer, PeerFailed, try_each
+from timing import bench, parse_arguments, print_comparison, run, take_turns
 
 RATE = 16000
-TRIAL_SECONDS = 2
+WARM_UP_SECONDS, TRIAL_SECONDS = 1, 4
+LEAST_AGREEMENT = 0.9  # engines round differently, but decoding that differs more is other work
 
 
-class Setting(NamedTuple):
-    attention: str
-    batch: int
+def read_clip(files: list[Path], seconds: int) -> Any:
+    parts = [soundfile.read(file, dtype="float32") for file in files]
+    if any(samples.ndim != 1 or rate != RATE for samples, rate in parts):
+        raise SystemExit("the files must be mono at 16 kHz")
+    return numpy.resize(numpy.concatenate([samples for samples, _ in parts]), seconds * RATE)
 
 
-class Peer:
-    def __init__(self, model: Path, dtype: Any) -> None:
-        config = read_config(model)
-        self.extractor = ParakeetFeatureExtractor(feature_size=config.encoder_config.num_mel_bins)
-        is_ctc = config.model_type == "parakeet_ctc"
-        with no_init_weights():
-            network = ParakeetForCTC(config) if is_ctc else ParakeetEncoder(config.encoder_config)
-        fill_with_noise(network)
-        for layer in network.modules():  # a convolution sums over more than its last axis
-            if isinstance(layer, torch.nn.Conv1d | torch.nn.Conv2d):
-                layer.weight /= (layer.weight[0].numel() / layer.weight.shape[-1]) ** 0.5
-        self.network = network.to(dtype).eval()
-        self.encoder = network.encoder if is_ctc else network
-
-    def time(self, clips: Any, setting: Setting) -> float:
-        self.encoder.set_attn_implementation(setting.attention)
-        began = time.perf_counter()
-        for batch in clips.split(setting.batch):
-            inputs = self.extractor(list(batch.numpy()), sampling_rate=RATE, return_tensors="pt")
-            # Clips of one length need no mask, which saves time.
-            output = self.network(inputs["input_features"].to(self.network.dtype))[0]
-            output.argmax(-1)
-        seconds = time.perf_counter() - began
-        if not output.isfinite().all():
-            raise SystemExit("transformers gave outputs that are not finite")
-        return seconds
+def choose(args: Namespace, clip: Any) -> str:
+    words = itertools.product(["transformers-speech"], ("bfloat16", "float32"), ("sdpa", "eager"))
+    settings = ["/".join(each) for each in words]
+    warm_up, trial = clip[: WARM_UP_SECONDS * RATE], clip[: TRIAL_SECONDS * RATE]
+    times = {}
+    for setting, ((seconds, _),) in try_each(settings, args, warm_up, [trial]):
+        times[setting] = seconds
+        print(f"trial of {setting} {seconds:.2f} s", flush=True)
+    return min(times, key=lambda setting: times[setting])
 
 
-def choose_dtype(model: Path, clips: Any) -> Any:
-    """By a short trial, since the slower one can be many times slower."""
+def compare(args: Namespace, clip: Any, folder: Path) -> None:
+    wav, batch, dtype = folder / "clip.wav", folder / "batch.jsonl", ("--dtype", args.dtype)
+    soundfile.write(wav, clip, RATE)
+    batch.write_text(json.dumps({"id": "clip", "audio": wav.name}) + "\n")
+    words = run([args.gramline, "transcribe", args.model, wav, *dtype]).stdout.split()
+    shares = []
 
-    def trial(dtype: Any) -> float:
-        peer, clip = Peer(model, dtype), clips[:1, : TRIAL_SECONDS * RATE]
-        return min(peer.time(clip, Setting("sdpa", 1)) for _ in range(2))
+    def time_gramline() -> float:
+        (result,) = bench(args, "--input", batch, *dtype)
+        shares.append(result["total"]["limit_share"])
+        return float(result["total"]["seconds"])
 
-    seconds = {dtype: trial(dtype) for dtype in (torch.float32, torch.bfloat16)}
-    print("transformers' trials:", ", ".join(f"{d} {s:.3f} s" for d, s in seconds.items()))
-    return min(seconds, key=lambda dtype: seconds[dtype])
+    def time_peer(peer: Peer) -> float:
+        ((seconds, text),) = peer.time([clip])
+        agreement = difflib.SequenceMatcher(None, words, text.split(), autojunk=False).ratio()
+        print(f"{peer.setting} agrees with {agreement:.0%} of Gramline's {len(words)} words")
+        if not words or agreement < LEAST_AGREEMENT:
+            raise SystemExit(f"Gramline heard {' '.join(words)!r}, and the peer {text!r}")
+        return float(seconds)
 
-
-def time_gramline(args: argparse.Namespace) -> tuple[float, float]:
-    """Return the seconds, and the share of the arithmetic peak."""
-    command = [args.gramline, "bench", args.model, "--device", "cpu", "--threads", args.threads]
-    command += ["--audio-seconds", args.seconds, "--concurrency", args.requests]
-    command += ["--dtype", args.dtype, "--runs", 1, "--json"]
-    if args.model.is_file():
-        command.append("--random-weights")
-    (case,) = json.loads(run(command).stdout)["cases"]
-    total = case["warm"]["total"]
-    return total["seconds"], total["arithmetic_share"]
+    turns: dict[str, Callable[[], float]] = {"Gramline": time_gramline}
+    rates = collections.defaultdict(list)
+    with contextlib.ExitStack() as peers:
+        for setting in ("onnxruntime", args.use or choose(args, clip)):
+            peer = peers.enter_context(contextlib.closing(Peer(setting, args, clip)))
+            turns[setting] = functools.partial(time_peer, peer)
+        for engine, seconds in take_turns(turns, args.rounds):
+            rates[engine].append(args.seconds / seconds)
+            print(f"{engine} {seconds:.2f} s", flush=True)
+    print((args.onnx / "checked").read_text())
+    title = f"a clip of {args.seconds} s, in times real time with {args.threads} threads"
+    print_comparison(title, rates.pop("Gramline"), shares, rates)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("model", type=Path)
-    parser.add_argument("--gramline", default="build/gramline")
+    parser.add_argument("files", type=Path, nargs="+")
+    parser.add_argument("--onnx", type=Path, required=True, help="one folder for each model")
     parser.add_argument("--dtype", choices=["bf16", "f32"], default="bf16", help="Gramline's")
-    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
-    parser.add_argument("--seconds", type=int, default=30, help="of each clip")
-    parser.add_argument("--requests", type=int, default=1, help="clips at once")
-    parser.add_argument("--rounds", type=int, default=3, help="of which the median counts")
-    args = parser.parse_args()
-    torch.set_num_threads(args.threads)
-    torch.set_grad_enabled(False)
-    torch.manual_seed(0)
-
-    clips = torch.randn(args.requests, args.seconds * RATE) / 10
-    peer = Peer(args.model, choose_dtype(args.model, clips))
-    peer.time(clips[:1], Setting("sdpa", 1))  # so that no setting pays for the first run
-    settings = itertools.product(("sdpa", "eager"), sorted({1, args.requests}))
-    best = min(itertools.starmap(Setting, settings), key=lambda each: peer.time(clips, each))
-    # Rounds take turns, so that a change in the host's speed reaches both.
-    rounds = [(*time_gramline(args), peer.time(clips, best)) for _ in range(args.rounds)]
-    ours, share, theirs = map(statistics.median, zip(*rounds, strict=True))
-
-    audio = args.requests * args.seconds
-    print(f"{args.requests} x {args.seconds} s, {args.threads} threads, in times real time")
-    print(f"Gramline     {audio / ours:8.2f}  {args.dtype}, {share:.1%} of the arithmetic peak")
-    print(f"transformers {audio / theirs:8.2f}  {peer.network.dtype}, {best}")
-    print(f"ratio        {theirs / ours:8.2f}  by round:", *(f"{t / o:.2f}" for o, _, t in rounds))
+    parser.add_argument("--seconds", type=int, default=30, help="of the clip")
+    parser.add_argument("--use", metavar="SETTING", help="of transformers, without a trial")
+    args = parse_arguments(parser)
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            compare(args, read_clip(args.files, args.seconds), Path(folder))
+    except PeerFailed as failure:
+        raise SystemExit(failure) from None
 
 
 if __name__ == "__main__":

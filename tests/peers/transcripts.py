@@ -14,16 +14,15 @@ from pathlib import Path
 
 import soundfile
 import torch
-from speed import run
-from transformers import AutoConfig, AutoProcessor, ParakeetForCTC, ParakeetForTDT
+from in_transformers_speech import load_network
+from timing import run
+from transformers import AutoProcessor
 
 SETTINGS = {"f32": ["--dtype", "f32"], "bf16": [], "int8": ["--quantize", "int8"]}
 
 
 def in_transformers(model: Path, files: list[Path]) -> list[str]:
-    is_ctc = AutoConfig.from_pretrained(model).model_type == "parakeet_ctc"
-    kind = ParakeetForCTC if is_ctc else ParakeetForTDT
-    network = kind.from_pretrained(model, dtype=torch.float32)
+    network = load_network(model, dtype=torch.float32)
     processor = AutoProcessor.from_pretrained(model)
     texts = []
     for file in files:
