@@ -76,8 +76,8 @@ def test_a_server_takes_a_file_at_a_rate_and_goes_on_serving():
 
 def test_a_busy_server_gives_no_limits():
     endless = {"prompt_ids": [1], "max_tokens": 1000, "ignore_eos": True}
-    with Server(TINY, *grid(1, 1), "--threads", 1) as server:
-        other = server.submit([endless] * 32)
+    with Server(TINY, *grid(1, 1), "--threads", 1, "--max-queue", 64) as server:
+        other = server.submit([endless] * 1000)
         wait_until(lambda: server.status()["queue"]["running"], "the other client")
         done = start("bench", "--server", server.address, "--output-tokens", 2, "--json").succeed()
         other.popen.kill()
@@ -118,7 +118,8 @@ def test_an_interruption_keeps_the_cases_that_ended():
 
 
 def test_an_interruption_does_not_wait_for_the_server():
-    load = ["--output-tokens", "1,4000", "--concurrency", "1,8", "--runs", 1, "--no-warm-up"]
+    load = ["--output-tokens", "1,4000", "--concurrency", "1,8", "--requests", "1,1000"]
+    load += ["--runs", 1, "--no-warm-up"]
     with Server(TINY, *grid(1, 1), "--threads", 1) as server:
         bench = start("bench", "--server", server.address, *load, "--no-limits", "--json")
         wait_until(lambda: server.status()["queue"]["running"] > 1, "the second case")

@@ -1,6 +1,7 @@
 """Clients that flood or stall, a server that drains or freezes, and SIGHUP."""
 
 import contextlib
+import os
 import queue
 import resource
 import signal
@@ -82,7 +83,7 @@ def await_ends(connection, count):
 
 
 def test_a_flood_of_connections_leaves_files_for_a_recovery_and_for_clients(serve, dial):
-    server = serve(TINY, launcher=["prlimit", "--nofile=1024"])
+    server = serve(TINY, *PATIENT, launcher=["prlimit", "--nofile=1024"])
     (worker,) = workers_of(server)
     with connect(server.address) as channel:
         client = Client(channel)
@@ -255,7 +256,7 @@ def test_the_python_client_does_not_finish_a_batch_on_another_model(serve, gl): 
 def test_commands_give_up_on_a_frozen_server_but_not_on_a_slow_link(serve):
     """Both take long, and so they run at once. The upload takes 40 s."""
     server, healthy = serve(TINY, *PATIENT), serve(TINY)
-    submit = server.submit(ENDLESS[:4])
+    submit = server.submit(ENDLESS)
     wait_until(lambda: server.status()["queue"]["running"], "the batch")
     frozen = psutil.Process(server.popen.pid)
     frozen.suspend()
@@ -275,10 +276,14 @@ def test_commands_give_up_on_a_frozen_server_but_not_on_a_slow_link(serve):
 
 
 @pytest.mark.parametrize("launcher", [["env", "--default-signal=HUP"], ["nohup"]], ids=str)
-def test_a_hangup_drains_a_run_unless_it_is_ignored(launcher):
-    batch = [{**SHORT, "max_tokens": 500}] * 4
-    run = start("run", TINY, "--input", "-", *PATIENT, stdin=as_batch(batch), launcher=launcher)
-    wait_until(lambda: worker_processes(run), "the worker")
+def test_a_hangup_drains_a_run_unless_it_is_ignored(launcher, tmp_path):
+    """The input is a pipe, so that the run cannot end before the first hangup."""
+    os.mkfifo(tmp_path / "pipe")
+    run = start("run", TINY, "--input", tmp_path / "pipe", *PATIENT, launcher=launcher)
+    with open(tmp_path / "pipe", "wb", buffering=0) as pipe:
+        pipe.write(as_batch([{**SHORT, "max_tokens": 500}] * 4).encode())
+        wait_until(lambda: worker_processes(run), "the worker")
+        run.popen.send_signal(signal.SIGHUP)
     deadline = time.monotonic() + TIME_LIMIT
     while run.returncode is None and time.monotonic() < deadline:
         run.popen.send_signal(signal.SIGHUP)

@@ -154,10 +154,14 @@ def test_cancel_returns_every_page(client):
 
 def test_deadline_returns_every_page(client):
     before = client.call("GetStatus").counters.completion_tokens
-    code = code_of(lambda: client.call("Generate", timeout=1.5, requests=ENDLESS))
-    assert code == grpc.StatusCode.DEADLINE_EXCEEDED
-    wait_until(client.is_idle, "the pages", seconds=20)
-    assert client.call("GetStatus").counters.completion_tokens > before
+
+    def runs_before_its_deadline(seconds):
+        code = code_of(lambda: client.call("Generate", timeout=seconds, requests=ENDLESS))
+        assert code == grpc.StatusCode.DEADLINE_EXCEEDED
+        wait_until(client.is_idle, "the pages", seconds=20)
+        return client.call("GetStatus").counters.completion_tokens > before
+
+    assert any(map(runs_before_its_deadline, (1.5, 10)))  # a loaded host may need the second
 
 
 def test_killed_client_returns_every_page(server, client):

@@ -115,10 +115,14 @@ def test_a_batch_has_the_bits_of_one_worker_even_if_a_host_is_cut_off(network, t
         secret = stranded[0].environ()["GRAMLINE_TICKET"].split()[1]
         assert secret not in Path(tmp_path, "logins").read_text()
 
-        client = submit(longer)
-        wait_until(lambda: client.stdout, "the first result")
-        network.run(1, "ip link set port3 nomaster")  # its packets vanish, and nothing is closed
-        assert client.returncode is None
+        os.mkfifo(tmp_path / "pipe")  # so that the batch cannot end before the cut
+        client = ask("submit", "--input", tmp_path / "pipe", "--reconnect", 0)
+        with open(tmp_path / "pipe", "wb", buffering=0) as pipe:
+            pipe.write(as_batch(longer[:-1]).encode())
+            wait_until(lambda: client.stdout, "the first result")
+            network.run(1, "ip link set port3 nomaster")  # its packets vanish, and nothing closes
+            assert client.returncode is None
+            pipe.write(as_batch(longer[-1:]).encode())
         assert bits(client.succeed().results) == expected
         assert [worker["host"] for worker in workers()] == ["host1", "host2"]
         assert f"leaving out host {SUBNET}.3" in server.stderr

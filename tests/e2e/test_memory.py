@@ -121,7 +121,7 @@ def test_waiting_requests_count_and_a_batch_still_finishes(serve):
         worker.resume()
         assert 48_000 * status.places.used < status.memory.used <= 8 * MIB
         assert [result.token_ids for result in join(batch)] == [[first]] * 1000
-        assert client.is_idle()
+        wait_until(client.is_idle, "the memory")
 
 
 def test_a_triton_stream_waits_for_memory(serve):
@@ -134,6 +134,7 @@ def test_a_triton_stream_waits_for_memory(serve):
         for _ in range(100):
             stock.async_stream_infer("any", tensors("And", {**GREEDY, "max_tokens": 1}))
         wait_until(lambda: client.call("GetStatus").places.used >= 10, "the first requests")
+        wait_until(lambda: client.call("GetStatus").memory.used > MIB, "their memory")
         status = client.call("GetStatus")
         worker.resume()
         assert status.places.used < 20 and MIB < status.memory.used < 4 * MIB

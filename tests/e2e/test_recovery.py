@@ -1,5 +1,6 @@
 """What the coordinator does when workers fail. test_fault_storm.py has the random cases."""
 
+import contextlib
 import os
 import shutil
 import signal
@@ -91,7 +92,8 @@ def test_a_killed_mpirun_is_replaced_and_its_shared_memory_removed(serve, expect
     old = workers_of(server)
     segments = shared_memory_of(old)
     old[0].parent().kill()
-    old[0].kill()
+    with contextlib.suppress(psutil.NoSuchProcess):  # the restart may have ended it already
+        old[0].kill()
     assert bits(server.generate(REQUESTS)) == expected
     assert segments and not any(map(os.path.exists, segments))
     assert not any(worker.is_running() for worker in old)
@@ -200,8 +202,9 @@ def test_a_worker_with_another_checkpoint_is_refused(tmp_path, name):
 
 
 def test_bench_measures_nothing_across_a_restart(serve):
+    """It has so many runs that it cannot end before the kill."""
     server = serve(TINY, *ALONE)
-    load = ["--output-tokens", 2, "--rate", 2, "--requests", 3, "--runs", 1, "--no-warm-up"]
+    load = ["--output-tokens", 2, "--rate", 2, "--requests", 3, "--runs", 100, "--no-warm-up"]
     bench = start("bench", "--server", server.address, *load, "--no-limits", "--json")
     (worker,) = worker_processes(server)
     wait_until(lambda: server.status()["counters"]["prompt_tokens"], "the benchmark to begin")

@@ -248,9 +248,8 @@ def test_cancelling_a_stream_ends_its_requests(client, server):
     assert text_of(heard.get(timeout=TIME_LIMIT))
     client.stop_stream(cancel_requests=True)
     wait_until(lambda: not any(server.status()["queue"].values()), "the requests to end")
-    status = server.status()
-    assert status["pages"]["used"] == 0
-    assert status["counters"]["completion_tokens"] - before < 200 * 500 / 2
+    wait_until(lambda: server.status()["pages"]["used"] == 0, "the steps in flight to end")
+    assert server.status()["counters"]["completion_tokens"] - before < 200 * 500 / 2
 
 
 def test_a_request_counts_once_against_the_memory_and_leaves_room_for_small_ones(serve):
