@@ -4,7 +4,7 @@ set -euo pipefail
 
 packages=(
     gcc libc6-dev cmake ninja-build pkgconf
-    libopenmpi-dev openmpi-bin
+    libopenmpi-dev openmpi-bin libhwloc-dev
     libgrpc-dev grpc-proto libprotobuf-c-dev protobuf-compiler protobuf-c-compiler
     libjansson-dev libpcre2-dev libutf8proc-dev liburing-dev libmicrohttpd-dev libcmocka-dev
     libssl-dev zlib1g-dev libxxhash-dev

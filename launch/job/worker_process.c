@@ -8,6 +8,8 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "base/host/cores.h"
+#include "base/host/numa.h"
 #include "base/log.h"
 #include "base/memory.h"
 #include "launch/cli/exit_status.h"
@@ -80,6 +82,15 @@ static gl_status join_coordinator(heartbeat *self, const gl_device_flags *flags,
     return GL_OK;
 }
 
+/* Returns the worker's count of threads. It must run before the device starts them. */
+static uint32_t take_cores(const gl_device_flags *flags, gl_worker_place place) {
+    uint32_t share = GL_MAX(gl_host_cores() / place.core_sharers, 1);
+    uint32_t threads = flags->threads ? flags->threads : share;
+    if (gl_choose_device((gl_device_kind)flags->device) == GL_DEVICE_CPU)
+        gl_numa_bind((gl_numa_worker){place.core_rank, place.core_sharers, threads});
+    return threads;
+}
+
 static int work(heartbeat *self, const gl_device_flags *flags, gl_job *job) {
     gl_error err;
     gl_worker_options options = {
@@ -89,13 +100,13 @@ static int work(heartbeat *self, const gl_device_flags *flags, gl_job *job) {
         .device = {.kind = (gl_device_kind)flags->device,
                    .dtype = (gl_dtype)flags->dtype,
                    .deterministic = flags->deterministic,
-                   .threads = flags->threads},
+                   .threads = take_cores(flags, gl_job_place(job))},
     };
     /* After a failure it stays until the coordinator has heard why: an exit would have mpirun
      * kill the others, and any of those deaths could be taken for the cause. */
     if (gl_worker_run(&options, &err) == GL_OK) {
         self->finished = true;
-        shutdown(gl_control_socket(self->link), SHUT_RD); /* wakes the heartbeat threadbeat */
+        shutdown(gl_control_socket(self->link), SHUT_RD); /* wakes the heartbeat thread */
     }
     pthread_join(self->thread, NULL);
     gl_control_close(self->link);

@@ -177,6 +177,7 @@ static gl_worker_place find_place(const gl_job *job, const location *all) {
         CPU_AND(&common, &all[rank].cores, &own->cores);
         place.host_rank += rank < job->rank;
         place.host_workers++;
+        place.core_rank += rank < job->rank && CPU_COUNT(&common) > 0;
         place.core_sharers += CPU_COUNT(&common) > 0;
     }
     return place;

@@ -13,7 +13,7 @@ typedef struct gl_job gl_job;
 typedef struct {
     uint32_t rank, workers;           /* a coordinator is not counted */
     uint32_t host_rank, host_workers; /* among the workers of this host */
-    uint32_t core_sharers;            /* the workers that may run on its cores, itself included */
+    uint32_t core_rank, core_sharers; /* among the workers that may run on its cores */
 } gl_worker_place;
 
 /* These three read the environment, so they work before MPI starts. The first returns whether
