@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "base/log.h"
+#include "kernels/cuda/attention_self_test.h"
 #include "kernels/cuda/ops.h"
 
 void *gl_self_test_random(gl_cuda *cuda, gl_dtype dtype, size_t count) {
@@ -70,6 +71,11 @@ static const struct {
     {"products with INT8 weights", run_experts, GL_INT8, 0.01},
     {"products with FP8 weights", run_experts, GL_FP8, 0.01},
     {"products with FP8 weights and inputs", run_experts, FP8_INPUTS, 0.03},
+    {"absorbed latent attention", gl_self_test_absorbed, 32, 0.01},
+    {"expanded latent attention", gl_self_test_expanded, 2, 0.01},
+    {"attention with heads of 64", gl_self_test_gqa, 64, 0.01},
+    {"attention with heads of 128", gl_self_test_gqa, 128, 0.01},
+    {"sparse attention with heads of 256", gl_self_test_gqa, 256, 0.01},
 };
 
 /* The test's device borrows the streams and staging buffers, and has scratch memory of its own.

@@ -10,7 +10,7 @@ class Launch:
     pid: int
     stream: int  # numbered by first use
     graph: int  # that recorded it, from 1 in each process, or else 0
-    kind: str  # kernel, cublas, nccl, upload, download, copy, memset or replay
+    kind: str  # kernel, cublas, nccl, upload, download, copy, memset, replay or busy
     name: str = ""  # of a kernel, with its template arguments: "gemm_few_rows<1, (gl_dtype)1>"
     blocks: int = 0
     threads: int = 0
@@ -25,13 +25,20 @@ class LaunchLog:
         self.path.unlink(missing_ok=True)
         self.env = {"GRAMLINE_EMU_LOG": str(self.path)}
 
-    def launches(self):
-        """Return everything in the order queued. A graph's nodes appear once, when recorded."""
+    def entries(self):
         launches = [Launch(**json.loads(line)) for line in self.path.read_text().splitlines()]
         for launch in launches:
             launch.name = re.sub(r"\(anonymous namespace\)::|^void ", "", launch.name)
             launch.name = re.sub(r"\([^()]*\)$", "", launch.name) or launch.kind
         return launches
+
+    def launches(self):
+        """Return everything in the order queued. A graph's nodes appear once, when recorded."""
+        return [x for x in self.entries() if x.kind != "busy"]
+
+    def busy_blocks(self, prefix):
+        """Return, for each run of these kernels, how many blocks fetched with cp.async."""
+        return [x.blocks for x in self.entries() if x.kind == "busy" and x.name.startswith(prefix)]
 
     def kernels(self, prefix=""):
         return [x for x in self.launches() if x.kind == "kernel" and x.name.startswith(prefix)]

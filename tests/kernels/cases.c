@@ -188,6 +188,7 @@ const kernel_case kernel_cases[] = {
     CASE(mla_attend, LARGE | BF16_ONLY | SPLIT, .shape=REAL(1), .spans={{0,66},{8190,4}}), /* parts grow; two rounds */
     CASE(mla_attend, LARGE | BF16_ONLY | SPLIT, .shape=REAL(64), .spans={{5000,2}}, .rows=16),
     CASE(mla_attend, LARGE | BF16_ONLY, .shape=REAL(72), .spans={{100,3},{0,1}}, .randomized=1),
+    CASE(mla_attend, LARGE | BF16_ONLY, .shape=REAL(1), .rows=1, .context=5000),
     CASE(mla_attend, LARGE | SPLIT | REPLAY, .shape=REAL(32), .rows=33, .context=1500),
     CASE(mla_attend, LARGE | BF16_ONLY | REPLAY, .shape=REAL(32), .rows=1, .context=32768),
     CASE(mla_attend, LARGE | BF16_ONLY | SPLIT, .shape=REAL(64), .rows=130, .context=100),
@@ -230,6 +231,8 @@ const kernel_case kernel_cases[] = {
     CASE(gqa, BF16_ONLY, .shape={8,2,128}, .turned=2, .block_tokens=32, .most_blocks=1, .spans={{230,45},{40,17}}), /* past the masks' end */
     CASE(gqa, LARGE | BF16_ONLY, QWEN(2), .block_tokens=4, .most_blocks=512, .spans={{16370,30},{4000,200}}),
     CASE(gqa, LARGE | BF16_ONLY, .shape={32,8,128}, .turned=128, .spans={{0,700},{300,130}}),
+    CASE(gqa, LARGE | BF16_ONLY, .shape={2,2,64}, .turned=2, .rows=1, .context=5000),
+    CASE(gqa, LARGE | BF16_ONLY, .shape={2,1,64}, .turned=2, .block_tokens=4, .most_blocks=512, .rows=1, .context=5000),
     CASE(gqa, LARGE | SPLIT | REPLAY, SMOL, .rows=16, .context=2000),
     CASE(gqa, LARGE | SPLIT, SMOL, .spans={{0,600},{900,1},{500,70}}),
     CASE(gqa, LARGE | BF16_ONLY | SPLIT, QWEN(2), .spans={{0,300}}),

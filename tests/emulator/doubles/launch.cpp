@@ -16,12 +16,14 @@ constexpr int guarded_launches = 8;
 constexpr size_t most_kernels_ahead = 3;
 
 struct KernelWork : Work {
+    const void *function;
     Grid grid;
     bool early;
     std::vector<Allocation> guarded;
 
-    KernelWork(const Kernel &kernel, bool starts_early, std::vector<Allocation> memory)
-        : grid(kernel), early(starts_early), guarded(std::move(memory)) {}
+    KernelWork(const void *code, const Kernel &kernel, bool starts_early,
+               std::vector<Allocation> memory)
+        : function(code), grid(kernel), early(starts_early), guarded(std::move(memory)) {}
 
     void start() {
         for (const Allocation &memory : guarded)
@@ -45,6 +47,7 @@ struct KernelWork : Work {
                 break;
         }
         grid.finish();
+        log_busy_blocks(&stream, function, grid);
         return true;
     }
 };
@@ -100,7 +103,7 @@ cudaError_t launch(const Launch &asked) {
     return submit(asked.stream, [kernel = asked.kernel, early = asked.early,
                                  reached = rewrite_pointers(asked), function = asked.function] {
         bool guard = launches[function]++ < guarded_launches;
-        return std::make_unique<KernelWork>(kernel, early,
+        return std::make_unique<KernelWork>(function, kernel, early,
                                             guard ? reached : std::vector<Allocation>());
     });
 }

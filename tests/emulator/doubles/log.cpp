@@ -77,19 +77,28 @@ void write_line(const Stream *stream, const char *kind, uint64_t graph, const st
     fflush(log_file());
 }
 
-} // namespace
-
-void log_kernel(const Stream *stream, const void *function, const Kernel &kernel) {
-    if (!log_file())
-        return;
+std::string describe_kernel(const void *function, uint64_t blocks, unsigned threads) {
     static auto &names = *new std::map<const void *, std::string>;
     std::string &name = names[function];
     if (name.empty())
         name = look_up(function);
+    return R"(, "name": ")" + name + R"(", "blocks": )" + std::to_string(blocks) +
+           R"(, "threads": )" + std::to_string(threads);
+}
+
+} // namespace
+
+void log_kernel(const Stream *stream, const void *function, const Kernel &kernel) {
     uint64_t blocks = uint64_t(kernel.grid.x) * kernel.grid.y * kernel.grid.z;
-    write_line(stream, "kernel", graph_recorded_on(stream),
-               R"(, "name": ")" + name + R"(", "blocks": )" + std::to_string(blocks) +
-                   R"(, "threads": )" + std::to_string(kernel.threads));
+    if (log_file())
+        write_line(stream, "kernel", graph_recorded_on(stream),
+                   describe_kernel(function, blocks, kernel.threads));
+}
+
+void log_busy_blocks(const Stream *stream, const void *function, const Grid &grid) {
+    if (log_file() && grid.copying_blocks)
+        write_line(stream, "busy", 0,
+                   describe_kernel(function, grid.copying_blocks, grid.kernel.threads));
 }
 
 void log_work(const Stream *stream, const char *kind, uint64_t size) {

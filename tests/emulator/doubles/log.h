@@ -9,6 +9,8 @@
 namespace emu {
 
 void log_kernel(const Stream *, const void *function, const Kernel &);
+// Logs, once a kernel has run, how many of its blocks used cp.async, if any did.
+void log_busy_blocks(const Stream *, const void *function, const Grid &);
 // Logs other work, such as "cublas" or "upload". `size` counts its bytes, or a product's outputs.
 void log_work(const Stream *, const char *kind, uint64_t size = 0);
 void log_replay(const Stream *, uint64_t graph);
