@@ -85,7 +85,7 @@ struct both_store_args {
 };
 
 // The attention's heads follow the indexer's.
-__global__ void __launch_bounds__(threads) index_and_gqa_store(both_store_args op) {
+__global__ void __launch_bounds__(threads, 8) index_and_gqa_store(both_store_args op) {
     begin_kernel();
     uint32_t head = blockIdx.y * warps + warp_id(), index_heads = op.index.shape.heads + 1;
     if (head < index_heads)
