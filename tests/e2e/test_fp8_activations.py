@@ -5,7 +5,8 @@ import sys
 
 import pytest
 from faults import bits, make_requests, workers_of
-from harness import FIXTURES, ROOT, as_batch, gramline, grid, run_batch, start, wait_until
+from harness import BUILD, FIXTURES, ROOT, as_batch, gramline, grid, run_batch, start, wait_until
+from launch_log import LaunchLog
 
 sys.path.insert(0, str(ROOT / "tests"))
 import check_fixture
@@ -15,6 +16,10 @@ LITE = ROOT / "model/longcat/configs/longcat-flash-lite.json"
 CPU = ["--device", "cpu", "--threads", 1]
 WEIGHTS, FP8 = ["--quantize", "fp8"], check_fixture.FP8_FLAGS
 MODELS = pytest.mark.parametrize("model", [LONGCAT, QWEN, LLAMA], ids=lambda path: path.name)
+EMULATED = [ROOT / "tests/emulated-gpu"]
+NEEDS_CUDA = pytest.mark.skipif(
+    not (BUILD / "tests/libgramline-cuda-emulated.so").exists(), reason="built without CUDA"
+)
 REQUESTS = [
     {**request, "prompt_ids": [token % 100 for token in request["prompt_ids"]]}
     for request in make_requests(4, 80, 4)
@@ -47,6 +52,35 @@ def test_batches_chunks_and_layouts_change_no_bit(model):
     spread = [*grid(2, 2), "--max-batch-tokens", 7]
     assert bits(run_batch(model, REQUESTS, *spread, *flags)) == together
     assert bits(run_batch(model, REQUESTS[:1], *CPU, *flags)) == together[:1]
+
+
+@NEEDS_CUDA
+@pytest.mark.parametrize(
+    ("model", "capability", "dtype", "on_wgmma"),
+    [
+        (LLAMA, "9.0", "bf16", True),
+        (LLAMA, "8.0", "bf16", False),
+        (LONGCAT, "9.0", "f32", False),
+        (LONGCAT, "8.0", "bf16", False),
+        (QWEN, "9.0", "bf16", False),
+    ],
+)
+def test_the_goldens_hold_on_the_emulated_gpu(tmp_path, model, capability, dtype, on_wgmma):
+    log = LaunchLog(tmp_path)
+    env = {"GRAMLINE_EMU_CAPABILITY": capability, **log.env}
+    flags = ["--device", "cuda", "--workers", 1, *FP8]
+    check_goldens(model, dtype, *flags, launcher=EMULATED, env=env)
+    assert not on_wgmma or log.kernels("gemm_hopper")
+
+
+@NEEDS_CUDA
+def test_a_deterministic_gpu_keeps_its_bits():
+    flags = ["--device", "cuda", "--deterministic", "--activations", "fp8"]
+    together, spread = (
+        bits(run_batch(LONGCAT, REQUESTS[:2], *flags, *layout, launcher=EMULATED))
+        for layout in (["--workers", 1], ["--workers", 4, "--stages", 2, "--max-batch-tokens", 19])
+    )
+    assert spread == together
 
 
 def test_a_restarted_worker_rounds_as_before(serve):
