@@ -10,6 +10,7 @@
 
 enum {
     GL_CACHE_LINE = 64,
+    GL_STAGED_INPUT_BYTES = 9 << 20,
     GL_STREAM_METHODS = 8, /* 1, 2, 4 or 8 places at once, with or without prefetching */
 };
 
@@ -43,8 +44,9 @@ struct gl_cpu {
     const gl_cpu_path *path;
     gl_pool *pool;
     void *staging;
-    char *workspaces; /* one for each thread's share of a matrix product */
-    char *scratch;    /* belongs to whichever operation is running */
+    char *workspaces;    /* one for each thread's share of a matrix product */
+    char *staged_inputs; /* of a large product, for all the threads */
+    char *scratch;       /* belongs to whichever operation is running */
     size_t scratch_bytes;
     _Atomic bool holds_int8; /* `measure` then times integer products */
     gl_arena slab;

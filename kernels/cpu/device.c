@@ -86,6 +86,8 @@ static gl_status start(gl_cpu *cpu, const gl_device_options *options, gl_error *
     cpu->path->install(&cpu->device);
     GL_TRY(gl_pool_create(options->threads, &cpu->pool, err));
     GL_TRY(gl_cpu_allocate_owned(&cpu->device, GL_STAGING_BYTES, &cpu->staging, err));
+    GL_TRY(gl_cpu_allocate_owned(&cpu->device, GL_STAGED_INPUT_BYTES, (void **)&cpu->staged_inputs,
+                                 err));
     return gl_cpu_allocate_owned(&cpu->device,
                                  gl_pool_threads(cpu->pool) * cpu->path->workspace_bytes,
                                  (void **)&cpu->workspaces, err);

@@ -17,8 +17,9 @@ typedef struct {
     uint32_t rows, outs, cols;
 } shape;
 
-/* The first is deep enough to be staged in slabs, and the second has several runs. */
-static const shape shapes[] = {{291, 40, 4200}, {291, 1100, 70}, {5, 70, 33000}};
+/* The first is deep enough to be taken in slabs, and the second has several runs. The last has more
+ * inputs than can be staged at once. */
+static const shape shapes[] = {{291, 40, 4200}, {291, 1100, 70}, {5, 70, 33000}, {150, 3, 33000}};
 static const gl_dtype dtypes[] = {GL_BF16, GL_INT8, GL_FP8};
 
 typedef struct {

@@ -136,15 +136,15 @@ static void stage_for_quantized(char *to, const gl_matrix *matrix, const void *f
         stage_groups(to, GL_FP8, matrix->fp8_inputs, from, act, count);
 }
 
-void GL_PATH(stage_inputs)(char *to, const gl_product *rows, gl_dtype act, const gl_matrix *matrix,
-                           size_t first_col, size_t end_col) {
-    size_t depth = matrix_depth(matrix, act), block_bytes = (size_t)rows->rows * STAGED_STRIDE;
-    for (size_t r = 0; r < rows->rows; r++) {
-        size_t start = (rows->in_rows ? rows->in_rows[r] : r) * rows->in_stride;
+void GL_PATH(stage_inputs)(char *to, const gl_product *band, gl_dtype act, const gl_matrix *matrix,
+                           size_t first_row, size_t end_row) {
+    size_t depth = matrix_depth(matrix, act), block_bytes = (size_t)band->rows * STAGED_STRIDE;
+    for (size_t r = first_row; r < end_row; r++) {
+        size_t start = (band->in_rows ? band->in_rows[r] : r) * band->in_stride;
         char *staged = to + r * STAGED_STRIDE;
-        for (size_t col = first_col; col < end_col; col += depth, staged += block_bytes) {
-            const void *from = element_at(rows->in, act, start + col);
-            size_t count = GL_MIN(depth, end_col - col);
+        for (size_t col = 0; col < matrix->cols; col += depth, staged += block_bytes) {
+            const void *from = element_at(band->in, act, start + col);
+            size_t count = GL_MIN(depth, matrix->cols - col);
             if (gl_is_quantized(matrix->dtype))
                 stage_for_quantized(staged, matrix, from, act, count);
             else

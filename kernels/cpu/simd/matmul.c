@@ -2,18 +2,22 @@
  *
  * A few rows are bound by memory, and read several distant panels at once: a core gets more
  * bandwidth from several streams than from one. More rows take one block of weights at a time, and
- * fetch the next behind the arithmetic. */
+ * fetch the next behind the arithmetic.
+ *
+ * Inputs are staged once. A thread stages a band for itself if all of it stays in its L2 cache.
+ * Larger bands are staged by all the threads first, and then pass through that cache in slabs. */
 #include "kernels/cpu/simd/curves.h"
 #include "kernels/cpu/simd/ops.h"
 
 enum {
     MAX_BANDS = 128,
     LEAST_BAND_ROWS = HAS_AMX ? 160 : 48, /* with which a pass over the weights costs little */
-    SLAB_ROWS = 32, /* of blocks, where a band is staged in parts: about what the L1 cache holds */
+    SLAB_ROWS = 32, /* of blocks, where a band is taken in parts: about what the L1 cache holds */
     /* Work counts the bytes of weights, times the tiles that pass over them. */
     TASK_WORK = 512 << 10,
     LEAST_TASK_WORK = 256 << 10,
     MOST_TAIL_CUTS = 4,
+    STAGING_TASK_ROWS = 16,
 };
 
 /* A band is some rows of the input, and a run is some consecutive panels of the weights (see
@@ -27,6 +31,8 @@ typedef struct {
     gl_dtype operand;
     size_t pass_rows, depth, blocks, panel_bytes;
     gl_product *bands;
+    size_t *starts; /* of each band and of the end, among the staged rows of all the bands */
+    bool shares_inputs;
     size_t band_count, runs, whole_units, cuts;
 } multiplication;
 
@@ -38,7 +44,7 @@ static size_t sums_stride(size_t panels) {
     return panels * PANEL + SUMS_STRIDE - RUN_COLUMNS;
 }
 
-/* A slab is the columns of a band that are staged, and the panels that they meet. */
+/* A slab is some columns of a staged band, and the panels that they meet. */
 typedef struct {
     const char *staged, *panels;
     float *sums;
@@ -80,20 +86,6 @@ static void multiply_panels(const multiplication *job, const slab *part, size_t 
     }
 }
 
-/* Fetches a share of the next slab's inputs, whose rows lie too far apart for the CPU to guess. */
-static void fetch_inputs(const multiplication *job, const slab *part, size_t panel) {
-    gl_dtype act = job->cpu->device.dtype;
-    size_t cols = GL_MIN(part->end_col - part->first_col, job->matrix->cols - part->end_col);
-    size_t end = part->band->rows * (panel + 1) / part->panel_count;
-    for (size_t r = part->band->rows * panel / part->panel_count; r < end; r++) {
-        size_t row = part->band->in_rows ? part->band->in_rows[r] : r;
-        const char *from =
-            element_at(part->band->in, act, row * part->band->in_stride + part->end_col);
-        for (size_t at = 0; at < cols * gl_dtype_size(act); at += GL_CACHE_LINE)
-            __builtin_prefetch(from + at, 0, 2);
-    }
-}
-
 static void multiply_slab(const multiplication *job, const slab *part) {
     size_t done = 0;
     for (size_t together = MOST_PANELS; together; together /= 2) {
@@ -101,12 +93,29 @@ static void multiply_slab(const multiplication *job, const slab *part) {
             !streams_panels(job->operand, job->matrix->dtype, part->band->rows, together))
             continue;
         size_t rounds = (part->panel_count - done) / together;
-        for (size_t round = 0; round < rounds; round++) {
+        for (size_t round = 0; round < rounds; round++)
             multiply_panels(job, part, done + round, together, rounds);
-            if (together == 1 && part->end_col < job->matrix->cols)
-                fetch_inputs(job, part, done + round);
-        }
         done += rounds * together;
+    }
+}
+
+static bool fits_whole(const multiplication *job, const gl_product *band) {
+    return job->blocks * band->rows <= STAGED_ROWS;
+}
+
+static char *shared_band(const multiplication *job, size_t band) {
+    return job->cpu->staged_inputs + job->starts[band] * job->blocks * STAGED_STRIDE;
+}
+
+static void stage_shared_rows(void *context, size_t task, uint32_t thread) {
+    const multiplication *job = context;
+    size_t first = task * STAGING_TASK_ROWS, end = first + STAGING_TASK_ROWS;
+    for (size_t i = 0; i < job->band_count && job->starts[i] < end; i++) {
+        size_t start = job->starts[i];
+        if (job->starts[i + 1] > first)
+            GL_PATH(stage_inputs)
+        (shared_band(job, i), &job->bands[i], job->cpu->device.dtype, job->matrix,
+         GL_MAX(first, start) - start, GL_MIN(end, job->starts[i + 1]) - start);
     }
 }
 
@@ -114,20 +123,21 @@ static void add_up(const multiplication *job, size_t band_index, size_t first_pa
                    gl_workspace *space) {
     const gl_matrix *matrix = job->matrix;
     const gl_product *band = &job->bands[band_index];
-    slab part = {.staged = space->staged,
+    if (!job->shares_inputs && space->staged_band != 1 + band_index) {
+        GL_PATH(stage_inputs)(space->staged, band, job->cpu->device.dtype, matrix, 0, band->rows);
+        space->staged_band = 1 + band_index;
+    }
+    slab part = {.staged = job->shares_inputs ? shared_band(job, band_index) : space->staged,
                  .panels = panel_at(matrix, band->group, first_panel),
                  .sums = space->sums,
                  .band = band,
                  .panel_count = panels};
-    bool whole = job->blocks * band->rows <= STAGED_ROWS;
-    size_t slab_cols = whole ? matrix->cols : GL_MAX(SLAB_ROWS / band->rows, 1) * job->depth;
-    for (; part.first_col < matrix->cols; part.first_col = part.end_col) {
-        part.end_col = GL_MIN(part.first_col + slab_cols, matrix->cols);
-        if (space->staged_band != 1 + band_index)
-            GL_PATH(stage_inputs)
-        (space->staged, band, job->cpu->device.dtype, matrix, part.first_col, part.end_col);
-        space->staged_band = whole ? 1 + band_index : 0;
+    size_t blocks = fits_whole(job, band) ? job->blocks : GL_MAX(SLAB_ROWS / band->rows, 1);
+    for (size_t done = 0; done < job->blocks; done += blocks) {
+        part.first_col = done * job->depth;
+        part.end_col = GL_MIN((done + blocks) * job->depth, matrix->cols);
         multiply_slab(job, &part);
+        part.staged += blocks * band->rows * STAGED_STRIDE;
     }
 }
 
@@ -211,21 +221,43 @@ static void run_bands(multiplication *job) {
     plan_tasks(job);
     for (size_t thread = 0; thread < gl_pool_threads(job->cpu->pool); thread++)
         ((gl_workspace *)job->cpu->workspaces)[thread].staged_band = 0;
+    if (job->shares_inputs)
+        gl_pool_run(job->cpu->pool, GL_CEIL_DIV(job->starts[job->band_count], STAGING_TASK_ROWS),
+                    stage_shared_rows, job);
     size_t cut_units = job->band_count * job->runs - job->whole_units;
     gl_pool_run(job->cpu->pool, job->whole_units + cut_units * job->cuts, multiply_task, job);
     job->band_count = 0;
+    job->shares_inputs = false;
 }
 
-/* A band that is staged whole is staged once for all its runs. */
+static size_t most_shared_rows(const multiplication *job) {
+    return GL_STAGED_INPUT_BYTES / STAGED_STRIDE / job->blocks;
+}
+
+/* Runs the bands so far first, if there is no room for one more. */
+static void add_band(multiplication *job, gl_product band) {
+    if (job->band_count == MAX_BANDS ||
+        job->starts[job->band_count] + band.rows > most_shared_rows(job))
+        run_bands(job);
+    job->shares_inputs |= !fits_whole(job, &band);
+    job->bands[job->band_count] = band;
+    job->starts[job->band_count + 1] = job->starts[job->band_count] + band.rows;
+    job->band_count++;
+}
+
+/* A band that fits whole is the best, unless it would be too low. */
 static size_t tallest_band(const multiplication *job) {
     size_t passes = STAGED_ROWS / job->blocks / job->pass_rows, most = BAND_ROWS / job->pass_rows;
     bool fits = passes * job->pass_rows >= LEAST_BAND_ROWS;
-    return (fits ? GL_MIN(passes, most) : most) * job->pass_rows;
+    assert(most_shared_rows(job) > 0);
+    return GL_MIN((fits ? GL_MIN(passes, most) : most) * job->pass_rows, most_shared_rows(job));
 }
 
 void GL_PATH(multiply)(gl_cpu *cpu, const gl_matrix *matrix, const gl_product *products,
                        size_t count, gl_epilogue epilogue, float add_scale) {
     gl_product all_bands[MAX_BANDS];
+    size_t starts[MAX_BANDS + 1];
+    starts[0] = 0;
     multiplication job = {.cpu = cpu,
                           .matrix = matrix,
                           .epilogue = epilogue,
@@ -233,18 +265,19 @@ void GL_PATH(multiply)(gl_cpu *cpu, const gl_matrix *matrix, const gl_product *p
                           .operand = operand_dtype(cpu->device.dtype, matrix->dtype),
                           .depth = matrix_depth(matrix, cpu->device.dtype),
                           .panel_bytes = packed_bytes(matrix->dtype, matrix->cols),
-                          .bands = all_bands};
+                          .bands = all_bands,
+                          .starts = starts};
     job.pass_rows = rows_at_once(job.operand, matrix->dtype);
     job.blocks = GL_CEIL_DIV(matrix->cols, job.depth);
     for (size_t i = 0; i < count && matrix->rows && matrix->cols; i++) {
         gl_product rest = products[i];
-        for (uint32_t bands = GL_CEIL_DIV(rest.rows, tallest_band(&job)); bands; bands--) {
-            uint32_t rows =
-                GL_MIN(GL_ROUND_UP(GL_CEIL_DIV(rest.rows, bands), job.pass_rows), rest.rows);
-            job.bands[job.band_count] = rest;
-            job.bands[job.band_count++].rows = rows;
-            if (job.band_count == MAX_BANDS)
-                run_bands(&job);
+        size_t tallest = tallest_band(&job);
+        while (rest.rows) {
+            size_t even = GL_CEIL_DIV(rest.rows, GL_CEIL_DIV(rest.rows, tallest));
+            size_t rows = GL_MIN(GL_ROUND_UP(even, job.pass_rows), GL_MIN(rest.rows, tallest));
+            gl_product band = rest;
+            band.rows = rows;
+            add_band(&job, band);
             if (rest.in_rows)
                 rest.in_rows += rows;
             else

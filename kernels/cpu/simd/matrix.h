@@ -62,9 +62,10 @@ INLINE size_t matrix_depth(const gl_matrix *matrix, gl_dtype act) {
                                     : depth_of(operand_dtype(act, matrix->dtype));
 }
 
-/* Lays out some columns of the rows as multiply_block reads them, one block after another. */
-void GL_PATH(stage_inputs)(char *to, const gl_product *rows, gl_dtype act, const gl_matrix *matrix,
-                           size_t first_col, size_t end_col);
+/* Lays out some of a band's rows as multiply_block reads them. `to` holds the whole band, one block
+ * after another. */
+void GL_PATH(stage_inputs)(char *to, const gl_product *band, gl_dtype act, const gl_matrix *matrix,
+                           size_t first_row, size_t end_row);
 
 /* Runs products that share a matrix, all at once. Their outputs must not overlap. */
 void GL_PATH(multiply)(gl_cpu *cpu, const gl_matrix *matrix, const gl_product *products,
