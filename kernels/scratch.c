@@ -3,13 +3,17 @@
 #include "kernels/scratch.h"
 
 #include "base/memory.h"
+#include "kernels/cpu/cpu.h"
 
 #define MIB(count) ((uint64_t)(count) << 20)
 
 /* Operations take turns with one arena, and the largest work in waves of bounded size. */
 static uint64_t cpu_scratch(const gl_work_limits *limits) {
     uint64_t pairs = GL_MIN((uint64_t)limits->expert_rows * limits->top_k, 768);
-    return GL_STAGING_BYTES + pairs * (limits->expert_width + limits->width) * sizeof(float);
+    uint64_t inputs =
+        GL_MIN((uint64_t)limits->rows * limits->cols * sizeof(float), GL_STAGED_INPUT_BYTES);
+    return GL_STAGING_BYTES + inputs +
+           pairs * (limits->expert_width + limits->width) * sizeof(float);
 }
 
 /* For the same bits a row has up to 32 parts of 256 keys or more, and a round has 2,048 parts. */
