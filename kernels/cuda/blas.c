@@ -1,5 +1,6 @@
 #include "kernels/cuda/blas.h"
 
+#include <cublasLt.h>
 #include <cublas_v2.h>
 
 /* NVIDIA recommends this size from Hopper on. A workspace of our own keeps allocation out of
@@ -56,4 +57,38 @@ void gl_blas_gemm(gl_cuda *cuda, const gl_gemm *gemm, bool transposed) {
                         (int)gemm->in_stride, gemm->in_group_stride, &beta, gemm->out, out,
                         (int)gemm->out_stride, gemm->out_group_stride, (int)gemm->groups,
                         CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT));
+}
+
+bool gl_blas_fp8_squares(gl_cuda *cuda, void *out, const void *in, uint32_t side) {
+    /* A cuBLAS handle is also one of cuBLASLt. */
+    cublasLtHandle_t handle = (cublasLtHandle_t)cuda->blas;
+    const cublasOperation_t turn = CUBLAS_OP_T;
+    const int8_t fast_sums = 1;
+    const size_t square = (size_t)side * side, out_bytes = square * sizeof(gl_bf16);
+    cublasLtMatmulDescOpaque_t product;
+    cublasLtMatrixLayoutOpaque_t ins, outs;
+    cublasLtMatmulPreferenceOpaque_t preference;
+    check(cuda, cublasLtMatmulDescInit(&product, CUBLAS_COMPUTE_32F, CUDA_R_32F));
+    check(cuda, cublasLtMatmulDescSetAttribute(&product, CUBLASLT_MATMUL_DESC_TRANSA, &turn,
+                                               sizeof turn));
+    check(cuda, cublasLtMatmulDescSetAttribute(&product, CUBLASLT_MATMUL_DESC_FAST_ACCUM,
+                                               &fast_sums, sizeof fast_sums));
+    check(cuda, cublasLtMatrixLayoutInit(&ins, CUDA_R_8F_E4M3, side, side, side));
+    check(cuda, cublasLtMatrixLayoutInit(&outs, CUDA_R_16BF, side, side, side));
+    check(cuda, cublasLtMatmulPreferenceInit(&preference));
+    check(cuda, cublasLtMatmulPreferenceSetAttribute(&preference,
+                                                     CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
+                                                     &out_bytes, sizeof out_bytes));
+    cublasLtMatmulHeuristicResult_t best;
+    int found = 0;
+    if (!gl_cuda_ready(cuda, GL_STREAM_MAIN) ||
+        cublasLtMatmulAlgoGetHeuristic(handle, &product, &ins, &ins, &outs, &outs, &preference, 1,
+                                       &best, &found) != CUBLAS_STATUS_SUCCESS ||
+        !found)
+        return false;
+    const float one = 1, zero = 0;
+    return check(cuda,
+                 cublasLtMatmul(handle, &product, &one, in, &ins, (const char *)in + square, &ins,
+                                &zero, out, &outs, out, &outs, &best.algo, (char *)out + out_bytes,
+                                out_bytes, cuda->streams[GL_STREAM_MAIN]));
 }

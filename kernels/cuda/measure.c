@@ -1,4 +1,5 @@
-/* measure.c: the GPU's limits, as a large copy and a large cuBLAS product reach them. */
+/* measure.c: the GPU's limits, as a large copy and cuBLAS's large products reach them.
+ * cuBLAS uses the best instructions that the GPU has, whether our kernels do or not. */
 #include <math.h>
 
 #include "base/clock.h"
@@ -20,6 +21,10 @@ static void run_copy(gl_cuda *cuda, const workload *load) {
 
 static void run_gemm(gl_cuda *cuda, const workload *load) {
     gl_blas_gemm(cuda, &load->gemm, false);
+}
+
+static void run_fp8_gemm(gl_cuda *cuda, const workload *load) {
+    gl_blas_fp8_squares(cuda, load->gemm.out, load->memory, load->gemm.rows);
 }
 
 static double best_seconds(gl_cuda *cuda, void (*run)(gl_cuda *, const workload *),
@@ -63,7 +68,12 @@ gl_status gl_cuda_measure(gl_device *device, gl_device_peaks *peaks, gl_error *e
     gl_matrix matrix = {1, side, side, device->dtype, .data = memory};
     load.gemm = gl_gemm_of(cuda, &matrix, load.memory + 2 * square, load.memory + square, side);
     peaks->bytes_per_second = (double)bytes / best_seconds(cuda, run_copy, &load);
-    peaks->flops = 2.0 * side * side * side / best_seconds(cuda, run_gemm, &load);
+    double flops = 2.0 * side * side * side;
+    peaks->flops = flops / best_seconds(cuda, run_gemm, &load);
+    gl_cuda_randomize_matrix(device, &(gl_matrix){1, 2 * side, side, GL_FP8, .data = memory}, 0, 1,
+                             1.0F);
+    bool has_fp8 = gl_blas_fp8_squares(cuda, load.gemm.out, memory, side);
+    peaks->fp8_flops = has_fp8 ? flops / best_seconds(cuda, run_fp8_gemm, &load) : 0;
     cudaFree(memory);
     return gl_cuda_status(cuda, err);
 }

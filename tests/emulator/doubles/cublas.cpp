@@ -1,4 +1,5 @@
-// cuBLAS: column-major GEMMs with f32 sums.
+// cuBLAS and cuBLASLt: column-major GEMMs with f32 sums.
+#include <cublasLt.h>
 #include <cublas_v2.h>
 #include <vector>
 
@@ -34,7 +35,9 @@ struct Matrix {
     int leading;
     long long stride;
 
-    gl_dtype dtype() const { return type == CUDA_R_16BF ? GL_BF16 : GL_F32; }
+    gl_dtype dtype() const {
+        return type == CUDA_R_16BF ? GL_BF16 : type == CUDA_R_8F_E4M3 ? GL_FP8 : GL_F32;
+    }
 
     size_t index(int batch, int row, int column) const {
         return batch * stride +
@@ -42,7 +45,9 @@ struct Matrix {
     }
 
     float at(int batch, int row, int column) const {
-        return gl_load(data, dtype(), index(batch, row, column));
+        size_t place = index(batch, row, column);
+        return dtype() == GL_FP8 ? gl_fp8_to_f32(static_cast<const uint8_t *>(data)[place])
+                                 : gl_load(data, dtype(), place);
     }
 
     cublasStatus_t locate(const char *name, int batches, int device) {
@@ -196,6 +201,97 @@ cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t transa,
                             cublasGemmAlgo_t algo) {
     return cublasGemmStridedBatchedEx(handle, transa, transb, m, n, k, alpha, A, Atype, lda, 0, B,
                                       Btype, ldb, 0, beta, C, Ctype, ldc, 0, 1, computeType, algo);
+}
+
+// Of cuBLASLt, only products of FP8 with a transposed A are emulated. The opaque structs keep what
+// they are given in their first words.
+cublasStatus_t cublasLtMatmulDescInit_internal(cublasLtMatmulDesc_t matmulDesc, size_t,
+                                               cublasComputeType_t computeType,
+                                               cudaDataType_t scaleType) {
+    *matmulDesc = {{CUBLAS_OP_N}};
+    if (computeType != CUBLAS_COMPUTE_32F || scaleType != CUDA_R_32F)
+        return reject(CUBLAS_STATUS_NOT_SUPPORTED, "a product of FP8 needs sums and scales in f32");
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t matmulDesc,
+                                              cublasLtMatmulDescAttributes_t attr, const void *buf,
+                                              size_t sizeInBytes) {
+    if (attr == CUBLASLT_MATMUL_DESC_TRANSA && sizeInBytes == sizeof(int32_t))
+        matmulDesc->data[0] = *static_cast<const int32_t *>(buf);
+    else if (attr != CUBLASLT_MATMUL_DESC_FAST_ACCUM || sizeInBytes != sizeof(int8_t))
+        return reject(CUBLAS_STATUS_INVALID_VALUE, "a product's attribute or its size is wrong");
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasLtMatrixLayoutInit_internal(cublasLtMatrixLayout_t matLayout, size_t,
+                                                 cudaDataType type, uint64_t rows, uint64_t cols,
+                                                 int64_t ld) {
+    *matLayout = {{type, rows, cols, uint64_t(ld)}};
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasLtMatmulPreferenceInit_internal(cublasLtMatmulPreference_t pref, size_t) {
+    *pref = {};
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasLtMatmulPreferenceSetAttribute(cublasLtMatmulPreference_t,
+                                                    cublasLtMatmulPreferenceAttributes_t attr,
+                                                    const void *, size_t sizeInBytes) {
+    if (attr != CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES || sizeInBytes != sizeof(uint64_t))
+        return reject(CUBLAS_STATUS_INVALID_VALUE, "a preference's attribute or its size is wrong");
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasLtMatmulAlgoGetHeuristic(
+    cublasLtHandle_t, cublasLtMatmulDesc_t operationDesc, cublasLtMatrixLayout_t Adesc,
+    cublasLtMatrixLayout_t Bdesc, cublasLtMatrixLayout_t, cublasLtMatrixLayout_t Ddesc,
+    cublasLtMatmulPreference_t, int, cublasLtMatmulHeuristicResult_t heuristicResultsArray[],
+    int *returnAlgoCount) {
+    if (settings().capability < 89 || operationDesc->data[0] != CUBLAS_OP_T ||
+        Adesc->data[0] != CUDA_R_8F_E4M3 || Bdesc->data[0] != CUDA_R_8F_E4M3 ||
+        (Adesc->data[3] | Bdesc->data[3] | 2 * Ddesc->data[3]) % 16)
+        return CUBLAS_STATUS_NOT_SUPPORTED;
+    heuristicResultsArray[0] = {};
+    *returnAlgoCount = 1;
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasLtMatmul(cublasLtHandle_t lightHandle, cublasLtMatmulDesc_t, const void *alpha,
+                              const void *A, cublasLtMatrixLayout_t Adesc, const void *B,
+                              cublasLtMatrixLayout_t Bdesc, const void *beta, const void *C,
+                              cublasLtMatrixLayout_t, void *D, cublasLtMatrixLayout_t Ddesc,
+                              const cublasLtMatmulAlgo_t *algo, void *workspace,
+                              size_t workspaceSizeInBytes, cudaStream_t stream) {
+    Lock lock;
+    EMU_TRY(check_handle(reinterpret_cast<cublasContext *>(lightHandle)));
+    int device = current_device();
+    if (!algo || C != D || uintptr_t(workspace) % 256 ||
+        !on_device(workspace, workspaceSizeInBytes, device))
+        return reject(CUBLAS_STATUS_INVALID_VALUE, "cublasLtMatmul lacks its kernel or workspace");
+    auto matrix = [](const void *data, cublasLtMatrixLayout_t layout, bool transposed) {
+        const uint64_t *is = layout->data;
+        return Matrix{data,
+                      cudaDataType(is[0]),
+                      int(is[transposed ? 2 : 1]),
+                      int(is[transposed ? 1 : 2]),
+                      transposed,
+                      int(is[3]),
+                      0};
+    };
+    Gemm gemm = {matrix(A, Adesc, true),
+                 matrix(B, Bdesc, false),
+                 matrix(D, Ddesc, false),
+                 1,
+                 *static_cast<const float *>(alpha),
+                 *static_cast<const float *>(beta)};
+    EMU_TRY(gemm.a.locate("A", 1, device));
+    EMU_TRY(gemm.b.locate("B", 1, device));
+    EMU_TRY(gemm.c.locate("D", 1, device));
+    if (check_stream(stream) || submit_action(stream, [gemm] { gemm.run(0); }))
+        return CUBLAS_STATUS_EXECUTION_FAILED;
+    return CUBLAS_STATUS_SUCCESS;
 }
 
 const char *cublasGetStatusString(cublasStatus_t status) {
