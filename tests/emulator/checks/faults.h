@@ -17,7 +17,7 @@ struct Fault {
     const char *setting = nullptr;
 };
 
-std::vector<Fault> kernel_faults(), stream_faults(), nccl_faults();
+std::vector<Fault> kernel_faults(), pipeline_faults(), stream_faults(), nccl_faults();
 
 /* Takes the result of any library's call, where 0 is success. */
 inline void must(int result) {

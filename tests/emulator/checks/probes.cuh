@@ -2,7 +2,7 @@
 #ifndef GL_EMU_PROBES_CUH
 #define GL_EMU_PROBES_CUH
 #include "kernels/cuda/half.cuh"
-#include "kernels/cuda/wgmma.cuh"
+#include "kernels/cuda/tma.cuh"
 #include "tests/emulator/checks/twin_probes.h"
 
 namespace {
@@ -11,13 +11,15 @@ constexpr unsigned all = ~0U;
 
 // Calls `body` with this thread's random words and its share of the output.
 #define PROBE(name)                                                                                \
-    __device__ void name##_body(const uint32_t *in, uint32_t *out);                                \
-    __global__ void __launch_bounds__(probe_threads) name(ProbeArguments arguments) {              \
+    __device__ void name##_body(const uint32_t *in, uint32_t *out, const CUtensorMap *map);        \
+    __global__ void __launch_bounds__(probe_threads, 1)                                            \
+        name(const __grid_constant__ ProbeArguments arguments) {                                   \
         await_inputs();                                                                            \
         name##_body(arguments.in + threadIdx.x * probe_words,                                      \
-                    arguments.out + threadIdx.x * probe_words);                                    \
+                    arguments.out + threadIdx.x * probe_words, &arguments.map);                    \
     }                                                                                              \
-    __device__ __forceinline__ void name##_body(const uint32_t *in, uint32_t *out)
+    __device__ __forceinline__ void name##_body(const uint32_t *in, uint32_t *out,                 \
+                                                [[maybe_unused]] const CUtensorMap *map)
 
 // Small whole numbers, whose sums are exact in any order.
 __device__ float small(uint32_t random) {
@@ -55,6 +57,11 @@ PROBE(copies) {
     to[1] = shared[probe_threads + (threadIdx.x ^ 65)];
     await_copies<0>();
     to[2] = shared[2 * probe_threads + threadIdx.x];
+    auto *word = reinterpret_cast<float *>(shared + 3 * probe_threads) + threadIdx.x;
+    copy_async(word, reinterpret_cast<const float *>(in + 13));
+    commit_copies();
+    await_copies<0>();
+    out[12] = __float_as_uint(*word);
 }
 
 PROBE(fragments) {
@@ -151,18 +158,30 @@ PROBE(functions) {
     out[5] = __float_as_uint(__fdividef(1, between(in[5], 1e38F, 3e38F)));
 }
 
+// Fills 48 KiB of shared memory with what `value` makes of random words.
+template <typename Value>
+__device__ const char *fill_operands(const uint32_t *in, Value value) {
+    uint32_t *shared = shared_memory<uint32_t>();
+    for (unsigned i = 0; i < 48; i++)
+        shared[threadIdx.x * 48 + i] = value(in[i]);
+    publish_to_wgmma();
+    __syncthreads();
+    return shared_memory<char>();
+}
+
+template <int Fragments>
+__device__ void put_sums(uint32_t *out, float (&sums)[Fragments][4]) {
+    claim_sums(sums);
+#pragma unroll
+    for (unsigned i = 0; i < 4 * Fragments; i++)
+        out[i] = __float_as_uint(sums[i / 4][i % 4] + 0.5F);
+}
+
 // Each group of warps has 64 rows of its own, then come the 256 that they share. The second pass
 // overwrites the sums, the others add to them.
 PROBE(warpgroups) {
-    uint32_t *shared = shared_memory<uint32_t>();
-    for (unsigned i = 0; i < 48; i++)
-        shared[threadIdx.x * 48 + i] = small_pair(in[i]);
-    publish_to_wgmma();
-    __syncthreads();
-    auto describe = [&](unsigned row) {
-        return shared_address(shared + 32 * row) >> 4 | 1ULL << 16 | 64ULL << 32 | 1ULL << 62;
-    };
-    uint64_t a = describe(threadIdx.x / 128 * 64), b = describe(128);
+    const char *rows = fill_operands(in, [](uint32_t random) { return small_pair(random); });
+    uint64_t a = describe(rows + threadIdx.x / 128 * 64 * 128), b = describe(rows + 128 * 128);
     float sums[32][4] = {};
     begin_wgmmas();
 #pragma unroll
@@ -171,10 +190,91 @@ PROBE(warpgroups) {
         commit_wgmmas();
     }
     await_wgmmas<0>();
-    claim_sums(sums);
-#pragma unroll
-    for (unsigned i = 0; i < 128; i++)
-        out[i] = __float_as_uint(sums[i / 4][i % 4] + 0.5F);
+    put_sums(out, sums);
+}
+
+// The first set of sums is read while the second may be in flight.
+PROBE(register_operands) {
+    const char *rows = fill_operands(in, [](uint32_t random) { return small_pair(random); });
+    uint32_t a[2][4];
+    for (unsigned i = 0; i < 8; i++)
+        a[i / 4][i % 4] = small_pair(in[48 + i]);
+    float narrow[4][4] = {}, wide[16][4] = {};
+    claim_operands(a);
+    begin_wgmmas();
+    wgmma(narrow, a[0], describe(rows) + 6, false);
+    commit_wgmmas();
+    wgmma<wgmma_bf16_transposed>(wide, a[0], describe_transposed(rows, 8192), false);
+    wgmma<wgmma_bf16_transposed>(wide, a[1], describe_transposed(rows, 8192) + 128, true);
+    commit_wgmmas();
+    await_wgmmas<1>();
+    put_sums(out, narrow);
+    await_wgmmas<0>();
+    put_sums(out + 16, wide);
+}
+
+// Operands from 1 to 4 in steps of a half have sums that the tensor cores' 14 bits hold exactly.
+// The values to round reach past both ends of the range, and every other one is a tie.
+PROBE(eight_bits) {
+    const char *rows = fill_operands(in, [](uint32_t random) {
+        return (random & 0x84848484U) + 0x38383838U + (random & 0x08080808U);
+    });
+    uint64_t a = describe(rows + threadIdx.x / 128 * 64 * 128), b = describe(rows + 128 * 128);
+    float sums[16][4] = {};
+    begin_wgmmas();
+    wgmma<wgmma_e4m3>(sums, a, b, false);
+    wgmma<wgmma_e4m3>(sums, a + 6, b + 6, true);
+    commit_wgmmas();
+    await_wgmmas<0>();
+    put_sums(out, sums);
+    for (unsigned i = 64; i < probe_words; i += 2) {
+        auto value = [&](unsigned at, bool tie) {
+            uint32_t bits = (in[at] & 0x807FFFFFU) | (114 + in[at] % 24) << 23;
+            return __uint_as_float(tie ? (bits & 0xFFF00000U) | 0x80000 : bits);
+        };
+        out[i] =
+            pack_e4m3(value(i, false), value(i, true), value(i + 1, false), value(i + 1, true));
+    }
+}
+
+// The first warpgroup fills one stage three times, and the second reads it. The last panel reaches
+// past the matrix on two sides.
+PROBE(pipelines) {
+    struct workspace {
+        uint4 panel[probe_panel_rows * 8], copies[128];
+        mbarrier full, empty;
+    };
+    workspace &shared = *shared_memory<workspace>();
+    if (threadIdx.x == 0) {
+        init_barrier(&shared.full, 129);
+        init_barrier(&shared.empty, 128);
+    }
+    __syncthreads();
+    unsigned thread = threadIdx.x % 128;
+    for (unsigned turn = 0; turn < 3; turn++) {
+        if (threadIdx.x < 128) {
+            await_phase(&shared.empty, turn % 2 ^ 1);
+            if (thread == 0) {
+                arrive_expecting(&shared.full, sizeof shared.panel);
+                load_panel(shared.panel, map, 123 * turn, 208 * turn, &shared.full);
+            }
+            copy_async(shared.copies + thread, in + 4 * turn, true);
+            arrive_after_copies(&shared.full);
+        } else {
+            await_phase(&shared.full, turn % 2);
+            reinterpret_cast<uint4 *>(out)[2 * turn] = shared.panel[thread];
+            reinterpret_cast<uint4 *>(out)[2 * turn + 1] = shared.copies[thread ^ 37];
+            arrive(&shared.empty);
+        }
+    }
+    auto *words = reinterpret_cast<uint32_t *>(&shared + 1);
+    if (threadIdx.x < 128) {
+        sync_threads_at(3, probe_threads);
+        out[0] = words[thread];
+    } else {
+        words[thread ^ 65] = in[0];
+        arrive_at(3, probe_threads);
+    }
 }
 
 struct Probe {
@@ -198,6 +298,9 @@ const Probe probes[] = {
     {"votes and integer built-ins", votes, 0, false},
     {"float built-ins", functions, 12, false},
     {"wgmma", warpgroups, 0, true},
+    {"wgmma from registers, and transposed", register_operands, 0, true},
+    {"wgmma of E4M3, pack_e4m3", eight_bits, 0, true},
+    {"load_panel, mbarriers, named barriers", pipelines, 0, true},
 };
 
 } // namespace

@@ -7,6 +7,7 @@
 #include <random>
 #include <vector>
 
+#include "kernels/cuda/tma.h"
 #include "tests/emulator/checks/probes.cuh"
 
 namespace {
@@ -37,14 +38,18 @@ Words run_on_gpu(const Probe &probe, const Words &input, bool early) {
     uint32_t *in = source + words, *out = in + words;
     cudaStream_t stream = nullptr;
     must(cudaStreamCreate(&stream));
+    ProbeArguments arguments = {in, out, {}};
+    if (probe.needs_sm90)
+        must(gl_cuda_map_matrix(&arguments.map, in, probe_threads, probe_row_bytes,
+                                probe_row_stride, probe_panel_rows));
     Words output(words);
     // A kernel's first launch loads it, which may keep it from starting early.
     for (int round = 0; round < 2; round++) {
         must(cudaMemcpyAsync(source, input.data(), bytes, cudaMemcpyHostToDevice, stream));
         must(cudaMemsetAsync(in, 0, 2 * bytes, stream));
         launch_shape shape = {1, probe_threads, probe_shared_bytes, stream, early};
-        must(launch_kernel(deliver_late, shape, ProbeArguments{source, in}));
-        must(launch_kernel(probe.kernel, shape, ProbeArguments{in, out}));
+        must(launch_kernel(deliver_late, shape, ProbeArguments{source, in, {}}));
+        must(launch_kernel(probe.kernel, shape, arguments));
         must(cudaMemcpyAsync(output.data(), out, bytes, cudaMemcpyDeviceToHost, stream));
         must(cudaStreamSynchronize(stream));
     }
@@ -82,7 +87,7 @@ int main() {
     bool passed = true;
     for (const Probe &probe : probes) {
         Words twin(words);
-        run_twin(&probe - probes, {input.data(), twin.data()});
+        run_twin(&probe - probes, input.data(), twin.data());
         if (twin == Words(words)) {
             printf("FAIL %s: the twin gives only zeros\n", probe.name);
             passed = false;

@@ -74,7 +74,8 @@ bool check(const Fault &fault) {
 
 int main() {
     int passed = 0, failed = 0;
-    for (const std::vector<Fault> &faults : {kernel_faults(), stream_faults(), nccl_faults()})
+    for (const std::vector<Fault> &faults :
+         {kernel_faults(), pipeline_faults(), stream_faults(), nccl_faults()})
         for (const Fault &fault : faults)
             ++(check(fault) ? passed : failed);
     printf("%d faults caught, %d checks failed\n", passed, failed);

@@ -47,12 +47,15 @@ Barrier &barrier_at(void *address) {
     return barrier;
 }
 
-// Those who wait for the phase run at once, so that they show if it has ended too soon.
+// After a phase without copies, which may have released memory, those who wait run at once, so that
+// they show if it has ended too soon. A thread that starts copies runs on instead, as far as it
+// can.
 void end_phase_if_due(Barrier &barrier) {
     if (barrier.pending || barrier.copied_bytes < barrier.expected_bytes)
         return;
     if (barrier.copied_bytes > barrier.expected_bytes)
         fault("an mbarrier's copies bring more bytes than its phase expects");
+    bool had_copies = !barrier.in_flight.empty();
     barrier.complete.insert(barrier.complete.end(), barrier.in_flight.begin(),
                             barrier.in_flight.end());
     barrier.in_flight.clear();
@@ -60,7 +63,8 @@ void end_phase_if_due(Barrier &barrier) {
     barrier.expected_bytes = barrier.copied_bytes = 0;
     barrier.phase++;
     signal_block();
-    give_way();
+    if (!had_copies)
+        give_way();
 }
 
 } // namespace
