@@ -108,7 +108,7 @@ def test_the_fp8_loop_only_multiplies_and_scales():
     first, last = min(around, key=lambda loop: loop[1] - loop[0])
     loop = {at: op for at, op in code.items() if first <= at <= last}
     assert starting_with(loop, "F2F", "F2I", "I2F", "PRMT", "HFMA2", "HADD2", "HMUL2", "LDG") == []
-    # A thread has 128 sums. Each takes one FMUL for its scale and one FFMA, and there is little else.
+    # A thread has 128 sums. Each takes one FMUL for its scale and one FFMA.
     assert len(starting_with(loop, "QGMMA")) == 8
     assert len(starting_with(loop, "FFMA")) == 128
     assert len(loop) < 3.5 * 128
