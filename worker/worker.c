@@ -5,7 +5,6 @@
 
 #include "base/clock.h"
 #include "base/host/build.h"
-#include "base/host/cores.h"
 #include "base/host/free_memory.h"
 #include "base/memory.h"
 #include "model/fingerprint.h"
@@ -32,9 +31,6 @@ static gl_status open_device(worker *self, gl_device_options options, gl_error *
     gl_worker_place place = gl_job_place(ctx->job);
     options.host_rank = place.host_rank;
     options.host_workers = place.host_workers;
-    uint32_t cores = gl_host_cores() / place.core_sharers;
-    if (options.threads == 0)
-        options.threads = GL_MAX(cores, 1);
     ctx->rank = place.rank;
     ctx->threads = options.threads;
     self->device_options = options;

@@ -11,7 +11,7 @@ typedef struct {
     gl_control *control; /* connected; the caller closes it */
     gl_job *job;         /* with its workers formed; NULL for a single worker */
     gl_usage *usage;     /* it adds each step here */
-    /* `kind` may be AUTO, and `threads` 0 for a share of the cores. The job gives the place. */
+    /* `kind` may be AUTO, and `threads` is at least 1. The job gives the place. */
     gl_device_options device;
 } gl_worker_options;
 
