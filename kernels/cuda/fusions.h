@@ -12,6 +12,9 @@ extern "C" {
 GL_FUSIONS(GL_DECLARE)
 #undef GL_DECLARE
 
+/* In indexer.cu: does gqa_store and gl_index_store, on MAIN. */
+void gl_index_and_gqa_store(gl_cuda *, const gl_store_and_select_fusion *);
+
 /* A fused product takes one tile of rows. With more, launches are a small part of a step. */
 enum { GL_FUSED_ROWS = 8 };
 

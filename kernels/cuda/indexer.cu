@@ -256,17 +256,11 @@ void gl_index_store(gl_cuda *cuda, const gl_gqa_select_op *op) {
            threads, op->shape.head_dim * sizeof(float), args_to_store(cuda, *op));
 }
 
-bool gl_cuda_fuse_store_and_select(gl_device *device, gl_stream stream,
-                                   const gl_store_and_select_fusion *op) {
-    if (stream != GL_STREAM_MAIN)
-        return false;
-    gl_cuda *cuda = gl_cuda_of(device);
+void gl_index_and_gqa_store(gl_cuda *cuda, const gl_store_and_select_fusion *op) {
     uint32_t heads = op->select.shape.heads + 1 + stored_heads(op->store);
-    launch(cuda, stream, index_and_gqa_store, {op->select.batch.rows, GL_CEIL_DIV(heads, warps)},
-           threads, op->select.shape.head_dim * sizeof(float),
-           {args_to_store(cuda, op->select), op->store});
-    gl_gqa_choose_blocks(cuda, &op->select);
-    return true;
+    launch(cuda, GL_STREAM_MAIN, index_and_gqa_store,
+           {op->select.batch.rows, GL_CEIL_DIV(heads, warps)}, threads,
+           op->select.shape.head_dim * sizeof(float), {args_to_store(cuda, op->select), op->store});
 }
 
 void gl_index_choose(gl_cuda *cuda, const gl_gqa_select_op *op, uint32_t first_row, uint32_t rows,
