@@ -17,12 +17,19 @@ constexpr uint32_t group_threads = 128, consumer_threads = 2 * group_threads;
 constexpr uint32_t slab_rows = GL_GEMM_HOPPER_WEIGHTS / 2, panel_bytes = slab_rows * row_bytes;
 // Dense jobs go through the weights in bands of this many tiles, whose rows then stay in L2.
 constexpr uint32_t band_tiles = 16;
+// Two at a time hide more of the widening, but CUDA 12 finds no registers for them.
+[[maybe_unused]] constexpr uint32_t widened_chunks = CUDART_VERSION < 13000 ? 1 : 2;
 
 static_assert(tile_rows == slab_rows && slab_rows == group_threads && slab_rows == GL_INPUT_GROUP);
 
 struct hopper_args {
     CUtensorMap weights, in;
     gl_gemm gemm;
+};
+
+struct job {
+    gl_row_tile tile; // no rows after the last job
+    uint32_t first_output;
 };
 
 // A stage has 128 bytes of each row of weights, which is one group if they have scales.
@@ -41,6 +48,7 @@ struct block_memory {
     // Sums are transposed here. Four floats of padding after every 32 avoid bank conflicts.
     float transposed[short_rows][slab_rows + 12];
     mbarrier full[stages], empty[stages];
+    job jobs[stages]; // so that the consumers spend no registers on theirs while they multiply
 };
 
 template <uint32_t Stages>
@@ -53,11 +61,6 @@ struct ring_place {
             parity ^= 1;
         }
     }
-};
-
-struct job {
-    gl_row_tile tile; // no rows after the last job
-    uint32_t first_output;
 };
 
 __host__ __device__ uint32_t job_outputs(const gl_gemm &gemm) {
@@ -92,6 +95,7 @@ __device__ void load_panels(const hopper_args &args, const job &own, uint32_t k,
     Memory &shared = *shared_memory<Memory>();
     uint32_t rows = gemm.in_rows ? 0 : GL_ROUND_UP(own.tile.rows, short_rows);
     mbarrier *full = &shared.full[stage];
+    shared.jobs[stage] = own;
     arrive_expecting(full, 2 * panel_bytes + Memory::in_panels * rows * row_bytes);
     for (uint32_t slab = 0; slab < 2; slab++)
         load_panel(shared.weights[stage][slab], &args.weights, slab_row(gemm, own, slab, 0),
@@ -104,46 +108,47 @@ __device__ void load_panels(const hopper_args &args, const job &own, uint32_t k,
                        in_col(gemm, k) * Memory::in_size + panel * row_bytes, full);
 }
 
-// TMA cannot gather, so all the producer's threads copy listed rows. They also bring the scales.
+// TMA cannot gather, so each warp copies 32 listed rows, four at a time. A lane knows one of them.
+template <typename Memory>
+__device__ void gather_rows(const gl_gemm &gemm, const job &own, uint32_t listed, uint32_t k,
+                            uint32_t stage) {
+    const char *in = static_cast<const char *>(gemm.in) +
+                     (in_col(gemm, k) * Memory::in_size + lane_id() % 8 * 16);
+    char *to = shared_memory<Memory>()->in[stage][0];
+#pragma unroll 4
+    for (uint32_t first = 0; first < 32; first += 4) {
+        uint32_t row = warp_id() * 32 + first + lane_id() / 8;
+        const char *from =
+            in + (size_t)__shfl_sync(all_lanes, listed, row) * (gemm.in_stride * Memory::in_size);
+        for (uint32_t panel = 0; row < own.tile.rows && panel < Memory::in_panels; panel++)
+            copy_async(to + panel * panel_bytes + swizzled(row, lane_id() % 8),
+                       from + panel * row_bytes, true);
+    }
+}
+
+// Each of the producer's threads also brings the scales of one row of inputs and of each slab.
 template <typename Memory>
 __device__ void produce(const hopper_args &args) {
-    constexpr uint32_t pass_rows = group_threads / 8, passes = tile_rows / pass_rows;
     const gl_gemm &gemm = args.gemm;
     Memory &shared = *shared_memory<Memory>();
     ring_place<Memory::stages> at;
-    uint32_t row = threadIdx.x / 8, chunk = threadIdx.x % 8;
     for (uint32_t index = blockIdx.x;; index += gridDim.x) {
         job own = find_job(gemm, index);
         if (!own.tile.rows)
             break;
-        uint32_t scale_row = in_row(gemm, own.tile, threadIdx.x);
-        uint32_t starts[passes]; // in chunks, which keeps them to one register each
-#pragma unroll
-        for (uint32_t i = 0; i < passes; i++)
-            starts[i] = in_row(gemm, own.tile, row + i * pass_rows) *
-                            (gemm.in_stride * Memory::in_size / 16) +
-                        chunk;
+        uint32_t listed = in_row(gemm, own.tile, threadIdx.x);
 #pragma unroll 1
         for (uint32_t k = 0; k < gemm.depth; k += Memory::depth, at.advance()) {
             await_phase(&shared.empty[at.stage], at.parity ^ 1);
             if (threadIdx.x == 0)
                 load_panels<Memory>(args, own, k, at.stage);
-            if (gemm.in_rows) {
-                const auto *in =
-                    static_cast<const uint4 *>(gemm.in) + in_col(gemm, k) * Memory::in_size / 16;
-                char *to = shared.in[at.stage][0] + swizzled(row, chunk);
-#pragma unroll
-                for (uint32_t i = 0; i < passes; i++)
-                    for (uint32_t panel = 0; panel < Memory::in_panels; panel++)
-                        if (row + i * pass_rows < own.tile.rows)
-                            copy_async(to + panel * panel_bytes + i * pass_rows * row_bytes,
-                                       in + starts[i] + 8 * panel, true);
-            }
+            if (gemm.in_rows)
+                gather_rows<Memory>(gemm, own, listed, k, at.stage);
             for (uint32_t slab = 0; Memory::scaled && slab < 2; slab++)
                 copy_async(&shared.weight_scales[at.stage][slab][threadIdx.x],
                            weight_scale(gemm, slab_row(gemm, own, slab, threadIdx.x), k));
             if (Memory::in_size == 1)
-                copy_async(&shared.in_scales[at.stage][threadIdx.x], in_scale(gemm, scale_row, k));
+                copy_async(&shared.in_scales[at.stage][threadIdx.x], in_scale(gemm, listed, k));
             arrive_after_copies(&shared.full[at.stage]);
         }
         // The consumers are a few stages from adding to these.
@@ -155,6 +160,13 @@ __device__ void produce(const hopper_args &args) {
                             out_index(gemm, own.tile, threadIdx.x, output));
         }
     }
+    // An empty stage tells the consumers that there are no more jobs.
+    await_phase(&shared.empty[at.stage], at.parity ^ 1);
+    if (threadIdx.x == 0) {
+        shared.jobs[at.stage] = {};
+        arrive(&shared.full[at.stage]);
+    }
+    arrive(&shared.full[at.stage]);
     commit_copies();
     await_copies<0>();
 }
@@ -170,13 +182,19 @@ class consumer {
     // `warp` counts from the first consumer's.
     __device__ consumer(const gl_gemm &gemm, uint32_t warp) : gemm_(gemm), warp_(warp) {}
 
-    __device__ void multiply(ring_place<memory::stages> &at) {
+    // Does the job whose first stage is full at `at`, and moves that on to the next job.
+    __device__ void run(ring_place<memory::stages> &at) {
         if constexpr (memory::scaled)
             multiply_groups(at);
         else
             multiply_plain(at);
+        job own = shared().jobs[at.stage];
+        release(at.stage);
+        at.advance();
+        store(own);
     }
 
+  private:
     // Stores 32 input rows by one slab at a time.
     __device__ void store(const job &own) {
         if (gemm_.gated) {
@@ -212,7 +230,6 @@ class consumer {
         }
     }
 
-  private:
     static __device__ memory &shared() {
         return *shared_memory<memory>();
     }
@@ -231,14 +248,17 @@ class consumer {
             arrive(&shared().empty[stage]);
     }
 
+    static __device__ void await_next(ring_place<memory::stages> &at) {
+        at.advance();
+        await_phase(&shared().full[at.stage], at.parity);
+    }
+
     // One stage's wgmmas are queued before those of the stage before are awaited.
     __device__ void multiply_plain(ring_place<memory::stages> &at) {
-        uint32_t before = 0;
         claim_sums(sums_[0]);
         claim_sums(sums_[1]);
 #pragma unroll 1
-        for (uint32_t k = 0; k < gemm_.depth; k += memory::depth, at.advance()) {
-            await_phase(&shared().full[at.stage], at.parity);
+        for (uint32_t k = 0, before = 0;;) {
             uint64_t in = describe(shared().in[at.stage]);
             begin_wgmmas();
 #pragma unroll
@@ -249,20 +269,22 @@ class consumer {
             await_wgmmas<1>();
             if (k)
                 release(before);
+            k += memory::depth;
+            if (k >= gemm_.depth)
+                break;
             before = at.stage;
+            await_next(at);
         }
         await_wgmmas<0>();
         claim_sums(sums_[0]);
         claim_sums(sums_[1]);
-        release(before);
     }
 
     // While one warpgroup scales a group's sums, the other has the tensor cores.
     __device__ void multiply_groups(ring_place<memory::stages> &at) {
         slab_sums unscaled = {};
 #pragma unroll 1
-        for (uint32_t k = 0; k < gemm_.depth; k += memory::depth, at.advance()) {
-            await_phase(&shared().full[at.stage], at.parity);
+        for (uint32_t k = memory::depth;; k += memory::depth) {
 #pragma unroll
             for (uint32_t slab = 0; slab < 2; slab++) {
                 claim_sums(unscaled);
@@ -277,7 +299,10 @@ class consumer {
                 add_scaled(sums_[slab], unscaled, low, high, shared().in_scales[at.stage]);
                 claim_sums(sums_[slab]);
             }
+            if (k >= gemm_.depth)
+                break;
             release(at.stage);
+            await_next(at);
         }
     }
 
@@ -290,16 +315,18 @@ class consumer {
         commit_wgmmas();
     }
 
-    // Widens 32 columns of weights while the 32 before them are multiplied.
+    // Widens some chunks of weights while those before them are multiplied.
     __device__ void start_widened(slab_sums &to, uint32_t stage, uint32_t slab) const {
-        const char *weights = shared().weights[stage][slab];
-        uint32_t first = swizzled(own_row(), 0) + lane_id() % 4 * 2;
+        // With the stage inside the XOR, the compiler cannot keep a register for each chunk.
+        const char *weights = shared().weights[0][0];
+        uint32_t first =
+            (2 * stage + slab) * panel_bytes + swizzled(own_row(), 0) + lane_id() % 4 * 2;
         uint64_t in = describe(shared().in[stage]);
 #pragma unroll
-        for (uint32_t chunk = 0; chunk < 8; chunk += 2) {
-            uint32_t a[2][4];
+        for (uint32_t chunk = 0; chunk < 8; chunk += widened_chunks) {
+            uint32_t a[widened_chunks][4];
 #pragma unroll
-            for (uint32_t i = 0; i < 8; i++) {
+            for (uint32_t i = 0; i < 4 * widened_chunks; i++) {
                 const char *pair = weights + (first ^ (chunk + i / 4) * 16) +
                                    i % 2 * 8 * row_bytes + i / 2 % 2 * 8;
                 a[i / 4][i % 4] = widen_pair<Weights>(*reinterpret_cast<const uint16_t *>(pair), 0);
@@ -307,10 +334,10 @@ class consumer {
             claim_operands(a);
             begin_wgmmas();
 #pragma unroll
-            for (uint32_t i = chunk; i < chunk + 2; i++)
-                wgmma(to, a[i % 2], in + i / 4 * (panel_bytes / 16) + i % 4 * 2, i > 0);
+            for (uint32_t i = chunk; i < chunk + widened_chunks; i++)
+                wgmma(to, a[i - chunk], in + i / 4 * (panel_bytes / 16) + i % 4 * 2, i > 0);
             commit_wgmmas();
-            if (chunk == 2 || chunk == 4)
+            if (chunk && chunk + widened_chunks < 8)
                 await_wgmmas<1>();
         }
     }
@@ -366,20 +393,19 @@ class consumer {
 
 template <gl_dtype Weights, gl_dtype Inputs>
 __device__ void consume(const gl_gemm &gemm, uint32_t warp) {
-    ring_place<block_memory<Weights, Inputs>::stages> at;
-    uint32_t index = blockIdx.x;
-    for (job next = find_job(gemm, index); next.tile.rows;) {
-        auto run = [&](auto &&worker) {
-            job own = next;
-            worker.multiply(at);
-            next = find_job(gemm, index += gridDim.x);
-            worker.store(own);
-        };
+    using memory = block_memory<Weights, Inputs>;
+    memory &shared = *shared_memory<memory>();
+    ring_place<memory::stages> at;
+    while (true) {
+        await_phase(&shared.full[at.stage], at.parity);
         // The shuffle tells the compiler that a warp's lanes branch together.
-        if (__shfl_sync(all_lanes, next.tile.rows, 0) > short_rows)
-            run(consumer<Weights, Inputs, tile_rows>(gemm, warp));
+        uint32_t rows = __shfl_sync(all_lanes, shared.jobs[at.stage].tile.rows, 0);
+        if (!rows)
+            return;
+        if (rows > short_rows)
+            consumer<Weights, Inputs, tile_rows>(gemm, warp).run(at);
         else
-            run(consumer<Weights, Inputs, short_rows>(gemm, warp));
+            consumer<Weights, Inputs, short_rows>(gemm, warp).run(at);
     }
 }
 

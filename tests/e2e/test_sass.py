@@ -104,7 +104,7 @@ def test_the_fp8_loop_only_multiplies_and_scales():
     (code,) = kernels_named(disassemble(FP8_PRODUCT[0]), FP8_PRODUCT[1])
     products = [at for at, op in code.items() if op.startswith("QGMMA.64x128x32")]
     jumps = [(int(op.split()[-1], 16), at) for at, op in code.items() if op.startswith("BRA")]
-    around = [(first, last) for first, last in jumps if first <= products[0] < products[-1] < last]
+    around = [(first, last) for first, last in jumps if any(first < p < last for p in products)]
     first, last = min(around, key=lambda loop: loop[1] - loop[0])
     loop = {at: op for at, op in code.items() if first <= at <= last}
     assert starting_with(loop, "F2F", "F2I", "I2F", "PRMT", "HFMA2", "HADD2", "HMUL2", "LDG") == []
