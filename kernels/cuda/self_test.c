@@ -4,7 +4,6 @@
 #include <stdlib.h>
 
 #include "base/log.h"
-#include "kernels/cuda/attention_self_test.h"
 #include "kernels/cuda/ops.h"
 
 void *gl_self_test_random(gl_cuda *cuda, gl_dtype dtype, size_t count) {

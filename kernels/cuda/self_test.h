@@ -14,6 +14,9 @@ typedef struct {
  * two multiprocessors. `variant` comes from the table in self_test.c. */
 typedef gl_self_test_result gl_self_test_fn(gl_cuda *, int variant);
 
+/* These are attention's. The variant is the number of heads, or for the third their size. */
+gl_self_test_fn gl_self_test_absorbed, gl_self_test_expanded, gl_self_test_gqa;
+
 /* Returns `count` random values up to 1, or NULL after a failure. */
 void *gl_self_test_random(gl_cuda *, gl_dtype, size_t count);
 

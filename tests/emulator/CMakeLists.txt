@@ -84,3 +84,6 @@ set_tests_properties(test_nccl_abort_hangs PROPERTIES
 gramline_unit_test(checks/test_cuda_scratch.c gl_kernels)
 set_tests_properties(test_cuda_scratch PROPERTIES
   ENVIRONMENT "${emulated};GRAMLINE_EMU_SMS=132")
+
+gramline_unit_test(checks/test_cuda_attention.c gl_kernel_cases)
+set_tests_properties(test_cuda_attention PROPERTIES ENVIRONMENT "${emulated}")
