@@ -18,6 +18,8 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+ENDING_SECONDS = 20
+
 
 class PeerFailed(Exception):
     pass
@@ -59,11 +61,19 @@ class Peer:
         process = multiprocessing.get_context("spawn").Process(target=serve, args=arguments)
         with theirs, mock.patch.dict(os.environ, environment(self.setting, self.args.threads)):
             process.start()
-        self.cleanup.callback(process.join)
-        self.cleanup.callback(process.kill)
-        self.ask(self.warm_up)
         assert process.pid
+        self.cleanup.callback(self.end, process)
+        self.ask(self.warm_up)
         return process.pid
+
+    def end(self, process: Any) -> None:
+        """A peer that ends by itself, at the end of its pipe, removes its semaphores and files."""
+        self.pipe.close()
+        if process.is_alive():
+            os.kill(process.pid, signal.SIGCONT)
+        process.join(ENDING_SECONDS)
+        process.kill()
+        process.join()
 
     def ask(self, work: Any) -> Any:
         try:
