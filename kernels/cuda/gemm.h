@@ -98,8 +98,8 @@ GL_INLINE uint32_t gl_gemm_leaves(uint32_t depth, uint32_t most) {
 
 /* Returns the best of our own kernels for groups of about `rows` rows. */
 gl_gemm_kernel gl_gemm_choose(const gl_cuda *, const gl_gemm *, uint32_t rows);
-/* In rounding.cu: rounds `rows` dense rows of inputs, and makes them the product's. They become FP8
- * for gl_gemm_hopper. For other kernels they stay `act`, and `to.values` may be the inputs. */
+/* In gemm_inputs.cu: rounds `rows` dense rows of inputs, and makes them the product's. They become
+ * FP8 for gl_gemm_hopper. For other kernels they stay `act`, and `to.values` may be the inputs. */
 void gl_gemm_round_inputs(gl_cuda *, gl_stream, gl_gemm *, gl_gemm_kernel, gl_rounded_rows to,
                           uint32_t rows);
 /* Runs a product without tiles, on cuBLAS where that is allowed and faster. */

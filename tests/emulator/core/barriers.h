@@ -14,9 +14,9 @@ void reach_named_barrier(uint32_t id, uint32_t threads, bool wait);
 void set_registers(unsigned count, bool raising);
 
 void init_barrier(void *barrier, uint32_t arrivals);
-void arrive(void *barrier, uint32_t expected_bytes);
-void arrive_after_copies(void *barrier);
-void await_phase(void *barrier, uint32_t parity);
+void arrive(void *address, uint32_t expected_bytes);
+void arrive_after_copies(void *address);
+void await_phase(void *address, uint32_t parity);
 
 // This is what the emulated driver keeps in a CUtensorMap: a matrix of bytes, whose boxes are 128
 // bytes wide and swizzled.
@@ -28,8 +28,8 @@ struct TensorMap {
     uint32_t box_rows;
 };
 
-// cp.async.bulk.tensor.2d
-void load_box(void *to, const void *map, int32_t first_byte, int32_t first_row, void *barrier);
+// cp.async.bulk.tensor.2d of the map in `opaque`, reporting to the mbarrier at `address`
+void load_box(void *to, const void *opaque, int32_t first_byte, int32_t first_row, void *address);
 
 } // namespace emu
 #endif

@@ -1,7 +1,6 @@
-// rounding.cu: rounds the inputs of a product with `fp8_inputs`, once for all its blocks.
-#include "kernels/cuda/rounding.cuh"
-
+// gemm_inputs.cu: rounds the inputs of a product with `fp8_inputs`, once for all its blocks.
 #include "kernels/cuda/gemm.h"
+#include "kernels/cuda/rounding.cuh"
 
 namespace {
 
