@@ -133,6 +133,7 @@ const kernel_case kernel_cases[] = {
     /* Whole groups of scales and many rows, as wgmma takes them. The last tile is short. */
     CASE(matmul, BF16_ONLY | REPLAY, .rows=140, .outs=136, .cols=512, .epilogue=GL_ADD_F32, .bias=1, .weights=GL_FP8),
     CASE(matmul, BF16_ONLY, .rows=40, .outs=272, .cols=128, .gated=1, .weights=GL_INT8),
+    CASE(matmul, BF16_ONLY, .rows=140, .outs=24, .cols=384, .stream=GL_STREAM_EXPERTS), /* more steps than stages */
     CASE(matmul, BF16_ONLY, .rows=2180, .outs=8, .cols=64, .stream=GL_STREAM_EXPERTS), /* two bands of tiles */
     /* Leaves of two batches, the last of them short, on both kernels of a deterministic GPU. */
     CASE(matmul, BF16_ONLY | SPLIT, .rows=520, .outs=8, .cols=1088, .epilogue=GL_STORE_F32),
