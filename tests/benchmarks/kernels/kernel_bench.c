@@ -163,14 +163,14 @@ static void time_latent_decodes(bench *b) {
 }
 
 static void time_all(bench *b) {
-    static const uint32_t dense_rows[] = {1, 8, 16, 32, 64, 4096};
+    static const uint32_t dense_rows[] = {1, 8, 16, 32, 64, 512, 4096};
     static const struct {
         const char *name;
         workload_fn *time;
-        uint32_t rows[7]; /* end with 0 */
+        uint32_t rows[8]; /* end with 0 */
     } others[] = {
         {"mla_prefill", time_mla_prefill, {512, 4096}},
-        {"experts", time_experts, {1, 16, 128, 2048, 8192, 16384}},
+        {"experts", time_experts, {1, 16, 128, 2048, 4096, 8192, 16384}},
         {"norm", time_norm, {1, 64, 4096}},
         {"mla_store", time_mla_store, {1, 64, 4096}},
         {"route", time_route, {1, 64, 4096}},
