@@ -2,7 +2,7 @@
  * more steps than it has buffers, and ends within a page. */
 #include "kernels/cuda/attention.h"
 #include "kernels/cuda/ops.h"
-#include "kernels/cuda/self_test.h"
+#include "kernels/cuda/self_test_case.h"
 
 enum { KEYS = 300, PAGES = GL_CEIL_DIV(KEYS, GL_PAGE_TOKENS), SLOTS = PAGES * GL_PAGE_TOKENS };
 enum { SLOT_WIDTH = GL_MLA_KV_RANK + GL_MLA_ROPE_DIM };

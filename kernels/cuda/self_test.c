@@ -4,13 +4,7 @@
 #include <stdlib.h>
 
 #include "base/log.h"
-#include "kernels/cuda/ops.h"
-
-void *gl_self_test_random(gl_cuda *cuda, gl_dtype dtype, size_t count) {
-    void *values = gl_cuda_scratch(cuda, count, gl_dtype_size(dtype));
-    gl_cuda_randomize(&cuda->device, values, dtype, count, cuda->allocation_count, 0, 1.0F);
-    return values;
-}
+#include "kernels/cuda/self_test_case.h"
 
 static gl_matrix random_matrix(gl_cuda *cuda, gl_matrix matrix) {
     gl_device *device = &cuda->device;
