@@ -17,10 +17,10 @@ static gl_matrix random_matrix(gl_cuda *cuda, gl_matrix matrix) {
 
 enum { FP8_INPUTS = GL_DTYPE_COUNT };
 
-/* Two experts meet gathered and dense rows, a tall and a short tile, and more steps of k than the
+/* Two experts meet gathered and dense rows, a full and a short tile, and more steps of k than the
  * ring has stages. `variant` is the weights' dtype, or FP8_INPUTS. */
 static gl_self_test_result run_experts(gl_cuda *cuda, int variant) {
-    enum { ROWS = 48, EXPERTS = 2, WIDTH = 640, INNER = 128 };
+    enum { ROWS = 144, EXPERTS = 2, WIDTH = 640, INNER = 128 };
     gl_device *device = &cuda->device;
     bool rounded = variant == FP8_INPUTS;
     gl_dtype dtype = rounded ? GL_FP8 : (gl_dtype)variant;
@@ -38,7 +38,7 @@ static gl_self_test_result run_experts(gl_cuda *cuda, int variant) {
         random_matrix(cuda, (gl_matrix){EXPERTS, WIDTH, INNER, dtype, .fp8_inputs = rounded});
     gl_choice *staged = device->staging(device);
     for (int row = 0; row < ROWS; row++)
-        staged[row] = (gl_choice){row % 6 == 0, 1.0F};
+        staged[row] = (gl_choice){row % 9 == 0, 1.0F};
     gl_choice *choices = gl_cuda_scratch(cuda, ROWS, sizeof *choices);
     device->write(device, choices, staged, ROWS * sizeof *choices);
     gl_experts_op op = {.partials = gl_cuda_scratch(cuda, (size_t)ROWS * WIDTH, sizeof(float)),
@@ -116,8 +116,10 @@ static double relative_error(const float *got, const float *wanted, uint32_t cou
 static gl_status run_tests(gl_cuda *cuda, gl_error *err) {
     for (size_t test = 0; test < GL_COUNT(tests); test++) {
         uint32_t count = 0;
-        float *wanted = run_test(cuda, test, false, &count);
+        /* Freed memory comes back as it was. In the other order, a kernel that stored nothing would
+         * find the right results in their place. */
         float *got = run_test(cuda, test, true, &count);
+        float *wanted = run_test(cuda, test, false, &count);
         double error = got && wanted ? relative_error(got, wanted, count) : NAN;
         free(wanted);
         free(got);
