@@ -17,7 +17,8 @@ constexpr uint32_t group_threads = 128, consumer_threads = 2 * group_threads;
 constexpr uint32_t slab_rows = GL_GEMM_HOPPER_WEIGHTS / 2, panel_bytes = slab_rows * row_bytes;
 // Dense jobs go through the weights in bands of this many tiles, whose rows then stay in L2.
 constexpr uint32_t band_tiles = 16;
-// Two at a time hide more of the widening, but CUDA 12 finds no registers for them.
+// So many chunks of 16 columns are widened at a time. Two hide more of that work, but spill
+// registers with CUDA 12.
 [[maybe_unused]] constexpr uint32_t widened_chunks = CUDART_VERSION < 13000 ? 1 : 2;
 
 static_assert(tile_rows == slab_rows && slab_rows == group_threads && slab_rows == GL_INPUT_GROUP);
@@ -415,6 +416,7 @@ __global__ void __launch_bounds__(group_threads + consumer_threads, 1)
     if constexpr (compiles_wgmma) {
         using memory = block_memory<Weights, Inputs>;
         for (uint32_t stage = 0; threadIdx.x == 0 && stage < memory::stages; stage++) {
+            // Each of the producer's threads arrives after its copies, and the first also for TMA.
             init_barrier(&shared_memory<memory>()->full[stage], group_threads + 1);
             init_barrier(&shared_memory<memory>()->empty[stage], consumer_threads / 32);
         }

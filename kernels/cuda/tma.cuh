@@ -43,7 +43,9 @@ __device__ inline void arrive_expecting(mbarrier *barrier, uint32_t bytes) {
         : "memory");
 }
 
-// Arrives later, when the copies that this thread has started with copy_async have landed.
+// Arrives later, when the copies that this thread has started with copy_async have landed. After
+// that phase wgmma reads them with no publish_to_wgmma. The PTX manual does not promise this, but
+// CUTLASS and FlashMLA rely on it too.
 __device__ inline void arrive_after_copies(mbarrier *barrier) {
     GL_HOPPER_ASM(
         "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(barrier))
@@ -52,7 +54,8 @@ __device__ inline void arrive_after_copies(mbarrier *barrier) {
 
 // Waits for the end of the phase whose number has this parity. Phases count from 0, and a new
 // barrier passes for having ended phase -1. After 30 seconds the kernel fails, so that a mistake
-// cannot hang the GPU. Call await_inputs first, since earlier kernels may take any time.
+// cannot hang the GPU; time at a debugger's breakpoint counts. Call await_inputs first, since
+// earlier kernels may take any time.
 __device__ inline void await_phase(mbarrier *barrier, uint32_t parity) {
     GL_HOPPER_ASM("{.reg .pred done; .reg .s64 began, waited;\n"
                   "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
