@@ -63,12 +63,14 @@ void gl_numa_choose(hwloc_topology_t topology, gl_numa_worker worker, hwloc_cons
     free(all);
 }
 
+/* hwloc fails with EINVAL on a policy that it has no name for, such as `numactl --balancing`'s. */
 static bool has_memory_policy(hwloc_topology_t topology) {
     hwloc_membind_policy_t policy = HWLOC_MEMBIND_FIRSTTOUCH;
     hwloc_nodeset_t nodes = hwloc_bitmap_alloc();
-    hwloc_get_membind(topology, nodes, &policy, HWLOC_MEMBIND_THREAD | HWLOC_MEMBIND_BYNODESET);
+    int flags = HWLOC_MEMBIND_THREAD | HWLOC_MEMBIND_BYNODESET;
+    bool unnamed = hwloc_get_membind(topology, nodes, &policy, flags) != 0 && errno == EINVAL;
     hwloc_bitmap_free(nodes);
-    return policy != HWLOC_MEMBIND_FIRSTTOUCH;
+    return unnamed || policy != HWLOC_MEMBIND_FIRSTTOUCH;
 }
 
 /* Any thread may read any weight, so a worker on several nodes interleaves its pages over them.

@@ -10,11 +10,12 @@ from harness import TINY, Process, Server, grid
 
 CORES = sorted(os.sched_getaffinity(0))[:2]
 pytestmark = pytest.mark.skipif(len(CORES) < 2, reason="it needs two cores")
-INTERLEAVED = """
+MPOL_INTERLEAVE, MPOL_F_STATIC_NODES = 3, 1 << 15
+WITH_POLICY = """
 import ctypes, os, sys
-libnuma, MPOL_INTERLEAVE, node_0 = ctypes.CDLL("libnuma.so.1"), 3, ctypes.c_ulong(1)
-assert libnuma.set_mempolicy(MPOL_INTERLEAVE, ctypes.byref(node_0), ctypes.c_ulong(2)) == 0
-os.execvp(sys.argv[1], sys.argv[1:])
+libnuma, node_0 = ctypes.CDLL("libnuma.so.1"), ctypes.c_ulong(1)
+assert libnuma.set_mempolicy(int(sys.argv[1]), ctypes.byref(node_0), ctypes.c_ulong(2)) == 0
+os.execvp(sys.argv[2], sys.argv[2:])
 """
 
 
@@ -50,8 +51,9 @@ def test_a_binding_is_kept():
     assert nodes_logged(server) == ["1", "1"]
 
 
-def test_a_memory_policy_is_kept():
-    launcher = [sys.executable, "-c", INTERLEAVED]
+@pytest.mark.parametrize("flags", [0, MPOL_F_STATIC_NODES], ids=["plain", "unknown-to-hwloc"])
+def test_a_memory_policy_is_kept(flags):
+    launcher = [sys.executable, "-c", WITH_POLICY, str(MPOL_INTERLEAVE | flags)]
     if Process([*launcher, "true"]).wait().returncode != 0:
         pytest.skip("this host forbids memory policies")
     with serve(2, *launcher) as server:
