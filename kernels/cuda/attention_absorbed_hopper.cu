@@ -123,6 +123,7 @@ __device__ float2 weigh_keys(step_weights &weights, running_softmax &softmax, ui
 
 __device__ float2 receive_weights(step_weights &weights, running_softmax &softmax, uint32_t turn) {
     workspace &shared = *shared_memory<workspace>();
+    shared.turns.await(turn);
     await_phase(shared.weighed + turn % 2, turn / 2 % 2);
 #pragma unroll
     for (uint32_t i = 0; i < step_keys / 16; i++) {

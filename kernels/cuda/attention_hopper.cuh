@@ -85,7 +85,12 @@ struct handover {
         arrive_after_copies(filled + turn % 2);
     }
 
-    __device__ void await(uint32_t turn) { await_phase(filled + turn % 2, turn / 2 % 2); }
+    // PTX wants a proxy fence between copy_async's writes and wgmma's reads. The fetching threads
+    // do not wait for their copies, so every warp that reads a buffer must call this.
+    __device__ void await(uint32_t turn) {
+        await_phase(filled + turn % 2, turn / 2 % 2);
+        publish_to_wgmma();
+    }
 
     // This must follow the warp's wait for the wgmmas that read the buffer.
     __device__ void release(uint32_t turn) {

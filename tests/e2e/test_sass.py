@@ -72,6 +72,15 @@ def starting_with(code, *prefixes):
     return [op for op in code.values() if op.startswith(prefixes)]
 
 
+def innermost_loop(code, prefix):
+    """Returns the shortest loop that has such an instruction."""
+    places = [at for at, op in code.items() if op.startswith(prefix)]
+    jumps = [(int(op.split()[-1], 16), at) for at, op in code.items() if op.startswith("BRA")]
+    around = [(first, last) for first, last in jumps if any(first < p < last for p in places)]
+    first, last = min(around, key=lambda loop: loop[1] - loop[0])
+    return {at: op for at, op in code.items() if first <= at <= last}
+
+
 @pytest.mark.parametrize(("source", "name", "wanted"), KERNELS)
 def test_a_hopper_kernel_is_pipelined_and_in_registers(source, name, wanted):
     for code in kernels_named(disassemble(source), name):
@@ -100,13 +109,16 @@ def test_other_gpus_get_no_code_for_it(source, name):
             assert (count > 32) == (architecture == "sm_90a"), architecture
 
 
+@pytest.mark.parametrize(("source", "name"), [row[:2] for row in KERNELS if "attend" in row[1]])
+def test_attention_fences_each_step_of_copied_keys(source, name):
+    """A step awaits two buffers of cp.async's, or one in each of two warpgroups."""
+    for code in kernels_named(disassemble(source), name):
+        assert len(starting_with(innermost_loop(code, "HGMMA"), "FENCE.VIEW.ASYNC")) == 2
+
+
 def test_the_fp8_loop_only_multiplies_and_scales():
     (code,) = kernels_named(disassemble(FP8_PRODUCT[0]), FP8_PRODUCT[1])
-    products = [at for at, op in code.items() if op.startswith("QGMMA.64x128x32")]
-    jumps = [(int(op.split()[-1], 16), at) for at, op in code.items() if op.startswith("BRA")]
-    around = [(first, last) for first, last in jumps if any(first < p < last for p in products)]
-    first, last = min(around, key=lambda loop: loop[1] - loop[0])
-    loop = {at: op for at, op in code.items() if first <= at <= last}
+    loop = innermost_loop(code, "QGMMA.64x128x32")
     assert starting_with(loop, "F2F", "F2I", "I2F", "PRMT", "HFMA2", "HADD2", "HMUL2", "LDG") == []
     # A thread has 128 sums. Each takes one FMUL for its scale and one FFMA.
     assert len(starting_with(loop, "QGMMA")) == 8
