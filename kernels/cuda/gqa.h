@@ -23,8 +23,8 @@ void gl_gqa_attend_any(gl_cuda *, const gl_gqa_attend_op *);
 void gl_gqa_attend_rows(gl_cuda *, const gl_gqa_attend_op *, uint32_t first_row, uint32_t rows,
                         uint32_t most_parts, uint32_t splits);
 void gl_gqa_attend_spans(gl_cuda *, const gl_gqa_attend_op *, const gl_span_list *);
-/* This does the second's work with wgmma. It heeds `blocks`, for rows of up to `masked_keys` keys.
- */
+/* This is gl_gqa_attend_spans with wgmma. It heeds `blocks`, so a sparse row that it takes may have
+ * no more keys than the scratch memory's `masked_keys`. */
 void gl_gqa_attend_spans_hopper(gl_cuda *, const gl_gqa_attend_op *, const gl_span_list *);
 
 /* Updates the blocks' keys, and writes the queries to the scratch memory. */

@@ -95,7 +95,7 @@ typedef struct {
 } late_fetch;
 
 /* After a failure the pass goes on with stale rows, which the index still keeps within their
- * buffer. The step then fails before it sends or reports anything that came of them. */
+ * buffer. Other lanes thus get their exchanges, and the step fails before its results go on. */
 static void fetch_late(void *context) {
     late_fetch *fetch = context;
     gl_device *device = fetch->self->ctx->device;
