@@ -165,14 +165,6 @@ struct gl_device {
 #undef GL_MEMBER
 };
 
-static inline uint32_t gl_scales_in_row(uint32_t cols) {
-    return (cols + GL_SCALE_COLS - 1) / GL_SCALE_COLS;
-}
-
-static inline size_t gl_staged_scales_offset(uint32_t rows, uint32_t cols) {
-    return ((size_t)rows * cols + 15) / 16 * 16;
-}
-
 /* Returns the bytes of one element of the experts' partial sums; see GL_SUM_GRID. */
 static inline size_t gl_partial_size(const gl_device *device) {
     return device->deterministic ? sizeof(double) : sizeof(float);

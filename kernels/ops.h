@@ -13,7 +13,7 @@
 #include "kernels/formats.h"
 #include "kernels/sampling_params.h"
 
-enum { GL_PAGE_TOKENS = 32, GL_MAX_TOP_LOGPROBS = 20, GL_SCALE_COLS = 128 };
+enum { GL_PAGE_TOKENS = 32, GL_MAX_TOP_LOGPROBS = 20 };
 
 /* Inputs that are rounded to FP8 get a scale for every GL_INPUT_GROUP columns of each row. */
 enum { GL_INPUT_GROUP = 128 };
