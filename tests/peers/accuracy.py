@@ -76,6 +76,8 @@ def main(argv: list[str]) -> int:
     title = "bf16" if args.fp8 else "transformers f32"
     print(f"{title}: {len(baseline)} tokens, perplexity {(-baseline.mean()).exp():.4f}")
 
+    # A first token draws attention with huge activations, which rounding can upset on its own.
+    later = torch.cat([torch.arange(len(tokenizer.encode(text).ids) - 1) > 0 for text in texts])
     errors, changes = {}, {}
     for name in ("fp8", "fp8 activations") if args.fp8 else SETTINGS:
         ours = score(name)
@@ -85,7 +87,8 @@ def main(argv: list[str]) -> int:
         errors[name], changes[name] = float(losses.abs().max()), float(losses.mean().expm1())
         print(
             f"{name:15} largest error {errors[name]:.2g}, perplexity {changes[name]:+.3%}",
-            f"(standard error {losses.std() / len(losses) ** 0.5:.3%})",
+            f"(standard error {losses.std() / len(losses) ** 0.5:.3%}),",
+            f"{losses[later].mean().expm1():+.3%} without what follows each first token",
         )
     if args.fp8:
         return 0 if abs(changes["fp8 activations"]) <= PERPLEXITY_TOLERANCE else 1
