@@ -42,6 +42,7 @@ extern const gl_cpu_path gl_amx_path, gl_avx512_path, gl_avx512f_path, gl_avx2_p
 struct gl_cpu {
     gl_device device;
     const gl_cpu_path *path;
+    bool shares_caches; /* two threads may run on one core */
     gl_pool *pool;
     void *staging;
     char *workspaces;    /* one for each thread's share of a matrix product */

@@ -52,6 +52,7 @@ static gl_status choose_path(gl_cpu *cpu, const char *agreed, gl_error *err) {
                            "that the CPU has",
                            names[i], next.instructions);
         cpu->path = next.path;
+        cpu->shares_caches = has.hyperthreads;
         snprintf(cpu->device.name, sizeof cpu->device.name, "%s", names[i]);
         return GL_OK;
     }

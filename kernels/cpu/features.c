@@ -11,6 +11,12 @@ static bool has_avx_vnni(void) {
     return __get_cpuid_count(7, 1, &a, &b, &c, &d) && a >> 4 & 1U;
 }
 
+static bool has_hyperthreads(void) {
+    enum { TOPOLOGY = 11 };
+    unsigned a, threads = 0, c, d;
+    return __get_cpuid_count(TOPOLOGY, 0, &a, &threads, &c, &d) && (threads & 0xFFFFU) > 1;
+}
+
 /* Linux keeps room for the tile registers only in a process that has asked for it. */
 static bool may_use_amx(void) {
     enum { BF16 = 1 << 22, TILES = 1 << 24, INT8 = 1 << 25, ALL = BF16 | TILES | INT8 };
@@ -31,6 +37,7 @@ gl_cpu_features gl_find_cpu_features(void) {
     has.avx512_vnni = has.avx512 && __builtin_cpu_supports("avx512vnni");
     has.avx512_bf16 = has.avx512_vnni && __builtin_cpu_supports("avx512bf16");
     has.amx = has.avx512_bf16 && may_use_amx();
+    has.hyperthreads = has_hyperthreads();
     has.is_intel = __builtin_cpu_is("intel");
 #endif
     return has;

@@ -11,6 +11,7 @@ typedef struct {
     bool avx512_vnni;
     bool avx512_bf16; /* with VNNI */
     bool amx;         /* for BF16 and INT8, with all of AVX-512 above */
+    bool hyperthreads;
     bool is_intel;
 } gl_cpu_features;
 

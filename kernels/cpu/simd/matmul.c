@@ -18,6 +18,7 @@ enum {
     LEAST_TASK_WORK = 256 << 10,
     MOST_TAIL_CUTS = 4,
     STAGING_TASK_ROWS = 16,
+    OUTPUT_ROWS_AHEAD = 2,
 };
 
 /* A band is some rows of the input, and a run is some consecutive panels of the weights (see
@@ -99,8 +100,13 @@ static void multiply_slab(const multiplication *job, const slab *part) {
     }
 }
 
+/* AMX's bands are sized for a whole L2 cache. */
+static size_t most_whole_rows(const multiplication *job) {
+    return (HAS_AMX && job->cpu->shares_caches ? STAGED_ROWS / 2 : STAGED_ROWS) / job->blocks;
+}
+
 static bool fits_whole(const multiplication *job, const gl_product *band) {
-    return job->blocks * band->rows <= STAGED_ROWS;
+    return band->rows <= most_whole_rows(job);
 }
 
 static char *shared_band(const multiplication *job, size_t band) {
@@ -167,6 +173,17 @@ INLINE void store_row(const multiplication *job, void *out, gl_dtype dtype, cons
     }
 }
 
+/* Fetches a later row of the output, because a run's rows lie too far apart for the CPU to guess.
+ */
+INLINE void fetch_outputs(const multiplication *job, const void *out, const gl_product *band,
+                          size_t row, size_t count) {
+    if (row + OUTPUT_ROWS_AHEAD >= band->rows)
+        return;
+    const char *later = element_at(out, output_dtype(job), OUTPUT_ROWS_AHEAD * band->out_stride);
+    for (size_t at = 0; at < count * gl_dtype_size(output_dtype(job)); at += GL_CACHE_LINE)
+        __builtin_prefetch(later + at, 1);
+}
+
 static void multiply_task(void *context, size_t task, uint32_t thread) {
     const multiplication *job = context;
     size_t unit = task, first_cut = 0, end_cut = job->cuts;
@@ -189,6 +206,7 @@ static void multiply_task(void *context, size_t task, uint32_t thread) {
     const float *bias = band->bias ? band->bias + first * PANEL : NULL;
     for (size_t r = 0; r < band->rows; r++) {
         void *out = element_at(band->out, output_dtype(job), r * band->out_stride + first * PANEL);
+        fetch_outputs(job, out, band, r, count);
         const float *sums = space->sums + r * sums_stride((end - first) * share);
         if (output_dtype(job) == GL_BF16)
             store_row(job, out, GL_BF16, sums, bias, band->activation, count);
@@ -247,7 +265,7 @@ static void add_band(multiplication *job, gl_product band) {
 
 /* A band that fits whole is the best, unless it would be too low. */
 static size_t tallest_band(const multiplication *job) {
-    size_t passes = STAGED_ROWS / job->blocks / job->pass_rows, most = BAND_ROWS / job->pass_rows;
+    size_t passes = most_whole_rows(job) / job->pass_rows, most = BAND_ROWS / job->pass_rows;
     bool fits = passes * job->pass_rows >= LEAST_BAND_ROWS;
     assert(most_shared_rows(job) > 0);
     return GL_MIN((fits ? GL_MIN(passes, most) : most) * job->pass_rows, most_shared_rows(job));
