@@ -172,6 +172,13 @@ __device__ void produce(const hopper_args &args) {
     await_copies<0>();
 }
 
+// Gathered rows do not come from the copy engine, so wgmma sees them only after a fence.
+[[maybe_unused]] __device__ void await_stage(const gl_gemm &gemm, mbarrier *full, uint32_t parity) {
+    await_phase(full, parity);
+    if (gemm.in_rows)
+        publish_to_wgmma();
+}
+
 // A consumer has `Rows` columns of sums for each slab. Lane 4w + p of a warp has weight rows w and
 // w + 8 of the warp's 16, and of every 8 input rows it has rows 2p and 2p + 1.
 template <gl_dtype Weights, gl_dtype Inputs, uint32_t Rows>
@@ -249,9 +256,9 @@ class consumer {
             arrive(&shared().empty[stage]);
     }
 
-    static __device__ void await_next(ring_place<memory::stages> &at) {
+    __device__ void await_next(ring_place<memory::stages> &at) const {
         at.advance();
-        await_phase(&shared().full[at.stage], at.parity);
+        await_stage(gemm_, &shared().full[at.stage], at.parity);
     }
 
     // One stage's wgmmas are queued before those of the stage before are awaited.
@@ -398,7 +405,7 @@ __device__ void consume(const gl_gemm &gemm, uint32_t warp) {
     memory &shared = *shared_memory<memory>();
     ring_place<memory::stages> at;
     while (true) {
-        await_phase(&shared.full[at.stage], at.parity);
+        await_stage(gemm, &shared.full[at.stage], at.parity);
         // The shuffle tells the compiler that a warp's lanes branch together.
         uint32_t rows = __shfl_sync(all_lanes, shared.jobs[at.stage].tile.rows, 0);
         if (!rows)

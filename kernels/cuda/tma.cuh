@@ -43,9 +43,8 @@ __device__ inline void arrive_expecting(mbarrier *barrier, uint32_t bytes) {
         : "memory");
 }
 
-// Arrives later, when the copies that this thread has started with copy_async have landed. After
-// that phase wgmma reads them with no publish_to_wgmma. The PTX manual does not promise this, but
-// CUTLASS and FlashMLA rely on it too.
+// Arrives later, when the copies that this thread has started with copy_async have landed. A thread
+// that has awaited that phase must call publish_to_wgmma before wgmma reads them.
 __device__ inline void arrive_after_copies(mbarrier *barrier) {
     GL_HOPPER_ASM(
         "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(barrier))
