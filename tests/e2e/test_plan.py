@@ -206,9 +206,9 @@ def test_cpu_workers_hold_what_is_planned(serve, tmp_path, flags):
 def test_emulated_gpus_hold_what_is_planned(serve, model, mebibytes, flags):
     memory, flags = mebibytes << 20, [FIXTURES / model, "--device", "cuda", *flags]
     planned = plan(*flags, "--memory", memory)
-    status = serve(
-        *flags, launcher=[ROOT / "tests/emulated-gpu"], env={"GRAMLINE_EMU_MEMORY": str(memory)}
-    ).status()
+    # The plan counts the scratch memory of an H100's multiprocessors.
+    gpu = {"GRAMLINE_EMU_MEMORY": str(memory), "GRAMLINE_EMU_SMS": "132"}
+    status = serve(*flags, launcher=[ROOT / "tests/emulated-gpu"], env=gpu).status()
     compare(planned, status)
     # The cache takes what is left, so it shows how good the estimate of all else was.
     fullest = min(planned["workers"], key=lambda w: w["kv_capacity"] if w["kv_bytes"] else GIB)
