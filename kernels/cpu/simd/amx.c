@@ -104,7 +104,7 @@ INLINE void add_whole_steps(const operands *of, size_t step, second_half second)
     const char *panel = of->panel[0] + step * STEP_BYTES;
     const char *first_in = of->in[0] + step * WORD, *second_in = of->in[1] + step * WORD;
     /* A tall band passes through the first level of cache without pushing the panel out. */
-    if (second == MORE_ROWS)
+    if (second == MORE_ROWS) // NOLINT(bugprone-branch-clone): the twins of both loads are one
         _tile_stream_loadd(4, first_in, of->in_stride);
     else
         _tile_loadd(4, first_in, of->in_stride);

@@ -236,6 +236,8 @@ static void plan_tasks(multiplication *job) {
 }
 
 static void run_bands(multiplication *job) {
+    if (!job->band_count)
+        return;
     plan_tasks(job);
     for (size_t thread = 0; thread < gl_pool_threads(job->cpu->pool); thread++)
         ((gl_workspace *)job->cpu->workspaces)[thread].staged_band = 0;
@@ -304,8 +306,7 @@ void GL_PATH(multiply)(gl_cpu *cpu, const gl_matrix *matrix, const gl_product *p
             rest.rows -= rows;
         }
     }
-    if (job.band_count)
-        run_bands(&job);
+    run_bands(&job);
 }
 
 void GL_PATH(matmul)(gl_device *device, gl_stream stream, const gl_matmul_op *op) {

@@ -7,7 +7,8 @@ target_include_directories(gl_amx_twin PRIVATE .)
 target_compile_definitions(gl_amx_twin PRIVATE GL_AMX)
 # Vectors of this size take the compiler minutes to optimise.
 target_compile_options(gl_amx_twin PRIVATE -Wno-psabi -Og)
-set_source_files_properties(tiles.c vectors.c PROPERTIES COMPILE_OPTIONS -O2)
+# The sanitizers still see every load and store of a tile, since those call memcpy.
+set_source_files_properties(tiles.c vectors.c PROPERTIES COMPILE_OPTIONS "-O2;-fno-sanitize=all")
 set_source_files_properties(${device} PROPERTIES COMPILE_DEFINITIONS
                                                  gl_find_cpu_features=gl_twin_cpu_features)
 target_link_libraries(gl_amx_twin PUBLIC gl_kernels m)

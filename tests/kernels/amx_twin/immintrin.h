@@ -23,10 +23,10 @@ __m512 _mm512_fmadd_ps(__m512 a, __m512 b, __m512 c);
 __m512 _mm512_max_ps(__m512 a, __m512 b);
 __m512i _mm512_max_epi32(__m512i a, __m512i b);
 __m512i _mm512_min_epu8(__m512i a, __m512i b);
-__m512i _mm512_cvtepu8_epi32(__m128i bytes);
-__m512i _mm512_cvtepu16_epi32(__m256i shorts);
+__m512i _mm512_cvtepu8_epi32(__m128i values);
+__m512i _mm512_cvtepu16_epi32(__m256i values);
 __m512i _mm512_permutexvar_epi16(__m512i indexes, __m512i table);
-uint16_t _mm512_movepi32_mask(__m512i words);
+uint16_t _mm512_movepi32_mask(__m512i values);
 
 void _tile_loadconfig(const void *config);
 void _tile_zero(int tile);

@@ -93,7 +93,7 @@ static inline float as_float(uint32_t bits) {
 
 /* The even and the odd products have sums of their own, which start from zero in each instruction.
  * So the result depends on where the depth is cut. */
-__attribute__((target_clones("fma", "default"), no_sanitize("address", "undefined"))) static void
+__attribute__((target_clones("fma", "default"))) static void
 add_bf16_row(tile_row *restrict sums, const tile_row *a, const tile_row *b, size_t depth) {
     float even[WORDS] = {0}, odd[WORDS] = {0};
     for (size_t k = 0; k < depth; k++) {
