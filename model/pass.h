@@ -12,8 +12,12 @@ enum { GL_MAX_WIDTH = GL_STAGING_BYTES / 8, GL_MAX_LOGIT_ROWS = 256 };
 typedef struct {
     bool embedding, head;
     uint32_t first_layer, end_layer, first_expert, end_expert;
-    uint32_t first_rank, lane, lanes; /* the stage's workers have consecutive ranks */
-    uint32_t rows;                    /* the most in one lane's step */
+    uint32_t first_rank; /* the stage's workers have consecutive ranks */
+    uint32_t lane, lanes, tp_rank, tp_size;
+    /* This has a number for each worker of the stage, which is equal for those of one host. NULL
+     * means that all are on one. */
+    const uint32_t *hosts;
+    uint32_t rows; /* the most in one lane's step */
 } gl_stage_plan;
 
 /* A piece is consecutive rows of a pass. After each piece but the last, the recurrent state in

@@ -29,7 +29,8 @@ static gl_status list_once(void *context, const gl_tensor *tensor, gl_error *err
 }
 
 gl_status gl_model_count_whole(const gl_model *model, gl_loader *loader, gl_error *err) {
-    gl_stage_plan whole = {.embedding = true,
+    gl_stage_plan whole = {.tp_size = 1,
+                           .embedding = true,
                            .head = true,
                            .end_layer = model->info.layers,
                            .end_expert = model->info.experts,

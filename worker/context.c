@@ -44,6 +44,7 @@ gl_status gl_context_plan(gl_worker_context *ctx, gl_error *err) {
                                 .first_rank = stage * setup->lanes,
                                 .lane = ctx->rank % setup->lanes,
                                 .lanes = setup->lanes,
+                                .tp_size = 1,
                                 .rows = setup->max_batch_tokens};
     return GL_OK;
 }

@@ -21,7 +21,7 @@ static gl_part_cost cost_of(const gl_model *model, gl_dtype dtype, gl_stage_plan
 }
 
 static gl_layer_cost count_layer(const gl_model *model, gl_dtype dtype, uint32_t number) {
-    gl_stage_plan plan = {.first_layer = number, .end_layer = number + 1};
+    gl_stage_plan plan = {.first_layer = number, .end_layer = number + 1, .tp_size = 1};
     gl_part_cost dense = cost_of(model, dtype, plan);
     plan.end_expert = GL_MIN(model->info.experts, 1);
     gl_part_cost with_one = cost_of(model, dtype, plan);
@@ -35,8 +35,8 @@ gl_model_costs *gl_model_count_costs(const gl_model *model, gl_dtype dtype) {
     const gl_model_info *info = &model->info;
     gl_model_costs *costs = gl_alloc(1, sizeof *costs + info->layers * sizeof *costs->layers);
     costs->info = info;
-    costs->embedding = cost_of(model, dtype, (gl_stage_plan){.embedding = true});
-    costs->head = cost_of(model, dtype, (gl_stage_plan){.head = true});
+    costs->embedding = cost_of(model, dtype, (gl_stage_plan){.embedding = true, .tp_size = 1});
+    costs->head = cost_of(model, dtype, (gl_stage_plan){.head = true, .tp_size = 1});
     if (!gl_is_speech_model(info))
         costs->lookup_bytes = (uint64_t)info->vocab * info->width *
                               gl_dtype_size(gl_model_loader(model, dtype).weight_dtype);

@@ -56,6 +56,7 @@ gl_stage_cost gl_model_stage_cost(const gl_model *model, gl_device_traits device
                           .first_layer = first_layer,
                           .end_layer = end_layer,
                           .lanes = limits.lanes,
+                          .tp_size = 1,
                           .rows = limits.tokens};
     gl_loader loader = gl_model_loader(model, device.dtype);
     loader.limits.rows = limits.tokens;

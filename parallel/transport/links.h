@@ -17,6 +17,7 @@
 #ifndef GL_PARALLEL_TRANSPORT_LINKS_H
 #define GL_PARALLEL_TRANSPORT_LINKS_H
 #include "kernels/device.h"
+#include "parallel/grid.h"
 
 enum { GL_MAX_LANES = 256 };
 
@@ -30,6 +31,16 @@ typedef struct {
     size_t bytes; /* 0 is skipped */
 } gl_transfer;
 
+/* Each of a lane's workers has some columns of the same rows, and all are to get the whole rows.
+ * Worker t has the bytes [starts[t], starts[t + 1]) of each row, which may be none. */
+typedef struct {
+    void *whole;     /* [rows, starts[tp_size]] */
+    const void *own; /* apart from `whole`, or else in its very place there */
+    size_t own_stride;
+    uint32_t rows;
+    size_t starts[GL_MAX_TP_SIZE + 1];
+} gl_all_gather;
+
 typedef struct gl_links gl_links;
 struct gl_links {
     /* Starts the transfers together, after what `stream` has got so far. A channel carries one
@@ -37,6 +48,9 @@ struct gl_links {
     void (*start)(gl_links *, gl_channel, gl_stream stream, const gl_transfer *, size_t count);
     /* What `stream` gets from now on runs after the channel's exchange, if one is open. */
     void (*join)(gl_links *, gl_channel, gl_stream stream);
+    /* Queues an all-gather of any size on MAIN or EXPERTS, in a graph too. A lane's workers make
+     * the same calls in the same order. */
+    void (*all_gather)(gl_links *, gl_stream stream, const gl_all_gather *);
     /* Blocks until `stream` is idle. Reports the first failure of the links or the device; after a
      * failure or a time-out the links are aborted, and the message names the peers awaited. */
     gl_status (*finish)(gl_links *, gl_stream stream, gl_error *);

@@ -39,7 +39,8 @@ static int make_grid(void **state) {
                                   .max_context = 64,
                                   .graphs = true};
     g->ctx = (gl_worker_context){.model = model, .setup = &g->setup};
-    g->ctx.plan = (gl_stage_plan){.embedding = true, .head = true, .lanes = LANES, .rows = 100};
+    g->ctx.plan =
+        (gl_stage_plan){.embedding = true, .head = true, .lanes = LANES, .tp_size = 1, .rows = 100};
     gl_error err;
     return gl_device_open(&(gl_device_options){.kind = GL_DEVICE_REFERENCE}, &g->ctx.device, &err);
 }

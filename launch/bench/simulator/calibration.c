@@ -57,7 +57,8 @@ static void *random_buffer(gl_loader *loader, size_t rows, size_t width, gl_dtyp
 
 static void load_layers(gl_calibration *self, gl_loader *loader, double bytes) {
     const gl_model_info *info = &self->model->info;
-    self->plan = (gl_stage_plan){.first_layer = choose_first_layer(self->costs, bytes),
+    self->plan = (gl_stage_plan){.tp_size = 1,
+                                 .first_layer = choose_first_layer(self->costs, bytes),
                                  .end_layer = info->layers,
                                  .lanes = 1,
                                  .rows = GL_CALIBRATION_ROWS};
