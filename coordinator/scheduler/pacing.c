@@ -1,6 +1,7 @@
 #include "coordinator/scheduler/pacing.h"
 
 #include <math.h>
+#include <stdlib.h>
 
 #include "base/memory.h"
 
@@ -12,6 +13,9 @@ static const double CPU_FLOPS_PER_BYTE = 10, GPU_FLOPS_PER_BYTE = 200;
 static const double SMALLEST_CHUNK_RATIO = 4;
 /* Prompts of mean cost fill a step to its limit of tokens, with this much to spare. */
 static const double FULL_STEP_SLACK = 1.125;
+
+/* A chunk of this part of the largest step takes about as long as a step that only decodes. */
+static const double LONE_CHUNK_RATIO = 16;
 
 /* These were tuned with the simulator. A lane's backlog lasts BACKLOG_STEPS, or less while few
  * sequences would suffer from a long step. The pace falls slowly, so that a burst ends as fast as
@@ -74,6 +78,23 @@ static double steady_pace(const gl_demand *demand) {
     return fmax(demand->backlog_cost / steps, SLOWEST_PACE);
 }
 
+static int compare_costs(const void *left, const void *right) {
+    double a = *(const double *)left, b = *(const double *)right;
+    return (a > b) - (a < b);
+}
+
+double gl_median_cost(double *costs, uint32_t count) {
+    qsort(costs, count, sizeof *costs, compare_costs);
+    return costs[(count - 1) / 2];
+}
+
+/* All lanes wait for the fullest. So while some are decoding, a step is long only if most lanes
+ * have prompts to fill it with, and a long prompt in one lane goes in small chunks. */
+static double shared_pace(const gl_demand *demand) {
+    return fmax(demand->median_cost,
+                fmax(demand->max_batch_tokens / LONE_CHUNK_RATIO, SLOWEST_PACE));
+}
+
 double gl_step_level(const gl_demand *demand, double *pace) {
     if (demand->stages * demand->lanes == 1 || demand->backlog_tokens == 0) {
         *pace = 0;
@@ -81,8 +102,10 @@ double gl_step_level(const gl_demand *demand, double *pace) {
     }
     double full = demand->max_batch_tokens * demand->backlog_cost / demand->backlog_tokens;
     double most = full * FULL_STEP_SLACK, hurried = fmin(hurried_pace(demand), most);
-    *pace =
-        demand->decoding ? fmin(fmax(steady_pace(demand), *pace * PACE_KEPT), hurried) : hurried;
+    double steady = demand->decoding ? fmax(steady_pace(demand), *pace * PACE_KEPT) : INFINITY;
+    if (demand->decoding && demand->lanes > 1)
+        steady = fmin(steady, shared_pace(demand));
+    *pace = fmin(steady, hurried);
     return fmin(demand->decode_cost / demand->lanes + *pace, most);
 }
 

@@ -26,8 +26,11 @@ typedef struct {
     double backlog_tokens; /* of prompts, not yet in any step */
     double backlog_cost;
     double fullest_cost; /* the most that one lane has of prompts, counting those in flight */
+    double median_cost;  /* that more than half of the lanes have in their backlog */
 } gl_demand;
 
+/* Returns the most that more than half of the costs reach. It sorts them. */
+double gl_median_cost(double *costs, uint32_t count);
 /* Returns the cost up to which each lane fills this step with prompts. *pace is the prompts' part
  * of it, which the caller keeps from step to step. */
 double gl_step_level(const gl_demand *demand, double *pace);

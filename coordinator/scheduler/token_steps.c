@@ -2,6 +2,7 @@
 
 #include "base/memory.h"
 #include "coordinator/scheduler/admission.h"
+#include "parallel/grid.h"
 
 /* Prompts' table rows are asked for this many of the largest steps before they are needed. */
 enum { STEPS_READ_AHEAD = 2 };
@@ -89,6 +90,7 @@ static gl_demand measure_demand(const gl_scheduler *scheduler, bool backlogged) 
     gl_demand demand = {.stages = config->stages,
                         .lanes = config->lanes,
                         .max_batch_tokens = config->max_batch_tokens};
+    double backlogs[GL_MAX_STAGE_WORKERS];
     for (const gl_lane_state *state = scheduler->lanes; state < scheduler->lanes + config->lanes;
          state++) {
         double prompt_cost = state->backlog_cost;
@@ -97,8 +99,10 @@ static gl_demand measure_demand(const gl_scheduler *scheduler, bool backlogged) 
         demand.fullest_cost = GL_MAX(demand.fullest_cost, prompt_cost);
         demand.decoding += state->lane.decoding_count;
         demand.backlog_tokens += (double)state->backlog_tokens;
-        demand.backlog_cost += state->backlog_cost;
+        demand.backlog_cost += backlogs[state - scheduler->lanes] = state->backlog_cost;
     }
+    if (demand.backlog_cost > 0)
+        demand.median_cost = gl_median_cost(backlogs, config->lanes);
     if (backlogged) {
         demand.backlog_cost *= 1 + (double)scheduler->waiting.tokens / demand.backlog_tokens;
         demand.backlog_tokens += (double)scheduler->waiting.tokens;

@@ -72,6 +72,36 @@ static void a_prompt_is_spread_over_the_steps_of_many_decoders(void **state) {
     }
 }
 
+/* Returns the most rows that a lane has in the step after `prompts` long ones join three that
+ * decode, each in a lane of its own. */
+static size_t fullest_lane_beside_decoders(uint32_t prompts) {
+    world *w = roomy_world(1, 3);
+    for (uint32_t i = 0; i < 3; i++)
+        submit(w, new_client(w, i, 2, 50));
+    post_step(w);
+    complete_oldest_step(w);
+    for (uint32_t i = 0; i < prompts; i++)
+        submit(w, new_client(w, 10 + i, 500, 1));
+    const gl_step_message *step = gl_scheduler_plan(w->scheduler);
+    size_t most = 0;
+    for (size_t lane = 0; lane < step->n_lanes; lane++) {
+        size_t rows = 0;
+        for (size_t i = 0; i < step->lanes[lane]->n_spans; i++)
+            rows += step->lanes[lane]->spans[i]->n_tokens;
+        most = GL_MAX(most, rows);
+    }
+    fake_grid_post(w->grid, step);
+    finish_world(w);
+    return most;
+}
+
+static void a_long_prompt_does_not_stall_the_lanes_that_decode(void **state) {
+    (void)state;
+    assert_int_equal(fullest_lane_beside_decoders(1), 1 + 64);
+    /* A long step wastes little once most lanes can fill it. */
+    assert_int_equal(fullest_lane_beside_decoders(2), 256);
+}
+
 static void lanes_share_the_sequences(void **state) {
     (void)state;
     world *w = roomy_world(1, 3);
@@ -172,6 +202,7 @@ int main(void) {
         cmocka_unit_test(later_chunks_shrink_as_attention_grows),
         cmocka_unit_test(queued_prompts_get_one_spare_step),
         cmocka_unit_test(a_prompt_is_spread_over_the_steps_of_many_decoders),
+        cmocka_unit_test(a_long_prompt_does_not_stall_the_lanes_that_decode),
         cmocka_unit_test(lanes_share_the_sequences),
         cmocka_unit_test(prompt_tokens_are_announced_once_before_their_step),
         cmocka_unit_test(calls_take_turns_and_each_keeps_its_order),
