@@ -12,7 +12,8 @@ static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__,
 
 /* Field numbers are under 16, so that a key is one byte. With a number or a length it takes at most
  * GL_WIRE_FIELD_BYTES. */
-enum { GL_WIRE_VARINT = 0, GL_WIRE_LENGTH = 2, GL_WIRE_FIXED32 = 5, GL_WIRE_FIELD_BYTES = 6 };
+enum { GL_WIRE_VARINT = 0, GL_WIRE_FIXED64 = 1, GL_WIRE_LENGTH = 2, GL_WIRE_FIXED32 = 5 };
+enum { GL_WIRE_FIELD_BYTES = 6 };
 
 static inline uint8_t *gl_wire_varint(uint8_t *at, uint32_t value) {
     for (; value >= 0x80; value >>= 7)
@@ -35,6 +36,11 @@ static inline uint8_t *gl_wire_fixed(uint8_t *at, int field, const void *value) 
     if (memcmp(value, &(uint32_t){0}, 4) == 0)
         return at;
     return (uint8_t *)memcpy(gl_wire_key(at, field, GL_WIRE_FIXED32), value, 4) + 4;
+}
+
+/* This takes the room of two fields. */
+static inline uint8_t *gl_wire_fixed64(uint8_t *at, int field, uint64_t value) {
+    return (uint8_t *)memcpy(gl_wire_key(at, field, GL_WIRE_FIXED64), &value, 8) + 8;
 }
 
 /* Writes text, a packed message, or a list of fixed-width values. */

@@ -4,7 +4,6 @@
 #include <stdlib.h>
 
 #include "base/memory.h"
-#include "base/random.h"
 #include "kernels/ops.h"
 
 const gl_error gl_nan_error = {GL_INTERNAL,
@@ -117,12 +116,10 @@ uint32_t gl_sequence_reusable(const gl_sequence *sequence) {
                                                           : gl_sequence_goal(sequence) - 1;
 }
 
-/* The random number depends only on the seed and the position, so a recomputation draws the same
- * token. */
 static void describe_sampling(const gl_sequence *sequence, gl_sampling_message *sampling) {
     const gl_request *request = &sequence->submitted.request;
     *sampling = (gl_sampling_message)GRAMLINE__CONTROL__SAMPLING__INIT;
-    sampling->random = (uint32_t)(gl_random(request->seed, sequence->length) >> 32);
+    sampling->seed = request->seed;
     sampling->params =
         (ProtobufCBinaryData){sizeof request->sampling, (uint8_t *)&request->sampling};
     sampling->n_seen_tokens = sampling->n_seen_generated = sequence->seen_count;
@@ -167,6 +164,8 @@ void gl_sequence_next_span(gl_sequence *sequence, uint32_t most, uint32_t histor
     if (end == sequence->length) {
         describe_sampling(sequence, sampling);
         span->sampling = sampling;
+    } else {
+        span->next_token = (uint32_t)sequence->tokens[end];
     }
     sequence->scheduled = end;
     sequence->reached = GL_MAX(sequence->reached, end);

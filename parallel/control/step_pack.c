@@ -9,7 +9,7 @@
 /* The field numbers in this file are those of control.proto. test_step_pack.c fails if a field is
  * missing. */
 
-enum { SPAN_FIELDS = 18 }; /* the span, its fields and its Sampling's, without snapshots */
+enum { SPAN_FIELDS = 24 }; /* the span, its fields and its Sampling's, without snapshots */
 
 static uint8_t *put_list(uint8_t *at, int field, const void *items, size_t count) {
     return gl_wire_bytes(at, field, items, count * sizeof(int32_t));
@@ -24,13 +24,14 @@ static uint8_t *put_pair(uint8_t *at, int field, uint32_t first, uint32_t second
 
 static uint8_t *put_sampling(uint8_t *at, const gl_sampling_message *sampling) {
     uint8_t *body = at = gl_wire_open(at, 7);
-    at = gl_wire_fixed(at, 1, &sampling->random);
+    at = gl_wire_fixed64(at, 1, sampling->seed);
     at = gl_wire_bytes(at, 2, sampling->params.data, sampling->params.len);
     at = put_list(at, 9, sampling->seen_tokens, sampling->n_seen_tokens);
     at = put_list(at, 10, sampling->seen_generated, sampling->n_seen_generated);
     at = gl_wire_number(at, 11, sampling->top_logprobs);
     at = put_list(at, 12, sampling->biased_tokens, sampling->n_biased_tokens);
     at = put_list(at, 13, sampling->biases, sampling->n_biases);
+    at = put_list(at, 14, sampling->masks, sampling->n_masks);
     gl_wire_close(body, (size_t)(at - body));
     return at;
 }
@@ -41,12 +42,16 @@ static uint8_t *put_span(uint8_t *at, const gl_span_message *span, bool full) {
     at = put_list(at, 2, span->tokens, span->n_tokens);
     at = put_list(at, 3, span->history, span->n_history);
     at = put_list(at, 5, span->scored_tokens, span->n_scored_tokens);
+    at = gl_wire_number(at, 11, span->drafts);
+    at = gl_wire_number(at, 13, span->next_drafts);
     if (full) {
         at = put_list(at, 4, span->pages, span->n_pages);
         at = gl_wire_number(at, 6, span->scored_top_logprobs);
         at = span->sampling ? put_sampling(at, span->sampling) : at;
         at = gl_wire_number(at, 8, span->state_slot);
         at = gl_wire_number(at, 9, span->lora);
+        at = gl_wire_number(at, 12, span->kept_drafts);
+        at = gl_wire_number(at, 14, span->next_token);
         for (size_t i = 0; i < span->n_snapshots; i++)
             at = put_pair(at, 10, span->snapshots[i]->tokens, span->snapshots[i]->slot);
     }
@@ -73,7 +78,8 @@ static size_t most_lane_bytes(const gl_lane_message *lane) {
         if (span->sampling) {
             bytes += span->sampling->params.len;
             items += span->sampling->n_seen_tokens + span->sampling->n_seen_generated +
-                     span->sampling->n_biased_tokens + span->sampling->n_biases;
+                     span->sampling->n_biased_tokens + span->sampling->n_biases +
+                     span->sampling->n_masks;
         }
     }
     return fields * GL_WIRE_FIELD_BYTES + items * sizeof(int32_t) + bytes;

@@ -43,7 +43,9 @@ static void answer(gl_control *link, uint64_t id, const Gramline__Control__Lane 
     Gramline__Control__StepResult result = GRAMLINE__CONTROL__STEP_RESULT__INIT;
     for (size_t i = 0; i < lane->n_spans; i++)
         if (lane->spans[i]->sampling)
-            tokens[result.n_tokens++] = (int32_t)(lane->spans[i]->sampling->random % info->vocab);
+            tokens[result.n_tokens++] = (int32_t)(gl_row_random(lane->spans[i]->sampling->seed,
+                                                                lane->spans[i]->first_position) %
+                                                  info->vocab);
     result.id = id;
     result.tokens = tokens;
     result.logprobs = logprobs;

@@ -21,7 +21,7 @@ static void fill_item(const ProtobufCFieldDescriptor *field, void *items, size_t
     else if (field->type == PROTOBUF_C_TYPE_BYTES)
         ((ProtobufCBinaryData *)items)[index] =
             (ProtobufCBinaryData){sizeof random, memcpy(gl_alloc(1, 8), &random, sizeof random)};
-    else if (field->type == PROTOBUF_C_TYPE_UINT64)
+    else if (field->type == PROTOBUF_C_TYPE_UINT64 || field->type == PROTOBUF_C_TYPE_FIXED64)
         ((uint64_t *)items)[index] = random;
     else
         memcpy((uint32_t *)items + index, &number, sizeof number);
@@ -60,6 +60,7 @@ static void expect_brief(const Gramline__Control__Lane *got, const Gramline__Con
         Gramline__Control__Span brief = *sent->spans[i];
         brief.n_pages = brief.n_snapshots = 0;
         brief.scored_top_logprobs = brief.state_slot = brief.lora = 0;
+        brief.kept_drafts = brief.next_token = 0;
         brief.sampling = NULL;
         expect_equal(&got->spans[i]->base, &brief.base);
     }

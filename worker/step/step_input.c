@@ -118,11 +118,12 @@ static void add_sampled_row(filling *fill, uint32_t row, const gl_sampling_messa
     for (size_t i = 0; i < wanted->n_biases; i++)
         biases[i] = (gl_token_bias){wanted->biased_tokens[i], wanted->biases[i]};
     fill->list_bytes = (bias_start + wanted->n_biases) * sizeof *seen;
+    uint32_t position = (uint32_t)fill->arrays->positions[row];
     gl_sampling_params params;
     memcpy(&params, wanted->params.data, sizeof params);
     add_sample(fill, row,
                (gl_sampling){.forced_token = -1,
-                             .random = wanted->random,
+                             .random = gl_row_random(wanted->seed, position),
                              .params = params,
                              .seen_start = (uint32_t)start,
                              .seen_count = (uint32_t)wanted->n_seen_tokens,

@@ -215,8 +215,8 @@ static void compute_results(const gl_span_message *span, const uint64_t *digests
         generated[sampling->seen_tokens[i]] = (int)sampling->seen_generated[i];
     }
     uint64_t digest = digests[span->n_tokens - 1];
-    add_entry(result, digest, fake_sample(digest, sampling->random, generated),
-              sampling->top_logprobs);
+    uint32_t random = gl_row_random(sampling->seed, span->first_position + span->n_tokens - 1);
+    add_entry(result, digest, fake_sample(digest, random, generated), sampling->top_logprobs);
 }
 
 void fake_grid_advance(fake_grid *grid, uint32_t stage, uint32_t lane, gl_scheduler *scheduler) {
