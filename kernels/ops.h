@@ -15,6 +15,11 @@
 
 enum { GL_PAGE_TOKENS = 32, GL_MAX_TOP_LOGPROBS = 20 };
 
+/* A span has at most this many drafts. Every kind of cache commits and rewinds them by position:
+ * after a span of up to 1 + GL_MAX_DRAFTS rows, the sequence's next span may start just after any
+ * of them. It then gives the bits that it would if the later rows had never run. */
+enum { GL_MAX_DRAFTS = 7 };
+
 /* Inputs that are rounded to FP8 get a scale for every GL_INPUT_GROUP columns of each row. */
 enum { GL_INPUT_GROUP = 128 };
 #define GL_FP8_LARGEST 448.0F
@@ -114,7 +119,28 @@ typedef struct {
      * graph can be replayed for other sequences. */
     const gl_span *spans;
     uint32_t span_count;
+    /* Without spans, this is 0 if each row is a sequence of its own. Otherwise a sequence may have
+     * up to 1 + GL_MAX_DRAFTS neighbouring rows, and the value is only a hint of how many. */
+    uint32_t span_rows;
 } gl_batch;
+
+/* Returns whether row + distance holds the token that is `distance` after this row's. It reads the
+ * batch's arrays, so it is for kernels. */
+GL_INLINE bool gl_batch_has(const gl_batch *batch, uint32_t row, int32_t distance) {
+    uint32_t other = row + (uint32_t)distance;
+    return (batch->span_count || batch->span_rows) && other < batch->rows &&
+           batch->positions[row] >= 0 && batch->positions[other] >= 0 &&
+           batch->positions[other] - batch->positions[row] == distance &&
+           batch->page_starts[other] == batch->page_starts[row];
+}
+
+/* This is one operation's f32 state, in the back end's own order. Row r's starts state_slots[r] *
+ * slot_stride floats after `values`. At position 0 it counts as zeros whatever it holds, so nobody
+ * has to clear it. A padding row touches no state. A copy can be rewound just as the original. */
+typedef struct {
+    float *values; /* at a multiple of 64 bytes, in every slot */
+    size_t slot_stride;
+} gl_state;
 
 typedef struct {
     uint32_t heads, q_rank, kv_rank, nope_dim, rope_dim, v_dim;
@@ -208,9 +234,9 @@ typedef struct {
 enum { GL_MAX_BIASES = 1 << 14 };
 
 /* One row's token is sampled in this order:
- * 1. Biases are added. Then a seen token's logit is divided by repetition_penalty if positive, else
- *    multiplied. If it was generated, it then loses presence_penalty, and frequency_penalty for
- *    each time.
+ * 1. Biases are added, and -infinity to each token that the mask lacks. Then a seen token's logit
+ *    is divided by repetition_penalty if positive, else multiplied. If it was generated, it then
+ *    loses presence_penalty, and frequency_penalty for each time.
  * 2. Temperature 0 takes the largest logit, and the lowest id on a tie.
  * 3. Otherwise a token has the integer mass floor(2^32 * exp((logit - largest) / temperature)).
  *    min_p drops masses under min_p * 2^32. top_k keeps logits no less than the k-th largest. top_p
@@ -224,6 +250,11 @@ typedef struct {
     uint32_t seen_start, seen_count; /* in `seen`; the tokens are distinct */
     uint32_t top_logprobs;
     uint32_t bias_start, bias_count; /* in `biases`; the tokens are distinct */
+    /* The rows of a span share the seen tokens above. These are the row's others, also in `seen`:
+     * those that are among the span's drafts, and so have other counts from row to row. */
+    uint32_t own_seen_start, own_seen_count;
+    bool masked;
+    uint32_t mask_start; /* in `masks`; the mask has token t if bit t % 32 of word t / 32 is set */
 } gl_sampling;
 
 /* Log-probabilities are those of the logits as given, before biases, penalties and temperature.
@@ -242,6 +273,7 @@ typedef struct {
     const gl_seen_token *seen;
     uint32_t rows, vocab;
     const gl_token_bias *biases;
+    const uint32_t *masks;
 } gl_sample_op;
 
 #endif

@@ -57,11 +57,17 @@ typedef struct {
     float eps;
     gl_rotation rotation;
     gl_index_shape shape;
-    /* A page has the room of f32 [GL_PAGE_TOKENS / block_tokens, head_dim], in the back end's own
-     * order: enough for each block's key or, until it is complete, the sum so far. */
-    void *pages;
+    void *pages; /* each is the blocks' keys, act [GL_PAGE_TOKENS / block_tokens, head_dim] */
     gl_batch batch;
+    /* This is a ring of gl_raw_key_rows * head_dim, with the latest raw keys by position. Blocks
+     * are built from it, so a sequence may go back to any of its last GL_MAX_DRAFTS positions,
+     * however many calls wrote them. A span that starts a block reads none of it. */
+    gl_state raw_keys;
 } gl_gqa_select_op;
+
+GL_INLINE uint32_t gl_raw_key_rows(gl_index_shape shape) {
+    return shape.block_tokens + GL_MAX_DRAFTS;
+}
 
 /* Each row attends causally to its sequence's cache. With `blocks` it sees only those, and the
  * tokens after its last complete block. A padding row gives zeros. */

@@ -62,6 +62,8 @@ typedef struct {
     double index_flops;   /* for one token to score one earlier token */
     uint64_t state_bytes; /* of one sequence in the state pool */
     double state_flops;   /* for one token to update and read that */
+    /* This part of state_bytes is for rewinding drafts, so a step without them leaves it alone. */
+    uint64_t rewind_bytes;
 } gl_context_cost;
 
 /* A model does not change once it is open, so any thread may use it. family.h has its members. */

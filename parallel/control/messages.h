@@ -2,6 +2,7 @@
 #ifndef GL_PARALLEL_CONTROL_MESSAGES_H
 #define GL_PARALLEL_CONTROL_MESSAGES_H
 #include "base/random.h"
+#include "kernels/ops.h"
 #include "proto/control.pb-c.h"
 
 typedef Gramline__Control__ToWorker gl_to_worker;
@@ -13,9 +14,6 @@ typedef Gramline__Control__Lane gl_lane_message;
 typedef Gramline__Control__Span gl_span_message;
 typedef Gramline__Control__Sampling gl_sampling_message;
 typedef Gramline__Control__StepResult gl_step_result;
-
-/* A span has at most this many drafts. */
-enum { GL_MAX_DRAFTS = 7 };
 
 /* Returns the random number with which the row at `position` is sampled. It depends on nothing
  * else, so a draft's row and a recomputed one draw the same token as any other. */

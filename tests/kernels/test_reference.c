@@ -198,7 +198,7 @@ static gl_sample sample_with(gl_sampling rule, float shift) {
     gl_seen_token seen[] = {{1, 2}, {3, 0}};
     gl_token_bias biases[] = {{1, -INFINITY}, {3, -0.3F}};
     gl_sample sample;
-    device->sample(device, 0, &(gl_sample_op){&sample, logits, &rule, seen, 1, 4, biases});
+    device->sample(device, 0, &(gl_sample_op){&sample, logits, &rule, seen, 1, 4, biases, NULL});
     return sample;
 }
 
