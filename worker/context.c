@@ -10,7 +10,7 @@ static bool shares_are_valid(const gl_setup_message *setup, const gl_model_info 
     uint32_t first_layer = 0, end_layer = 0;
     for (size_t rank = 0; rank < setup->n_shares; rank++) {
         const Gramline__Control__Share *share = setup->shares[rank];
-        if (rank % setup->lanes == 0) {
+        if (rank % ((size_t)setup->lanes * setup->tp_size) == 0) {
             first_layer = end_layer;
             end_layer = share->end_layer;
         }
@@ -26,25 +26,30 @@ static bool shares_are_valid(const gl_setup_message *setup, const gl_model_info 
 
 gl_status gl_context_plan(gl_worker_context *ctx, gl_error *err) {
     const gl_setup_message *setup = ctx->setup;
-    if (setup->lanes > GL_MAX_LANES || setup->n_shares != gl_job_place(ctx->job).workers ||
-        setup->n_shares != (size_t)setup->stages * setup->lanes || setup->max_batch_tokens == 0 ||
+    gl_grid grid = ctx->grid = (gl_grid){setup->stages, setup->lanes, setup->tp_size};
+    if (grid.tp_size > GL_MAX_TP_SIZE || gl_stage_workers(grid) > GL_MAX_STAGE_WORKERS ||
+        setup->n_hosts != setup->n_shares || setup->n_shares != gl_job_place(ctx->job).workers ||
+        setup->n_shares != gl_grid_workers(grid) || setup->max_batch_tokens == 0 ||
         !shares_are_valid(setup, &ctx->model->info))
         return gl_fail(err, GL_FAILED_PRECONDITION,
                        "the layout does not match this job, or this host's copy of %s",
                        setup->model);
     const Gramline__Control__Share *share = setup->shares[ctx->rank];
     ctx->tables = gl_tables_of_layers(&ctx->model->info, share->first_layer, share->end_layer);
-    uint32_t stage = ctx->rank / setup->lanes;
-    ctx->plan = (gl_stage_plan){.embedding = stage == 0,
-                                .head = stage == setup->stages - 1,
+    gl_grid_place place = gl_grid_place_of(grid, ctx->rank);
+    uint32_t first_rank = place.stage * gl_stage_workers(grid);
+    ctx->plan = (gl_stage_plan){.embedding = place.stage == 0,
+                                .head = place.stage == setup->stages - 1,
                                 .first_layer = share->first_layer,
                                 .end_layer = share->end_layer,
                                 .first_expert = share->first_expert,
                                 .end_expert = share->end_expert,
-                                .first_rank = stage * setup->lanes,
-                                .lane = ctx->rank % setup->lanes,
+                                .first_rank = first_rank,
+                                .lane = place.lane,
                                 .lanes = setup->lanes,
-                                .tp_size = 1,
+                                .tp_rank = place.tp_rank,
+                                .tp_size = grid.tp_size,
+                                .hosts = setup->hosts + first_rank,
                                 .rows = setup->max_batch_tokens};
     return GL_OK;
 }

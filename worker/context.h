@@ -17,11 +17,12 @@ typedef struct {
     const gl_model *model;
     const gl_setup_message *setup;
     uint32_t rank, threads;
+    gl_grid grid;
     gl_stage_plan plan;
     gl_table_range tables; /* that its layers read */
 } gl_worker_context;
 
-/* Fills `plan` and `tables` from the rest, and fails if Setup is inconsistent. */
+/* Fills `grid`, `plan` and `tables` from the rest, and fails if Setup is inconsistent. */
 gl_status gl_context_plan(gl_worker_context *ctx, gl_error *err);
 /* Returns how many seen tokens and biases, together, one lane's step may have. */
 uint64_t gl_context_most_seen_tokens(const gl_worker_context *ctx);

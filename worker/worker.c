@@ -163,7 +163,7 @@ static gl_status run_step(worker *self, const gl_step_message *step, gl_error *e
     gl_step_timer_begin(self->ctx.timer);
     GL_TRY(gl_stage_run(self->stage, step, &result, err));
     double ended = gl_seconds();
-    if (result)
+    if (result && self->ctx.plan.tp_rank == 0) /* a lane's workers all have the same */
         GL_TRY(gl_control_send(self->control, GL_TO_COORDINATOR(RESULT, result, result), err));
     const gl_step_time *time = gl_step_timer_end(self->ctx.timer, step, self->ctx.plan.lane, ended);
     record_usage(self, time);

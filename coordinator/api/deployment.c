@@ -18,6 +18,7 @@ gl_deployment gl_describe_deployment(const gl_cluster *cluster) {
     deployment.deterministic = sizing->options.deterministic || !sizing->gpus;
     deployment.stages = cluster->layout.stages;
     deployment.lanes = cluster->layout.lanes;
+    deployment.tensor_parallel = cluster->layout.tp_size;
     deployment.threads = cluster->workers[0].threads;
     deployment.max_batch_tokens = sizing->max_batch_tokens;
     deployment.max_sequences = sizing->max_sequences;

@@ -16,7 +16,7 @@ enum { GL_NO_REPLY = -1 };
 
 /* What a worker is and holds, as `gramline status` shows it. */
 typedef struct {
-    uint32_t rank, stage, lane;
+    uint32_t rank, stage, lane, tp_rank;
     uint32_t first_layer, end_layer, experts;
     uint64_t table_rows;
     uint64_t bytes; /* of weights on the device */

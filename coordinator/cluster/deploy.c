@@ -93,8 +93,10 @@ static gl_status plan(gl_cluster *cluster, const gl_model *model, const gl_deplo
     for (uint32_t rank = 0; rank < cluster->worker_count; rank++) {
         const gl_layout_share *share = &cluster->layout.shares[rank];
         gl_worker_info *worker = &cluster->workers[rank];
-        worker->stage = rank / cluster->layout.lanes;
-        worker->lane = rank % cluster->layout.lanes;
+        gl_grid_place place = gl_grid_place_of(gl_layout_grid(&cluster->layout), rank);
+        worker->stage = place.stage;
+        worker->lane = place.lane;
+        worker->tp_rank = place.tp_rank;
         worker->first_layer = share->first_layer;
         worker->end_layer = share->end_layer;
         worker->experts =
@@ -127,10 +129,13 @@ static gl_status load(gl_cluster *cluster, gl_from_worker ***replies, gl_error *
     gl_setup_message setup = GRAMLINE__CONTROL__SETUP__INIT;
     setup.n_shares = cluster->worker_count;
     setup.shares = gl_alloc(cluster->worker_count, sizeof *setup.shares);
+    setup.n_hosts = cluster->worker_count;
+    setup.hosts = gl_alloc(cluster->worker_count, sizeof *setup.hosts);
     for (uint32_t rank = 0; rank < cluster->worker_count; rank++) {
         const gl_layout_share *planned = &cluster->layout.shares[rank];
         Gramline__Control__Share *share = setup.shares[rank] = &shares[rank];
         gramline__control__share__init(share);
+        setup.hosts[rank] = planned->host;
         share->first_layer = planned->first_layer;
         share->end_layer = planned->end_layer;
         share->first_expert = planned->first_expert;
@@ -153,6 +158,7 @@ static gl_status load(gl_cluster *cluster, gl_from_worker ***replies, gl_error *
     setup.n_loras = options->lora_count;
     setup.stages = cluster->layout.stages;
     setup.lanes = cluster->layout.lanes;
+    setup.tp_size = cluster->layout.tp_size;
     setup.tables_on_device = cluster->layout.tables == GL_TABLES_DEVICE;
     setup.tables_on_disk = cluster->layout.tables == GL_TABLES_DISK;
     setup.table_cache_bytes = sizing->table_cache_bytes;
@@ -167,6 +173,7 @@ static gl_status load(gl_cluster *cluster, gl_from_worker ***replies, gl_error *
                                       GL_FROM_WORKER(LOADED), replies, err);
     free(setup.files);
     free(files);
+    free(setup.hosts);
     free(setup.shares);
     free(shares);
     return status;
@@ -231,7 +238,7 @@ gl_status gl_deploy_plan(gl_cluster *cluster, const gl_model *model,
 gl_status gl_deploy_load(gl_cluster *cluster, gl_error *err) {
     const gl_layout *layout = &cluster->layout;
     bool tables = gl_model_describe(cluster->sizing.model)->table_rows > 0;
-    gl_log("loading on a grid of %u x %u (stages x lanes)%s%s", layout->stages, layout->lanes,
+    gl_log("loading on a grid of %s%s%s", gl_name_grid(gl_layout_grid(layout)).text,
            tables ? ", tables " : "", tables ? gl_table_place_phrase(layout->tables) : "");
     double began = gl_seconds();
     gl_from_worker **loaded;

@@ -52,6 +52,7 @@ static gl_status check_speech(const gl_deploy_options *options, gl_error *err) {
     const char *flag = options->tables != GL_TABLES_AUTO ? "--tables"
                        : options->table_cache_bytes      ? "--table-cache"
                        : options->state_slots            ? "--state-slots"
+                       : options->tp_size > 1            ? "--tensor-parallel"
                                                          : NULL;
     if (flag)
         return gl_fail(err, GL_INVALID_ARGUMENT, "%s does not apply to a speech model", flag);
@@ -82,7 +83,7 @@ gl_status gl_check_options(const gl_model *model, uint32_t workers,
                        "one with 'gramline synth'");
     if (options->split_count)
         GL_TRY(check_split(options, info->layers, err));
-    return gl_layout_check_grid(workers, options->stages, info->layers, err);
+    return gl_layout_check_grid(workers, options->stages, options->tp_size, info->layers, err);
 }
 
 static uint32_t chosen_or(uint32_t chosen, uint32_t otherwise) {
@@ -133,12 +134,12 @@ uint32_t gl_sizing_longest(const gl_sizing *sizing) {
     return GL_MIN(sizing->max_context, sizing->most_kv_tokens);
 }
 
-static gl_stage_memory count_stage(const void *context, uint32_t lanes, uint32_t first_layer,
+static gl_stage_memory count_stage(const void *context, gl_grid grid, uint32_t first_layer,
                                    uint32_t end_layer) {
     const gl_sizing *sizing = context;
     gl_device_traits device = {sizing->options.dtype, sizing->gpus, sizing->options.deterministic};
     gl_step_limits limits = {sizing->max_batch_tokens, sizing->max_sequences,
-                             gl_sizing_longest(sizing), lanes};
+                             gl_sizing_longest(sizing), grid.lanes};
     gl_stage_cost cost = gl_model_stage_cost(sizing->model, device, limits, first_layer, end_layer);
     return (gl_stage_memory){cost.weight_bytes, cost.working_bytes, cost.host_bytes,
                              cost.frame_bytes};
@@ -162,13 +163,13 @@ static double text_time(const gl_sizing *sizing, uint32_t lanes, uint32_t layer)
     return gl_step_limit_seconds(&step, sizing->gpus ? GPU_RATES : CPU_RATES);
 }
 
-static void describe_layers(const void *context, uint32_t lanes, gl_layout_layer *layers) {
+static void describe_layers(const void *context, gl_grid grid, gl_layout_layer *layers) {
     const gl_sizing *sizing = context;
     const gl_model_costs *costs = sizing->costs;
     for (uint32_t i = 0; i < costs->info->layers; i++) {
         const gl_layer_cost *layer = &costs->layers[i];
-        double time =
-            gl_is_speech_model(costs->info) ? clip_time(costs, i) : text_time(sizing, lanes, i);
+        double time = gl_is_speech_model(costs->info) ? clip_time(costs, i)
+                                                      : text_time(sizing, grid.lanes, i);
         layers[i] = (gl_layout_layer){layer->dense.bytes, layer->expert.bytes,
                                       layer->context.kv_bytes, layer->context.state_bytes, time};
     }
@@ -196,6 +197,7 @@ gl_layout_request gl_sizing_request(const gl_sizing *sizing) {
                   .context = sizing},
         .gpus = sizing->gpus,
         .stages = options->stages,
+        .tp_size = options->tp_size,
         .split = options->split_count ? options->split : NULL,
         .tables = options->tables,
         .no_disk = options->no_checkpoint,

@@ -11,7 +11,7 @@ typedef struct {
     gl_table_place tables;
     bool graphs, deterministic;
     bool no_checkpoint; /* workers will make random weights */
-    uint32_t stages, max_batch_tokens, kv_tokens, state_slots, max_context;
+    uint32_t stages, tp_size, max_batch_tokens, kv_tokens, state_slots, max_context;
     const uint32_t *split; /* the layers of each stage */
     uint32_t split_count;
     uint64_t table_cache_bytes;

@@ -192,11 +192,13 @@ static bool read_inbox(gl_engine *engine, double *drain_until) {
     return open;
 }
 
-/* Reads all that one worker has sent. Only the last stage sends results. */
+/* Reads all that one worker has sent. Only a lane's first worker in the last stage sends results.
+ */
 static gl_status read_results(gl_engine *engine, uint32_t rank, gl_error *err) {
     gl_cluster *cluster = engine->cluster;
     const gl_worker_info *worker = &cluster->workers[rank];
-    int kind = worker->stage + 1 == cluster->layout.stages ? GL_FROM_WORKER(RESULT) : GL_NO_REPLY;
+    bool reports = worker->stage + 1 == cluster->layout.stages && worker->tp_rank == 0;
+    int kind = reports ? GL_FROM_WORKER(RESULT) : GL_NO_REPLY;
     for (;;) {
         gl_from_worker *message;
         GL_TRY(gl_cluster_collect(cluster, rank, kind, &message, err));

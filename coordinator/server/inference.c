@@ -66,6 +66,7 @@ static Gramline__V1__Worker *describe_worker(const gl_worker_info *worker, worke
     message->rank = worker->rank;
     message->stage = worker->stage;
     message->lane = worker->lane;
+    message->tp_rank = worker->tp_rank;
     message->n_layers = GL_COUNT(row->layers);
     message->layers = row->layers;
     message->experts = worker->experts;

@@ -162,9 +162,12 @@ static const struct {
     [GL_USED_DISK_BYTES] = {"table_disk_read_bytes_total", "Bytes of those reads.", NULL},
 };
 
-static void place_labels(page *p, const gl_worker_info *worker) {
+static void place_labels(page *p, const gl_cluster *cluster, uint32_t rank) {
+    const gl_worker_info *worker = &cluster->workers[rank];
     number_label(p, "stage", worker->stage);
     number_label(p, "lane", worker->lane);
+    if (cluster->layout.tp_size > 1)
+        number_label(p, "tp_rank", worker->tp_rank);
 }
 
 static void write_workers(page *p, const gl_cluster *cluster) {
@@ -172,7 +175,7 @@ static void write_workers(page *p, const gl_cluster *cluster) {
     uint32_t count = cluster->worker_count;
     begin(p, "gauge", "worker_info", "Where each worker runs.");
     for (uint32_t rank = 0; rank < count; rank++) {
-        place_labels(p, &workers[rank]);
+        place_labels(p, cluster, rank);
         label(p, "host", workers[rank].host);
         label(p, "device", workers[rank].device);
         sample(p, "", 1);
@@ -181,7 +184,7 @@ static void write_workers(page *p, const gl_cluster *cluster) {
         if (WORKER_COUNTERS[i].name)
             begin(p, "counter", WORKER_COUNTERS[i].name, WORKER_COUNTERS[i].help);
         for (uint32_t rank = 0; rank < count; rank++) {
-            place_labels(p, &workers[rank]);
+            place_labels(p, cluster, rank);
             if (WORKER_COUNTERS[i].cause)
                 label(p, "cause", WORKER_COUNTERS[i].cause);
             sample(p, "", cluster->usage[rank].totals[i]);

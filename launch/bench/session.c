@@ -34,6 +34,7 @@ static gl_status open_simulation(const gl_session *session, const gl_cluster *re
     gl_machine_flags machine = session->machine;
     flags.workers = real->worker_count;
     flags.stages = real->layout.stages;
+    flags.sizes.tp_size = real->layout.tp_size;
     flags.tables = (int)real->layout.tables;
     flags.sizes.kv_tokens = real->pages * GL_PAGE_TOKENS;
     flags.sizes.state_slots = real->state_slots;

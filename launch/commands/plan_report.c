@@ -24,7 +24,7 @@ static model_bytes count_model(const gl_model_costs *costs) {
 }
 
 static uint32_t worker_count(const gl_plan *plan) {
-    return plan->layout.stages * plan->layout.lanes;
+    return gl_grid_workers(gl_layout_grid(&plan->layout));
 }
 
 static gl_cache_size caches_of(const gl_plan *plan) {
@@ -37,7 +37,7 @@ static uint64_t cache_bytes(const gl_layout_share *share, gl_cache_size caches) 
 
 /* The tokens that this worker has room for. With no KV cache of its own, it takes the lane's. */
 static uint64_t kv_capacity(const gl_layout_share *share, gl_cache_size caches) {
-    gl_layout alone = {.stages = 1, .lanes = 1, .shares = (gl_layout_share *)share};
+    gl_layout alone = {.stages = 1, .lanes = 1, .tp_size = 1, .shares = (gl_layout_share *)share};
     uint64_t tokens = gl_layout_kv_tokens(&alone, 1, caches.state_slots);
     return tokens == GL_ANY_NUMBER ? caches.kv_tokens : tokens / GL_PAGE_TOKENS * GL_PAGE_TOKENS;
 }
@@ -62,14 +62,15 @@ static uint64_t fullest_host_bytes(const gl_plan *plan) {
 
 static json_t *worker_json(const gl_plan *plan, uint32_t rank, gl_cache_size caches) {
     const gl_layout_share *share = &plan->layout.shares[rank];
-    return json_pack("{sI sI sI s[II] sI sI sI sI sI sI sI sI sf}", "rank", (json_int_t)rank,
-                     "stage", (json_int_t)rank / plan->layout.lanes, "lane",
-                     (json_int_t)rank % plan->layout.lanes, "layers",
-                     (json_int_t)share->first_layer, (json_int_t)share->end_layer, "experts",
-                     (json_int_t)experts_of(share), "table_rows",
-                     (json_int_t)(share->end_table_row - share->first_table_row), "bytes",
-                     (json_int_t)share->bytes, "working_bytes", (json_int_t)share->working_bytes,
-                     "kv_bytes", (json_int_t)(caches.kv_tokens * share->kv_bytes), "state_bytes",
+    gl_grid_place place = gl_grid_place_of(gl_layout_grid(&plan->layout), rank);
+    return json_pack("{sI sI sI sI s[II] sI sI sI sI sI sI sI sI sf}", "rank", (json_int_t)rank,
+                     "stage", (json_int_t)place.stage, "lane", (json_int_t)place.lane, "tp_rank",
+                     (json_int_t)place.tp_rank, "layers", (json_int_t)share->first_layer,
+                     (json_int_t)share->end_layer, "experts", (json_int_t)experts_of(share),
+                     "table_rows", (json_int_t)(share->end_table_row - share->first_table_row),
+                     "bytes", (json_int_t)share->bytes, "working_bytes",
+                     (json_int_t)share->working_bytes, "kv_bytes",
+                     (json_int_t)(caches.kv_tokens * share->kv_bytes), "state_bytes",
                      (json_int_t)(caches.state_slots * share->state_bytes), "host_bytes",
                      (json_int_t)share->host_bytes, "kv_capacity",
                      (json_int_t)kv_capacity(share, caches), "time", share->time);
@@ -93,13 +94,13 @@ void gl_plan_print_json(const gl_plan *plan) {
                                   (json_int_t)release.bytes, "table_bytes",
                                   (json_int_t)release.table_bytes, "expert_bytes",
                                   (json_int_t)release.expert_bytes));
-    json_t *all =
-        json_pack("{sb so ss sI sI ss? sI sI sI so}", "fits", layout->fits, "model", model,
-                  "device", plan->machine->gpus ? "cuda" : "cpu", "stages",
-                  (json_int_t)layout->stages, "lanes", (json_int_t)layout->lanes, "tables",
-                  info->table_rows ? gl_table_place_name(layout->tables) : NULL, "kv_tokens",
-                  (json_int_t)caches.kv_tokens, "state_slots", (json_int_t)caches.state_slots,
-                  "host_bytes", (json_int_t)fullest_host_bytes(plan), "workers", workers);
+    json_t *all = json_pack(
+        "{sb so ss sI sI sI ss? sI sI sI so}", "fits", layout->fits, "model", model, "device",
+        plan->machine->gpus ? "cuda" : "cpu", "stages", (json_int_t)layout->stages, "lanes",
+        (json_int_t)layout->lanes, "tensor_parallel", (json_int_t)layout->tp_size, "tables",
+        info->table_rows ? gl_table_place_name(layout->tables) : NULL, "kv_tokens",
+        (json_int_t)caches.kv_tokens, "state_slots", (json_int_t)caches.state_slots, "host_bytes",
+        (json_int_t)fullest_host_bytes(plan), "workers", workers);
     if (!layout->fits)
         json_object_update_new(all, json_pack("{ss ss sb}", "reason", plan->verdict.lack, "advice",
                                               plan->verdict.advice, "fits_quantized",
@@ -141,7 +142,7 @@ static void print_setting(const gl_plan *plan) {
     printf(", %u on a host", machine->per_host);
     if (machine->host_bytes)
         printf(" with %s free", size_of(machine->host_bytes).text);
-    printf("\nlayout   %u x %u (stages x lanes)", plan->layout.stages, plan->layout.lanes);
+    printf("\nlayout   %s", gl_name_grid(gl_layout_grid(&plan->layout)).text);
     if (bytes.tables)
         printf(", tables %s", gl_table_place_phrase(plan->layout.tables));
     printf("\n\n");
@@ -152,15 +153,15 @@ static void print_workers(const gl_plan *plan, gl_cache_size caches) {
            "KV capacity        host  time\n");
     for (uint32_t rank = 0; rank < worker_count(plan); rank++) {
         const gl_layout_share *share = &plan->layout.shares[rank];
+        gl_grid_place place = gl_grid_place_of(gl_layout_grid(&plan->layout), rank);
         char layers[24];
         snprintf(layers, sizeof layers, "%u-%u", share->first_layer, share->end_layer - 1);
         printf("%4u  %5u  %4u  %6s  %7" PRIu64 "  %10" PRIu64 "  %10s  %10s  %10s  %11" PRIu64
                "  %10s  %3.0f%%\n",
-               rank, rank / plan->layout.lanes, rank % plan->layout.lanes, layers,
-               experts_of(share), share->end_table_row - share->first_table_row,
-               size_of(share->bytes).text, size_of(share->working_bytes).text,
-               size_of(cache_bytes(share, caches)).text, kv_capacity(share, caches),
-               size_of(share->host_bytes).text, 100 * share->time);
+               rank, place.stage, place.lane, layers, experts_of(share),
+               share->end_table_row - share->first_table_row, size_of(share->bytes).text,
+               size_of(share->working_bytes).text, size_of(cache_bytes(share, caches)).text,
+               kv_capacity(share, caches), size_of(share->host_bytes).text, 100 * share->time);
     }
 }
 

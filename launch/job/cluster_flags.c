@@ -18,7 +18,9 @@ gl_deploy_options gl_deploy_options_of(const gl_cluster_flags *flags) {
 }
 
 uint32_t gl_workers_or_stages(const gl_cluster_flags *flags) {
-    return flags->workers ? flags->workers : GL_MAX(gl_deploy_options_of(flags).stages, 1);
+    gl_deploy_options options = gl_deploy_options_of(flags);
+    uint64_t one_lane = (uint64_t)GL_MAX(options.stages, 1) * GL_MAX(options.tp_size, 1);
+    return flags->workers ? flags->workers : (uint32_t)GL_MIN(one_lane, UINT32_MAX);
 }
 
 /* Weights that are stored wider than BF16 stay so in an f32 run, and only the checkpoint's headers

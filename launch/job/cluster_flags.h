@@ -25,10 +25,12 @@ typedef struct {
 #define GL_CLUSTER_OPTIONS(flags)                                                                  \
     {"MODEL", NULL, "a checkpoint folder, or a name in the local Hugging Face cache",              \
      .text = &(flags).model},                                                                      \
-    {"--workers", "N", "worker processes (default: one a GPU; on CPU, one a stage)", .least = 1,   \
+    {"--workers", "N", "worker processes (default: one a GPU; on CPU, P x T)", .least = 1,         \
      .number = &(flags).workers},                                                                  \
-    {"--stages", "P", "pipeline stages, each with N/P lanes (default: planned)", .least = 1,       \
+    {"--stages", "P", "pipeline stages, each with N/P workers (default: planned)", .least = 1,     \
      .number = &(flags).stages},                                                                   \
+    {"--tensor-parallel", "T", "workers that split a lane's weights (default: planned, or 1)",     \
+     .least = 1, .number = &(flags).sizes.tp_size},                                                \
     {"--split", "A,B,...", "the layers of each stage (default: planned)", .least = 1,              \
      .numbers = &(flags).split},                                                                   \
     {"--hostfile", "FILE", "Open MPI hostfile for the workers; needs --workers",                   \
@@ -60,7 +62,7 @@ typedef struct {
 
 /* The result points into `flags`. */
 gl_deploy_options gl_deploy_options_of(const gl_cluster_flags *flags);
-/* Returns --workers, or else one worker for each stage. */
+/* Returns --workers, or else the workers of one lane in all stages. */
 uint32_t gl_workers_or_stages(const gl_cluster_flags *flags);
 /* Opens the model for a plan or a simulation, which needs only config.json. */
 gl_status gl_open_model_to_plan(const gl_cluster_flags *flags, gl_model **model, gl_error *err);

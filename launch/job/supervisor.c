@@ -148,7 +148,7 @@ static gl_status start_once(gl_supervisor *supervisor, gl_error *err) {
         return gl_fail(err, GL_UNAVAILABLE, "no host is left");
     if (workers < given->workers) {
         gl_log("planning for %u of %u workers", workers, given->workers);
-        options.stages = options.split_count = 0;
+        options.stages = options.tp_size = options.split_count = 0;
         GL_TRY(gl_check_options(given->model, workers, &options, err));
     }
     GL_TRY(launch_workers(supervisor, workers, err));

@@ -10,6 +10,16 @@
 enum { MOST_SUGGESTED_WORKERS = 256, USUAL_GPUS_PER_HOST = 8 };
 static const double GIB = 1 << 30;
 
+gl_grid_name gl_name_grid(gl_grid grid) {
+    gl_grid_name name;
+    if (grid.tp_size > 1)
+        snprintf(name.text, sizeof name.text, "%u x %u x %u (stages x lanes x tensor parallel)",
+                 grid.stages, grid.lanes, grid.tp_size);
+    else
+        snprintf(name.text, sizeof name.text, "%u x %u (stages x lanes)", grid.stages, grid.lanes);
+    return name;
+}
+
 /* Returns the layout that a request would get, without its shares. */
 static gl_layout outcome(const gl_layout_request *request) {
     gl_layout layout = gl_layout_choose(request);
@@ -36,6 +46,8 @@ static bool suggest_workers(gl_layout_request request, const char *flags,
     request.stages = 0;
     request.split = NULL;
     for (uint32_t count = fewest; count <= MOST_SUGGESTED_WORKERS; count++) {
+        if (count % GL_MAX(request.tp_size, 1))
+            continue;
         request.worker_count = count;
         gl_layout layout = outcome(&request);
         if (!layout.fits)
@@ -90,8 +102,8 @@ gl_layout_verdict gl_layout_explain(const gl_layout_request *request, const gl_l
 
 gl_status gl_layout_plan(const gl_layout_request *request, gl_layout *out, gl_error *err) {
     *out = (gl_layout){0};
-    GL_TRY(
-        gl_layout_check_grid(request->worker_count, request->stages, request->model.layers, err));
+    GL_TRY(gl_layout_check_grid(request->worker_count, request->stages, request->tp_size,
+                                request->model.layers, err));
     gl_layout best = gl_layout_choose(request);
     if (best.fits) {
         *out = best;

@@ -5,6 +5,13 @@
 #include "parallel/planner/placement.h"
 
 typedef struct {
+    char text[80];
+} gl_grid_name;
+
+/* Returns "2 x 4 (stages x lanes)", with a third number if a lane has several workers. */
+gl_grid_name gl_name_grid(gl_grid grid);
+
+typedef struct {
     char lack[192];   /* which memory is too small, and by how much */
     char advice[160]; /* "it would fit with ..." */
 } gl_layout_verdict;

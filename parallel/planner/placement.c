@@ -5,7 +5,6 @@
 
 #include "base/memory.h"
 #include "parallel/planner/split.h"
-#include "parallel/transport/links.h"
 
 /* Of a host's free memory, the part that is left for the processes themselves. */
 static const double HOST_RESERVE = 0.03;
@@ -20,23 +19,17 @@ const char *gl_table_place_phrase(gl_table_place place) {
     return (const char *const[]){"anywhere", "on the device", "in host memory", "on disk"}[place];
 }
 
-/* Returns where part `index` begins when `total` is cut into `parts`. The first parts are the
- * larger. */
-static uint64_t part_start(uint64_t total, uint32_t parts, uint32_t index) {
-    return total / parts * index + (index < total % parts ? index : total % parts);
-}
-
 static void place_stage(const gl_layout_request *request, const gl_layout_layer *layers,
-                        uint32_t first, uint32_t end, uint32_t lanes, gl_layout_share *shares) {
+                        uint32_t first, uint32_t end, gl_grid grid, gl_layout_share *shares) {
     const gl_layout_model *model = &request->model;
-    gl_stage_memory memory = model->count_stage(model->context, lanes, first, end);
-    for (uint32_t lane = 0; lane < lanes; lane++) {
-        gl_layout_share *share = &shares[lane];
+    gl_stage_memory memory = model->count_stage(model->context, grid, first, end);
+    for (uint32_t w = 0, count = gl_stage_workers(grid); w < count; w++) {
+        gl_layout_share *share = &shares[w];
         *share =
             (gl_layout_share){.first_layer = first,
                               .end_layer = end,
-                              .first_expert = (uint32_t)part_start(model->experts, lanes, lane),
-                              .end_expert = (uint32_t)part_start(model->experts, lanes, lane + 1),
+                              .first_expert = (uint32_t)gl_part_start(model->experts, count, w),
+                              .end_expert = (uint32_t)gl_part_start(model->experts, count, w + 1),
                               .bytes = memory.weight_bytes,
                               .working_bytes = memory.working_bytes,
                               .host_bytes = memory.host_bytes,
@@ -51,25 +44,28 @@ static void place_stage(const gl_layout_request *request, const gl_layout_layer 
 }
 
 /* Gives each worker its layers and experts. Table rows come later, into the room that is left. */
-static gl_layout place_weights(const gl_layout_request *request, uint32_t stages) {
+static gl_layout place_weights(const gl_layout_request *request, gl_grid grid) {
     const gl_layout_model *model = &request->model;
-    uint32_t count = request->worker_count, lanes = count / stages;
-    gl_layout layout = {stages, lanes, .shares = gl_alloc(count, sizeof(gl_layout_share))};
+    uint32_t count = request->worker_count, stages = grid.stages;
+    gl_layout layout = {stages, grid.lanes, grid.tp_size,
+                        .shares = gl_alloc(count, sizeof(gl_layout_share))};
     gl_layout_layer *layers = gl_alloc(model->layers, sizeof *layers);
     uint32_t *ends = gl_alloc(stages, sizeof *ends);
-    model->describe_layers(model->context, lanes, layers);
+    model->describe_layers(model->context, grid, layers);
     if (!request->split)
-        gl_split_layers(request, layers, stages, ends);
+        gl_split_layers(request, layers, grid, ends);
     double slowest = 0;
     for (uint32_t stage = 0, first = 0; stage < stages; stage++) {
         uint32_t end = request->split ? first + request->split[stage] : ends[stage];
-        gl_layout_share *shares = &layout.shares[(size_t)stage * lanes];
-        place_stage(request, layers, first, end, lanes, shares);
+        gl_layout_share *shares = &layout.shares[(size_t)stage * gl_stage_workers(grid)];
+        place_stage(request, layers, first, end, grid, shares);
         slowest = fmax(slowest, shares->time);
         first = end;
     }
-    for (uint32_t rank = 0; rank < count; rank++)
+    for (uint32_t rank = 0; rank < count; rank++) {
         layout.shares[rank].time /= slowest;
+        layout.shares[rank].host = request->workers[rank].host;
+    }
     free(ends);
     free(layers);
     return layout;
@@ -147,7 +143,8 @@ static void place_rows(const gl_layout_request *request, gl_layout *layout) {
     for (uint32_t rank = 0; rank < request->worker_count; rank++) {
         gl_layout_share *share = &layout->shares[rank];
         share->first_table_row = placed;
-        placed = filled ? placed + counts[rank] : part_start(rows, request->worker_count, rank + 1);
+        placed =
+            filled ? placed + counts[rank] : gl_part_start(rows, request->worker_count, rank + 1);
         share->end_table_row = placed;
         count_rows(request, layout, share);
     }
@@ -223,8 +220,8 @@ static attempt try_tables(const gl_layout_request *request, const gl_layout *wei
     for (uint32_t rank = 0; rank < request->worker_count; rank++)
         layout->shares[rank].room = (request->gpus ? gpu_room : host_room)(request, layout, rank);
     for (size_t stage = 0; stage < layout->stages && !request->model.speech; stage++) {
-        const gl_layout_worker *lanes = request->workers + stage * layout->lanes;
-        for (uint32_t lane = 1; lane < layout->lanes; lane++)
+        const gl_layout_worker *lanes = request->workers + stage * layout->lanes * layout->tp_size;
+        for (uint32_t lane = 1; lane < layout->lanes * layout->tp_size; lane++)
             a.lanes_span_hosts |= lanes[lane].host != lanes[0].host;
     }
     a.lack = lack_of(gl_find_tightest(request, layout));
@@ -255,18 +252,20 @@ static bool allows_place(const gl_layout_request *request, gl_table_place place)
 }
 
 /* `wanted` is a number of stages, or 0 for any. */
-static bool is_allowed_grid(uint32_t workers, uint32_t stages, uint32_t wanted) {
-    return (!wanted || stages == wanted) && workers % stages == 0 &&
-           workers / stages <= GL_MAX_LANES;
+static bool is_allowed_grid(uint32_t workers, uint32_t stages, uint32_t tp_size, uint32_t wanted) {
+    return (!wanted || stages == wanted) && workers % (stages * tp_size) == 0 &&
+           workers / stages <= GL_MAX_STAGE_WORKERS;
 }
 
 gl_layout gl_layout_choose(const gl_layout_request *request) {
     attempt best = {0};
+    uint32_t tp_size = GL_MAX(request->tp_size, 1);
     for (uint32_t stages = 1; stages <= GL_MIN(request->worker_count, request->model.layers);
          stages++) {
-        if (!is_allowed_grid(request->worker_count, stages, request->stages))
+        if (!is_allowed_grid(request->worker_count, stages, tp_size, request->stages))
             continue;
-        gl_layout weights = place_weights(request, stages);
+        gl_layout weights = place_weights(
+            request, (gl_grid){stages, request->worker_count / stages / tp_size, tp_size});
         for (size_t i = 0; i < GL_COUNT(PLACES); i++) {
             if (!allows_place(request, PLACES[i]))
                 continue;
@@ -287,7 +286,7 @@ static uint64_t how_many(double bytes, double each) {
 
 uint64_t gl_layout_kv_tokens(const gl_layout *layout, double part, uint64_t state_slots) {
     uint64_t least = GL_ANY_NUMBER;
-    for (uint32_t rank = 0; rank < layout->stages * layout->lanes; rank++) {
+    for (uint32_t rank = 0; rank < gl_grid_workers(gl_layout_grid(layout)); rank++) {
         gl_cache_room room = layout->shares[rank].room;
         double left = room.bytes * part - room.state_bytes * (double)state_slots;
         least = left < 0 ? 0 : GL_MIN(least, how_many(left, room.kv_bytes));
@@ -297,7 +296,7 @@ uint64_t gl_layout_kv_tokens(const gl_layout *layout, double part, uint64_t stat
 
 uint64_t gl_layout_state_slots(const gl_layout *layout, double part, uint64_t kv_tokens) {
     uint64_t least = GL_ANY_NUMBER;
-    for (uint32_t rank = 0; rank < layout->stages * layout->lanes; rank++) {
+    for (uint32_t rank = 0; rank < gl_grid_workers(gl_layout_grid(layout)); rank++) {
         gl_cache_room room = layout->shares[rank].room;
         double left = room.bytes * part - room.kv_bytes * (double)kv_tokens;
         least = left < 0 ? 0 : GL_MIN(least, how_many(left, room.state_bytes));
@@ -305,7 +304,12 @@ uint64_t gl_layout_state_slots(const gl_layout *layout, double part, uint64_t kv
     return least;
 }
 
-gl_status gl_layout_check_grid(uint32_t workers, uint32_t stages, uint32_t layers, gl_error *err) {
+gl_status gl_layout_check_grid(uint32_t workers, uint32_t stages, uint32_t tp_size, uint32_t layers,
+                               gl_error *err) {
+    tp_size = GL_MAX(tp_size, 1);
+    if (tp_size > GL_MAX_TP_SIZE)
+        return gl_fail(err, GL_INVALID_ARGUMENT, "--tensor-parallel is %u, but the most is %d",
+                       tp_size, GL_MAX_TP_SIZE);
     if (stages > layers)
         return gl_fail(err, GL_INVALID_ARGUMENT, "--stages is %u, but the model has only %u layers",
                        stages, layers);
@@ -313,10 +317,13 @@ gl_status gl_layout_check_grid(uint32_t workers, uint32_t stages, uint32_t layer
         return gl_fail(err, GL_INVALID_ARGUMENT,
                        "--stages is %u, which does not divide the number of workers, %u", stages,
                        workers);
+    if (workers / GL_MAX(stages, 1) % tp_size)
+        return gl_fail(err, GL_INVALID_ARGUMENT,
+                       "--tensor-parallel is %u, which does not divide a stage's workers", tp_size);
     for (uint32_t count = 1; count <= layers; count++)
-        if (is_allowed_grid(workers, count, stages))
+        if (is_allowed_grid(workers, count, tp_size, stages))
             return GL_OK;
     return gl_fail(err, GL_INVALID_ARGUMENT,
-                   "%u workers would leave a stage with more than %d lanes; change %s", workers,
-                   GL_MAX_LANES, stages ? "--stages or --workers" : "--workers");
+                   "%u workers would leave a stage with more than %d of them; change %s", workers,
+                   GL_MAX_STAGE_WORKERS, stages ? "--stages or --workers" : "--workers");
 }

@@ -23,16 +23,21 @@ typedef struct {
     uint64_t working_bytes;         /* on the device */
     uint64_t host_bytes;            /* table rows or their cache, and buffers */
     uint64_t kv_bytes, state_bytes; /* of one token, and of one slot */
+    uint32_t host;                  /* equal for the workers of one host */
     double time;                    /* of its stage, as a share of the slowest stage's */
     gl_cache_room room;
 } gl_layout_share;
 
 typedef struct {
-    uint32_t stages, lanes;
+    uint32_t stages, lanes, tp_size;
     gl_table_place tables;
     bool fits;
-    gl_layout_share *shares; /* by rank, which is stage * lanes + lane; the caller frees them */
+    gl_layout_share *shares; /* by rank; the caller frees them */
 } gl_layout;
+
+static inline gl_grid gl_layout_grid(const gl_layout *layout) {
+    return (gl_grid){layout->stages, layout->lanes, layout->tp_size};
+}
 
 /* Each of these returns how much of one cache every lane has room for, given the size of the other,
  * if the caches may use the fraction `part` of each room. A cache that no layer uses has room for
@@ -41,8 +46,9 @@ typedef struct {
 uint64_t gl_layout_kv_tokens(const gl_layout *layout, double part, uint64_t state_slots);
 uint64_t gl_layout_state_slots(const gl_layout *layout, double part, uint64_t kv_tokens);
 
-/* Refuses a grid that no amount of memory would allow. `stages` may be 0. */
-gl_status gl_layout_check_grid(uint32_t workers, uint32_t stages, uint32_t layers, gl_error *err);
+/* Refuses a grid that no amount of memory would allow. `stages` and `tp_size` may be 0. */
+gl_status gl_layout_check_grid(uint32_t workers, uint32_t stages, uint32_t tp_size, uint32_t layers,
+                               gl_error *err);
 /* Returns the best layout, or else the nearest miss. The grid must have been checked. */
 gl_layout gl_layout_choose(const gl_layout_request *request);
 

@@ -5,6 +5,8 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#include "parallel/grid.h"
+
 typedef enum { GL_TABLES_AUTO, GL_TABLES_DEVICE, GL_TABLES_HOST, GL_TABLES_DISK } gl_table_place;
 
 /* The cost of one layer. The first includes the embedding, and the last the head. */
@@ -31,8 +33,8 @@ typedef struct {
     uint64_t disk_bytes;      /* of host memory that a worker takes to read rows from disk */
     uint64_t tokens_per_slot; /* that take as much memory as one state slot; 0 without state */
     bool speech; /* lanes exchange nothing, and the KV cache is the room for one whole clip */
-    void (*describe_layers)(const void *context, uint32_t lanes, gl_layout_layer *layers);
-    gl_stage_memory (*count_stage)(const void *context, uint32_t lanes, uint32_t first_layer,
+    void (*describe_layers)(const void *context, gl_grid grid, gl_layout_layer *layers);
+    gl_stage_memory (*count_stage)(const void *context, gl_grid grid, uint32_t first_layer,
                                    uint32_t end_layer);
     const void *context;
 } gl_layout_model;
@@ -50,6 +52,7 @@ typedef struct {
     uint32_t worker_count;
     bool gpus;             /* otherwise a worker's device memory is its host's */
     uint32_t stages;       /* 0 lets the planner choose */
+    uint32_t tp_size;      /* likewise */
     const uint32_t *split; /* the layers of each of `stages`; NULL lets the planner choose */
     gl_table_place tables;
     bool no_disk; /* there is no checkpoint to read rows from */

@@ -13,7 +13,7 @@ typedef struct {
 
 typedef struct {
     const gl_layout_request *request;
-    uint32_t stages, lanes;
+    uint32_t stages, stage_workers;
     totals *before;
     double working_bytes;
     double allowed; /* the shortfall that cannot be avoided */
@@ -28,11 +28,13 @@ static double shortfall(const problem *p, uint32_t stage, uint32_t first, uint32
     const gl_layout_request *request = p->request;
     double fixed = p->before[end].bytes - p->before[first].bytes + p->working_bytes;
     double per_expert = p->before[end].expert_bytes - p->before[first].expert_bytes;
-    uint32_t fewest = request->model.experts / p->lanes, extra = request->model.experts % p->lanes;
+    uint32_t fewest = request->model.experts / p->stage_workers,
+             extra = request->model.experts % p->stage_workers;
     double worst = 0;
-    for (uint32_t lane = 0; request->gpus && lane < p->lanes; lane++)
-        worst = fmax(worst, fixed + per_expert * (fewest + (lane < extra)) -
-                                (double)request->workers[stage * p->lanes + lane].device_bytes);
+    for (uint32_t w = 0; request->gpus && w < p->stage_workers; w++)
+        worst =
+            fmax(worst, fixed + per_expert * (fewest + (w < extra)) -
+                            (double)request->workers[stage * p->stage_workers + w].device_bytes);
     return worst;
 }
 
@@ -83,15 +85,15 @@ static double solve(const problem *p, extend_fn *extend, uint32_t *ends) {
     return least;
 }
 
-void gl_split_layers(const gl_layout_request *request, const gl_layout_layer *layers,
-                     uint32_t stages, uint32_t *ends) {
+void gl_split_layers(const gl_layout_request *request, const gl_layout_layer *layers, gl_grid grid,
+                     uint32_t *ends) {
     const gl_layout_model *model = &request->model;
     problem p = {.request = request,
-                 .stages = stages,
-                 .lanes = request->worker_count / stages,
+                 .stages = grid.stages,
+                 .stage_workers = gl_stage_workers(grid),
                  .before = gl_alloc(model->layers + 1, sizeof(totals))};
     p.working_bytes =
-        (double)model->count_stage(model->context, p.lanes, 0, model->layers).working_bytes;
+        (double)model->count_stage(model->context, grid, 0, model->layers).working_bytes;
     for (uint32_t i = 0; i < model->layers; i++)
         p.before[i + 1] = (totals){
             p.before[i].bytes + (double)(layers[i].bytes + request->kv_tokens * layers[i].kv_bytes +

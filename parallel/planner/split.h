@@ -3,9 +3,9 @@
 #define GL_PARALLEL_PLANNER_SPLIT_H
 #include "parallel/planner/request.h"
 
-/* Writes the layer at which each of `stages` ends. The stages are as even in time as the GPUs'
+/* Writes the layer at which each stage ends. The stages are as even in time as the GPUs'
  * memory allows. */
-void gl_split_layers(const gl_layout_request *request, const gl_layout_layer *layers,
-                     uint32_t stages, uint32_t *ends);
+void gl_split_layers(const gl_layout_request *request, const gl_layout_layer *layers, gl_grid grid,
+                     uint32_t *ends);
 
 #endif

@@ -117,6 +117,7 @@ static gl_cluster *gather_workers(const gl_model *model, gl_rendezvous *place) {
     }
     cluster->layout.stages = stages;
     cluster->layout.lanes = lanes;
+    cluster->layout.tp_size = 1;
     cluster->sizing =
         gl_choose_sizing(model, false, &(gl_deploy_options){.max_batch_tokens = BATCH_TOKENS});
     cluster->sizing.max_context = PROMPT_TOKENS + OUTPUT_TOKENS;

@@ -32,9 +32,10 @@ def mpirun(ranks):
     return [*MPIRUN, "-n", str(ranks)]
 
 
-def grid(stages, lanes):
+def grid(stages, lanes, tp=1):
     """The flags that start such a grid by hand."""
-    return ["--device", "cpu", "--workers", stages * lanes, "--stages", stages]
+    flags = ["--device", "cpu", "--workers", stages * lanes * tp, "--stages", stages]
+    return flags + (["--tensor-parallel", tp] if tp > 1 else [])
 
 
 def config_of(model):

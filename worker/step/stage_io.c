@@ -18,7 +18,8 @@ void gl_stage_io_receive(gl_stage_io *stage_io, float *x, uint32_t rows) {
         links->join(links, GL_TO_STAGE, GL_STREAM_MAIN);
     if (ctx->plan.embedding)
         return;
-    gl_transfer transfer = {ctx->rank - ctx->plan.lanes, false, x, rows * row_bytes(ctx)};
+    gl_transfer transfer = {ctx->rank - gl_stage_workers(ctx->grid), false, x,
+                            rows * row_bytes(ctx)};
     links->start(links, GL_FROM_STAGE, GL_STREAM_MAIN, &transfer, 1);
     links->join(links, GL_FROM_STAGE, GL_STREAM_MAIN);
 }
@@ -26,7 +27,8 @@ void gl_stage_io_receive(gl_stage_io *stage_io, float *x, uint32_t rows) {
 void gl_stage_io_send(gl_stage_io *stage_io, float *x, uint32_t rows) {
     const gl_worker_context *ctx = stage_io->ctx;
     gl_links *links = stage_io->links;
-    gl_transfer transfer = {ctx->rank + ctx->plan.lanes, true, x, rows * row_bytes(ctx)};
+    gl_transfer transfer = {ctx->rank + gl_stage_workers(ctx->grid), true, x,
+                            rows * row_bytes(ctx)};
     if (stage_io->outgoing)
         links->join(links, GL_TO_STAGE, GL_STREAM_MAIN);
     stage_io->sending_x = !stage_io->outgoing || rows > ctx->plan.rows;

@@ -114,7 +114,8 @@ static size_t find_rows(gl_table_server *server, const gl_step_message *step, ui
     gl_table_range tables = tables_of(ctx, reader);
     if (tables.count == 0)
         return 0;
-    gl_lookup_find(&server->lookup, step->lanes[reader % ctx->plan.lanes], tables, true);
+    gl_lookup_find(&server->lookup, step->lanes[gl_grid_place_of(ctx->grid, reader).lane], tables,
+                   true);
     return server->lookup.starts[ctx->rank + 1];
 }
 

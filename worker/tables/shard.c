@@ -118,7 +118,7 @@ void gl_table_shard_load(gl_table_shard *shard, const gl_worker_context *ctx, gl
                               .dtype = gl_model_table_dtype(ctx->model, loader->act),
                               .resident = ctx->setup->tables_on_device ? rows : 0};
     shard->row_bytes = info->table_width * gl_dtype_size(shard->dtype);
-    shard->others_read = ctx->plan.lanes > 1 || ctx->tables.count < info->tables;
+    shard->others_read = gl_stage_workers(ctx->grid) > 1 || ctx->tables.count < info->tables;
     if (shard->resident && shard->others_read) {
         shard->gathered = gl_alloc(1, sizeof *shard->gathered);
         sem_init(shard->gathered, 0, 0);
