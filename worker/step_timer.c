@@ -13,7 +13,7 @@ struct gl_step_timer {
     gl_device *device;
     uint32_t lanes;
 
-    double began;
+    double began, gather_seconds_before;
     double waited[GL_WAIT_KINDS];  /* on a device with no marks */
     uint32_t waits[GL_WAIT_KINDS]; /* each has two marks */
     uint32_t exchanges;            /* in a step; a replayed graph repeats their marks unseen */
@@ -70,6 +70,17 @@ static void join(gl_links *links, gl_channel channel, gl_stream stream) {
         gl_step_timer_resume(timer, (int)channel, stream);
 }
 
+static void all_gather(gl_links *links, gl_stream stream, const gl_all_gather *op) {
+    gl_links *watched = ((gl_step_timer *)links)->watched;
+    watched->all_gather(watched, stream, op);
+}
+
+/* The links time their own gathers, which are too many to have two marks each. */
+static double gather_seconds(gl_links *links) {
+    gl_links *watched = ((gl_step_timer *)links)->watched;
+    return watched->gather_seconds(watched);
+}
+
 static gl_status finish(gl_links *links, gl_stream stream, gl_error *err) {
     gl_links *watched = ((gl_step_timer *)links)->watched;
     return watched->finish(watched, stream, err);
@@ -82,12 +93,18 @@ static void close_links(gl_links *links) {
 
 gl_links *gl_step_timer_watch(gl_step_timer *timer, gl_links *links) {
     timer->watched = links;
-    timer->links = (gl_links){.start = start, .join = join, .finish = finish, .close = close_links};
+    timer->links = (gl_links){.start = start,
+                              .join = join,
+                              .all_gather = all_gather,
+                              .gather_seconds = gather_seconds,
+                              .finish = finish,
+                              .close = close_links};
     return &timer->links;
 }
 
 void gl_step_timer_begin(gl_step_timer *timer) {
     timer->began = gl_seconds();
+    timer->gather_seconds_before = gather_seconds(&timer->links);
     memset(timer->waited, 0, sizeof timer->waited);
     memset(timer->waits, 0, sizeof timer->waits);
 }
@@ -119,6 +136,7 @@ const gl_step_time *gl_step_timer_end(gl_step_timer *timer, const gl_step_messag
                                       uint32_t lane, double ended) {
     timer->exchanges = GL_MAX(timer->exchanges, timer->waits[GL_AMONG_LANES]);
     timer->waits[GL_AMONG_LANES] = timer->exchanges;
+    timer->waited[GL_AMONG_LANES] += gather_seconds(&timer->links) - timer->gather_seconds_before;
     gl_step_time *step = &timer->steps[timer->steps_run++ % GL_STEPS_KEPT];
     gramline__v1__step_time__init(step);
     double left = ended - timer->began;

@@ -48,9 +48,11 @@ struct gl_links {
     void (*start)(gl_links *, gl_channel, gl_stream stream, const gl_transfer *, size_t count);
     /* What `stream` gets from now on runs after the channel's exchange, if one is open. */
     void (*join)(gl_links *, gl_channel, gl_stream stream);
-    /* Queues an all-gather of any size on MAIN or EXPERTS, in a graph too. A lane's workers make
-     * the same calls in the same order. */
+    /* Queues an all-gather of any size on MAIN or EXPERTS, in a graph too. A lane's workers, of
+     * which there are several, make the same calls in the same order. */
     void (*all_gather)(gl_links *, gl_stream stream, const gl_all_gather *);
+    /* Returns how long all the gathers have taken, up to the last `finish`. */
+    double (*gather_seconds)(gl_links *);
     /* Blocks until `stream` is idle. Reports the first failure of the links or the device; after a
      * failure or a time-out the links are aborted, and the message names the peers awaited. */
     gl_status (*finish)(gl_links *, gl_stream stream, gl_error *);
@@ -60,11 +62,12 @@ struct gl_links {
 
 typedef struct {
     gl_device *device;
-    uint32_t rank, workers;
-    uint32_t lanes;         /* rank = stage * lanes + lane */
+    uint32_t rank;
+    gl_grid grid;
+    const uint32_t *hosts;  /* by rank: the first worker of that worker's host */
     double timeout_seconds; /* for connecting, and from then on for any wait on the device */
-    /* Gives every worker rank 0's bytes. */
-    gl_status (*broadcast)(void *context, void *data, size_t bytes, gl_error *);
+    /* `all` has an entry of `bytes` for each worker. This gives every worker the others' own. */
+    gl_status (*share)(void *context, void *all, size_t bytes, gl_error *);
     void *context;
 } gl_links_options;
 

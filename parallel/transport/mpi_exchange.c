@@ -13,6 +13,7 @@ static const double SPIN_SECONDS = 50e-6;
 struct gl_exchange {
     gl_job *job;
     gl_traffic traffic;
+    double spin_seconds;
     size_t count, capacity;
     MPI_Request *requests;
     uint32_t *peers;
@@ -30,7 +31,13 @@ void gl_exchange_destroy(gl_exchange *exchange) {
     free(exchange);
 }
 
-static gl_status add_message(gl_exchange *exchange, gl_transfer part, gl_error *err) {
+void gl_exchange_set_spin(gl_exchange *exchange, double seconds) {
+    exchange->spin_seconds = seconds;
+}
+
+/* Here `part.bytes` counts items of `type`. */
+static gl_status add_message(gl_exchange *exchange, gl_transfer part, MPI_Datatype type,
+                             gl_error *err) {
     if (exchange->count == exchange->capacity) {
         exchange->capacity = 2 * exchange->capacity + 16;
         exchange->requests = gl_resize(exchange->requests, exchange->capacity, sizeof(MPI_Request));
@@ -41,9 +48,9 @@ static gl_status add_message(gl_exchange *exchange, gl_transfer part, gl_error *
     MPI_Request *request = &exchange->requests[exchange->count];
     int rank = peers->first_worker + (int)part.peer, tag = (int)exchange->traffic;
     if (part.send)
-        GL_TRY_MPI(MPI_Isend, part.data, (int)part.bytes, MPI_BYTE, rank, tag, comm, request);
+        GL_TRY_MPI(MPI_Isend, part.data, (int)part.bytes, type, rank, tag, comm, request);
     else
-        GL_TRY_MPI(MPI_Irecv, part.data, (int)part.bytes, MPI_BYTE, rank, tag, comm, request);
+        GL_TRY_MPI(MPI_Irecv, part.data, (int)part.bytes, type, rank, tag, comm, request);
     exchange->peers[exchange->count++] = part.peer;
     return GL_OK;
 }
@@ -52,9 +59,26 @@ gl_status gl_exchange_add(gl_exchange *exchange, gl_transfer transfer, gl_error 
     for (size_t done = 0; done < transfer.bytes; done += INT_MAX) {
         gl_transfer part = {transfer.peer, transfer.send, (char *)transfer.data + done,
                             GL_MIN(transfer.bytes - done, (size_t)INT_MAX)};
-        GL_TRY(add_message(exchange, part, err));
+        GL_TRY(add_message(exchange, part, MPI_BYTE, err));
     }
     return GL_OK;
+}
+
+gl_status gl_exchange_add_rows(gl_exchange *exchange, gl_transfer row, uint32_t rows, size_t stride,
+                               gl_error *err) {
+    if (rows == 1 || row.bytes == 0 || row.bytes > INT_MAX) {
+        for (uint32_t i = 0; i < rows; i++, row.data = (char *)row.data + stride)
+            GL_TRY(gl_exchange_add(exchange, row, err));
+        return GL_OK;
+    }
+    MPI_Datatype type;
+    GL_TRY_MPI(MPI_Type_create_hvector, (int)rows, (int)row.bytes, (MPI_Aint)stride, MPI_BYTE,
+               &type);
+    gl_status status = gl_mpi_check(MPI_Type_commit(&type), "MPI_Type_commit", err);
+    if (status == GL_OK)
+        status = add_message(exchange, (gl_transfer){row.peer, row.send, row.data, 1}, type, err);
+    MPI_Type_free(&type); /* the request keeps it for as long as it needs it */
+    return status;
 }
 
 gl_status gl_exchange_test(gl_exchange *exchange, bool *done, gl_error *err) {
@@ -95,7 +119,7 @@ gl_status gl_exchange_wait(gl_exchange *exchange, double timeout_seconds, gl_err
             gl_fail(err, GL_DEADLINE_EXCEEDED, "no answer in %g s", timeout_seconds);
             break;
         }
-        if (waited > SPIN_SECONDS)
+        if (waited > GL_MAX(SPIN_SECONDS, exchange->spin_seconds))
             gl_sleep(gl_poll_pause(waited));
     }
     return name_awaited(exchange, err);

@@ -14,6 +14,7 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "base/host/cores.h"
 #include "base/host/watchdog.h"
 #include "base/memory.h"
 #include "parallel/transport/mpi_internal.h"
@@ -25,6 +26,7 @@ struct gl_job {
     int rank, size;
     struct gl_mpi_peers peers;
     gl_worker_place place;
+    uint32_t *hosts;
     bool spans_hosts;
 };
 
@@ -180,7 +182,16 @@ static gl_worker_place find_place(const gl_job *job, const location *all) {
         place.core_rank += rank < job->rank && CPU_COUNT(&common) > 0;
         place.core_sharers += CPU_COUNT(&common) > 0;
     }
+    place.crowded = place.core_sharers > gl_host_cores();
     return place;
+}
+
+static uint32_t *find_hosts(const location *workers, uint32_t count) {
+    uint32_t *hosts = gl_alloc(count, sizeof *hosts);
+    for (uint32_t rank = 0; rank < count; rank++)
+        while (strcmp(workers[hosts[rank]].host, workers[rank].host) != 0)
+            hosts[rank]++;
+    return hosts;
 }
 
 gl_status gl_job_form_workers(gl_job *job, bool rank_0_coordinates, gl_worker_place *place,
@@ -188,8 +199,10 @@ gl_status gl_job_form_workers(gl_job *job, bool rank_0_coordinates, gl_worker_pl
     job->peers.first_worker = rank_0_coordinates;
     location *all = gl_alloc((size_t)job->size, sizeof *all);
     gl_status status = gather_locations(job, all, err);
-    if (status == GL_OK && job->rank >= job->peers.first_worker)
+    if (status == GL_OK && job->rank >= job->peers.first_worker) {
         *place = job->place = find_place(job, all);
+        job->hosts = find_hosts(all + job->peers.first_worker, place->workers);
+    }
     for (int rank = 1; rank < job->size; rank++)
         job->spans_hosts |= strcmp(all[rank].host, all[0].host) != 0;
     free(all);
@@ -201,6 +214,11 @@ gl_status gl_job_form_workers(gl_job *job, bool rank_0_coordinates, gl_worker_pl
 
 const struct gl_mpi_peers *gl_job_peers(const gl_job *job) {
     return &job->peers;
+}
+
+const uint32_t *gl_job_hosts(const gl_job *job) {
+    static const uint32_t alone = 0;
+    return job ? job->hosts : &alone;
 }
 
 bool gl_job_spans_hosts(const gl_job *job) {
@@ -228,5 +246,6 @@ void gl_job_finish(gl_job *job) {
         MPI_Comm_free(&job->peers.tables);
     MPI_Finalize();
     gl_watchdog_stop(watchdog);
+    free(job->hosts);
     free(job);
 }

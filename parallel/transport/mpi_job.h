@@ -14,6 +14,7 @@ typedef struct {
     uint32_t rank, workers;           /* a coordinator is not counted */
     uint32_t host_rank, host_workers; /* among the workers of this host */
     uint32_t core_rank, core_sharers; /* among the workers that may run on its cores */
+    bool crowded;                     /* those outnumber its cores */
 } gl_worker_place;
 
 /* These three read the environment, so they work before MPI starts. The first returns whether
@@ -41,6 +42,8 @@ gl_status gl_job_form_workers(gl_job *job, bool rank_0_coordinates, gl_worker_pl
                               gl_error *err);
 /* Returns the place that gl_job_form_workers gave, or with no job that of a single worker. */
 gl_worker_place gl_job_place(const gl_job *job);
+/* Returns, for each worker, the first worker of its host. `job` may be NULL. */
+const uint32_t *gl_job_hosts(const gl_job *job);
 /* Once the workers are formed, returns whether any process is on another host than rank 0. */
 bool gl_job_spans_hosts(const gl_job *job);
 /* For the files that call MPI themselves; mpi_internal.h defines the result. */

@@ -40,8 +40,9 @@ function(emulate_kernels target)
 endfunction()
 
 file(GLOB back_end CONFIGURE_DEPENDS
-  ${PROJECT_SOURCE_DIR}/kernels/cuda/*.c ${PROJECT_SOURCE_DIR}/kernels/cuda/*.cu)
-add_library(gramline-cuda-emulated MODULE ${back_end} ${PROJECT_SOURCE_DIR}/parallel/transport/nccl_links.c)
+  ${PROJECT_SOURCE_DIR}/kernels/cuda/*.c ${PROJECT_SOURCE_DIR}/kernels/cuda/*.cu
+  ${PROJECT_SOURCE_DIR}/parallel/transport/nccl_*.c ${PROJECT_SOURCE_DIR}/parallel/transport/nccl_*.cu)
+add_library(gramline-cuda-emulated MODULE ${back_end})
 emulate_kernels(gramline-cuda-emulated)
 target_link_libraries(gramline-cuda-emulated PRIVATE gl_base gl_cuda_doubles)
 target_link_options(gramline-cuda-emulated PRIVATE

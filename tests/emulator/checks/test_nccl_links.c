@@ -19,7 +19,7 @@ typedef struct {
     bool in_graph;
     enum { ON_LINKS, ON_STREAM, ON_STAGING } waits;
     pthread_barrier_t all;
-    char unique_id[256];
+    char shared[WORKERS * 1024];
     gl_error error;
 } scene;
 
@@ -29,13 +29,13 @@ typedef struct {
     gl_error start;
 } worker;
 
-static gl_status broadcast(void *context, void *data, size_t bytes, gl_error *err) {
+static gl_status share(void *context, void *all, size_t bytes, gl_error *err) {
     (void)err;
     worker *self = context;
-    if (self->rank == 0)
-        memcpy(self->scene->unique_id, data, bytes);
+    memcpy(self->scene->shared + self->rank * bytes, (char *)all + self->rank * bytes, bytes);
     pthread_barrier_wait(&self->scene->all);
-    memcpy(data, self->scene->unique_id, bytes);
+    memcpy(all, self->scene->shared, WORKERS * bytes);
+    pthread_barrier_wait(&self->scene->all);
     return GL_OK;
 }
 
@@ -63,7 +63,9 @@ static gl_status open_worker(worker *self, gl_device **device, gl_links **links)
     void *open_links = NULL;
     GL_TRY(gl_cuda_module_symbol("gl_nccl_links_open", &open_links, &self->start));
     double seconds = self->rank == self->scene->rank ? 1 : PATIENT_SECONDS;
-    gl_links_options options = {*device, self->rank, WORKERS, LANES, seconds, broadcast, self};
+    static const uint32_t hosts[WORKERS];
+    gl_grid grid = {WORKERS / LANES, LANES, 1};
+    gl_links_options options = {*device, self->rank, grid, hosts, seconds, share, self};
     return ((gl_open_links_fn *)open_links)(&options, links, &self->start);
 }
 

@@ -148,6 +148,11 @@ ncclResult_t emu::nccl_failure(ncclResult_t result, const std::string &why) {
     return result;
 }
 
+ncclResult_t ncclGetVersion(int *version) {
+    *version = NCCL_VERSION_CODE;
+    return ncclSuccess;
+}
+
 ncclResult_t ncclGetUniqueId(ncclUniqueId *uniqueId) {
     std::random_device random;
     *uniqueId = {};
