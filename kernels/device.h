@@ -8,6 +8,7 @@
 #ifndef GL_KERNELS_DEVICE_H
 #define GL_KERNELS_DEVICE_H
 #include "base/status.h"
+#include "kernels/ops_draft.h"
 #include "kernels/ops_gqa.h"
 #include "kernels/ops_recurrent.h"
 #include "kernels/ops_residual.h"
@@ -80,6 +81,8 @@ typedef struct gl_fusions gl_fusions;
     /* ops.h */                                                                                    \
     X(gather) X(norm) X(matmul) X(activate) X(mla_store) X(mla_attend)                             \
     X(route) X(experts) X(combine) X(sample)                                                       \
+    /* ops_draft.h */                                                                              \
+    X(accept_drafts)                                                                               \
     /* ops_gqa.h */                                                                                \
     X(gqa_store) X(gqa_select) X(gqa_attend)                                                       \
     /* ops_recurrent.h */                                                                          \

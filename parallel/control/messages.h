@@ -1,8 +1,7 @@
 /* messages.h: short names for the messages of proto/control.proto. */
 #ifndef GL_PARALLEL_CONTROL_MESSAGES_H
 #define GL_PARALLEL_CONTROL_MESSAGES_H
-#include "base/random.h"
-#include "kernels/ops.h"
+#include "kernels/ops_draft.h"
 #include "proto/control.pb-c.h"
 
 typedef Gramline__Control__ToWorker gl_to_worker;
@@ -14,12 +13,6 @@ typedef Gramline__Control__Lane gl_lane_message;
 typedef Gramline__Control__Span gl_span_message;
 typedef Gramline__Control__Sampling gl_sampling_message;
 typedef Gramline__Control__StepResult gl_step_result;
-
-/* Returns the random number with which the row at `position` is sampled. It depends on nothing
- * else, so a draft's row and a recomputed one draw the same token as any other. */
-static inline uint32_t gl_row_random(uint64_t seed, uint32_t position) {
-    return (uint32_t)(gl_random(seed, position + 1) >> 32);
-}
 
 /* These wrap `body` in a message that lasts to the end of the block, as in GL_TO_WORKER(START,
  * start, &body). */

@@ -382,6 +382,10 @@ const kernel_case kernel_cases[] = {
     CASE(combine, REPLAY, .rows=2, .width=2560, .lanes=1, .top_k=10, .shared=1),
     CASE(combine, SPLIT, .rows=17, .width=101, .lanes=3, .top_k=2, .shared=1),
 
+    CASE(accept_drafts, BF16_ONLY, .rows=0),
+    CASE(accept_drafts, BF16_ONLY, .rows=9, .advance=1),
+    CASE(accept_drafts, BF16_ONLY | SPLIT | REPLAY, .rows=130, .sampled=1),
+
     CASE(sample, BF16_ONLY, .rows=0, .vocab=384),
     CASE(sample, BF16_ONLY, .rows=11, .vocab=1, .rules=DRAWN),
     CASE(sample, BF16_ONLY, .rows=3, .vocab=7, .rules=GREEDY),

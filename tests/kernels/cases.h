@@ -169,6 +169,11 @@ typedef struct {
 } sample_case;
 
 typedef struct {
+    uint32_t rows, advance;
+    bool sampled;
+} accept_drafts_case;
+
+typedef struct {
     uint32_t rows, width;
     bool in_place;
     float mean;
@@ -224,6 +229,7 @@ case_fn run_transfer, run_randomize, run_matrix, run_gather, run_norm, run_matmu
     run_convolve, run_delta, run_activate, run_residual_norm, run_residual_mix, run_residual_gate,
     run_layer_norm, run_glu_convolve, run_relative_attend, run_subsample, run_sinusoids,
     run_best_token, run_lstm, run_tdt;
+case_fn run_accept_drafts;
 case_fn run_residual_read, run_convolved_product, run_mixture;
 
 #endif

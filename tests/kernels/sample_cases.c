@@ -203,3 +203,71 @@ void run_sample(trial *t, const void *parameters) {
     }
     record_samples(t, c, rules, whole.samples);
 }
+
+enum { SPAN_ROWS = 1 + GL_MAX_DRAFTS, OUTPUTS = 4 };
+
+/* All back ends share this operation's code, so the case works out the answers itself. Each source
+ * has one wrong draft at most, and the right ones after it must not count. */
+void run_accept_drafts(trial *t, const void *parameters) {
+    const accept_drafts_case *c = parameters;
+    size_t earlier = (size_t)c->rows * SPAN_ROWS;
+    trial_reserve(t, (gl_work_limits){.rows = c->rows});
+    gl_draft_source *sources = trial_host(t, c->rows, sizeof *sources);
+    gl_sample *samples = trial_host(t, earlier, sizeof *samples);
+    int32_t *tokens = trial_host(t, earlier, sizeof *tokens);
+    int32_t *positions = trial_host(t, earlier, sizeof *positions);
+    int32_t(*wanted)[OUTPUTS] = trial_host(t, c->rows, sizeof *wanted);
+    for (uint32_t r = 0; r < c->rows; r++) {
+        int32_t row = (int32_t)(r * SPAN_ROWS), sample = (int32_t)earlier - SPAN_ROWS - row;
+        bool padding = r % 5 == 3, given = r % 5 == 4;
+        uint32_t drafts = given ? 0 : r % SPAN_ROWS;
+        int32_t accepted = (int32_t)(r % 3 ? trial_below(t, drafts + 1) : drafts);
+        int32_t start = (int32_t)trial_below(t, 1000);
+        for (int32_t i = 0; i < SPAN_ROWS; i++) {
+            samples[sample + i].token = (int32_t)trial_below(t, 1000);
+            positions[row + i] = start + i;
+            bool wrong = i == accepted + 1 && (uint32_t)i <= drafts;
+            tokens[row + i] = i ? samples[sample + i - 1].token + wrong : 0;
+        }
+        sources[r] = (gl_draft_source){padding ? -1 : row, drafts, given ? -1 : sample, 1234,
+                                       gl_mix(trial_below(t, 1000))};
+        uint32_t position = (uint32_t)(start + accepted) + c->advance;
+        int32_t answer[OUTPUTS] = {row + accepted, given ? 1234 : samples[sample + accepted].token,
+                                   (int32_t)position,
+                                   (int32_t)gl_row_random(sources[r].seed, position + 1)};
+        for (size_t i = 0; i < OUTPUTS; i++)
+            wanted[r][i] = padding || (i == 3 && !c->sampled) ? -1 : answer[i];
+    }
+    size_t bytes = c->rows * sizeof(int32_t);
+    gl_accept_drafts_op whole = {.advance = c->advance};
+    whole.followed = trial_output(t, NULL, bytes);
+    whole.tokens = trial_output(t, NULL, bytes);
+    whole.positions = trial_output(t, NULL, bytes);
+    whole.sampling = trial_output(t, NULL, c->rows * sizeof(gl_sampling));
+    whole.sources = trial_input(t, sources, c->rows * sizeof *sources);
+    whole.earlier_tokens = trial_input(t, tokens, earlier * sizeof *tokens);
+    whole.earlier_positions = trial_input(t, positions, earlier * sizeof *positions);
+    whole.samples = trial_input(t, samples, earlier * sizeof *samples);
+    for (trial_piece p = {0}; trial_next(t, c->rows, &p);) {
+        gl_accept_drafts_op op = whole;
+        op.followed += p.first;
+        op.tokens += p.first;
+        op.positions += p.first;
+        op.sampling = c->sampled ? op.sampling + p.first : NULL;
+        op.sources += p.first;
+        op.rows = p.rows;
+        t->device->accept_drafts(t->device, GL_STREAM_MAIN, &op);
+    }
+    const int32_t *got[] = {trial_fetch(t, whole.followed, bytes),
+                            trial_fetch(t, whole.tokens, bytes),
+                            trial_fetch(t, whole.positions, bytes)};
+    const gl_sampling *sampling = trial_fetch(t, whole.sampling, c->rows * sizeof *sampling);
+    double *record = trial_add_record(t, "row, token, position, random", c->rows, OUTPUTS, 0);
+    for (uint32_t r = 0; r < c->rows; r++)
+        for (size_t i = 0; i < OUTPUTS; i++) {
+            int32_t value = i < GL_COUNT(got) ? got[i][r] : (int32_t)sampling[r].random;
+            *record++ = value;
+            if (value != wanted[r][i] && !t->decoy)
+                trial_fault(t, "output %zu of row %u is %d, not %d", i, r, value, wanted[r][i]);
+        }
+}
