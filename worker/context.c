@@ -61,7 +61,8 @@ static bool in_vocabulary(const int32_t *ids, size_t count, uint32_t vocab) {
     return inside;
 }
 
-static bool sampling_is_valid(const gl_worker_context *ctx, const gl_sampling_message *sampling) {
+static bool sampling_is_valid(const gl_worker_context *ctx, const gl_span_message *span) {
+    const gl_sampling_message *sampling = span->sampling;
     uint32_t vocab = ctx->model->info.vocab;
     return sampling->params.len == sizeof(gl_sampling_params) &&
            sampling->top_logprobs <= GL_MIN(vocab, GL_MAX_TOP_LOGPROBS) &&
@@ -69,14 +70,26 @@ static bool sampling_is_valid(const gl_worker_context *ctx, const gl_sampling_me
            sampling->n_seen_tokens <= GL_MIN(vocab, ctx->setup->max_context) &&
            in_vocabulary(sampling->seen_tokens, sampling->n_seen_tokens, vocab) &&
            sampling->n_biased_tokens == sampling->n_biases &&
-           in_vocabulary(sampling->biased_tokens, sampling->n_biases, vocab);
+           in_vocabulary(sampling->biased_tokens, sampling->n_biases, vocab) &&
+           (sampling->n_masks == 0 ||
+            sampling->n_masks == gl_sampled_rows(span) * gl_mask_words(&ctx->model->info));
+}
+
+/* A worker is not sent the `sampling` of another lane's spans. */
+static bool drafts_are_valid(const gl_worker_context *ctx, const gl_span_message *span, bool own) {
+    uint32_t most = GL_MAX(span->drafts, span->next_drafts);
+    return most <= GL_MIN(ctx->setup->max_drafts, GL_MAX_DRAFTS) &&
+           (most == 0 || span->sampling || !own) &&
+           (span->drafts == 0 ||
+            (span->n_tokens == 1 + span->drafts && span->n_scored_tokens == 0)) &&
+           span->next_token < ctx->model->info.vocab;
 }
 
 static bool span_is_valid(const gl_worker_context *ctx, const gl_span_message *span, bool own) {
     const gl_model_info *info = &ctx->model->info;
-    size_t end = span->first_position + span->n_tokens;
-    return span->n_tokens > 0 && end <= ctx->setup->max_context &&
-           span->lora <= ctx->setup->n_loras &&
+    size_t end = gl_span_reach(span);
+    return span->n_tokens > 0 && drafts_are_valid(ctx, span, own) &&
+           end <= ctx->setup->max_context && span->lora <= ctx->setup->n_loras &&
            (!own || span->n_pages >= GL_CEIL_DIV(end, GL_PAGE_TOKENS)) &&
            span->n_history >= GL_MIN(span->first_position, info->history) &&
            span->n_scored_tokens + (span->sampling != NULL) <= span->n_tokens &&
@@ -84,7 +97,7 @@ static bool span_is_valid(const gl_worker_context *ctx, const gl_span_message *s
            in_vocabulary(span->tokens, span->n_tokens, info->vocab) &&
            in_vocabulary(span->history, span->n_history, info->vocab) &&
            in_vocabulary(span->scored_tokens, span->n_scored_tokens, info->vocab) &&
-           (!span->sampling || sampling_is_valid(ctx, span->sampling));
+           (!span->sampling || sampling_is_valid(ctx, span));
 }
 
 /* A lone sequence is scheduled even if its biases take it beyond what a step's sequences share. */
@@ -103,16 +116,17 @@ gl_status gl_context_check_step(const gl_worker_context *ctx, const gl_step_mess
                        ctx->plan.lanes);
     for (size_t i = 0; i < step->n_lanes; i++) {
         const gl_lane_message *lane = step->lanes[i];
-        size_t rows = 0, seen = 0;
+        size_t rows = 0, seen = 0, masks = 0;
         for (size_t j = 0; j < lane->n_spans; j++) {
             const gl_span_message *span = lane->spans[j];
             if (!span_is_valid(ctx, span, i == ctx->plan.lane))
                 return gl_fail(err, GL_INTERNAL, "span %zu of a step's lane %zu is invalid", j, i);
             rows += span->n_tokens;
             seen += span->sampling ? span->sampling->n_seen_tokens + span->sampling->n_biases : 0;
+            masks += span->sampling && span->sampling->n_masks ? gl_sampled_rows(span) : 0;
         }
         if (rows > ctx->plan.rows || lane->n_spans > ctx->setup->max_sequences ||
-            seen > gl_context_most_seen_tokens(ctx))
+            seen > gl_context_most_seen_tokens(ctx) || masks > GL_MAX_LOGIT_ROWS)
             return gl_fail(err, GL_INTERNAL, "lane %zu of a step is too large", i);
     }
     for (size_t i = 0; i < step->n_ahead; i++)

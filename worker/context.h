@@ -2,6 +2,7 @@
  * against it. It never changes once the worker has loaded. */
 #ifndef GL_WORKER_CONTEXT_H
 #define GL_WORKER_CONTEXT_H
+#include "base/memory.h"
 #include "model/tables.h"
 #include "parallel/control/control.h"
 #include "parallel/transport/mpi_job.h"
@@ -21,6 +22,15 @@ typedef struct {
     gl_stage_plan plan;
     gl_table_range tables; /* that its layers read */
 } gl_worker_context;
+
+static inline uint32_t gl_sampled_rows(const gl_span_message *span) {
+    return span->sampling ? 1 + span->drafts : 0;
+}
+
+/* Returns how many positions a span needs in its pages, those of the draft layer included. */
+static inline size_t gl_span_reach(const gl_span_message *span) {
+    return span->first_position + span->n_tokens + (GL_MAX(span->next_drafts, 1) - 1);
+}
 
 /* Fills `grid`, `plan` and `tables` from the rest, and fails if Setup is inconsistent. */
 gl_status gl_context_plan(gl_worker_context *ctx, gl_error *err);

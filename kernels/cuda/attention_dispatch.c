@@ -69,11 +69,13 @@ static void project_heads(gl_cuda *cuda, const gl_matrix *matrix, void *out, con
     gl_gemm_run(cuda, GL_STREAM_MAIN, &gemm);
 }
 
-/* A tile takes the rows that fill a block. Where every span has more it takes several blocks, which
- * then read the same pages at the same time. */
+/* A tile takes the rows that fill a block. Where every span has more, or a decode step has drafts,
+ * it takes several blocks, which then read the same pages at the same time. */
 static uint32_t hopper_tile_rows(const gl_cuda *cuda, uint32_t heads, const gl_batch *step) {
     uint32_t blocks = GL_MIN(cuda->multiprocessors, MOST_TILE_BLOCKS);
-    uint32_t rows = step->span_count ? blocks * GL_MLA_BLOCK_QUERIES / heads : 1;
+    uint32_t rows = blocks * GL_MLA_BLOCK_QUERIES / heads;
+    if (step->span_count == 0)
+        rows = GL_MIN(rows, step->span_rows);
     for (uint32_t i = 0; i < step->span_count; i++)
         rows = GL_MIN(rows, step->spans[i].rows);
     rows = GL_MAX(rows, GL_MLA_BLOCK_QUERIES / heads);

@@ -70,27 +70,33 @@ __device__ float penalize(float logit, const gl_sampling &how, uint32_t generate
     return logit;
 }
 
-__device__ score_row biased_copy(const score_row &row, const gl_token_bias *biases, uint32_t count,
-                                 float *copy) {
-    row.each([&](uint32_t id, float logit) { copy[id] = logit; });
+__device__ score_row biased_copy(const score_row &row, const gl_sampling &how,
+                                 const gl_sample_op &op, float *copy) {
+    row.each([&](uint32_t id, float logit) {
+        bool allowed = !how.masked || (op.masks[how.mask_start + id / 32] >> id % 32 & 1);
+        copy[id] = allowed ? logit : logit - INFINITY;
+    });
     __syncthreads();
-    for (uint32_t i = threadIdx.x; i < count; i += blockDim.x)
-        copy[biases[i].token] += biases[i].bias;
+    for (uint32_t i = how.bias_start + threadIdx.x; i < how.bias_start + how.bias_count;
+         i += blockDim.x)
+        copy[op.biases[i].token] += op.biases[i].bias;
     return {copy, row.count};
 }
 
-// Leaves the logits as it found them. A row with biases is changed in a copy in `saved`, and any
-// other in place, with its seen tokens' logits kept in `saved`.
+// Leaves the logits as it found them. A row that has only the shared seen tokens is changed in
+// place, with their logits kept in `saved`. Any other is changed in a copy in `saved`.
 __device__ uint32_t sample_token(score_row row, const gl_sampling &how, const gl_sample_op &op,
                                  float *saved, uint32_t best) {
     const gl_seen_token *seen = op.seen;
-    bool in_place = how.bias_count == 0;
+    bool in_place = how.bias_count == 0 && how.own_seen_count == 0 && !how.masked;
     if (!in_place)
-        row = biased_copy(row, op.biases + how.bias_start, how.bias_count, saved);
+        row = biased_copy(row, how, op, saved);
     if (how.seen_count || !in_place) {
         __syncthreads();
-        for (uint32_t i = threadIdx.x; i < how.seen_count; i += blockDim.x) {
-            gl_seen_token token = seen[how.seen_start + i];
+        for (uint32_t i = threadIdx.x; i < how.seen_count + how.own_seen_count; i += blockDim.x) {
+            gl_seen_token token =
+                seen[i < how.seen_count ? how.seen_start + i
+                                        : how.own_seen_start + i - how.seen_count];
             float logit = row.scores[token.token];
             if (in_place)
                 saved[i] = logit;

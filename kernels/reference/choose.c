@@ -55,8 +55,9 @@ void gl_reference_route(gl_device *device, gl_stream stream, const gl_route_op *
     free(scores);
 }
 
-static void penalize(float *logits, const gl_sampling *rule, const gl_seen_token *seen) {
-    for (size_t i = rule->seen_start; i < (size_t)rule->seen_start + rule->seen_count; i++) {
+static void penalize(float *logits, const gl_sampling *rule, const gl_seen_token *seen,
+                     size_t start, size_t count) {
+    for (size_t i = start; i < start + count; i++) {
         float *logit = &logits[seen[i].token];
         *logit = *logit > 0 ? *logit / rule->params.repetition_penalty
                             : *logit * rule->params.repetition_penalty;
@@ -107,7 +108,11 @@ static int32_t sample_token(const float *given, const gl_sampling *rule, const g
     float *logits = gl_duplicate(given, vocab, sizeof *logits);
     for (size_t i = rule->bias_start; i < (size_t)rule->bias_start + rule->bias_count; i++)
         logits[op->biases[i].token] += op->biases[i].bias;
-    penalize(logits, rule, op->seen);
+    for (size_t i = 0; rule->masked && i < vocab; i++)
+        if (!(op->masks[rule->mask_start + i / 32] >> i % 32 & 1))
+            logits[i] -= INFINITY;
+    penalize(logits, rule, op->seen, rule->seen_start, rule->seen_count);
+    penalize(logits, rule, op->seen, rule->own_seen_start, rule->own_seen_count);
     int32_t *ranked = gl_reference_rank(logits, vocab);
     int32_t token = rule->params.temperature == 0 ? ranked[0] : draw(logits, ranked, vocab, rule);
     free(ranked);

@@ -57,6 +57,12 @@ typedef struct {
 
 /* Returns how many seen tokens the rows with penalties may have together, in one lane's step. */
 uint64_t gl_most_seen_tokens(const gl_model_info *info, uint32_t sequences, uint32_t context);
+/* Returns the most bytes that the rows of one lane's step have in masks and seen drafts. */
+uint64_t gl_row_list_bytes(const gl_model_info *info, uint32_t rows);
+
+static inline size_t gl_mask_words(const gl_model_info *info) {
+    return ((size_t)info->vocab + 31) / 32;
+}
 
 /* This is one worker's memory, without experts, table rows, KV cache and state pool. */
 typedef struct {

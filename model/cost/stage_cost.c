@@ -16,6 +16,11 @@ uint64_t gl_most_seen_tokens(const gl_model_info *info, uint32_t sequences, uint
     return GL_MIN(sequences * of_one, GL_MAX(of_one, SEEN_TOKENS));
 }
 
+uint64_t gl_row_list_bytes(const gl_model_info *info, uint32_t rows) {
+    return (uint64_t)rows * GL_MAX_DRAFTS * sizeof(gl_seen_token) +
+           GL_MIN(rows, GL_MAX_LOGIT_ROWS) * gl_mask_words(info) * sizeof(uint32_t);
+}
+
 /* Counts a step's inputs and results, each of which is on the device and in pinned memory. */
 static uint64_t message_bytes(const gl_model *model, const gl_stage_plan *plan,
                               gl_step_limits limits) {
@@ -27,7 +32,8 @@ static uint64_t message_bytes(const gl_model *model, const gl_stage_plan *plan,
     if (!plan->head)
         return bytes;
     uint64_t seen = gl_most_seen_tokens(info, limits.sequences, limits.context);
-    return bytes + limits.tokens * sizeof(gl_sample) + seen * sizeof(gl_seen_token);
+    return bytes + limits.tokens * sizeof(gl_sample) + seen * sizeof(gl_seen_token) +
+           gl_row_list_bytes(info, limits.tokens);
 }
 
 /* Counts the buffers where table rows land, and where a device gathers those that it serves. These

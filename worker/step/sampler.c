@@ -41,7 +41,8 @@ void gl_sampler_queue(gl_sampler *sampler, const void *stage, const gl_step_inpu
                                        .seen = input->device.lists,
                                        .rows = count,
                                        .vocab = model->info.vocab,
-                                       .biases = input->device.lists});
+                                       .biases = input->device.lists,
+                                       .masks = input->device.lists});
     }
     if (samples > 0)
         device->download(device, GL_STREAM_MAIN, sampler->pinned, sampler->on_device,
@@ -67,8 +68,8 @@ void gl_sampler_collect(gl_sampler *sampler, const gl_step_message *step, bool d
         const gl_span_message *span = lane->spans[i];
         for (size_t j = 0; j < span->n_scored_tokens; j++)
             report(result, next++, span->scored_top_logprobs);
-        if (span->sampling)
-            report(result, next, span->sampling->top_logprobs);
-        next += span->sampling || decode;
+        for (size_t j = 0; j < gl_sampled_rows(span); j++)
+            report(result, next++, span->sampling->top_logprobs);
+        next += decode && !span->sampling;
     }
 }

@@ -58,12 +58,17 @@ void gl_state_pool_restore(const gl_state_pool *pool, const gl_lane_message *lan
         copy_slot(pool, lane->state_copies[i]->from, lane->state_copies[i]->to);
 }
 
+/* A span with drafts leaves its slot ready to go on from any of its rows, so it is never cut. */
+static bool cuts_span(const gl_span_message *span, size_t snapshot) {
+    return span->drafts == 0 && span->snapshots[snapshot]->tokens < span->n_tokens;
+}
+
 void gl_state_pool_save(const gl_state_pool *pool, const gl_lane_message *lane) {
     for (size_t i = 0; i < lane->n_spans; i++) {
         const gl_span_message *span = lane->spans[i];
-        size_t count = span->n_snapshots;
-        if (count > 0 && span->snapshots[count - 1]->tokens == span->n_tokens)
-            copy_slot(pool, span->state_slot, span->snapshots[count - 1]->slot);
+        for (size_t j = 0; j < span->n_snapshots; j++)
+            if (!cuts_span(span, j))
+                copy_slot(pool, span->state_slot, span->snapshots[j]->slot);
     }
 }
 
@@ -100,8 +105,7 @@ void gl_state_pool_attach(gl_state_pool *pool, const gl_lane_message *lane, gl_p
     for (size_t i = 0; i < lane->n_spans; i++) {
         const gl_span_message *span = lane->spans[i];
         uint32_t done = 0;
-        for (size_t j = 0; j < span->n_snapshots && span->snapshots[j]->tokens < span->n_tokens;
-             j++) {
+        for (size_t j = 0; j < span->n_snapshots && cuts_span(span, j); j++) {
             *next++ = extend(piece, pass->batch.spans[i], done, span->snapshots[j]->tokens);
             done = span->snapshots[j]->tokens;
             piece->slot = span->state_slot;

@@ -22,9 +22,9 @@ gl_status gl_state_pool_check(const gl_state_pool *pool, const gl_lane_message *
                               gl_error *err);
 /* Queues the copies that come before the forward pass. */
 void gl_state_pool_restore(const gl_state_pool *pool, const gl_lane_message *lane);
-/* Gives a pass its state, and cuts its batch at each snapshot inside a span. */
+/* Gives a pass its state, and cuts its batch at each snapshot inside a chunk of a prompt. */
 void gl_state_pool_attach(gl_state_pool *pool, const gl_lane_message *lane, gl_pass *pass);
-/* After the forward pass, queues the snapshots that are at the end of their span. */
+/* After the forward pass, queues the other snapshots. */
 void gl_state_pool_save(const gl_state_pool *pool, const gl_lane_message *lane);
 
 #endif

@@ -5,6 +5,7 @@
 
 #include "base/memory.h"
 #include "kernels/sampling_params.h"
+#include "model/cost/costs.h"
 
 enum { ALIGNMENT = 16 };
 
@@ -19,6 +20,15 @@ static uint32_t bucket_of(uint32_t rows) {
     return power >= 32 && rows <= power / 4 * 3 ? power / 4 * 3 : power;
 }
 
+/* Returns gl_batch's span_rows for a lane's decode step: the mean, rounded to a power of two, so
+ * that few graphs cover all mixes of drafts. */
+static uint32_t typical_span_rows(uint32_t rows, size_t spans) {
+    uint32_t power = 1;
+    while (rows > spans && 2 * (size_t)rows >= 3 * spans * power)
+        power *= 2;
+    return rows > spans ? power : 0;
+}
+
 static void find_shape(gl_step_shape *shape, const gl_worker_context *ctx,
                        const gl_step_message *step) {
     uint32_t most = 0;
@@ -30,15 +40,18 @@ static void find_shape(gl_step_shape *shape, const gl_worker_context *ctx,
         for (size_t i = 0; i < step->lanes[lane]->n_spans; i++) {
             const gl_span_message *span = step->lanes[lane]->spans[i];
             rows += (uint32_t)span->n_tokens;
-            shape->decode &= span->n_tokens == 1 && span->n_scored_tokens == 0;
+            shape->decode &= span->n_tokens == 1 + span->drafts && span->n_scored_tokens == 0;
             if (lane != ctx->plan.lane)
                 continue;
-            shape->samples += (uint32_t)span->n_scored_tokens + (span->sampling != NULL);
+            shape->samples += (uint32_t)span->n_scored_tokens + gl_sampled_rows(span);
             shape->has_lora |= span->lora != 0;
         }
         shape->lane_rows[lane] = rows;
         most = GL_MAX(most, rows);
     }
+    shape->span_rows = shape->decode ? typical_span_rows(shape->lane_rows[ctx->plan.lane],
+                                                         step->lanes[ctx->plan.lane]->n_spans)
+                                     : 0;
     shape->padded = shape->decode && ctx->setup->graphs && ctx->device->begin_graph;
     for (uint32_t lane = 0; shape->padded && lane < ctx->plan.lanes; lane++)
         shape->lane_rows[lane] = GL_MIN(bucket_of(most), ctx->plan.rows);
@@ -75,10 +88,11 @@ gl_status gl_step_input_init(gl_step_input *input, const gl_worker_context *ctx,
     size_t spans = GL_MIN(ctx->setup->max_sequences, rows);
     *input = (gl_step_input){.ctx = ctx, .spans = gl_alloc(spans, sizeof *input->spans)};
     size_t seen = ctx->plan.head ? gl_context_most_seen_tokens(ctx) : 0;
+    size_t row_lists = ctx->plan.head ? gl_row_list_bytes(&ctx->model->info, rows) : 0;
     size_t page_bytes = GL_CEIL_DIV((size_t)context, GL_PAGE_TOKENS) * sizeof(int32_t);
     /* Each span may lose the size of a seen token to alignment. */
     size_t bytes = (uintptr_t)lay_out(ctx, NULL, rows, rows).lists + spans * page_bytes +
-                   (seen + spans) * sizeof(gl_seen_token);
+                   (seen + spans) * sizeof(gl_seen_token) + row_lists;
     GL_TRY(ctx->device->allocate_pinned(ctx->device, bytes, (void **)&input->pinned, err));
     return ctx->device->allocate(ctx->device, bytes, (void **)&input->uploaded, err);
 }
@@ -107,29 +121,81 @@ static gl_sampling scoring(int32_t token, uint32_t top_logprobs) {
                          .top_logprobs = top_logprobs};
 }
 
-/* Makes the kernel's row for a sampled token, with its seen tokens and biases in `lists`. */
-static void add_sampled_row(filling *fill, uint32_t row, const gl_sampling_message *wanted) {
-    size_t start = GL_CEIL_DIV(fill->list_bytes, sizeof(gl_seen_token));
-    gl_seen_token *seen = (gl_seen_token *)fill->arrays->lists + start;
-    for (size_t i = 0; i < wanted->n_seen_tokens; i++)
-        seen[i] = (gl_seen_token){wanted->seen_tokens[i], wanted->seen_generated[i]};
-    size_t bias_start = start + wanted->n_seen_tokens;
-    gl_token_bias *biases = (gl_token_bias *)fill->arrays->lists + bias_start;
+/* Adds `count` items to the lists. It returns them, and in `start` their place counted in items. */
+static void *extend_lists(filling *fill, size_t count, size_t size, uint32_t *start) {
+    *start = (uint32_t)GL_CEIL_DIV(fill->list_bytes, size);
+    fill->list_bytes = (*start + count) * size;
+    return (char *)fill->arrays->lists + *start * size;
+}
+
+static size_t place_of(int32_t token, const gl_seen_token *list, size_t count) {
+    size_t place = 0;
+    while (place < count && list[place].token != token)
+        place++;
+    return place;
+}
+
+/* These are the seen tokens that are among a span's drafts, as the next row is to have them. */
+typedef struct {
+    gl_seen_token tokens[GL_MAX_DRAFTS];
+    size_t count;
+} drafted_tokens;
+
+static void count_draft(drafted_tokens *own, int32_t token) {
+    size_t place = place_of(token, own->tokens, own->count);
+    if (place == own->count)
+        own->tokens[own->count++] = (gl_seen_token){token, 0};
+    own->tokens[place].generated++;
+}
+
+/* Lists the seen tokens that are the same for all rows, and leaves the others in `own`. */
+static void share_seen_tokens(filling *fill, const gl_sampling_message *wanted,
+                              const int32_t *drafts, size_t draft_count, gl_sampling *rule,
+                              drafted_tokens *own) {
+    gl_seen_token *seen =
+        extend_lists(fill, wanted->n_seen_tokens, sizeof *seen, &rule->seen_start);
+    for (size_t i = 0; i < wanted->n_seen_tokens; i++) {
+        gl_seen_token token = {wanted->seen_tokens[i], wanted->seen_generated[i]};
+        bool drafted = false;
+        for (size_t j = 0; j < draft_count; j++)
+            drafted |= drafts[j] == token.token;
+        if (!drafted)
+            seen[rule->seen_count++] = token;
+        else if (place_of(token.token, own->tokens, own->count) == own->count)
+            own->tokens[own->count++] = token;
+    }
+}
+
+/* Makes the kernel's rows for the sampled tokens of the span that was added last. */
+static void add_sampled_rows(filling *fill, const gl_span_message *span, size_t mask_words) {
+    const gl_sampling_message *wanted = span->sampling;
+    gl_sampling rule = {.forced_token = -1,
+                        .top_logprobs = wanted->top_logprobs,
+                        .bias_count = (uint32_t)wanted->n_biases,
+                        .masked = wanted->n_masks > 0};
+    memcpy(&rule.params, wanted->params.data, sizeof rule.params);
+    bool penalized = rule.params.repetition_penalty != 1 || rule.params.presence_penalty != 0 ||
+                     rule.params.frequency_penalty != 0;
+    const int32_t *drafts = span->tokens + span->n_tokens - span->drafts;
+    drafted_tokens own = {0};
+    share_seen_tokens(fill, wanted, drafts, span->drafts, &rule, &own);
+    gl_token_bias *biases = extend_lists(fill, wanted->n_biases, sizeof *biases, &rule.bias_start);
     for (size_t i = 0; i < wanted->n_biases; i++)
         biases[i] = (gl_token_bias){wanted->biased_tokens[i], wanted->biases[i]};
-    fill->list_bytes = (bias_start + wanted->n_biases) * sizeof *seen;
-    uint32_t position = (uint32_t)fill->arrays->positions[row];
-    gl_sampling_params params;
-    memcpy(&params, wanted->params.data, sizeof params);
-    add_sample(fill, row,
-               (gl_sampling){.forced_token = -1,
-                             .random = gl_row_random(wanted->seed, position),
-                             .params = params,
-                             .seen_start = (uint32_t)start,
-                             .seen_count = (uint32_t)wanted->n_seen_tokens,
-                             .top_logprobs = wanted->top_logprobs,
-                             .bias_start = (uint32_t)bias_start,
-                             .bias_count = (uint32_t)wanted->n_biases});
+    uint32_t first_sample = fill->samples;
+    for (uint32_t i = 0, row = fill->rows - 1 - span->drafts; row < fill->rows; i++, row++) {
+        if (i > 0 && penalized)
+            count_draft(&own, drafts[i - 1]);
+        memcpy(extend_lists(fill, own.count, sizeof *own.tokens, &rule.own_seen_start), own.tokens,
+               own.count * sizeof *own.tokens);
+        rule.own_seen_count = (uint32_t)own.count;
+        rule.random = gl_row_random(wanted->seed, (uint32_t)fill->arrays->positions[row]);
+        add_sample(fill, row, rule);
+    }
+    for (size_t i = 0; rule.masked && i <= span->drafts; i++)
+        memcpy(extend_lists(fill, mask_words, sizeof *wanted->masks,
+                            &fill->arrays->sampling[first_sample + i].mask_start),
+               wanted->masks + i * mask_words, mask_words * sizeof *wanted->masks);
 }
 
 static gl_status add_rows(filling *fill, const gl_span_message *span, uint32_t kv_pages,
@@ -139,7 +205,7 @@ static gl_status add_rows(filling *fill, const gl_span_message *span, uint32_t k
                        .rows = (uint32_t)span->n_tokens,
                        .first_position = span->first_position,
                        .page_start = (uint32_t)(fill->list_bytes / sizeof(int32_t))};
-    size_t page_count = GL_CEIL_DIV(span->first_position + span->n_tokens, GL_PAGE_TOKENS);
+    size_t page_count = GL_CEIL_DIV(gl_span_reach(span), GL_PAGE_TOKENS);
     int32_t *pages = (int32_t *)arrays->lists + added->page_start;
     for (size_t i = 0; i < page_count; i++) {
         pages[i] = span->pages[i];
@@ -185,7 +251,7 @@ gl_status gl_step_input_fill(gl_step_input *input, const gl_step_message *step, 
             add_sample(&fill, first + j,
                        scoring(span->scored_tokens[j], span->scored_top_logprobs));
         if (span->sampling)
-            add_sampled_row(&fill, fill.rows - 1, span->sampling);
+            add_sampled_rows(&fill, span, gl_mask_words(&ctx->model->info));
         else if (shape->decode)
             add_sample(&fill, first, scoring(0, 0));
     }

@@ -4,14 +4,15 @@
 #include "worker/context.h"
 
 typedef struct {
-    /* In a decode step, every span of every lane is one token and scores none. All rows are then
-     * sampled, and the step's work and addresses depend on `lane_rows` alone, which is what lets a
-     * graph replay it. */
+    /* In a decode step, every span of every lane is one token and its drafts, and scores none. All
+     * rows are then sampled, and the step's work and addresses depend on `lane_rows` and
+     * `span_rows` alone, which is what lets a graph replay it. */
     bool decode;
     bool padded;   /* a decode step in which every lane has the rows of one bucket */
     bool has_lora; /* some row of this lane uses a LoRA */
     uint32_t lane_rows[GL_MAX_LANES];
     uint32_t rows, samples; /* of this lane, padding included */
+    uint32_t span_rows;     /* as in gl_batch: 0, or a power of two up to 1 + GL_MAX_DRAFTS */
 } gl_step_shape;
 
 /* The arrays within one buffer. The host's and the device's have the same layout. */
@@ -19,7 +20,7 @@ typedef struct {
     int32_t *tokens, *positions, *page_starts, *state_slots, *loras, *table_index;
     int32_t *sample_rows; /* the row of each sample */
     gl_sampling *sampling;
-    void *lists; /* each span's pages, seen tokens and biases; offsets count from here */
+    void *lists; /* each span's pages, seen tokens, biases and masks; offsets count from here */
 } gl_step_arrays;
 
 typedef struct {

@@ -132,7 +132,8 @@ static void queue_compute(gl_token_step *self, const gl_lane_message *lane, late
                               .pages = input->device.lists,
                               .state_slots = input->device.state_slots,
                               .spans = decode ? NULL : input->spans,
-                              .span_count = decode ? 0 : (uint32_t)lane->n_spans},
+                              .span_count = decode ? 0 : (uint32_t)lane->n_spans,
+                              .span_rows = input->shape.span_rows},
                     .lane_rows = input->shape.lane_rows,
                     .x = self->x,
                     .cache = self->cache,
@@ -156,7 +157,8 @@ static void queue_compute(gl_token_step *self, const gl_lane_message *lane, late
 /* Records the graph for this shape the first time that it is met. */
 static void replay_compute(gl_token_step *self, const gl_lane_message *lane) {
     gl_device *device = self->ctx->device;
-    gl_graph **graph = &self->graphs[self->input.shape.rows][self->input.shape.has_lora];
+    const gl_step_shape *shape = &self->input.shape;
+    gl_graph **graph = &self->graphs[shape->rows][shape->span_rows][shape->has_lora];
     if (!*graph) {
         device->begin_graph(device);
         queue_compute(self, lane, NULL);
@@ -178,8 +180,8 @@ static void replay_compute(gl_token_step *self, const gl_lane_message *lane) {
  * 4. The layers run, with their expert exchanges, and the last stage samples. Table rows that
  * the first layer does not read may be fetched only here; see fetches_late.
  *
- * 5. Snapshots that fall at the end of a span are saved, and the activations are sent on. The send
- * is not waited for.
+ * 5. Snapshots that fall among drafts or at the end of a span are saved, and the activations are
+ * sent on. The send is not waited for.
  *
  * Then the host waits for the stream, which is where a failure of the device or a peer shows, and
  * the last stage reads out the result. */

@@ -19,7 +19,8 @@ typedef struct {
     void *cache;
     uint32_t cache_pages;
     gl_state_pool states;
-    gl_graph *(*graphs)[2]; /* of padded decode steps, by rows and by has_lora */
+    /* These are of padded decode steps, by rows, span_rows and has_lora. */
+    gl_graph *(*graphs)[2 + GL_MAX_DRAFTS][2];
 } gl_token_step;
 
 /* Free it even after a failure. */

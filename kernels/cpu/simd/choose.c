@@ -229,10 +229,33 @@ static int32_t draw(const distribution *tokens, const gl_sampling *rule, size_t 
     return best;
 }
 
+static void apply_mask(const distribution *tokens, const uint32_t *mask) {
+    vec_u32 bits;
+    for (uint32_t lane = 0; lane < LANES; lane++)
+        bits[lane] = 1U << lane;
+    for (size_t i = 0; i < tokens->count; i += LANES) {
+        vec logits = vec_load(tokens->logits + i);
+        vec_i32 allowed = (bits & mask[i / 32] >> i % 32) != 0;
+        vec_store(tokens->logits + i, vec_select(allowed, logits, logits - INFINITY));
+    }
+}
+
+static void penalize(float *logits, const gl_sampling_params *params, const gl_seen_token *seen,
+                     size_t start, size_t count) {
+    for (size_t i = start; i < start + count; i++) {
+        float *logit = &logits[seen[i].token];
+        *logit =
+            *logit > 0 ? *logit / params->repetition_penalty : *logit * params->repetition_penalty;
+        if (seen[i].generated)
+            *logit -=
+                params->presence_penalty + (float)seen[i].generated * params->frequency_penalty;
+    }
+}
+
 /* Follows the steps at gl_sampling. `best` is the best token before biases and penalties. */
 static int32_t sample_token(const gl_sample_op *op, const gl_sampling *rule, const float *given,
                             int32_t best, const distribution *tokens) {
-    bool changed = rule->seen_count || rule->bias_count;
+    bool changed = rule->seen_count || rule->own_seen_count || rule->bias_count || rule->masked;
     if (rule->params.temperature == 0 && !changed)
         return best;
     for (size_t i = 0; i < tokens->count; i += LANES)
@@ -241,15 +264,10 @@ static int32_t sample_token(const gl_sample_op *op, const gl_sampling *rule, con
         gl_token_bias biased = op->biases[rule->bias_start + i];
         tokens->logits[biased.token] += biased.bias;
     }
-    for (size_t i = 0; i < rule->seen_count; i++) {
-        gl_seen_token seen = op->seen[rule->seen_start + i];
-        float *logit = &tokens->logits[seen.token];
-        *logit = *logit > 0 ? *logit / rule->params.repetition_penalty
-                            : *logit * rule->params.repetition_penalty;
-        if (seen.generated)
-            *logit -= rule->params.presence_penalty +
-                      (float)seen.generated * rule->params.frequency_penalty;
-    }
+    if (rule->masked)
+        apply_mask(tokens, op->masks + rule->mask_start);
+    penalize(tokens->logits, &rule->params, op->seen, rule->seen_start, rule->seen_count);
+    penalize(tokens->logits, &rule->params, op->seen, rule->own_seen_start, rule->own_seen_count);
     if (changed)
         best = best_id(tokens->logits, op->vocab);
     return rule->params.temperature == 0 ? best : draw(tokens, rule, op->vocab, best);
