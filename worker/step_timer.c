@@ -7,25 +7,27 @@
 #include "base/clock.h"
 #include "base/memory.h"
 
+enum { STEP_MARK }; /* the waits' marks follow it */
+
 struct gl_step_timer {
     gl_links links;
     gl_links *watched;
     gl_device *device;
-    uint32_t lanes;
+    uint32_t stage_workers;
 
     double began, gather_seconds_before;
     double waited[GL_WAIT_KINDS];  /* on a device with no marks */
     uint32_t waits[GL_WAIT_KINDS]; /* each has two marks */
-    uint32_t exchanges;            /* in a step; a replayed graph repeats their marks unseen */
+    uint32_t exchanges; /* the most in a step; a replayed graph repeats its marks unseen */
 
     gl_step_time *steps; /* a ring */
     uint64_t steps_run;
 };
 
-gl_step_timer *gl_step_timer_create(gl_device *device, uint32_t lanes) {
+gl_step_timer *gl_step_timer_create(gl_device *device, uint32_t stage_workers) {
     gl_step_timer *timer = gl_alloc(1, sizeof *timer);
     timer->device = device;
-    timer->lanes = lanes;
+    timer->stage_workers = stage_workers;
     timer->steps = gl_alloc(GL_STEPS_KEPT, sizeof *timer->steps);
     return timer;
 }
@@ -37,7 +39,7 @@ void gl_step_timer_destroy(gl_step_timer *timer) {
 }
 
 static uint32_t first_mark(int kind, uint32_t wait) {
-    return 2 * (wait * GL_WAIT_KINDS + kind);
+    return STEP_MARK + 1 + 2 * (wait * GL_WAIT_KINDS + kind);
 }
 
 void gl_step_timer_wait(gl_step_timer *timer, int kind, gl_stream stream) {
@@ -60,9 +62,19 @@ static void start(gl_links *links, gl_channel channel, gl_stream stream,
     watched->start(watched, channel, stream, transfers, count);
 }
 
+static gl_status allocate_window(gl_links *links, size_t bytes, void **out, gl_error *err) {
+    gl_links *watched = ((gl_step_timer *)links)->watched;
+    return watched->allocate_window(watched, bytes, out, err);
+}
+
+static void start_all_to_all(gl_links *links, gl_stream stream, const gl_all_to_all *op) {
+    gl_links *watched = ((gl_step_timer *)links)->watched;
+    watched->start_all_to_all(watched, stream, op);
+}
+
 static void join(gl_links *links, gl_channel channel, gl_stream stream) {
     gl_step_timer *timer = (gl_step_timer *)links;
-    bool has_peer = channel != GL_AMONG_LANES || timer->lanes > 1;
+    bool has_peer = channel != GL_AMONG_LANES || timer->stage_workers > 1;
     if (has_peer)
         gl_step_timer_wait(timer, (int)channel, stream);
     timer->watched->join(timer->watched, channel, stream);
@@ -93,7 +105,10 @@ static void close_links(gl_links *links) {
 
 gl_links *gl_step_timer_watch(gl_step_timer *timer, gl_links *links) {
     timer->watched = links;
-    timer->links = (gl_links){.start = start,
+    timer->links = (gl_links){.store_reach = links->store_reach,
+                              .start = start,
+                              .allocate_window = allocate_window,
+                              .start_all_to_all = start_all_to_all,
                               .join = join,
                               .all_gather = all_gather,
                               .gather_seconds = gather_seconds,
@@ -102,9 +117,22 @@ gl_links *gl_step_timer_watch(gl_step_timer *timer, gl_links *links) {
     return &timer->links;
 }
 
+/* Steps differ in how many exchanges they make, so the last marks may be an earlier step's. */
+static uint32_t count_exchanges(gl_step_timer *timer) {
+    gl_device *device = timer->device;
+    uint32_t count = timer->waits[GL_AMONG_LANES];
+    timer->exchanges = GL_MAX(timer->exchanges, count);
+    while (count < timer->exchanges &&
+           device->seconds_between(device, STEP_MARK, first_mark(GL_AMONG_LANES, count)) >= 0)
+        count++;
+    return count;
+}
+
 void gl_step_timer_begin(gl_step_timer *timer) {
     timer->began = gl_seconds();
     timer->gather_seconds_before = gather_seconds(&timer->links);
+    if (timer->device->mark && timer->stage_workers > 1)
+        timer->device->mark(timer->device, GL_STREAM_MAIN, STEP_MARK);
     memset(timer->waited, 0, sizeof timer->waited);
     memset(timer->waits, 0, sizeof timer->waits);
 }
@@ -127,15 +155,14 @@ static void count_work(gl_step_time *time, const gl_step_message *step, uint32_t
         time->tokens = step->clips->frames;
         return;
     }
-    time->sequences = (uint32_t)step->lanes[lane]->n_spans;
+    time->sequences = (uint32_t)step->stage_workers[lane]->n_spans;
     for (size_t i = 0; i < time->sequences; i++)
-        time->tokens += (uint32_t)step->lanes[lane]->spans[i]->n_tokens;
+        time->tokens += (uint32_t)step->stage_workers[lane]->spans[i]->n_tokens;
 }
 
 const gl_step_time *gl_step_timer_end(gl_step_timer *timer, const gl_step_message *ran,
                                       uint32_t lane, double ended) {
-    timer->exchanges = GL_MAX(timer->exchanges, timer->waits[GL_AMONG_LANES]);
-    timer->waits[GL_AMONG_LANES] = timer->exchanges;
+    timer->waits[GL_AMONG_LANES] = count_exchanges(timer);
     timer->waited[GL_AMONG_LANES] += gather_seconds(&timer->links) - timer->gather_seconds_before;
     gl_step_time *step = &timer->steps[timer->steps_run++ % GL_STEPS_KEPT];
     gramline__v1__step_time__init(step);

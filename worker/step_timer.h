@@ -12,7 +12,7 @@ enum { GL_WAIT_TABLE = GL_CHANNEL_COUNT, GL_WAIT_KINDS };
 
 typedef struct gl_step_timer gl_step_timer;
 
-gl_step_timer *gl_step_timer_create(gl_device *device, uint32_t lanes);
+gl_step_timer *gl_step_timer_create(gl_device *device, uint32_t stage_workers);
 /* Accepts NULL. */
 void gl_step_timer_destroy(gl_step_timer *timer);
 /* Returns links that time each join of `links`. They last as long as the timer. */

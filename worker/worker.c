@@ -115,7 +115,7 @@ static gl_status load(worker *self, const gl_setup_message *setup, gl_error *err
     /* A message lives only until the next is read. */
     ctx->setup = self->setup = gl_message_copy(&setup->base);
     GL_TRY(gl_context_plan(ctx, err));
-    ctx->timer = gl_step_timer_create(ctx->device, ctx->plan.lanes);
+    ctx->timer = gl_step_timer_create(ctx->device, gl_stage_workers(ctx->grid));
     GL_TRY(gl_stage_load(ctx, &self->stage, err));
     GL_TRY(gl_table_server_start(ctx, gl_stage_shard(self->stage), self->inbox, self->control,
                                  &self->table_server, err));

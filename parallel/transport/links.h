@@ -41,11 +41,42 @@ typedef struct {
     size_t starts[GL_MAX_TP_SIZE + 1];
 } gl_all_gather;
 
+/* This says which of the stage's workers a kernel may store into. All of them have the same. */
+typedef enum { GL_STORES_NOWHERE, GL_STORES_IN_HOST, GL_STORES_IN_STAGE } gl_store_reach;
+
+/* A leg joins a region here to one of a peer, who lists the same leg the other way round. */
+typedef struct {
+    uint32_t peer; /* a worker's rank, never one's own */
+    bool send;
+    uint32_t region, peer_region; /* below 65,536 */
+} gl_leg;
+
+/* A leg that sends carries the first counts[region] records of its region, which may be none. One
+ * that receives has its records, and their number in counts[region], once the channel is joined.
+ * Records may be stored as soon as the sender starts, so the caller must know by then that the peer
+ * has done with the region, and has joined all but the last of this worker's earlier sends. */
+typedef struct {
+    void *regions;                     /* in the window, at the same offset on every worker */
+    size_t region_bytes, record_bytes; /* multiples of 16 are the fastest */
+    uint32_t *counts;                  /* on the device; no peer touches them */
+    uint32_t most_records;             /* of any leg; it only sizes launches */
+    const gl_leg *legs;                /* on the host; at most one each way for a peer */
+    size_t leg_count;
+} gl_all_to_all;
+
 typedef struct gl_links gl_links;
 struct gl_links {
+    gl_store_reach store_reach;
+
     /* Starts the transfers together, after what `stream` has got so far. A channel carries one
      * exchange at a time. Only GL_AMONG_LANES may be recorded in a graph. */
     void (*start)(gl_links *, gl_channel, gl_stream stream, const gl_transfer *, size_t count);
+    /* Allocates the window, which is the memory that peers may store into. The stage's workers call
+     * it together, at most once and with one size, and only if stores reach some of them. */
+    gl_status (*allocate_window)(gl_links *, size_t bytes, void **out, gl_error *);
+    /* Does what `start` does on GL_AMONG_LANES, with counts that only the device knows. Its peers
+     * must be within `store_reach`. Join it on the same stream. */
+    void (*start_all_to_all)(gl_links *, gl_stream stream, const gl_all_to_all *);
     /* What `stream` gets from now on runs after the channel's exchange, if one is open. */
     void (*join)(gl_links *, gl_channel, gl_stream stream);
     /* Queues an all-gather of any size on MAIN or EXPERTS, in a graph too. A lane's workers, of
