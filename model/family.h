@@ -28,6 +28,8 @@ typedef struct {
     /* Says what a layer keeps of a sequence. A stage's cache and state pool are the sums over its
      * layers. */
     gl_context_cost (*count_context)(const void *config, uint32_t layer, gl_dtype act);
+    /* Says what `forward` queues for a layer, to predict its time. A speech family has none. */
+    gl_layer_schedule (*schedule)(const void *config, uint32_t layer);
 
     /* The next three may be NULL in a family without n-gram tables. This one names a stored
      * part. */

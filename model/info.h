@@ -66,6 +66,16 @@ typedef struct {
     uint64_t rewind_bytes;
 } gl_context_cost;
 
+/* This is what a layer queues, apart from routing and its routed experts. */
+typedef struct {
+    uint32_t products, attentions; /* a latent attention includes its two products by head */
+    uint32_t small_kernels;        /* norms, stores and the like */
+    uint32_t fused;                /* launches that fusions save in a step of very few rows */
+    /* The experts and their exchange run beside this part of the layer, and beside products with so
+     * many more weights. */
+    double beside_part, beside_weights;
+} gl_layer_schedule;
+
 /* A model does not change once it is open, so any thread may use it. family.h has its members. */
 typedef struct gl_model gl_model;
 

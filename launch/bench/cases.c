@@ -204,14 +204,19 @@ static bool read_side(const char **at, uint32_t *side) {
 gl_status gl_parse_grids(const char *text, gl_grid_list *grids, gl_error *err) {
     const char *at = text;
     for (grids->count = 0; grids->count < GL_MOST_CASES; at++) {
-        uint32_t i = grids->count++;
-        if (!read_side(&at, &grids->items[i].stages) || *at++ != 'x' ||
-            !read_side(&at, &grids->items[i].lanes) || (*at && *at != ','))
+        gl_grid *grid = &grids->items[grids->count++];
+        grid->tp_size = 1;
+        if (!read_side(&at, &grid->stages) || *at++ != 'x' || !read_side(&at, &grid->lanes))
+            break;
+        if (*at == 'x' && (at++, !read_side(&at, &grid->tp_size)))
+            break;
+        if (*at && *at != ',')
             break;
         if (!*at)
             return GL_OK;
     }
-    return gl_fail(err, GL_INVALID_ARGUMENT,
-                   "--layouts takes up to %d of STAGESxLANES, such as 4x8,7x4, not '%s'",
-                   GL_MOST_CASES, text);
+    return gl_fail(
+        err, GL_INVALID_ARGUMENT,
+        "--layouts takes up to %d of STAGESxLANES or STAGESxLANESxT, such as 4x8,2x4x4, not '%s'",
+        GL_MOST_CASES, text);
 }

@@ -27,13 +27,11 @@ gl_status gl_list_cases(const gl_load_flags *flags, const gl_request_list *file,
 gl_status gl_fit_cases(gl_case_list *cases, const gl_bench_target *target, gl_error *err);
 
 typedef struct {
-    struct {
-        uint32_t stages, lanes;
-    } items[GL_MOST_CASES];
+    gl_grid items[GL_MOST_CASES];
     uint32_t count;
 } gl_grid_list;
 
-/* Such as "4x8,7x4". */
+/* Such as "4x8,2x4x4". */
 gl_status gl_parse_grids(const char *text, gl_grid_list *grids, gl_error *err);
 
 #endif

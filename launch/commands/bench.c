@@ -44,8 +44,9 @@ static const char *find_conflict(const benchmark *b) {
                "--simulate";
     if (b->simulate && s->cluster.hostfile)
         return "--simulate asks no host; describe them with --per-host and --host-memory";
-    if (b->layouts && (s->cluster.workers || s->cluster.stages || s->cluster.split.count))
-        return "--layouts takes the place of --workers, --stages and --split";
+    if (b->layouts && (s->cluster.workers || s->cluster.stages || s->cluster.split.count ||
+                       s->cluster.sizes.tp_size))
+        return "--layouts takes the place of --workers, --stages, --split and --tensor-parallel";
     if (gl_job_launched() && (b->server.address || b->simulate || b->layouts))
         return "--server, --simulate and --layouts do not go under mpirun or srun";
     return NULL;
@@ -125,9 +126,11 @@ static int run_layouts(benchmark *b) {
     int worst = GL_EXIT_OK;
     for (uint32_t i = 0; i < GL_MAX(b->grids.count, 1) && !gl_signals_caught(); i++) {
         if (b->grids.count) {
-            s->cluster.stages = b->grids.items[i].stages;
-            s->cluster.workers = b->grids.items[i].stages * b->grids.items[i].lanes;
-            gl_log("layout %u x %u", b->grids.items[i].stages, b->grids.items[i].lanes);
+            gl_grid grid = b->grids.items[i];
+            s->cluster.stages = grid.stages;
+            s->cluster.sizes.tp_size = grid.tp_size;
+            s->cluster.workers = gl_grid_workers(grid);
+            gl_log("layout %s", gl_grid_label(grid).text);
         }
         s->started = gl_seconds();
         int status = b->simulate ? gl_session_simulated(s)
@@ -187,8 +190,8 @@ int gl_bench_main(int argc, char **argv) {
         {"--no-warm-up", NULL, "start with the runs that count", .flag = &b.no_warm_up},
         {"--no-limits", NULL, "skip the second that measuring the limits takes for each run",
          .flag = &b.no_limits},
-        {"--layouts", "PxL,...", "run every case on each grid of stages x lanes",
-         .text = &b.layouts},
+        {"--layouts", "PxL[xT],...",
+         "run every case on each grid of stages x lanes x workers a lane", .text = &b.layouts},
         {"--server", "HOST:PORT", "measure a running server, in place of MODEL",
          .text = &b.server.address},
         GL_CREDENTIAL_OPTIONS(b.server),

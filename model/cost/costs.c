@@ -15,35 +15,57 @@ static gl_loader count(const gl_model *model, gl_dtype dtype, gl_stage_plan plan
     return loader;
 }
 
-static gl_part_cost cost_of(const gl_model *model, gl_dtype dtype, gl_stage_plan plan) {
-    gl_loader loader = count(model, dtype, plan);
-    return (gl_part_cost){loader.weight_bytes, loader.flops, loader.fp8_flops};
+/* A quantized weight takes about one byte and any other two, which tells how many are which. */
+static gl_part_cost part_of(const gl_loader *loader, uint32_t tp_size) {
+    double bytes = (double)loader->weight_bytes / tp_size, flops = loader->flops / tp_size;
+    double quantized = GL_MIN(GL_MAX((flops - bytes) / (2 - 33.0 / 32), 0), flops / 2);
+    return (gl_part_cost){(uint64_t)bytes, flops, loader->fp8_flops / tp_size,
+                          (uint64_t)GL_MIN(quantized * 33 / 32, bytes),
+                          .quantized_flops = 2 * quantized};
 }
 
-static gl_layer_cost count_layer(const gl_model *model, gl_dtype dtype, uint32_t number) {
+static gl_layer_cost count_layer(const gl_model *model, gl_dtype dtype, uint32_t tp_size,
+                                 uint32_t number) {
     gl_stage_plan plan = {.first_layer = number, .end_layer = number + 1, .tp_size = 1};
-    gl_part_cost dense = cost_of(model, dtype, plan);
+    gl_loader dense = count(model, dtype, plan);
     plan.end_expert = GL_MIN(model->info.experts, 1);
-    gl_part_cost with_one = cost_of(model, dtype, plan);
-    return (gl_layer_cost){dense,
-                           {with_one.bytes - dense.bytes, with_one.flops - dense.flops,
-                            with_one.fp8_flops - dense.fp8_flops},
-                           model->family->count_context(model->config, number, dtype)};
+    gl_loader expert = count(model, dtype, plan);
+    expert.weight_bytes -= dense.weight_bytes;
+    expert.flops -= dense.flops;
+    expert.fp8_flops -= dense.fp8_flops;
+    gl_layer_cost layer = {part_of(&dense, tp_size), part_of(&expert, 1),
+                           .context = model->family->count_context(model->config, number, dtype)};
+    if (model->family->schedule)
+        layer.schedule = model->family->schedule(model->config, number);
+    layer.context.key_flops /= tp_size;
+    layer.dense.gathers = 4 * GL_MAX(layer.schedule.attentions, 1);
+    layer.dense.gathered_bytes = layer.dense.gathers * 4 * model->info.width;
+    const gl_mla_shape *mla = &dense.limits.mla;
+    double heads = 2.0 * layer.schedule.attentions * mla->heads / tp_size;
+    layer.absorbed_flops = heads * (2 * mla->kv_rank + mla->rope_dim);
+    layer.expansion_flops = heads * mla->kv_rank * (mla->nope_dim + mla->v_dim);
+    return layer;
 }
 
-gl_model_costs *gl_model_count_costs(const gl_model *model, gl_dtype dtype) {
+gl_model_costs *gl_model_count_share(const gl_model *model, gl_dtype dtype, uint32_t tp_size) {
     const gl_model_info *info = &model->info;
     gl_model_costs *costs = gl_alloc(1, sizeof *costs + info->layers * sizeof *costs->layers);
     costs->info = info;
-    costs->embedding = cost_of(model, dtype, (gl_stage_plan){.embedding = true, .tp_size = 1});
-    costs->head = cost_of(model, dtype, (gl_stage_plan){.head = true, .tp_size = 1});
+    gl_loader embedding = count(model, dtype, (gl_stage_plan){.embedding = true, .tp_size = 1});
+    gl_loader head = count(model, dtype, (gl_stage_plan){.head = true, .tp_size = 1});
+    costs->embedding = part_of(&embedding, tp_size);
+    costs->head = part_of(&head, tp_size);
     if (!gl_is_speech_model(info))
-        costs->lookup_bytes = (uint64_t)info->vocab * info->width *
-                              gl_dtype_size(gl_model_loader(model, dtype).weight_dtype);
+        costs->lookup_bytes =
+            (uint64_t)info->vocab * info->width * gl_dtype_size(embedding.weight_dtype) / tp_size;
     costs->table_row_bytes = info->table_width * gl_dtype_size(gl_model_table_dtype(model, dtype));
     for (uint32_t i = 0; i < info->layers; i++)
-        costs->layers[i] = count_layer(model, dtype, i);
+        costs->layers[i] = count_layer(model, dtype, tp_size, i);
     return costs;
+}
+
+gl_model_costs *gl_model_count_costs(const gl_model *model, gl_dtype dtype) {
+    return gl_model_count_share(model, dtype, 1);
 }
 
 gl_cache_cost gl_model_cache_cost(const gl_model *model, gl_dtype dtype, uint32_t first_layer,

@@ -11,14 +11,21 @@ typedef struct {
 } gl_effort;
 
 typedef struct {
-    uint64_t bytes;          /* of its weights on a device */
-    double flops, fp8_flops; /* for one token */
+    uint64_t bytes;           /* of its weights on a device */
+    double flops, fp8_flops;  /* for one token */
+    uint64_t quantized_bytes; /* these two are the parts that quantized matrices have */
+    double quantized_flops;
+    double gathers, gathered_bytes; /* among a lane's workers; the bytes are one whole row's */
 } gl_part_cost;
 
 typedef struct {
     gl_part_cost dense;  /* all but its experts */
     gl_part_cost expert; /* one */
     gl_context_cost context;
+    /* Latent attention either takes `absorbed_flops` in place of context.key_flops, or first
+     * rebuilds each cached token's keys and values. Both are 0 for other kinds. */
+    double absorbed_flops, expansion_flops;
+    gl_layer_schedule schedule;
 } gl_layer_cost;
 
 typedef struct {
@@ -32,6 +39,8 @@ typedef struct {
 
 /* Counts each part of the model. Release the result with free, before the model. */
 gl_model_costs *gl_model_count_costs(const gl_model *model, gl_dtype dtype);
+/* The same for the worker with the largest share of a lane of `tp_size`. An expert stays whole. */
+gl_model_costs *gl_model_count_share(const gl_model *model, gl_dtype dtype, uint32_t tp_size);
 
 typedef struct {
     uint64_t kv_bytes;    /* of one token */
@@ -111,6 +120,8 @@ typedef struct {
 
 /* Returns what a worker must read and compute for its share. */
 gl_step_cost gl_share_cost(const gl_model_costs *costs, const gl_step_share *share);
+/* Returns the part of that which one layer's attention and state take for one shape. */
+gl_step_cost gl_context_step_cost(const gl_context_cost *context, gl_span_shape span);
 /* Returns the arithmetic of one layer of a speech model for a clip, which has at least one
  * frame. */
 double gl_clip_layer_flops(const gl_layer_cost *layer, uint32_t frames, gl_key_mask mask);

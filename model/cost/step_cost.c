@@ -41,6 +41,12 @@ static void add_context(gl_step_cost *cost, const gl_context_cost *context, gl_s
         sequences * span.tokens * context->state_flops);
 }
 
+gl_step_cost gl_context_step_cost(const gl_context_cost *context, gl_span_shape span) {
+    gl_step_cost cost = {0};
+    add_context(&cost, context, span);
+    return cost;
+}
+
 static void add_ends(gl_step_cost *cost, const gl_model_costs *costs, const gl_step_share *share,
                      double rows, double logits) {
     const gl_model_info *info = costs->info;

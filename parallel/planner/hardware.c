@@ -7,31 +7,36 @@
 
 #define MIB(count) ((uint64_t)(count) << 20)
 // clang-format off
-#define NVLINK(gigabytes) {(gigabytes) * 1e9, 8e-6}
-#define PCIE4 {32e9, 12e-6}
-#define PCIE5 {64e9, 12e-6}
-#define NETWORK(gigabits) {(gigabits) * 1e9 / 8, 20e-6}
+#define NVLINK(gigabytes) ((gigabytes) * 1e9)
+#define PCIE4 32e9
+#define PCIE5 64e9
+#define NETWORK(gigabits) ((gigabits) * 1e9 / 8)
 
+enum { H100 = 2 };
 static const gl_gpu GPUS[] = {
-    {"a100-40g", "A100 SXM 40 GB", MIB(40960), 1555e9, 312e12, 0, 19.5e12, 8, NVLINK(300), NETWORK(200), PCIE4},
-    {"a100", "A100 SXM 80 GB", MIB(81920), 2039e9, 312e12, 0, 19.5e12, 8, NVLINK(300), NETWORK(200), PCIE4},
-    {"h100", "H100 SXM", MIB(81559), 3350e9, 989e12, 1979e12, 67e12, 8, NVLINK(450), NETWORK(400), PCIE5},
-    {"h100-pcie", "H100 PCIe", MIB(81559), 2000e9, 756e12, 1513e12, 51e12, 8, PCIE5, NETWORK(100), PCIE5},
-    {"h200", "H200 SXM", MIB(143771), 4800e9, 989e12, 1979e12, 67e12, 8, NVLINK(450), NETWORK(400), PCIE5},
-    {"h20", "H20", MIB(97871), 4000e9, 148e12, 296e12, 44e12, 8, NVLINK(450), NETWORK(200), PCIE5},
-    {"b200", "B200", MIB(183359), 8000e9, 2250e12, 4500e12, 75e12, 8, NVLINK(900), NETWORK(400), PCIE5},
-    {"l4", "L4", MIB(23034), 300e9, 121e12, 242e12, 30e12, 8, PCIE4, NETWORK(25), PCIE4},
-    {"l40s", "L40S", MIB(46068), 864e9, 362e12, 733e12, 92e12, 8, PCIE4, NETWORK(50), PCIE4},
-    {"rtx-a6000", "RTX A6000", MIB(49140), 768e9, 155e12, 0, 39e12, 8, PCIE4, NETWORK(25), PCIE4},
-    {"rtx-6000-ada", "RTX 6000 Ada", MIB(49140), 960e9, 364e12, 728e12, 91e12, 8, PCIE4, NETWORK(25), PCIE4},
-    {"rtx-4090", "RTX 4090", MIB(24564), 1008e9, 165e12, 330e12, 83e12, 4, PCIE4, NETWORK(10), PCIE4},
-    {"rtx-5090", "RTX 5090", MIB(32607), 1792e9, 209e12, 419e12, 105e12, 4, PCIE5, NETWORK(10), PCIE5},
+    {"a100-40g", "A100 SXM 40 GB", MIB(40960), 1555e9, 312e12, 0, 19.5e12, 8, false, NVLINK(300), NETWORK(200)},
+    {"a100", "A100 SXM 80 GB", MIB(81920), 2039e9, 312e12, 0, 19.5e12, 8, false, NVLINK(300), NETWORK(200)},
+    [H100] = {"h100", "H100 SXM", MIB(81559), 3350e9, 989e12, 1979e12, 67e12, 8, true, NVLINK(450), NETWORK(400)},
+    {"h100-pcie", "H100 PCIe", MIB(81559), 2000e9, 756e12, 1513e12, 51e12, 8, true, PCIE5, NETWORK(100)},
+    {"h200", "H200 SXM", MIB(143771), 4800e9, 989e12, 1979e12, 67e12, 8, true, NVLINK(450), NETWORK(400)},
+    {"h20", "H20", MIB(97871), 4000e9, 148e12, 296e12, 44e12, 8, true, NVLINK(450), NETWORK(200)},
+    {"b200", "B200", MIB(183359), 8000e9, 2250e12, 4500e12, 75e12, 8, false, NVLINK(900), NETWORK(400)},
+    {"l4", "L4", MIB(23034), 300e9, 121e12, 242e12, 30e12, 8, false, PCIE4, NETWORK(25)},
+    {"l40s", "L40S", MIB(46068), 864e9, 362e12, 733e12, 92e12, 8, false, PCIE4, NETWORK(50)},
+    {"rtx-a6000", "RTX A6000", MIB(49140), 768e9, 155e12, 0, 39e12, 8, false, PCIE4, NETWORK(25)},
+    {"rtx-6000-ada", "RTX 6000 Ada", MIB(49140), 960e9, 364e12, 728e12, 91e12, 8, false, PCIE4, NETWORK(25)},
+    {"rtx-4090", "RTX 4090", MIB(24564), 1008e9, 165e12, 330e12, 83e12, 4, false, PCIE4, NETWORK(10)},
+    {"rtx-5090", "RTX 5090", MIB(32607), 1792e9, 209e12, 419e12, 105e12, 4, false, PCIE5, NETWORK(10)},
 };
 // clang-format on
 
 uint64_t gl_usable_gpu_bytes(uint64_t memory_bytes) {
     return memory_bytes - GL_MIN(memory_bytes / 48, MIB(640)) -
            GL_MIN(memory_bytes / 16, MIB(1024));
+}
+
+const gl_gpu *gl_measured_gpu(void) {
+    return &GPUS[H100];
 }
 
 gl_status gl_find_gpu(const char *name, const gl_gpu **out, gl_error *err) {

@@ -28,7 +28,7 @@ static void add_request(gl_recording *recording, uint32_t request, double sent, 
 
 /* The first gets its tokens at 1, 2, 3 and 4 s, the second at 2, 4 and 6 s, and the third fails. */
 static gl_recording one_batch(void) {
-    gl_recording recording = gl_recording_create(3, 1, 1);
+    gl_recording recording = gl_recording_create(3, (gl_grid){1, 1, 1});
     recording.all_at_once = true;
     add_request(&recording, 0, 0, 1, 1, (gl_token_counts){.prompt = 10, .output = 4});
     add_request(&recording, 1, 0, 2, 2, (gl_token_counts){.prompt = 40, .output = 3, .cached = 32});
@@ -95,7 +95,7 @@ static void shares_count_only_the_work_needed(void **state) {
 
 static void a_steady_load_leaves_out_both_ends(void **state) {
     (void)state;
-    gl_recording recording = gl_recording_create(4, 1, 1);
+    gl_recording recording = gl_recording_create(4, (gl_grid){1, 1, 1});
     for (uint32_t i = 0; i < 4; i++)
         add_request(&recording, i, 3 * i, 3 * i + 1, 1, (gl_token_counts){4, 3, 0});
     gl_figures figures = with_limits(&recording);
@@ -113,7 +113,7 @@ static void a_steady_load_leaves_out_both_ends(void **state) {
 
 static void tokens_that_come_together_share_their_gap(void **state) {
     (void)state;
-    gl_recording recording = gl_recording_create(1, 1, 1);
+    gl_recording recording = gl_recording_create(1, (gl_grid){1, 1, 1});
     gl_record_tokens(&recording, 0, 1, 1);
     gl_record_tokens(&recording, 0, 0, 2);
     gl_record_tokens(&recording, 0, 4, 3);
@@ -141,7 +141,7 @@ static void assert_shares(gl_time_shares shares, gl_time_shares expected) {
  * since the start, have their input at 7 s, and compute until 10 s. */
 static void waiting_for_a_sender_is_idle(void **state) {
     (void)state;
-    gl_recording recording = gl_recording_create(0, 2, 2);
+    gl_recording recording = gl_recording_create(0, (gl_grid){2, 2, 1});
     gl_record_step(&recording, 0,
                    &(gl_step_time){.table = 1, .compute = 4, .exchange = 1, .send = 1});
     gl_record_step(&recording, 1, &(gl_step_time){.table = 1, .compute = 2, .exchange = 3});
@@ -158,7 +158,7 @@ static void waiting_for_a_sender_is_idle(void **state) {
 
 static void steps_that_were_lost_are_not_idle(void **state) {
     (void)state;
-    gl_recording recording = gl_recording_create(1, 1, 1);
+    gl_recording recording = gl_recording_create(1, (gl_grid){1, 1, 1});
     add_request(&recording, 0, 0, 10, 0, (gl_token_counts){1, 1, 0});
     gl_record_step(&recording, 0, &(gl_step_time){.began = 6, .compute = 3});
     recording.steps_lost = 2;

@@ -67,11 +67,11 @@ static gl_window window_of(const gl_recording *recording, gl_interval time) {
     gl_interval recorded = gl_recorded_part(recording, time);
     if (recorded.to <= recorded.from)
         return window;
-    window.stages = gl_alloc(recording->stages, sizeof *window.stages);
-    for (uint32_t stage = 0; stage < recording->stages; stage++) {
+    window.stages = gl_alloc(recording->grid.stages, sizeof *window.stages);
+    for (uint32_t stage = 0; stage < recording->grid.stages; stage++) {
         gl_stage_shares(recording, stage, recorded, &window.stages[stage], 1);
         for (gl_activity activity = 0; activity < GL_ACTIVITIES; activity++)
-            window.mean.of[activity] += window.stages[stage].of[activity] / recording->stages;
+            window.mean.of[activity] += window.stages[stage].of[activity] / recording->grid.stages;
     }
     return window;
 }

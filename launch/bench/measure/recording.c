@@ -4,16 +4,15 @@
 
 #include "base/memory.h"
 
-gl_recording gl_recording_create(uint32_t requests, uint32_t stages, uint32_t lanes) {
+gl_recording gl_recording_create(uint32_t requests, gl_grid grid) {
     return (gl_recording){.requests = gl_alloc(requests, sizeof(gl_request_record)),
                           .request_count = requests,
-                          .stages = stages,
-                          .lanes = lanes,
-                          .workers = gl_alloc((size_t)stages * lanes, sizeof(gl_worker_record))};
+                          .grid = grid,
+                          .workers = gl_alloc(gl_grid_workers(grid), sizeof(gl_worker_record))};
 }
 
 void gl_recording_free(gl_recording *recording) {
-    for (uint32_t rank = 0; rank < recording->stages * recording->lanes; rank++)
+    for (uint32_t rank = 0; rank < gl_grid_workers(recording->grid); rank++)
         free(recording->workers[rank].steps);
     free(recording->workers);
     free(recording->tokens);

@@ -6,7 +6,14 @@
 
 #include "base/status.h"
 #include "kernels/key_mask.h"
+#include "parallel/grid.h"
 #include "proto/profiler.h"
+
+/* A server from before tensor parallelism leaves that field 0. */
+static inline gl_grid gl_deployment_grid(const gl_deployment *deployment) {
+    return (gl_grid){deployment->stages, deployment->lanes,
+                     deployment->tensor_parallel ? deployment->tensor_parallel : 1};
+}
 
 typedef struct {
     uint32_t prompt, output, cached;
@@ -42,13 +49,13 @@ typedef struct {
     gl_token_record *tokens;
     size_t token_count;
 
-    uint32_t stages, lanes;
+    gl_grid grid;
     gl_worker_record *workers; /* by rank */
     uint64_t steps_lost;       /* before the first that the workers still had */
     uint64_t minor_faults, major_faults, peak_resident_bytes; /* summed over the workers */
 } gl_recording;
 
-gl_recording gl_recording_create(uint32_t requests, uint32_t stages, uint32_t lanes);
+gl_recording gl_recording_create(uint32_t requests, gl_grid grid);
 void gl_recording_free(gl_recording *recording);
 
 /* `time` is when the request was due, so that a late client cannot hide a slow server. */

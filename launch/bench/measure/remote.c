@@ -31,7 +31,7 @@ static void free_snapshot(snapshot *times) {
 
 /* Free the snapshot even after a failure. */
 static gl_status take_snapshot(remote *self, uint64_t first_step, snapshot *times, gl_error *err) {
-    uint32_t workers = self->deployment->stages * self->deployment->lanes;
+    uint32_t workers = gl_grid_workers(gl_deployment_grid(self->deployment));
     gl_step_times_request request = GRAMLINE__V1__GET_STEP_TIMES_REQUEST__INIT;
     request.first_step = first_step;
     request.most_steps = GL_STEPS_KEPT;
@@ -115,8 +115,7 @@ static gl_status check_same_workers(remote *self, gl_error *err) {
 static gl_status run(gl_bench_target *target, const gl_workload *workload, gl_recording *recording,
                      gl_error *err) {
     remote *self = (remote *)target;
-    *recording = gl_recording_create(workload->list.count, self->deployment->stages,
-                                     self->deployment->lanes);
+    *recording = gl_recording_create(workload->list.count, gl_deployment_grid(self->deployment));
     snapshot before = {0}, after = {0};
     double began = 0;
     gl_status status = take_snapshot(self, UINT64_MAX, &before, err);
@@ -178,7 +177,8 @@ static gl_status introduce(remote *self, const gl_rpc_connection *server, gl_err
     GL_TRY(gl_rpc_unary(self->client, GL_GET_DEPLOYMENT, &about_grid.base,
                         &gramline__v1__deployment__descriptor, &reply, err));
     self->deployment = reply;
-    uint64_t workers = (uint64_t)self->deployment->stages * self->deployment->lanes;
+    gl_grid grid = gl_deployment_grid(self->deployment);
+    double workers = (double)grid.stages * grid.lanes * grid.tp_size;
     if (workers == 0 || workers > MOST_WORKERS || self->info->vocab_size == 0)
         return gl_fail(err, GL_INTERNAL, "%s describes an impossible grid or model",
                        server->address);

@@ -14,21 +14,23 @@ const gl_activity_name GL_ACTIVITY_NAMES[GL_ACTIVITIES] = {
 
 /* A receive is communication only once the sender has something to send. */
 static double receiving_seconds(const gl_recording *recording, uint32_t rank, size_t step) {
-    if (rank < recording->lanes)
+    uint32_t workers = gl_stage_workers(recording->grid);
+    if (rank < workers)
         return 0;
     const gl_step_time *own = &recording->workers[rank].steps[step];
-    const gl_step_time *sender = &recording->workers[rank - recording->lanes].steps[step];
+    const gl_step_time *sender = &recording->workers[rank - workers].steps[step];
     double computed =
         sender->began + sender->table + sender->receive + sender->compute + sender->exchange;
     return fmin(fmax(own->began + own->table + own->receive - computed, 0), own->receive);
 }
 
-/* The slowest lane waits for nothing but the link. */
+/* The slowest worker waits for nothing but the link. */
 static double exchanging_seconds(const gl_recording *recording, uint32_t rank, size_t step) {
-    const gl_worker_record *lanes = recording->workers + rank / recording->lanes * recording->lanes;
-    double least = lanes[0].steps[step].exchange;
-    for (uint32_t lane = 1; lane < recording->lanes; lane++)
-        least = GL_MIN(least, lanes[lane].steps[step].exchange);
+    uint32_t workers = gl_stage_workers(recording->grid);
+    const gl_worker_record *stage = recording->workers + rank / workers * workers;
+    double least = stage[0].steps[step].exchange;
+    for (uint32_t i = 1; i < workers; i++)
+        least = GL_MIN(least, stage[i].steps[step].exchange);
     return least;
 }
 
@@ -59,8 +61,9 @@ uint32_t gl_step_segments(const gl_recording *recording, uint32_t rank, size_t s
 }
 
 gl_interval gl_recorded_part(const gl_recording *recording, gl_interval window) {
-    for (uint32_t stage = 0; recording->steps_lost > 0 && stage < recording->stages; stage++) {
-        const gl_worker_record *worker = &recording->workers[stage * recording->lanes];
+    for (uint32_t stage = 0; recording->steps_lost > 0 && stage < recording->grid.stages; stage++) {
+        const gl_worker_record *worker =
+            &recording->workers[stage * gl_stage_workers(recording->grid)];
         window.from = fmax(window.from, worker->count ? worker->steps[0].began : window.to);
     }
     return window;
@@ -79,7 +82,8 @@ void gl_stage_shares(const gl_recording *recording, uint32_t stage, gl_interval 
                      gl_time_shares *shares, uint32_t count) {
     for (uint32_t part = 0; part < count; part++)
         shares[part] = (gl_time_shares){0};
-    for (uint32_t rank = stage * recording->lanes; rank < (stage + 1) * recording->lanes; rank++)
+    uint32_t workers = gl_stage_workers(recording->grid);
+    for (uint32_t rank = stage * workers; rank < (stage + 1) * workers; rank++)
         for (size_t step = 0; step < recording->workers[rank].count; step++) {
             gl_segment segments[GL_STEP_SEGMENTS];
             uint32_t made = gl_step_segments(recording, rank, step, segments);
@@ -89,7 +93,7 @@ void gl_stage_shares(const gl_recording *recording, uint32_t stage, gl_interval 
     for (gl_time_shares *share = shares; share < shares + count; share++) {
         double idle = 1;
         for (gl_activity activity = 0; activity < GL_IDLE; activity++) {
-            share->of[activity] /= recording->lanes;
+            share->of[activity] /= workers;
             idle -= share->of[activity];
         }
         share->of[GL_IDLE] = fmax(idle, 0);

@@ -41,7 +41,7 @@ typedef struct {
 /* The part of `window` for which the recording has the steps. */
 gl_interval gl_recorded_part(const gl_recording *recording, gl_interval window);
 /* Cuts a window of some length into `count` equal parts, and gives each the mean over the stage's
- * lanes. */
+ * workers. */
 void gl_stage_shares(const gl_recording *recording, uint32_t stage, gl_interval window,
                      gl_time_shares *shares, uint32_t count);
 

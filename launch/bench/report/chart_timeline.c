@@ -69,7 +69,7 @@ static void draw_stack(FILE *to, const gl_time_shares *shares, gl_box row) {
 }
 
 double gl_overview_height(const gl_case_result *result) {
-    return height_of(result->recording.stages);
+    return height_of(result->recording.grid.stages);
 }
 
 void gl_draw_overview(FILE *to, const gl_case_result *result, double top) {
@@ -80,8 +80,8 @@ void gl_draw_overview(FILE *to, const gl_case_result *result, double top) {
     if (!whole->stages)
         return;
     gl_interval time = gl_recorded_part(recording, whole->time);
-    for (uint32_t stage = 0; stage < recording->stages; stage++) {
-        gl_box row = row_box(stage, recording->stages, top);
+    for (uint32_t stage = 0; stage < recording->grid.stages; stage++) {
+        gl_box row = row_box(stage, recording->grid.stages, top);
         gl_time_shares shares[OVERVIEW_PARTS];
         gl_stage_shares(recording, stage, time, shares, OVERVIEW_PARTS);
         draw_stack(to, shares, row);
@@ -89,7 +89,7 @@ void gl_draw_overview(FILE *to, const gl_case_result *result, double top) {
         gl_svg_text(to, RIGHT + 8, baseline(row), GL_TEXT_LEFT, "%.0f%% busy",
                     100 * (1 - whole->stages[stage].of[GL_IDLE]));
     }
-    double bottom = row_box(recording->stages, recording->stages, top).y;
+    double bottom = row_box(recording->grid.stages, recording->grid.stages, top).y;
     draw_time_axis(to, time, bottom);
     draw_keys(to, bottom + 40, false);
 }
@@ -101,9 +101,9 @@ static double end_of(const gl_step_time *step) {
 static gl_interval choose_close_up(const gl_case_result *result) {
     const gl_recording *recording = &result->recording;
     const gl_worker_record *first = &recording->workers[0];
-    const gl_worker_record *last = &recording->workers[(recording->stages - 1) * recording->lanes];
+    const gl_worker_record *last = &recording->workers[gl_grid_workers(recording->grid) - 1];
     gl_interval telling = gl_telling_window(&result->warm)->time;
-    size_t wanted = GL_MIN(GL_MAX(5 * recording->stages, LEAST_STEPS), MOST_STEPS), middle = 0;
+    size_t wanted = GL_MIN(GL_MAX(5 * recording->grid.stages, LEAST_STEPS), MOST_STEPS), middle = 0;
     while (middle < first->count && first->steps[middle].began < (telling.from + telling.to) / 2)
         middle++;
     size_t end = GL_MIN(GL_MAX(middle + wanted / 2, wanted), first->count);
@@ -168,18 +168,20 @@ static void draw_steps(FILE *to, const gl_recording *recording, uint32_t first_r
 
 /* A large grid has one row for each stage. */
 static uint32_t lanes_shown(const gl_recording *recording) {
-    return recording->stages * recording->lanes <= MOST_WORKER_ROWS ? recording->lanes : 1;
+    return recording->grid.stages * recording->grid.lanes <= MOST_WORKER_ROWS
+               ? recording->grid.lanes
+               : 1;
 }
 
 double gl_close_up_height(const gl_case_result *result) {
-    return height_of(result->recording.stages * lanes_shown(&result->recording));
+    return height_of(result->recording.grid.stages * lanes_shown(&result->recording));
 }
 
 void gl_draw_close_up(FILE *to, const gl_case_result *result, double top) {
     const gl_recording *recording = &result->recording;
-    uint32_t lanes = lanes_shown(recording), rows = recording->stages * lanes;
-    gl_svg_text(to, 8, top + 20, GL_TEXT_HEADING, "Step by step: %u x %u, %s", recording->stages,
-                recording->lanes, gl_load_label(&result->shape).text);
+    uint32_t lanes = lanes_shown(recording), rows = recording->grid.stages * lanes;
+    gl_svg_text(to, 8, top + 20, GL_TEXT_HEADING, "Step by step: %s, %s",
+                gl_grid_label(recording->grid).text, gl_load_label(&result->shape).text);
     if (recording->workers[0].count == 0)
         return;
     gl_interval time = choose_close_up(result);
@@ -187,13 +189,13 @@ void gl_draw_close_up(FILE *to, const gl_case_result *result, double top) {
         return;
     for (uint32_t i = 0; i < rows; i++) {
         gl_box row = row_box(i, rows, top);
-        draw_steps(to, recording, i / lanes * recording->lanes + i % lanes,
-                   recording->lanes / lanes, time, row);
+        uint32_t workers = gl_stage_workers(recording->grid) / lanes;
+        draw_steps(to, recording, i * workers, workers, time, row);
         if (i % lanes == 0)
             gl_svg_text(to, LEFT - 8, baseline(row), GL_TEXT_RIGHT, "stage %u", i / lanes);
         if (lanes > 1)
             gl_svg_text(to, RIGHT + 8, baseline(row), GL_TEXT_LEFT, "lane %u", i % lanes);
-        else if (recording->lanes > 1)
+        else if (recording->grid.lanes > 1)
             gl_svg_text(to, RIGHT + 8, baseline(row), GL_TEXT_LEFT, "busiest lane");
     }
     double bottom = row_box(rows, rows, top).y;

@@ -157,7 +157,7 @@ static void write_stages(FILE *to, entry row, bool open) {
     for (gl_activity activity = 0; activity < GL_ACTIVITIES; activity++)
         fprintf(to, "<th>%s</th>", GL_ACTIVITY_NAMES[activity].title);
     fputs("</tr>\n", to);
-    for (uint32_t stage = 0; stage < result->recording.stages; stage++)
+    for (uint32_t stage = 0; stage < result->recording.grid.stages; stage++)
         write_shares_row(to, stage, window->stages[stage]);
     fputs("</table></div></details>\n", to);
 }

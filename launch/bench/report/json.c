@@ -114,12 +114,13 @@ static json_t *layout_json(const gl_series *series) {
                                       "copy_seconds", series->copy_seconds)
                           : json_null();
     return json_pack(
-        "{sb so? so? so? ss sb si si si so? si si sI so so}", "predicted", series->predicted,
+        "{sb so? so? so? ss sb si si si si so? si si sI so so}", "predicted", series->predicted,
         "device", json_string(d->device), "dtype", json_string(d->dtype), "quantize",
         json_string(d->quantize), "activations", d->fp8_activations ? "fp8" : "auto",
-        "deterministic", d->deterministic, "stages", d->stages, "lanes", d->lanes, "threads",
-        d->threads, "tables", json_string(d->tables), "max_batch_tokens", d->max_batch_tokens,
-        "kv_tokens", d->kv_tokens, "weight_bytes", (json_int_t)d->weight_bytes, "limits",
+        "deterministic", d->deterministic, "stages", d->stages, "lanes", d->lanes,
+        "tensor_parallel", gl_deployment_grid(d).tp_size, "threads", d->threads, "tables",
+        json_string(d->tables), "max_batch_tokens", d->max_batch_tokens, "kv_tokens", d->kv_tokens,
+        "weight_bytes", (json_int_t)d->weight_bytes, "limits",
         limits_json(peaks.bytes_per_second, peaks.flops, peaks.fp8_flops), "startup", startup);
 }
 

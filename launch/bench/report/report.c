@@ -28,9 +28,18 @@ void gl_bench_report_free(gl_bench_report *report) {
     free(report->model);
 }
 
+gl_label gl_grid_label(gl_grid grid) {
+    gl_label label;
+    if (grid.tp_size > 1)
+        LABEL(label, "%u x %u x %u", grid.stages, grid.lanes, grid.tp_size);
+    else
+        LABEL(label, "%u x %u", grid.stages, grid.lanes);
+    return label;
+}
+
 gl_label gl_series_label(const gl_series *series) {
     gl_label label;
-    LABEL(label, "%u x %u%s", series->deployment->stages, series->deployment->lanes,
+    LABEL(label, "%.40s%s", gl_grid_label(gl_deployment_grid(series->deployment)).text,
           series->predicted ? ", predicted" : "");
     return label;
 }
@@ -42,10 +51,11 @@ gl_label gl_deployment_label(const gl_deployment *deployment) {
         snprintf(threads, sizeof threads, ", %u thread%s a worker", deployment->threads,
                  deployment->threads == 1 ? "" : "s");
     bool quantized = strcmp(deployment->quantize, "none") != 0;
-    LABEL(label, "%.95s, %.8s%s%.8s%s, %u x %u (stages x lanes)%s", deployment->device,
+    LABEL(label, "%.64s, %.8s%s%.8s%s, %.20s (stages x lanes%s)%s", deployment->device,
           deployment->dtype, quantized ? " with " : "", quantized ? deployment->quantize : "",
-          deployment->fp8_activations ? ", fp8 activations" : "", deployment->stages,
-          deployment->lanes, threads);
+          deployment->fp8_activations ? ", fp8 activations" : "",
+          gl_grid_label(gl_deployment_grid(deployment)).text,
+          deployment->tensor_parallel > 1 ? " x workers a lane" : "", threads);
     return label;
 }
 

@@ -52,6 +52,8 @@ typedef struct {
     char text[200];
 } gl_label;
 
+/* "2 x 4", or with tensor parallelism "2 x 4 x 8". */
+gl_label gl_grid_label(gl_grid grid);
 /* "2 x 4", and "2 x 4, predicted". */
 gl_label gl_series_label(const gl_series *series);
 /* "H100 SXM, bf16, 2 x 4 (stages x lanes)". */

@@ -45,9 +45,11 @@ static void begin_slice(trace *self, uint32_t thread, const char *title, gl_inte
 }
 
 static void write_worker(trace *self, const gl_recording *recording, uint32_t rank, size_t count) {
-    char text[48];
-    snprintf(text, sizeof text, "stage %u, lane %u", rank / recording->lanes,
-             rank % recording->lanes);
+    char text[64];
+    gl_grid_place place = gl_grid_place_of(recording->grid, rank);
+    int length = snprintf(text, sizeof text, "stage %u, lane %u", place.stage, place.lane);
+    if (recording->grid.tp_size > 1)
+        snprintf(text + length, sizeof text - (size_t)length, ", part %u", place.tp_rank);
     uint32_t thread = self->process << 20 | (rank + 1);
     name(self, "thread", thread, text);
     const gl_worker_record *worker = &recording->workers[rank];
@@ -72,7 +74,7 @@ static void write_worker(trace *self, const gl_recording *recording, uint32_t ra
 static void write_workers(trace *self, const gl_series *series, const gl_case_result *result,
                           size_t most_worker_steps) {
     const gl_recording *recording = &result->recording;
-    uint32_t workers = recording->stages * recording->lanes;
+    uint32_t workers = gl_grid_workers(recording->grid);
     size_t count = GL_MIN(recording->workers[0].count, GL_MAX(most_worker_steps / workers, 1));
     char part[80] = "workers";
     if (count < result->warm.steps)

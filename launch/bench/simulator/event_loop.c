@@ -6,10 +6,7 @@
 #include "base/memory.h"
 #include "base/random.h"
 #include "launch/job/signals.h"
-
-/* These are assumptions: the time of a message on the control link, and of the coordinator's work
- * for each span of a step. */
-static const double MESSAGE_SECONDS = 50e-6, SPAN_SECONDS = 0.5e-6;
+#include "model/cost/constants.h"
 
 /* A step on its way through the pipeline. */
 typedef struct step_in_flight {
@@ -86,11 +83,11 @@ static void post(simulation *self, const gl_step_message *step) {
             fresh->lanes[lane].entries += span->n_scored_tokens + (span->sampling != NULL);
             fresh->lanes[lane].tops += span->n_scored_tokens * span->scored_top_logprobs +
                                        (span->sampling ? span->sampling->top_logprobs : 0);
-            self->now += SPAN_SECONDS;
+            self->now += GL_SPAN_SECONDS;
         }
     fresh->completed =
-        gl_pipeline_run(self->pipeline, step, self->now + MESSAGE_SECONDS, self->recording) +
-        MESSAGE_SECONDS;
+        gl_pipeline_run(self->pipeline, step, self->now + GL_MESSAGE_SECONDS, self->recording) +
+        GL_MESSAGE_SECONDS;
     STAILQ_INSERT_TAIL(&self->steps, fresh, queue);
 }
 
@@ -116,7 +113,7 @@ static gl_status complete_oldest(simulation *self, gl_error *err) {
     STAILQ_REMOVE_HEAD(&self->steps, queue);
     self->now = fmax(self->now, step->completed);
     gl_status status = GL_OK;
-    for (uint32_t lane = 0; lane < self->recording->lanes && status == GL_OK; lane++)
+    for (uint32_t lane = 0; lane < self->recording->grid.lanes && status == GL_OK; lane++)
         status = complete_lane(self, step, lane, err);
     free(step);
     return status;

@@ -1,16 +1,17 @@
-/* pipeline.h: the time that steps would take on a grid of workers, from the model's costs. */
+/* pipeline.h: when steps would start and end on a grid of workers, from their times on a stage. */
 #ifndef GL_LAUNCH_BENCH_SIMULATOR_PIPELINE_H
 #define GL_LAUNCH_BENCH_SIMULATOR_PIPELINE_H
 #include "coordinator/cluster/cluster.h"
 #include "coordinator/scheduler/scheduler.h"
 #include "launch/bench/measure/recording.h"
-#include "launch/bench/simulator/speeds.h"
+#include "model/cost/step_time.h"
 
 typedef struct gl_pipeline gl_pipeline;
 
-/* The cluster and the speeds must outlive the pipeline. */
-gl_pipeline *gl_pipeline_create(const gl_cluster *cluster, const gl_speeds *speeds,
-                                bool deterministic);
+/* The cluster and the grid must outlive the pipeline. Every sequence is taken to have `cached`
+ * tokens before those that the scheduler knows of. */
+gl_pipeline *gl_pipeline_create(const gl_cluster *cluster, const gl_timed_grid *grid,
+                                uint32_t cached);
 void gl_pipeline_destroy(gl_pipeline *self);
 /* Runs a step that reaches the workers at `posted`, behind those before it, and records each
  * worker's times. Returns when the last lane has its result. */

@@ -5,6 +5,7 @@
 #include "base/host/cores.h"
 #include "base/memory.h"
 #include "coordinator/api/deployment.h"
+#include "launch/bench/simulator/cpu_rates.h"
 #include "launch/bench/simulator/event_loop.h"
 
 typedef struct {
@@ -18,7 +19,8 @@ typedef struct {
     gl_engine_info engine;
     gl_request_rules rules;
     gl_deployment deployment;
-    gl_speeds speeds;
+    gl_model_costs *share; /* of one worker of a lane */
+    gl_rates rates[GL_PREDICTIONS];
 } simulator;
 
 /* Workers that compute at the same time share a host's bandwidth. A sequence keeps one stage busy.
@@ -27,24 +29,24 @@ static gl_status measure_cpu(simulator *self, const gl_workload *workload, gl_er
     const gl_device_flags *flags = &self->flags.device;
     uint64_t sequences = workload->arrivals ? workload->list.count : workload->concurrency;
     uint32_t at_once = GL_MIN(self->machine.per_host, GL_MAX(gl_host_cores() / flags->threads, 1));
-    at_once = GL_MIN(at_once, sequences * self->cluster->layout.lanes);
+    at_once = GL_MIN(at_once, sequences * gl_stage_workers(gl_layout_grid(&self->cluster->layout)));
     gl_device_options device = {
         .kind = GL_DEVICE_CPU, .dtype = (gl_dtype)flags->dtype, .threads = flags->threads};
-    return gl_speeds_of_cpu(&self->cluster->sizing, &device, at_once, &self->speeds, err);
+    return gl_time_cpu_rates(&self->cluster->sizing, &device, at_once, self->rates, err);
 }
 
 static gl_status run(gl_bench_target *target, const gl_workload *workload, gl_recording *recording,
                      gl_error *err) {
     simulator *self = (simulator *)target;
     const gl_layout *layout = &self->cluster->layout;
-    *recording = gl_recording_create(workload->list.count, layout->stages, layout->lanes);
+    *recording = gl_recording_create(workload->list.count, gl_layout_grid(layout));
     if (!self->machine.gpus)
         GL_TRY(measure_cpu(self, workload, err));
-    self->speeds.per_host = self->machine.per_host;
+    gl_timed_grid grid = {self->share, self->rates, gl_layout_grid(layout), self->machine.per_host,
+                          self->cluster->sizing.options.graphs};
     gl_scheduler *scheduler =
         gl_engine_create_scheduler(self->cluster, NULL, !self->flags.no_prefix_cache);
-    gl_pipeline *pipeline =
-        gl_pipeline_create(self->cluster, &self->speeds, self->deployment.deterministic);
+    gl_pipeline *pipeline = gl_pipeline_create(self->cluster, &grid, 0);
     gl_status status = gl_simulate(scheduler, pipeline, &self->rules, workload, recording, err);
     gl_pipeline_destroy(pipeline);
     gl_scheduler_destroy(scheduler);
@@ -55,9 +57,9 @@ static gl_status measure_peaks(gl_bench_target *target, gl_peaks *peaks, gl_erro
     (void)err;
     simulator *self = (simulator *)target;
     gramline__v1__peaks__init(peaks);
-    peaks->bytes_per_second = self->speeds.peaks.bytes * self->cluster->worker_count;
-    peaks->flops = self->speeds.peaks.flops * self->cluster->worker_count;
-    peaks->fp8_flops = self->speeds.peaks.fp8_flops * self->cluster->worker_count;
+    peaks->bytes_per_second = self->rates->peaks.bytes * self->cluster->worker_count;
+    peaks->flops = self->rates->peaks.flops * self->cluster->worker_count;
+    peaks->fp8_flops = self->rates->peaks.fp8_flops * self->cluster->worker_count;
     return GL_OK;
 }
 
@@ -74,6 +76,7 @@ static void close_simulator(gl_bench_target *target) {
     gl_request_defaults_clear(&self->rules.defaults);
     gl_chat_destroy(self->chat);
     gl_tokenizer_destroy(self->tokenizer);
+    free(self->share);
     gl_model_close(self->model);
     free(self->machine.workers);
     free(self);
@@ -126,10 +129,13 @@ static gl_status open_simulator(simulator *self, const gl_machine_flags *machine
     self->chat = gl_chat_load(info->folder, self->tokenizer);
     GL_TRY(gl_request_defaults_load(info->folder, &self->rules.defaults, err));
     GL_TRY(plan(self, err));
-    if (self->machine.gpus)
-        self->speeds = gl_speeds_of_gpu(self->machine.gpu, info, (gl_dtype)flags->device.dtype);
+    gl_device_traits device = {(gl_dtype)flags->device.dtype, self->machine.gpus,
+                               self->cluster->sizing.options.deterministic};
+    self->share = gl_model_count_share(self->model, device.dtype, self->cluster->layout.tp_size);
+    for (gl_prediction kind = 0; kind < GL_PREDICTIONS && self->machine.gpus; kind++)
+        self->rates[kind] = gl_gpu_rates(self->machine.gpu, device, kind);
     self->deployment = gl_describe_deployment(self->cluster);
-    self->deployment.device = self->speeds.name;
+    self->deployment.device = self->rates->name;
     self->engine = (gl_engine_info){.model = info,
                                     .tokenizer = self->tokenizer,
                                     .chat = self->chat,

@@ -112,6 +112,11 @@ static gl_context_cost count_context(const void *opaque, uint32_t layer, gl_dtyp
     return gl_gqa_context_cost(&((const gl_llama_config *)opaque)->attention, act);
 }
 
+static gl_layer_schedule schedule(const void *opaque, uint32_t layer) {
+    (void)opaque, (void)layer;
+    return (gl_layer_schedule){.products = 4, .attentions = 1, .small_kernels = 3};
+}
+
 const gl_family gl_llama_family = {
     .architectures = (const char *const[]){"LlamaForCausalLM", NULL},
     .model_types = (const char *const[]){"llama", NULL},
@@ -123,6 +128,7 @@ const gl_family gl_llama_family = {
     .read_config = gl_llama_read_config,
     .inspect = inspect,
     .count_context = count_context,
+    .schedule = schedule,
     .load_stage = load_stage,
     .forward = forward,
     .logits = logits,

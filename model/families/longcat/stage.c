@@ -172,6 +172,16 @@ static gl_context_cost count_context(const void *opaque, uint32_t layer, gl_dtyp
                                           (shape->nope_dim + shape->rope_dim + shape->v_dim)};
 }
 
+static gl_layer_schedule schedule(const void *opaque, uint32_t layer) {
+    (void)layer;
+    const gl_longcat_config *config = opaque;
+    return (gl_layer_schedule){.products = 10,
+                               .attentions = 2,
+                               .small_kernels = 6,
+                               .beside_part = 0.5,
+                               .beside_weights = 3.0 * config->width * config->ffn_width};
+}
+
 const gl_family gl_longcat_family = {
     /* The sparse model is listed so that it can be refused by name. */
     .architectures =
@@ -189,6 +199,7 @@ const gl_family gl_longcat_family = {
     .read_config = gl_longcat_read_config,
     .inspect = gl_longcat_inspect,
     .count_context = count_context,
+    .schedule = schedule,
     .table = gl_longcat_table_tensor,
     .hash = gl_longcat_hash,
     .load_stage = load_stage,

@@ -197,6 +197,16 @@ static gl_context_cost count_context(const void *opaque, uint32_t layer, gl_dtyp
     return cost;
 }
 
+static gl_layer_schedule schedule(const void *opaque, uint32_t layer) {
+    const gl_qwen4_config *config = opaque;
+    bool attends = config->attends[layer], has_table = gl_qwen4_table_of(config, layer) != NULL;
+    return (gl_layer_schedule){.products = 9 + has_table,
+                               .attentions = attends,
+                               .small_kernels = (attends ? 10 : 8) + 4 * has_table,
+                               .fused = 14,
+                               .beside_weights = 3.0 * config->width * config->moe.shared_width};
+}
+
 const gl_family gl_qwen4_family = {
     .architectures =
         (const char *const[]){"Qwen4ExpForConditionalGeneration", "Qwen4ExpForCausalLM", NULL},
@@ -217,6 +227,7 @@ const gl_family gl_qwen4_family = {
     .read_config = gl_qwen4_read_config,
     .inspect = gl_qwen4_inspect,
     .count_context = count_context,
+    .schedule = schedule,
     .table = gl_qwen4_table_shard,
     .table_scale = gl_qwen4_table_scale,
     .hash = gl_qwen4_hash_tokens,

@@ -1,4 +1,5 @@
-/* speeds_cpu.c: this host's speed at each kind of operation, from timing samples of the model. */
+#include "launch/bench/simulator/cpu_rates.h"
+
 #include <math.h>
 #include <pthread.h>
 #include <stdio.h>
@@ -7,18 +8,16 @@
 #include "base/clock.h"
 #include "base/memory.h"
 #include "launch/bench/simulator/calibration.h"
-#include "launch/bench/simulator/speeds.h"
 
 enum { MOST_CALLS = 32, BATCH = 16, LONG_CONTEXT = GL_CALIBRATION_TOKENS / BATCH, CHUNK = 64 };
 static const uint32_t ROWS[] = {1, 2, 4, 8, 16, 32, 64, GL_CALIBRATION_ROWS};
 enum { FEW_ROWS = 4 }; /* of ROWS: they are quick, so they get more turns */
 static const double POINT_SECONDS = 0.08;
-/* Assumed, not measured: MPI within a host, and between hosts. */
-static const gl_link_rate SHARED_MEMORY = {8e9, 5e-6}, NETWORK = {25e9 / 8, 30e-6};
 
 typedef struct {
     gl_calibration *calibration;
-    gl_speeds speeds;
+    gl_rate_curve curves[GL_COST_KINDS];
+    double sequence_seconds, sample_seconds;
 } probe;
 
 /* The means over some calls. */
@@ -49,7 +48,7 @@ static void time_shapes(probe *self, gl_calibrate_fn *call, const gl_span_shape 
             add_call(&timings[i], round, self, call, shapes[i]);
 }
 
-static void add_point(gl_speed_curve *curve, gl_effort effort, double seconds) {
+static void add_point(gl_rate_curve *curve, gl_effort effort, double seconds) {
     double intensity = effort.flops / effort.bytes;
     if (effort.bytes > 0 && (curve->count == 0 || intensity > curve->intensity[curve->count - 1])) {
         curve->intensity[curve->count] = intensity;
@@ -58,8 +57,8 @@ static void add_point(gl_speed_curve *curve, gl_effort effort, double seconds) {
 }
 
 static double attention_seconds(const probe *self, const timing *mean) {
-    return gl_curve_seconds(&self->speeds.curves[GL_COST_ATTENTION],
-                            mean->operations[GL_COST_ATTENTION]);
+    gl_effort effort = mean->operations[GL_COST_ATTENTION];
+    return gl_curve_seconds(&self->curves[GL_COST_ATTENTION], effort.bytes, effort.flops);
 }
 
 /* Attention takes what a long context adds: to decoding sequences, and to a prompt's chunk. A
@@ -78,12 +77,12 @@ static void time_contexts(probe *self) {
     for (size_t i = 0; i < GL_COUNT(pairs); i++) {
         gl_effort brief = pairs[i][0].operations[GL_COST_ATTENTION];
         gl_effort lengthy = pairs[i][1].operations[GL_COST_ATTENTION];
-        add_point(&self->speeds.curves[GL_COST_ATTENTION],
+        add_point(&self->curves[GL_COST_ATTENTION],
                   (gl_effort){lengthy.bytes - brief.bytes, .flops = lengthy.flops - brief.flops},
                   pairs[i][1].seconds - pairs[i][0].seconds);
     }
-    self->speeds.sequence_seconds = fmax(decode[DECODE].seconds - decode[PROMPT].seconds, 0) /
-                                    (BATCH - 1) / gl_calibration_layers(self->calibration);
+    self->sequence_seconds = fmax(decode[DECODE].seconds - decode[PROMPT].seconds, 0) /
+                             (BATCH - 1) / gl_calibration_layers(self->calibration);
 }
 
 static void time_curve(probe *self, gl_calibrate_fn *call, gl_cost_kind kind, uint32_t most_rows) {
@@ -97,8 +96,8 @@ static void time_curve(probe *self, gl_calibrate_fn *call, gl_cost_kind kind, ui
     for (uint32_t i = 0; i < count; i++) {
         double others = attention_seconds(self, &means[i]);
         if (kind == GL_COST_DENSE)
-            others += self->speeds.sequence_seconds * gl_calibration_layers(self->calibration);
-        add_point(&self->speeds.curves[kind], means[i].operations[kind], means[i].seconds - others);
+            others += self->sequence_seconds * gl_calibration_layers(self->calibration);
+        add_point(&self->curves[kind], means[i].operations[kind], means[i].seconds - others);
     }
 }
 
@@ -113,7 +112,7 @@ static void *time_device(void *context) {
     time_curve(self, gl_calibrate_layers, GL_COST_DENSE, GL_CALIBRATION_ROWS);
     timing picks;
     time_shapes(self, gl_calibrate_sampling, &(gl_span_shape){1, BATCH, 0, 0}, &picks, 1);
-    self->speeds.sample_seconds = picks.seconds / BATCH;
+    self->sample_seconds = picks.seconds / BATCH;
     return NULL;
 }
 
@@ -130,31 +129,40 @@ static gl_status time_together(probe *probes, uint32_t count, gl_error *err) {
                             : gl_fail(err, GL_RESOURCE_EXHAUSTED, "no thread is left to time with");
 }
 
-static gl_speeds mean_speeds(const probe *probes, uint32_t count) {
-    gl_speeds mean = {.peer = SHARED_MEMORY, .network = NETWORK};
-    for (gl_cost_kind kind = 0; kind < GL_COST_KINDS; kind++) {
-        gl_speed_curve *curve = &mean.curves[kind];
-        *curve = probes[0].speeds.curves[kind];
-        for (uint32_t point = 0; point < curve->count; point++) {
-            double sum = 0;
-            for (uint32_t i = 0; i < count; i++)
-                sum += gl_curve_seconds(&probes[i].speeds.curves[kind],
-                                        (gl_effort){1, .flops = curve->intensity[point]});
-            curve->seconds_per_byte[point] = sum / count;
-        }
+static gl_rate_curve mean_curve(const probe *probes, uint32_t count, gl_cost_kind kind) {
+    gl_rate_curve curve = probes[0].curves[kind];
+    for (uint32_t point = 0; point < curve.count; point++) {
+        double sum = 0;
+        for (uint32_t i = 0; i < count; i++)
+            sum += gl_curve_seconds(&probes[i].curves[kind], 1, curve.intensity[point]);
+        curve.seconds_per_byte[point] = sum / count;
     }
+    return curve;
+}
+
+/* The curves were timed on whole layers, so they have the launches, the small kernels and the
+ * recurrent state in them. */
+static gl_rates mean_rates(const probe *probes, uint32_t count, gl_rates nominal, uint32_t vocab) {
+    gl_rates mean = nominal;
+    for (gl_product_kind kind = 0; kind < GL_PRODUCT_KINDS; kind++) {
+        mean.dense[kind] = mean_curve(probes, count, GL_COST_DENSE);
+        mean.experts[kind] = mean_curve(probes, count, GL_COST_EXPERTS);
+        mean.head[kind] = mean_curve(probes, count, GL_COST_HEAD);
+    }
+    mean.latent = mean.gqa = mean.prompt = mean_curve(probes, count, GL_COST_ATTENTION);
+    mean.state.count = 0;
+    mean.launch_seconds = mean.small_rate = mean.logit_seconds = 0;
+    mean.sampled_at_once = 1;
     for (uint32_t i = 0; i < count; i++) {
-        mean.sequence_seconds += probes[i].speeds.sequence_seconds / count;
-        mean.sample_seconds += probes[i].speeds.sample_seconds / count;
+        mean.sequence_seconds += probes[i].sequence_seconds / count;
+        mean.logit_seconds += probes[i].sample_seconds / count / vocab;
     }
-    mean.curves[GL_COST_EMBEDDING] = mean.curves[GL_COST_HEAD];
-    mean.host_link = (gl_link_rate){1 / mean.curves[GL_COST_HEAD].seconds_per_byte[0], 0};
     snprintf(mean.name, sizeof mean.name, "%s", gl_calibration_device(probes[0].calibration));
     return mean;
 }
 
-gl_status gl_speeds_of_cpu(const gl_sizing *sizing, const gl_device_options *device,
-                           uint32_t at_once, gl_speeds *speeds, gl_error *err) {
+gl_status gl_time_cpu_rates(const gl_sizing *sizing, const gl_device_options *device,
+                            uint32_t at_once, gl_rates *rates, gl_error *err) {
     probe *probes = gl_alloc(at_once, sizeof *probes);
     gl_status status = GL_OK;
     for (uint32_t i = 0; i < at_once && status == GL_OK; i++)
@@ -163,7 +171,8 @@ gl_status gl_speeds_of_cpu(const gl_sizing *sizing, const gl_device_options *dev
     if (status == GL_OK)
         status = time_together(probes, at_once, err);
     if (status == GL_OK)
-        *speeds = mean_speeds(probes, at_once);
+        *rates = mean_rates(probes, at_once, gl_cpu_rates(device->dtype, device->threads, at_once),
+                            sizing->costs->info->vocab);
     for (uint32_t i = 0; i < at_once; i++)
         gl_calibration_close(probes[i].calibration);
     free(probes);

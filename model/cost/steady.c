@@ -1,0 +1,55 @@
+#include "model/cost/steady.h"
+
+#include <math.h>
+
+#include "base/memory.h"
+#include "model/cost/constants.h"
+
+/* The sequences are dealt out to the lanes, and a lane's to as many steps as there are stages. A
+ * sequence gets a token each time round: after its own step has passed all stages, and after the
+ * slowest stage has run every step. */
+gl_steady_estimate gl_estimate_steady(const gl_timed_grid *grid, gl_steady_load load) {
+    uint32_t stages = grid->grid.stages, layers = grid->costs->info->layers;
+    uint32_t lanes = GL_MIN(load.sequences, grid->grid.lanes);
+    uint32_t of_lane = GL_CEIL_DIV(load.sequences, lanes), steps = GL_MIN(of_lane, stages);
+    gl_span_shape span = {GL_CEIL_DIV(of_lane, steps), 1, load.context, 1};
+    gl_stage_step step = {.lanes = &(gl_lane_shape){&span, 1}, .shapes = 1, .copies = lanes};
+
+    gl_steady_estimate estimate = {0};
+    double *parts = estimate.step.parts;
+    double slowest = GL_SPAN_SECONDS * span.sequences * lanes;
+    parts[GL_TIME_HOST] = slowest + 2 * GL_MESSAGE_SECONDS;
+    for (; step.stage < stages; step.stage++) {
+        step.first_layer = step.end_layer;
+        step.end_layer = load.split ? step.first_layer + load.split[step.stage]
+                                    : (uint32_t)gl_part_start(layers, stages, step.stage + 1);
+        gl_step_times times;
+        gl_time_stage(grid, &step, &times);
+        times.parts[GL_TIME_TABLES] =
+            gl_table_seconds(grid, step.first_layer, step.end_layer, span.sequences);
+        if (step.stage > 0)
+            times.parts[GL_TIME_HAND_OVER] =
+                gl_hand_over_seconds(grid, step.stage - 1, span.sequences);
+        slowest = fmax(slowest, times.seconds + times.parts[GL_TIME_HAND_OVER]);
+        for (gl_time_part part = 0; part < GL_TIME_PARTS; part++)
+            parts[part] += times.parts[part];
+    }
+    for (gl_time_part part = 0; part < GL_TIME_PARTS; part++)
+        estimate.step.seconds += parts[part];
+    estimate.user_tokens_per_second = 1 / fmax(estimate.step.seconds, steps * slowest);
+    estimate.tokens_per_second = load.sequences * estimate.user_tokens_per_second;
+    return estimate;
+}
+
+uint32_t gl_most_sequences_at(const gl_timed_grid *grid, gl_steady_load load,
+                              double user_tokens_per_second) {
+    uint32_t fast = 0, most = load.sequences;
+    while (fast < most) {
+        load.sequences = most - (most - fast) / 2;
+        if (gl_estimate_steady(grid, load).user_tokens_per_second >= user_tokens_per_second)
+            fast = load.sequences;
+        else
+            most = load.sequences - 1;
+    }
+    return fast;
+}

@@ -1,0 +1,26 @@
+/* steady.h: a quick estimate of a grid that only decodes, with all sequences at one context. */
+#ifndef GL_MODEL_COST_STEADY_H
+#define GL_MODEL_COST_STEADY_H
+#include "model/cost/step_time.h"
+
+typedef struct {
+    uint32_t sequences;    /* of the whole grid; at least 1 */
+    uint32_t context;      /* of each */
+    const uint32_t *split; /* the layers of each stage, or NULL for an even split */
+} gl_steady_load;
+
+typedef struct {
+    double tokens_per_second; /* of the whole grid */
+    double user_tokens_per_second;
+    /* These follow one step through all stages. It also waits if the slowest stage is full. */
+    gl_step_times step;
+} gl_steady_estimate;
+
+/* Memory is not checked: the caller knows how many sequences fit. */
+gl_steady_estimate gl_estimate_steady(const gl_timed_grid *grid, gl_steady_load load);
+/* Returns the most sequences, up to load.sequences, that each get `user_tokens_per_second`. It is 0
+ * if even a lone one is slower. */
+uint32_t gl_most_sequences_at(const gl_timed_grid *grid, gl_steady_load load,
+                              double user_tokens_per_second);
+
+#endif
