@@ -155,9 +155,9 @@ static void count_work(gl_step_time *time, const gl_step_message *step, uint32_t
         time->tokens = step->clips->frames;
         return;
     }
-    time->sequences = (uint32_t)step->stage_workers[lane]->n_spans;
+    time->sequences = (uint32_t)step->lanes[lane]->n_spans;
     for (size_t i = 0; i < time->sequences; i++)
-        time->tokens += (uint32_t)step->stage_workers[lane]->spans[i]->n_tokens;
+        time->tokens += (uint32_t)step->lanes[lane]->spans[i]->n_tokens;
 }
 
 const gl_step_time *gl_step_timer_end(gl_step_timer *timer, const gl_step_message *ran,
