@@ -10,6 +10,29 @@
 #include "model/speech_family.h"
 #include "model/weights/loader.h"
 
+/* A draft (MTP) layer guesses the token after next. Its row at a position takes the trunk's state
+ * there, in the pass's x, and the token after that position, in the pass's `tokens`. Its cache lies
+ * after the stage's layers', in the same pages and state slots. No LoRA applies to it. */
+typedef struct {
+    const char *prefix; /* of the names of all its tensors */
+    bool has_experts;
+    /* Refuses the settings of config.json that are not implemented, and adjusts the config to the
+     * layout of `checkpoint`, which may be NULL. It may be NULL itself. */
+    gl_status (*inspect)(void *config, const json_t *json, const gl_checkpoint *checkpoint,
+                         gl_error *);
+    /* Returns how many multiply-adds `fill_cache` takes for a row. */
+    double (*count_fill)(const void *config);
+    /* Adds the layer to a stage whose plan has `draft_layer`. */
+    void (*load)(void *stage, gl_loader *);
+    /* After the trunk's `forward` and `logits`, caches each of the same rows. It overwrites x. */
+    void (*fill_cache)(const void *stage, const gl_pass *);
+    /* Runs the whole layer. x holds rows as the trunk's `forward` left them or, if `chained`, as
+     * this function did. All lanes of the stage make the same calls. */
+    void (*forward)(const void *stage, const gl_pass *, bool chained);
+    /* After this `forward`, does what a family's `logits` does without `row_indexes`. */
+    float *(*logits)(const void *stage, const gl_pass *, uint32_t first, uint32_t count);
+} gl_draft_family;
+
 /* A config and a stage are each one allocation, released with free. */
 typedef struct {
     const char *const *architectures; /* those that config.json may name, then NULL */
@@ -52,6 +75,9 @@ typedef struct {
     float *(*logits)(const void *stage, gl_device *, const int32_t *row_indexes, uint32_t first,
                      uint32_t count);
     const gl_speech_family *speech; /* a speech family has this in place of those two */
+    /* This is NULL unless the family's releases have a draft layer. count_context and schedule then
+     * take its number too. */
+    const gl_draft_family *draft;
 } gl_family;
 
 /* This says how the n-gram tables are stored and held. tables.h fills it in and reads it. */
@@ -73,6 +99,10 @@ struct gl_model {
     gl_source source;
     bool needs_f32_weights; /* some matrix is stored in a type that BF16 would round */
     gl_table_format tables;
+    gl_source draft_source;
+    gl_checkpoint *draft_file; /* if the draft layer has a file of its own */
+    gl_error draft_failure;
+    gl_model *without_draft_layer; /* a shallow copy, if there is a draft layer */
 };
 
 /* Returns a loader of this model's weights, with no device yet. */
@@ -81,6 +111,19 @@ static inline gl_loader gl_model_loader(const gl_model *model, gl_dtype act) {
                        .lora = model->lora,
                        .act = act,
                        .weight_dtype = model->needs_f32_weights ? act : GL_BF16};
+}
+
+/* Calls the family's `load_stage`, and adds the draft layer if the plan has it. */
+static inline void *gl_load_stage(const gl_model *model, const gl_stage_plan *plan,
+                                  gl_loader *loader) {
+    void *stage = model->family->load_stage(model->config, plan, loader);
+    if (plan->draft_layer) {
+        gl_source trunk = loader->source;
+        loader->source = model->draft_source;
+        model->family->draft->load(stage, loader);
+        loader->source = trunk;
+    }
+    return stage;
 }
 
 #endif

@@ -19,6 +19,7 @@ typedef struct {
     bool random_weights;
     gl_quantize quantize;
     bool fp8_activations; /* every product with FP8 weights rounds its input to FP8 */
+    bool draft_layer;     /* use the checkpoint's, if it is whole; with only a config, assume one */
     uint32_t lora_count;
     gl_lora_place loras[GL_MAX_LORAS];
 } gl_model_options;
@@ -45,6 +46,11 @@ typedef struct {
     uint32_t loras;
     const char *const *lora_names;
     bool split_by_lora; /* what a pass queues depends on which rows have which LoRA */
+    /* The last stage holds a draft (MTP) layer, which every cost then counts. Where layers are
+     * numbered, it is number `layers`. */
+    bool draft_layer;
+    uint32_t draft_experts;     /* 0, or `experts` if that layer has a mixture */
+    const char *no_draft_layer; /* why not, if the options asked for one; otherwise NULL */
     gl_speech_info speech;
 } gl_model_info;
 

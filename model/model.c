@@ -12,6 +12,10 @@
 #include "model/tensors.h"
 #include "model/weights/locate.h"
 
+/* A checkpoint that has no draft layer may be given one in this file. It is no part of the model's
+ * fingerprint, since it changes no result. */
+#define DRAFT_FILE "mtp.safetensors"
+
 static gl_status add_eos_id(gl_model_info *info, const json_t *value, gl_error *err) {
     json_int_t id = json_is_integer(value) ? json_integer_value(value) : -1;
     if (id < 0)
@@ -166,6 +170,43 @@ static gl_status check_fp8_activations(const gl_model *model, gl_error *err) {
                    gl_quantize_name(quantize));
 }
 
+static gl_status find_draft_layer(gl_model *model, gl_error *err) {
+    const gl_draft_family *draft = model->family->draft;
+    if (!draft)
+        return gl_fail(err, GL_UNIMPLEMENTED, "a %s has no draft layer", model->info.architecture);
+    gl_source *source = &model->draft_source;
+    *source = model->source;
+    source->loras = NULL;
+    if (model->checkpoint && !gl_checkpoint_has_prefix(model->checkpoint, draft->prefix)) {
+        if (gl_checkpoint_open(model->info.folder, DRAFT_FILE, &model->draft_file, err) ==
+            GL_NOT_FOUND)
+            return gl_fail(err, GL_NOT_FOUND,
+                           "the checkpoint has no tensor under %s* and no " DRAFT_FILE,
+                           draft->prefix);
+        if (!model->draft_file)
+            return err->status;
+        source->checkpoint = model->draft_file;
+    }
+    if (draft->inspect)
+        GL_TRY(draft->inspect(model->config, model->json, source->checkpoint, err));
+    return model->checkpoint ? gl_check_draft_tensors(model, err) : GL_OK;
+}
+
+/* The model runs just as well without a draft layer, so a fault in that is kept and not returned.
+ * This comes last, since it copies the model. */
+static void add_draft_layer(gl_model *model) {
+    gl_model_info *info = &model->info;
+    if (find_draft_layer(model, &model->draft_failure) != GL_OK) {
+        info->no_draft_layer = model->draft_failure.message;
+        return;
+    }
+    gl_model *without = gl_duplicate(model, 1, sizeof *model);
+    without->info.options.draft_layer = false;
+    model->without_draft_layer = without;
+    info->draft_layer = true;
+    info->draft_experts = model->family->draft->has_experts ? info->experts : 0;
+}
+
 gl_status gl_model_open(const char *name, const gl_model_options *options, gl_model **out,
                         gl_error *err) {
     *out = gl_alloc(1, sizeof **out);
@@ -180,6 +221,8 @@ gl_status gl_model_open(const char *name, const gl_model_options *options, gl_mo
         status = add_loras(*out, &cause);
     if (status == GL_OK && options->fp8_activations)
         status = check_fp8_activations(*out, &cause);
+    if (status == GL_OK && options->draft_layer)
+        add_draft_layer(*out);
     if (status != GL_OK) {
         *err = cause;
         gl_model_close(*out);
@@ -193,6 +236,8 @@ void gl_model_close(gl_model *model) {
         return;
     gl_lora_set_close(model->loras);
     gl_checkpoint_close(model->checkpoint);
+    gl_checkpoint_close(model->draft_file);
+    free(model->without_draft_layer);
     json_decref(model->json);
     free(model->config);
     free((char *)model->info.path);
@@ -202,4 +247,8 @@ void gl_model_close(gl_model *model) {
 
 const gl_model_info *gl_model_describe(const gl_model *model) {
     return &model->info;
+}
+
+const gl_model *gl_model_without_draft_layer(const gl_model *model) {
+    return model->without_draft_layer ? model->without_draft_layer : model;
 }

@@ -12,5 +12,8 @@ gl_status gl_model_open(const char *name, const gl_model_options *options, gl_mo
 /* Accepts NULL. */
 void gl_model_close(gl_model *model);
 const gl_model_info *gl_model_describe(const gl_model *model);
+/* Returns the same model as it is without its draft layer, for when that does not fit. The result
+ * belongs to `model`. */
+const gl_model *gl_model_without_draft_layer(const gl_model *model);
 
 #endif

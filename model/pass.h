@@ -11,6 +11,7 @@ enum { GL_MAX_WIDTH = GL_STAGING_BYTES / 8, GL_MAX_LOGIT_ROWS = 256 };
 /* A plan is the part of a model that one worker runs. Each range is [first, end). */
 typedef struct {
     bool embedding, head;
+    bool draft_layer; /* which shares the head, and needs the embedding's table too */
     uint32_t first_layer, end_layer, first_expert, end_expert;
     uint32_t first_rank; /* the stage's workers have consecutive ranks */
     uint32_t lane, lanes, tp_rank, tp_size;

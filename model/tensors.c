@@ -51,6 +51,33 @@ gl_status gl_model_list_tensors(const gl_model *model, gl_visit_tensor_fn *visit
     return gl_list_table_tensors(model, visit, context, err);
 }
 
+gl_status gl_list_draft_tensors(const gl_model *model, gl_visit_tensor_fn *visit, void *context,
+                                gl_error *err) {
+    gl_stage_plan plan = {
+        .tp_size = 1, .draft_layer = true, .end_expert = model->info.experts, .lanes = 1};
+    gl_loader loader = gl_model_loader(model, GL_BF16);
+    void *stage = model->family->load_stage(model->config, &plan, &loader);
+    listing list = {&model->draft_source, visit, context, json_object()};
+    loader.source = model->draft_source;
+    loader.visit = list_once;
+    loader.context = &list;
+    model->family->draft->load(stage, &loader);
+    free(stage);
+    json_decref(list.seen);
+    if (!gl_loader_ok(&loader))
+        *err = loader.error;
+    return loader.error.status;
+}
+
+static gl_status find_tensor(void *checkpoint, const gl_tensor *tensor, gl_error *err) {
+    const gl_stored_tensor *stored;
+    return gl_find_tensor(checkpoint, tensor, &stored, err);
+}
+
+gl_status gl_check_draft_tensors(const gl_model *model, gl_error *err) {
+    return gl_list_draft_tensors(model, find_tensor, (void *)model->draft_source.checkpoint, err);
+}
+
 typedef struct {
     gl_model *model;
     bool *expected; /* of each stored tensor */
