@@ -87,6 +87,7 @@ typedef struct {
     float add_scale;
     const float *bias;        /* may be NULL */
     gl_activation activation; /* GL_SILU and GL_RELU need GL_STORE_ACT */
+    uint32_t out_stride;      /* 0 for dense rows; with any other, `out` is aligned to 16 bytes */
 } gl_matmul_op;
 
 /* out = activation(scale * in). With owners, an element is zero unless its row's owner is also its
@@ -98,7 +99,12 @@ typedef struct {
     uint32_t rows, width, in_stride;
     gl_activation activation;
     float scale;
+    uint32_t out_stride; /* as in gl_matmul_op */
 } gl_activate_op;
+
+GL_INLINE uint32_t gl_stride_or(uint32_t stride, uint32_t width) {
+    return stride ? stride : width;
+}
 
 /* A span is consecutive rows that hold consecutive tokens of one sequence. A sequence has at most
  * one span in a step. */

@@ -48,9 +48,9 @@ typedef struct {
     /* Adjusts the config to a checkpoint's layout and buffers, before the tensors are checked. It
      * may be NULL. */
     gl_status (*inspect)(void *config, gl_checkpoint *, gl_model_info *info, gl_error *);
-    /* Says what a layer keeps of a sequence. A stage's cache and state pool are the sums over its
-     * layers. */
-    gl_context_cost (*count_context)(const void *config, uint32_t layer, gl_dtype act);
+    /* Says what a layer keeps of a sequence on one worker. A stage's cache and state pool are the
+     * sums over its layers. */
+    gl_context_cost (*count_context)(const void *config, uint32_t layer, gl_dtype act, gl_tp);
     /* Says what `forward` queues for a layer, to predict its time. A speech family has none. */
     gl_layer_schedule (*schedule)(const void *config, uint32_t layer);
 
@@ -71,8 +71,8 @@ typedef struct {
     void (*forward)(const void *stage, const gl_pass *);
     /* After `forward`, queues the logits of `count` rows, at most GL_MAX_LOGIT_ROWS, and returns
      * them as f32 [count, vocab]. The rows are those from row_indexes[first] on, or without
-     * `row_indexes` those from `first` on. */
-    float *(*logits)(const void *stage, gl_device *, const int32_t *row_indexes, uint32_t first,
+     * `row_indexes` those from `first` on. All of a lane's workers make the same calls. */
+    float *(*logits)(const void *stage, const gl_pass *, const int32_t *row_indexes, uint32_t first,
                      uint32_t count);
     const gl_speech_family *speech; /* a speech family has this in place of those two */
     /* This is NULL unless the family's releases have a draft layer. count_context and schedule then
@@ -105,11 +105,16 @@ struct gl_model {
     gl_model *without_draft_layer; /* a shallow copy, if there is a draft layer */
 };
 
+static inline gl_tp gl_plan_tp(const gl_stage_plan *plan) {
+    return (gl_tp){plan->tp_rank, plan->tp_size};
+}
+
 /* Returns a loader of this model's weights, with no device yet. */
 static inline gl_loader gl_model_loader(const gl_model *model, gl_dtype act) {
     return (gl_loader){.source = model->source,
                        .lora = model->lora,
                        .act = act,
+                       .tp.size = 1,
                        .weight_dtype = model->needs_f32_weights ? act : GL_BF16};
 }
 

@@ -103,7 +103,7 @@ static void run_on_blas(gl_cuda *cuda, const gl_gemm *gemm) {
     both.out = cuda->gate_and_up;
     both.outputs = both.out_stride = 2 * gemm->outputs;
     gl_blas_gemm(cuda, &both, false);
-    gl_cuda_swiglu(cuda, gemm->out, gemm->rows, gemm->outputs);
+    gl_cuda_swiglu(cuda, gemm->out, gemm->rows, gemm->outputs, gemm->out_stride);
 }
 
 void gl_cuda_reserve_products(gl_cuda *cuda) {
@@ -151,5 +151,6 @@ void gl_cuda_matmul(gl_device *device, gl_stream stream, const gl_matmul_op *op)
     gemm.add_scale = op->add_scale;
     gemm.bias = op->bias;
     gemm.activation = op->activation;
+    gemm.out_stride = gl_stride_or(op->out_stride, gemm.outputs);
     gl_gemm_run(cuda, stream, &gemm);
 }

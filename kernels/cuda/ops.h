@@ -63,7 +63,7 @@ void gl_cuda_reserve_delta(gl_cuda *);
 void gl_cuda_sort_choices(gl_cuda *, gl_stream, const gl_experts_op *, uint32_t tile_rows);
 void gl_cuda_sum_experts(gl_cuda *, gl_stream, const gl_experts_op *);
 /* rows.cu: applies the gate to the product that cuBLAS left in `gate_and_up`. */
-void gl_cuda_swiglu(gl_cuda *, void *out, uint32_t rows, uint32_t width);
+void gl_cuda_swiglu(gl_cuda *, void *out, uint32_t rows, uint32_t width, uint32_t out_stride);
 
 #ifdef __cplusplus
 }

@@ -35,28 +35,29 @@ struct gather_rows : gl_gather_op {
 struct swiglu_rows {
     void *out;
     const gl_bf16 *gate_and_up;
-    uint32_t rows, width;
+    uint32_t rows, width, out_stride;
 
     template <int N>
-    __device__ void make(size_t row, uint32_t /*col*/, size_t at) const {
+    __device__ void make(size_t row, uint32_t col, size_t at) const {
         pack<N> gate = load_pack<N>(gate_and_up, GL_BF16, at + row * width);
         pack<N> up = load_pack<N>(gate_and_up, GL_BF16, at + (row + 1) * width);
         for (int i = 0; i < N; i++)
             gate.at[i] = swiglu(gate.at[i], up.at[i]);
-        store_pack(out, GL_BF16, at, gate);
+        store_pack(out, GL_BF16, row * out_stride + col, gate);
     }
 };
 
 struct finish_rows {
     void *out;
     const float *bias;
-    uint32_t rows, width;
+    uint32_t rows, width, out_stride;
     gl_dtype dtype;
     gl_activation activation;
     float bias_scale;
 
     template <int N>
-    __device__ void make(size_t /*row*/, uint32_t col, size_t at) const {
+    __device__ void make(size_t row, uint32_t col, size_t /*index*/) const {
+        size_t at = row * out_stride + col;
         pack<N> values = load_pack<N>(out, dtype, at);
         finish_product(values, bias, col, bias_scale, activation);
         store_pack(out, dtype, at, values);
@@ -67,7 +68,7 @@ struct activate_rows : gl_activate_op {
     gl_dtype act;
 
     template <int N>
-    __device__ void make(size_t row, uint32_t col, size_t at) const {
+    __device__ void make(size_t row, uint32_t col, size_t /*index*/) const {
         const float *from = in + row * in_stride + col;
         pack<N> values = load_unaligned<N>(from);
         bool gated = activation == GL_SILU_GATE;
@@ -78,7 +79,7 @@ struct activate_rows : gl_activate_op {
                 value = swiglu(value, gated ? scale * up.at[i] : 1.0F);
             values.at[i] = row_owners && row_owners[row] != column_owners[col + i] ? 0.0F : value;
         }
-        store_pack(out, act, at, values);
+        store_pack(out, act, row * gl_stride_or(out_stride, width) + col, values);
     }
 };
 
@@ -213,7 +214,7 @@ void gl_cuda_gather(gl_device *device, gl_stream stream, const gl_gather_op *op)
 }
 
 void gl_cuda_activate(gl_device *device, gl_stream stream, const gl_activate_op *op) {
-    launch_rows(gl_cuda_of(device), stream, activate_rows{*op, device->dtype});
+    launch_rows(gl_cuda_of(device), stream, activate_rows{*op, device->dtype}, op->out_stride);
 }
 
 void gl_cuda_residual_mix(gl_device *device, gl_stream stream, const gl_residual_mix_op *op) {
@@ -222,15 +223,17 @@ void gl_cuda_residual_mix(gl_device *device, gl_stream stream, const gl_residual
                          op->shape.width, device->dtype});
 }
 
-void gl_cuda_swiglu(gl_cuda *cuda, void *out, uint32_t rows, uint32_t width) {
-    launch_rows(cuda, GL_STREAM_MAIN, swiglu_rows{out, cuda->gate_and_up, rows, width});
+void gl_cuda_swiglu(gl_cuda *cuda, void *out, uint32_t rows, uint32_t width, uint32_t out_stride) {
+    launch_rows(cuda, GL_STREAM_MAIN, swiglu_rows{out, cuda->gate_and_up, rows, width, out_stride},
+                out_stride);
 }
 
 void gl_cuda_finish_product(gl_cuda *cuda, const gl_gemm *gemm) {
     launch_rows(cuda, GL_STREAM_MAIN,
-                finish_rows{gemm->out, gemm->bias, gemm->rows, gemm->outputs,
+                finish_rows{gemm->out, gemm->bias, gemm->rows, gemm->outputs, gemm->out_stride,
                             gemm->epilogue == GL_STORE_ACT ? gemm->act : GL_F32, gemm->activation,
-                            gl_gemm_scale(gemm)});
+                            gl_gemm_scale(gemm)},
+                gemm->out_stride);
 }
 
 void gl_cuda_sum_experts(gl_cuda *cuda, gl_stream stream, const gl_experts_op *op) {

@@ -15,9 +15,10 @@ __global__ void __launch_bounds__(row_threads) each_pack(Op op) {
         op.template make<N>(row, (uint32_t)(index - row * op.width), index);
 }
 
+// An operation whose output rows lie apart gives their stride.
 template <typename Op>
-void launch_rows(gl_cuda *cuda, gl_stream stream, const Op &op) {
-    bool wide = op.width % 8 == 0;
+void launch_rows(gl_cuda *cuda, gl_stream stream, const Op &op, uint32_t out_stride = 0) {
+    bool wide = (op.width | out_stride) % 8 == 0;
     size_t packs = (size_t)op.rows * op.width / (wide ? 8 : 1);
     launch(cuda, stream, wide ? each_pack<8, Op> : each_pack<1, Op>,
            (unsigned)GL_CEIL_DIV(packs, row_threads), row_threads, 0, op);

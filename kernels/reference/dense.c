@@ -111,6 +111,7 @@ void gl_reference_matmul(gl_device *device, gl_stream stream, const gl_matmul_op
     gl_dtype out_dtype = op->epilogue == GL_STORE_ACT ? device->dtype : GL_F32;
     double *in = gl_alloc(matrix->cols, sizeof *in);
     double *products = gl_alloc(matrix->rows, sizeof *products);
+    size_t stride = gl_stride_or(op->out_stride, width);
     for (size_t r = 0; r < op->rows; r++) {
         gl_reference_widen(in, op->in, device->dtype, r * matrix->cols, matrix->cols);
         gl_reference_project(products, matrix, 0, in);
@@ -125,8 +126,8 @@ void gl_reference_matmul(gl_device *device, gl_stream stream, const gl_matmul_op
             if (op->epilogue == GL_SCALE_F32)
                 value *= op->add_scale;
             if (op->epilogue == GL_ADD_F32)
-                value = gl_load(op->out, GL_F32, r * width + i) + op->add_scale * value;
-            gl_store(op->out, out_dtype, r * width + i, (float)value);
+                value = gl_load(op->out, GL_F32, r * stride + i) + op->add_scale * value;
+            gl_store(op->out, out_dtype, r * stride + i, (float)value);
         }
     }
     free(in);
@@ -134,6 +135,7 @@ void gl_reference_matmul(gl_device *device, gl_stream stream, const gl_matmul_op
 }
 
 void gl_reference_activate(gl_device *device, gl_stream stream, const gl_activate_op *op) {
+    size_t stride = gl_stride_or(op->out_stride, op->width);
     for (size_t r = 0; r < op->rows; r++)
         for (size_t c = 0; c < op->width; c++) {
             const float *in = op->in + r * op->in_stride + c;
@@ -143,7 +145,7 @@ void gl_reference_activate(gl_device *device, gl_stream stream, const gl_activat
             if (op->activation == GL_SILU_GATE)
                 value *= (double)op->scale * in[op->width];
             bool owned = !op->row_owners || op->row_owners[r] == op->column_owners[c];
-            gl_store(op->out, device->dtype, r * op->width + c, owned ? (float)value : 0);
+            gl_store(op->out, device->dtype, r * stride + c, owned ? (float)value : 0);
         }
 }
 

@@ -21,7 +21,40 @@ static size_t history_floats(const gl_delta_config *config) {
     return gl_state_room((size_t)(config->taps - 1) * channels(&config->shape));
 }
 
-gl_context_cost gl_delta_cost(const gl_delta_config *config) {
+static gl_head_cut cut_heads(const gl_delta_shape *shape, gl_tp tp) {
+    return gl_cut_heads(tp, shape->value_heads, shape->key_heads);
+}
+
+/* Describes the smaller DeltaNet that one worker runs. */
+static gl_delta_config own_config(const gl_delta_config *config, gl_tp tp) {
+    gl_head_cut cut = cut_heads(&config->shape, tp);
+    gl_delta_config own = *config;
+    own.shape.value_heads = gl_own_part(&cut.heads).count;
+    own.shape.key_heads = cut.shared.count;
+    return own;
+}
+
+/* Returns a worker's channels of the convolution: its queries, keys and values. */
+static gl_ranges own_channels(const gl_delta_shape *shape, const gl_head_cut *cut) {
+    uint32_t keys = shape->key_heads * shape->key_dim;
+    return (gl_ranges){{gl_rows_of_heads(cut->shared, shape->key_dim, 0),
+                        gl_rows_of_heads(cut->shared, shape->key_dim, keys),
+                        gl_rows_of_heads(gl_own_part(&cut->heads), shape->value_dim, 2 * keys)}};
+}
+
+/* Returns its rows of the input projection: those channels, and then its z, b and a. */
+static gl_ranges own_rows(const gl_delta_shape *shape, const gl_head_cut *cut) {
+    gl_range heads = gl_own_part(&cut->heads);
+    uint32_t first_b = channels(shape) + value_width(shape);
+    gl_ranges rows = own_channels(shape, cut);
+    rows.at[3] = gl_rows_of_heads(heads, shape->value_dim, channels(shape));
+    rows.at[4] = gl_rows_of_heads(heads, 1, first_b);
+    rows.at[5] = gl_rows_of_heads(heads, 1, first_b + shape->value_heads);
+    return rows;
+}
+
+gl_context_cost gl_delta_cost(const gl_delta_config *whole, gl_tp tp) {
+    const gl_delta_config own = own_config(whole, tp), *config = &own;
     size_t state = (size_t)value_width(&config->shape) * config->shape.key_dim;
     /* An entry of the state decays, and is in three multiply-adds: recall, update and read. */
     return (gl_context_cost){
@@ -29,12 +62,15 @@ gl_context_cost gl_delta_cost(const gl_delta_config *config) {
         .state_flops = 7.0 * (double)state + 2.0 * config->taps * channels(&config->shape)};
 }
 
-gl_delta_work gl_load_delta_work(gl_loader *loader, const gl_delta_config *config, uint32_t rows) {
-    const gl_delta_shape *shape = &config->shape;
-    gl_delta_work work = {.config = *config};
+gl_delta_work gl_load_delta_work(gl_loader *loader, const gl_delta_config *whole, uint32_t rows) {
+    gl_delta_work work = {.config = own_config(whole, loader->tp)};
+    const gl_delta_shape *shape = &work.config.shape;
+    work.heads = gl_load_head_outputs(loader, cut_heads(&whole->shape, loader->tp).heads,
+                                      shape->value_dim, rows);
+    if (shape->value_heads == 0)
+        return work;
     work.projected = gl_load_buffer(loader, rows, projected_width(shape) * sizeof(float));
     work.convolved = gl_load_buffer(loader, rows, channels(shape) * sizeof(float));
-    work.heads = gl_load_buffer(loader, rows, value_width(shape) * gl_dtype_size(loader->act));
     loader->limits.delta = *shape;
     return work;
 }
@@ -49,14 +85,19 @@ gl_delta gl_load_delta(gl_loader *loader, const char *name, const gl_delta_confi
         gl_linear_tensor(heads, width, 1, "%s.in_proj_a.weight", name)};
     gl_tensor output = gl_linear_tensor(width, value_width(shape), GL_RANDOM_OUTPUT_GAIN,
                                         "%s.out_proj.weight", name);
+    gl_head_cut cut = cut_heads(shape, loader->tp);
+    gl_ranges held = gl_one_range(gl_own_part(&cut.heads));
     gl_delta delta;
-    delta.input = gl_load_linear(loader, inputs, 4, false);
-    delta.filter = gl_load_filter(loader, name, channels(shape), config->taps);
-    delta.a_log = gl_load_vector(loader, gl_vector_tensor(heads, -1.5, 1, "%s.A_log", name), 1);
-    delta.dt_bias = gl_load_vector(loader, gl_vector_tensor(heads, -2, 1, "%s.dt_bias", name), 1);
+    delta.input = gl_load_own_linear(loader, inputs, 4, own_rows(shape, &cut));
+    delta.filter =
+        gl_load_filter(loader, name, channels(shape), config->taps, own_channels(shape, &cut));
+    delta.a_log = gl_load_picked(loader, gl_vector_tensor(heads, -1.5, 1, "%s.A_log", name), held);
+    delta.dt_bias =
+        gl_load_picked(loader, gl_vector_tensor(heads, -2, 1, "%s.dt_bias", name), held);
     delta.norm =
         gl_load_vector(loader, gl_norm_tensor(gl_name("%s.norm", name).text, shape->value_dim), 1);
-    delta.output = gl_load_linear(loader, &output, 1, false);
+    gl_count_all_gather(loader, output.cols * gl_dtype_size(loader->act));
+    delta.output = gl_load_split_linear(loader, &output, 1, false);
     return delta;
 }
 
@@ -84,13 +125,13 @@ static void project_and_convolve(const gl_delta *delta, const gl_delta_work *wor
     gl_run_convolve(pass, both.convolve);
 }
 
-void gl_run_delta_net(const gl_delta *delta, const gl_delta_work *work, const gl_pass *pass,
-                      size_t state_offset, const void *in, float *out) {
+static void run_own_heads(const gl_delta *delta, const gl_delta_work *work, const gl_pass *pass,
+                          size_t state_offset, const void *in) {
     const gl_delta_config *config = &work->config;
     const gl_delta_shape *shape = &config->shape;
     project_and_convolve(delta, work, pass, gl_state_at(pass, state_offset), in);
     gl_run_delta(pass,
-                 (gl_delta_op){.out = work->heads,
+                 (gl_delta_op){.out = work->heads.own,
                                .qkv = work->convolved,
                                .gates = work->projected + channels(shape),
                                .gate_stride = projected_width(shape),
@@ -101,5 +142,11 @@ void gl_run_delta_net(const gl_delta *delta, const gl_delta_work *work, const gl
                                .silu_gate = config->silu_gate,
                                .shape = *shape,
                                .state = gl_state_at(pass, state_offset + history_floats(config))});
-    gl_run_linear(&delta->output, pass, work->heads, GL_STORE_F32, out);
+}
+
+void gl_run_delta_net(const gl_delta *delta, const gl_delta_work *work, const gl_pass *pass,
+                      size_t state_offset, const void *in, float *out) {
+    if (work->config.shape.value_heads > 0)
+        run_own_heads(delta, work, pass, state_offset, in);
+    gl_run_linear(&delta->output, pass, gl_gather_heads(&work->heads, pass), GL_STORE_F32, out);
 }

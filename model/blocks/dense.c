@@ -44,17 +44,21 @@ gl_ffn gl_load_ffn(gl_loader *loader, const char *name, uint32_t width, uint32_t
     return ffn;
 }
 
+gl_ffn gl_load_split_ffn(gl_loader *loader, const char *name, uint32_t width, uint32_t hidden) {
+    gl_ffn_tensors tensors = gl_name_ffn(name, width, hidden);
+    gl_ffn ffn;
+    ffn.gate_up = gl_load_split_linear(loader, tensors.gate_up, 2, true);
+    ffn.down = gl_load_split_linear(loader, &tensors.down, 1, false);
+    return ffn;
+}
+
 gl_ffn gl_load_biased_ffn(gl_loader *loader, const char *name, uint32_t width, uint32_t hidden,
                           float *sums) {
     gl_ffn_tensors tensors = gl_name_ffn(name, width, hidden);
     gl_ffn ffn;
-    /* A gated product takes no bias, so the gate is an operation of its own. */
-    ffn.gate_up = gl_load_linear(loader, tensors.gate_up, 2, false);
-    ffn.gate_up.bias = gl_load_biases(loader, tensors.gate_up, 2);
-    ffn.gate_up.gate_apart = true;
-    ffn.gate_up.work.sums = sums;
-    ffn.down = gl_load_linear(loader, &tensors.down, 1, false);
-    ffn.down.bias = gl_load_biases(loader, &tensors.down, 1);
+    ffn.gate_up = gl_load_split_biased_gate(loader, tensors.gate_up, sums);
+    ffn.down = gl_load_split_linear(loader, &tensors.down, 1, false);
+    gl_load_linear_biases(loader, &ffn.down, &tensors.down, 1);
     return ffn;
 }
 

@@ -31,7 +31,33 @@ static size_t index_bytes(const gl_index_shape *index) {
     return index->heads ? GL_CEIL_DIV(entry, (size_t)2 * index->block_tokens) * 2 : 0;
 }
 
-gl_context_cost gl_gqa_context_cost(const gl_gqa_config *config, gl_dtype act) {
+static gl_head_cut cut_heads(const gl_gqa_config *config, gl_tp tp) {
+    return gl_cut_heads(tp, config->shape.heads, config->shape.kv_heads);
+}
+
+/* Describes the smaller attention that one worker runs. */
+static gl_gqa_config own_config(const gl_gqa_config *config, gl_tp tp) {
+    gl_head_cut cut = cut_heads(config, tp);
+    gl_gqa_config own = *config;
+    own.shape.heads = gl_own_part(&cut.heads).count;
+    own.shape.kv_heads = cut.shared.count;
+    if (own.shape.heads == 0)
+        own.index = (gl_index_shape){0};
+    return own;
+}
+
+/* Returns a worker's rows of the input projection. */
+static gl_ranges own_rows(const gl_gqa_config *config, gl_tp tp) {
+    gl_head_cut cut = cut_heads(config, tp);
+    gl_gqa_config own = own_config(config, tp);
+    uint32_t keys = config->shape.heads * query_stride(config), values = keys + kv_width(config);
+    return (gl_ranges){{gl_rows_of_heads(gl_own_part(&cut.heads), query_stride(config), 0),
+                        gl_rows_of_heads(cut.shared, config->shape.head_dim, keys),
+                        gl_rows_of_heads(cut.shared, config->shape.head_dim, values),
+                        {values + kv_width(config), index_width(&own)}}};
+}
+
+static gl_context_cost context_cost(const gl_gqa_config *config, gl_dtype act) {
     const gl_index_shape *index = &config->index;
     gl_context_cost cost = {.kv_bytes = key_value_bytes(config, act) + index_bytes(index),
                             .key_flops = 2 * 2.0 * config->shape.heads * config->shape.head_dim};
@@ -43,15 +69,25 @@ gl_context_cost gl_gqa_context_cost(const gl_gqa_config *config, gl_dtype act) {
     return cost;
 }
 
-gl_gqa_work gl_load_gqa_work(gl_loader *loader, const gl_gqa_config *config, uint32_t rows) {
+gl_context_cost gl_gqa_context_cost(const gl_gqa_config *config, gl_dtype act, gl_tp tp) {
+    gl_gqa_config own = own_config(config, tp);
+    return context_cost(&own, act);
+}
+
+gl_gqa_work gl_load_gqa_work(gl_loader *loader, const gl_gqa_config *whole, uint32_t rows) {
+    gl_gqa_work work = {.config = own_config(whole, loader->tp),
+                        .rotation.dims = whole->rotary_dims};
+    const gl_gqa_config *config = &work.config;
+    work.heads = gl_load_head_outputs(loader, cut_heads(whole, loader->tp).heads,
+                                      config->shape.head_dim, rows);
+    if (config->shape.heads == 0)
+        return work;
     size_t heads_bytes = gl_dtype_size(loader->act) * config->shape.heads * config->shape.head_dim;
     float frequencies[GL_MAX_ROPE_DIM / 2];
     gl_rope_frequencies(&config->rope, config->rotary_dims, frequencies);
-    gl_gqa_work work = {.config = *config, .rotation.dims = config->rotary_dims};
     work.rotation.frequencies = gl_load_constants(loader, frequencies, config->rotary_dims / 2);
     work.projected = gl_load_buffer(loader, rows, projected_width(config) * sizeof(float));
     work.queries = gl_load_buffer(loader, rows, heads_bytes);
-    work.heads = gl_load_buffer(loader, rows, heads_bytes);
     if (config->index.heads)
         work.blocks = gl_load_buffer(loader, rows, config->index.most_blocks * sizeof(int32_t));
     loader->limits.gqa = config->shape;
@@ -84,13 +120,15 @@ gl_gqa gl_load_gqa(gl_loader *loader, const char *name, const gl_gqa_config *con
         gl_linear_tensor(kv_width(config), width, 1, "%s.k_proj.weight", name),
         gl_linear_tensor(kv_width(config), width, 1, "%s.v_proj.weight", name),
         gl_linear_tensor(index_width(config), width, 1, "%s.indexer.index_qk_proj.weight", name)};
-    gl_gqa gqa = {.input = gl_load_linear(loader, inputs, config->index.heads ? 4 : 3, false)};
+    gl_gqa gqa = {.input = gl_load_own_linear(loader, inputs, config->index.heads ? 4 : 3,
+                                              own_rows(config, loader->tp))};
     gl_tensor output =
         gl_linear_tensor(width, heads * dim, GL_RANDOM_OUTPUT_GAIN, "%s.o_proj.weight", name);
-    gqa.output = gl_load_linear(loader, &output, 1, false);
+    gl_count_all_gather(loader, output.cols * gl_dtype_size(loader->act));
+    gqa.output = gl_load_split_linear(loader, &output, 1, false);
     if (config->biased) {
-        gqa.input.bias = gl_load_biases(loader, inputs, 3);
-        gqa.output.bias = gl_load_biases(loader, &output, 1);
+        gl_load_linear_biases(loader, &gqa.input, inputs, 3);
+        gl_load_linear_biases(loader, &gqa.output, &output, 1);
     }
     if (config->head_norms) {
         gqa.q_norm = load_head_norm(loader, config, name, "q_norm", dim);
@@ -138,13 +176,13 @@ static void store_and_select(const gl_gqa *gqa, const gl_gqa_work *work, const g
         device->gqa_select(device, GL_STREAM_MAIN, &both.select);
 }
 
-void gl_run_gqa(const gl_gqa *gqa, const gl_gqa_work *work, const gl_pass *pass, uint32_t index,
-                const void *in, gl_epilogue epilogue, float *out) {
+static void attend_own_heads(const gl_gqa *gqa, const gl_gqa_work *work, const gl_pass *pass,
+                             uint32_t index, const void *in) {
     gl_device *device = pass->device;
     const gl_gqa_config *config = &work->config;
     size_t slots = (size_t)pass->cache_pages * GL_PAGE_TOKENS;
     char *pages =
-        (char *)pass->cache + index * slots * gl_gqa_context_cost(config, device->dtype).kv_bytes;
+        (char *)pass->cache + index * slots * context_cost(config, device->dtype).kv_bytes;
     gl_gqa_cache cache = {config->shape, pages};
 
     gl_run_linear(&gqa->input, pass, in, GL_STORE_F32, work->projected);
@@ -152,7 +190,7 @@ void gl_run_gqa(const gl_gqa *gqa, const gl_gqa_work *work, const gl_pass *pass,
                      pages + slots * key_value_bytes(config, device->dtype));
     device->gqa_attend(device, GL_STREAM_MAIN,
                        &(gl_gqa_attend_op){
-                           .out = work->heads,
+                           .out = work->heads.own,
                            .queries = work->queries,
                            .gates = config->gated ? work->projected + config->shape.head_dim : NULL,
                            .row_stride = projected_width(config),
@@ -163,5 +201,11 @@ void gl_run_gqa(const gl_gqa *gqa, const gl_gqa_work *work, const gl_pass *pass,
                            .scale = score_scale(config),
                            .cache = cache,
                            .batch = pass->batch});
-    gl_run_linear(&gqa->output, pass, work->heads, epilogue, out);
+}
+
+void gl_run_gqa(const gl_gqa *gqa, const gl_gqa_work *work, const gl_pass *pass, uint32_t index,
+                const void *in, gl_epilogue epilogue, float *out) {
+    if (work->config.shape.heads > 0)
+        attend_own_heads(gqa, work, pass, index, in);
+    gl_run_linear(&gqa->output, pass, gl_gather_heads(&work->heads, pass), epilogue, out);
 }

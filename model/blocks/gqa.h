@@ -1,4 +1,6 @@
-/* gqa.h: grouped-query attention, with optional head norms, output gate and indexer. */
+/* gqa.h: grouped-query attention, with optional head norms, output gate and indexer.
+ * A lane's workers split its heads and its output projection. Each caches only the keys and values
+ * that its own query heads read, and each that has heads runs the whole indexer. */
 #ifndef GL_MODEL_BLOCKS_GQA_H
 #define GL_MODEL_BLOCKS_GQA_H
 #include "model/blocks/dense.h"
@@ -18,10 +20,11 @@ typedef struct {
 
 /* All the attentions of a stage share this working memory. */
 typedef struct {
-    gl_gqa_config config;
+    gl_gqa_config config; /* with this worker's heads alone */
     gl_rotation rotation;
     float *projected;
-    void *queries, *heads;
+    void *queries;
+    gl_head_outputs heads;
     int32_t *blocks;
 } gl_gqa_work;
 
@@ -31,9 +34,10 @@ typedef struct {
     const float *q_norm, *k_norm, *index_q_norm, *index_k_norm;
 } gl_gqa;
 
-/* Returns what one attention keeps of each token, and the arithmetic to attend to it. */
-gl_context_cost gl_gqa_context_cost(const gl_gqa_config *config, gl_dtype act);
-gl_gqa_work gl_load_gqa_work(gl_loader *loader, const gl_gqa_config *config, uint32_t rows);
+/* Returns what one attention keeps of each token on a worker, and the arithmetic to attend to it.
+ */
+gl_context_cost gl_gqa_context_cost(const gl_gqa_config *config, gl_dtype act, gl_tp tp);
+gl_gqa_work gl_load_gqa_work(gl_loader *loader, const gl_gqa_config *whole, uint32_t rows);
 gl_gqa gl_load_gqa(gl_loader *loader, const char *name, const gl_gqa_config *config);
 /* Attends from `in` into `out`. `index` counts the stage's attentions, and selects this one's part
  * of the KV cache. */

@@ -3,10 +3,13 @@
 #define GL_MODEL_BLOCKS_HEAD_H
 #include "model/blocks/dense.h"
 
+/* A lane's workers split an embedding by its columns. Each then has a part of every token's row, so
+ * an all-gather is enough, where a split by tokens would send each worker's mostly empty rows. */
 typedef struct {
     const void *rows;
     gl_dtype dtype;
-    uint32_t width;
+    gl_cut columns;
+    float *own; /* [rows, this worker's columns], if they are split */
 } gl_embedding;
 
 /* Returns whether a head that the config ties to the module `embedding` stays tied. As in
@@ -17,9 +20,16 @@ bool gl_head_stays_tied(gl_checkpoint *checkpoint, const char *embedding, bool t
 gl_embedding gl_load_embedding(gl_loader *loader, gl_tensor tensor);
 /* Writes scale times the embedding of each of the pass's tokens to `out`, f32 [rows, width]. */
 void gl_run_embedding(const gl_embedding *embedding, const gl_pass *pass, float scale, float *out);
+/* These are its two halves, for a family that adds to the embedding. The first returns this
+ * worker's columns alone, f32 [rows, their count]. */
+float *gl_embed_own_columns(const gl_embedding *embedding, const gl_pass *pass, float scale,
+                            float *out);
+void gl_gather_embedding(const gl_embedding *embedding, const gl_pass *pass, float *out);
 
+/* A head is split by the vocabulary. Every worker gets all the logits, and so samples the same. */
 typedef struct {
     gl_matrix matrix;
+    gl_cut vocab;
     void *selected;
     float *logits;
 } gl_head;
@@ -32,7 +42,7 @@ const void *gl_select_rows(gl_device *device, const void *rows, uint32_t width,
                            const int32_t *row_indexes, uint32_t first, uint32_t count,
                            void *buffer);
 /* Does a family's `logits` from `normed`, act [rows, width]. */
-float *gl_run_head(const gl_head *head, gl_device *device, const void *normed,
+float *gl_run_head(const gl_head *head, const gl_pass *pass, const void *normed,
                    const int32_t *row_indexes, uint32_t first, uint32_t count);
 
 #endif

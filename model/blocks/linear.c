@@ -28,7 +28,7 @@ typedef struct {
 static void read_lora(gl_loader *loader, const gl_linear *linear, host_loras host, uint32_t index,
                       size_t first, const gl_tensor *parts, size_t count) {
     size_t rows = linear->up.rows;
-    for (size_t i = 0, row = 0; i < count && gl_loader_ok(loader); row += parts[i++].rows) {
+    for (size_t i = 0, start = 0; i < count && gl_loader_ok(loader); start += parts[i++].rows) {
         const gl_lora *lora = gl_find_lora(loader->source.loras, index, &parts[i]);
         if (!lora)
             continue;
@@ -36,8 +36,11 @@ static void read_lora(gl_loader *loader, const gl_linear *linear, host_loras hos
         gl_read_lora(lora, host.down + first * parts->cols, up, &loader->error);
         for (size_t k = 0; k < lora->rank; k++, first++) {
             host.owners[first] = (int32_t)index + 1;
-            for (size_t r = 0; r < parts[i].rows; r++)
-                host.up_transposed[first * rows + row + r] = up[r * lora->rank + k];
+            for (size_t r = 0; r < rows; r++) {
+                size_t row = gl_picked(&linear->rows, r);
+                if (row >= start && row < start + parts[i].rows)
+                    host.up_transposed[first * rows + r] = up[(row - start) * lora->rank + k];
+            }
         }
         free(up);
     }
@@ -85,7 +88,8 @@ static void load_loras(gl_loader *loader, gl_linear *linear, uint32_t rank, cons
     linear->work = *work;
 }
 
-gl_linear gl_load_linear(gl_loader *loader, const gl_tensor *parts, size_t count, bool gated) {
+static gl_linear load(gl_loader *loader, const gl_tensor *parts, size_t count, bool gated,
+                      gl_ranges rows) {
     assert(count <= GL_MAX_LINEAR_PARTS);
     gl_tensor marked[GL_MAX_LINEAR_PARTS];
     for (size_t i = 0; i < count; i++) {
@@ -99,30 +103,82 @@ gl_linear gl_load_linear(gl_loader *loader, const gl_tensor *parts, size_t count
         gl_fail(&loader->error, GL_RESOURCE_EXHAUSTED,
                 "the adapters' ranks for %s add up to over %d", parts->name, GL_MAX_WIDTH);
     /* A LoRA adds its product before the gate, which must then be an operation of its own. */
-    gl_linear linear = {.matrix = gl_load_stacked(loader, marked, count, gated && rank == 0),
-                        .gate_apart = gated && rank > 0};
+    gl_linear linear = {.matrix = gl_load_stacked(loader, marked, count, gated && rank == 0, rows),
+                        .gate_apart = gated && rank > 0,
+                        .rows = rows};
     if (rank > 0 && gl_loader_ok(loader))
         load_loras(loader, &linear, GL_ROUND_UP(rank, RANK_ALIGNMENT), parts, count);
     return linear;
 }
 
+gl_linear gl_load_linear(gl_loader *loader, const gl_tensor *parts, size_t count, bool gated) {
+    return load(loader, parts, count, gated, gl_all_of(gl_stacked_rows(parts, count)));
+}
+
+gl_linear gl_load_own_linear(gl_loader *loader, const gl_tensor *parts, size_t count,
+                             gl_ranges rows) {
+    return load(loader, parts, count, false, rows);
+}
+
+/* Returns this worker's rows. An output of a gate needs the same row of the up projection too. */
+static gl_ranges split_rows(gl_loader *loader, uint32_t all_rows, bool gated, gl_cut *cut) {
+    uint32_t outputs = gated ? all_rows / 2 : all_rows;
+    gl_count_all_gather(loader, outputs * gl_dtype_size(gated ? loader->act : GL_F32));
+    *cut = gl_cut_outputs(loader->tp, outputs);
+    gl_range own = gl_own_part(cut);
+    return gated ? (gl_ranges){{own, {outputs + own.first, own.count}}} : gl_one_range(own);
+}
+
+gl_linear gl_load_split_linear(gl_loader *loader, const gl_tensor *parts, size_t count,
+                               bool gated) {
+    gl_cut cut;
+    gl_ranges rows = split_rows(loader, gl_stacked_rows(parts, count), gated, &cut);
+    gl_linear linear = load(loader, parts, count, gated, rows);
+    linear.outputs = cut;
+    return linear;
+}
+
+/* A gated product takes no bias, so the gate is an operation of its own. */
+gl_linear gl_load_split_biased_gate(gl_loader *loader, const gl_tensor parts[2], float *sums) {
+    gl_cut cut;
+    gl_ranges rows = split_rows(loader, gl_stacked_rows(parts, 2), true, &cut);
+    gl_linear linear = load(loader, parts, 2, false, rows);
+    gl_load_linear_biases(loader, &linear, parts, 2);
+    linear.outputs = cut;
+    linear.gate_apart = true;
+    linear.work.sums = sums;
+    return linear;
+}
+
+void gl_load_linear_biases(gl_loader *loader, gl_linear *linear, const gl_tensor *parts,
+                           size_t count) {
+    linear->bias = gl_load_biases(loader, parts, count, linear->rows);
+}
+
+/* This is where a product goes. A stride of 0 means dense rows. */
+typedef struct {
+    void *rows;
+    uint32_t stride;
+} target;
+
 static void multiply(const gl_matrix *matrix, const float *bias, const gl_pass *pass,
-                     const void *in, gl_epilogue epilogue, void *out) {
-    gl_matmul_op op = {.out = out,
+                     const void *in, gl_epilogue epilogue, target out) {
+    gl_matmul_op op = {.out = out.rows,
                        .in = in,
                        .matrix = matrix,
                        .rows = pass->batch.rows,
                        .epilogue = epilogue,
                        .add_scale = 1,
-                       .bias = bias};
+                       .bias = bias,
+                       .out_stride = out.stride};
     pass->device->matmul(pass->device, GL_STREAM_MAIN, &op);
 }
 
 /* Every row is multiplied by all LoRAs, and keeps only its own one's columns between the two
  * products. The others add exact zeros, so the row's bits do not depend on its neighbours. */
-static void add_loras(const gl_linear *linear, const gl_pass *pass, const void *in, float *sums) {
+static void add_loras(const gl_linear *linear, const gl_pass *pass, const void *in, target sums) {
     const gl_lora_work *work = &linear->work;
-    multiply(&linear->down, NULL, pass, in, GL_STORE_F32, work->reduced);
+    multiply(&linear->down, NULL, pass, in, GL_STORE_F32, (target){work->reduced, 0});
     pass->device->activate(pass->device, GL_STREAM_MAIN,
                            &(gl_activate_op){.out = work->owned,
                                              .in = work->reduced,
@@ -136,11 +192,11 @@ static void add_loras(const gl_linear *linear, const gl_pass *pass, const void *
     multiply(&linear->up, NULL, pass, work->owned, GL_ADD_F32, sums);
 }
 
-void gl_run_linear(const gl_linear *linear, const gl_pass *pass, const void *in,
-                   gl_epilogue epilogue, void *out) {
+static void run_own_rows(const gl_linear *linear, const gl_pass *pass, const void *in,
+                         gl_epilogue epilogue, target out) {
     bool has_lora = linear->owners && pass->loras;
     bool rounds_later = epilogue == GL_STORE_ACT && (has_lora || linear->gate_apart);
-    void *sums = rounds_later ? linear->work.sums : out;
+    target sums = rounds_later ? (target){linear->work.sums, 0} : out;
     multiply(&linear->matrix, linear->bias, pass, in, rounds_later ? GL_STORE_F32 : epilogue, sums);
     if (has_lora)
         add_loras(linear, pass, in, sums);
@@ -149,11 +205,23 @@ void gl_run_linear(const gl_linear *linear, const gl_pass *pass, const void *in,
     uint32_t width = linear->matrix.rows;
     pass->device->activate(
         pass->device, GL_STREAM_MAIN,
-        &(gl_activate_op){.out = out,
-                          .in = sums,
+        &(gl_activate_op){.out = out.rows,
+                          .in = sums.rows,
                           .rows = pass->batch.rows,
                           .width = linear->gate_apart ? width / 2 : width,
                           .in_stride = width,
                           .activation = linear->gate_apart ? GL_SILU_GATE : GL_IDENTITY,
-                          .scale = 1});
+                          .scale = 1,
+                          .out_stride = out.stride});
+}
+
+/* A worker writes its outputs in their very columns, so a residual connection needs no copy. */
+void gl_run_linear(const gl_linear *linear, const gl_pass *pass, const void *in,
+                   gl_epilogue epilogue, void *out) {
+    const gl_cut *cut = &linear->outputs;
+    size_t size = gl_dtype_size(epilogue == GL_STORE_ACT ? pass->device->dtype : GL_F32);
+    if (linear->matrix.rows > 0)
+        run_own_rows(linear, pass, in, epilogue,
+                     (target){(char *)out + gl_own_part(cut).first * size, gl_cut_total(cut)});
+    gl_gather_in_place(pass, cut, size, pass->batch.rows, out);
 }

@@ -1,8 +1,7 @@
 /* linear.h: a projection, in whatever dtype it is held and with each row's LoRA, if any. */
 #ifndef GL_MODEL_BLOCKS_LINEAR_H
 #define GL_MODEL_BLOCKS_LINEAR_H
-#include "model/pass.h"
-#include "model/weights/loader.h"
+#include "model/blocks/split.h"
 
 enum { GL_MAX_LINEAR_PARTS = 8 };
 
@@ -14,13 +13,27 @@ typedef struct {
     const int32_t *owners; /* of each row of `down`, as in a pass; NULL if there is no LoRA */
     bool gate_apart;       /* gated, though `matrix` is not */
     gl_lora_work work;
+    gl_ranges rows; /* of the whole matrix, that this worker holds */
+    gl_cut outputs; /* splits nothing unless the result is to be gathered */
 } gl_linear;
 
-/* `parts` go one below another. With `gated` they are a gate and its up projection. */
+/* Every worker holds all of this one. `parts` go one below another. With `gated` they are a gate
+ * and its up projection. */
 gl_linear gl_load_linear(gl_loader *loader, const gl_tensor *parts, size_t count, bool gated);
+/* A worker holds some rows of this one, such as those of its heads, and gets only their outputs. */
+gl_linear gl_load_own_linear(gl_loader *loader, const gl_tensor *parts, size_t count,
+                             gl_ranges rows);
+/* A lane's workers split this one, and each gets the whole result: act if gated, or else f32. */
+gl_linear gl_load_split_linear(gl_loader *loader, const gl_tensor *parts, size_t count, bool gated);
+/* Loads a gated one with biases. `sums` is f32 [rows, both parts' rows] of working memory. */
+gl_linear gl_load_split_biased_gate(gl_loader *loader, const gl_tensor parts[2], float *sums);
+/* Gives one that is not gated the biases of its `parts`. */
+void gl_load_linear_biases(gl_loader *loader, gl_linear *linear, const gl_tensor *parts,
+                           size_t count);
 /* Returns whether, in this pass, it is one product with `matrix` and no more. */
 static inline bool gl_linear_is_plain(const gl_linear *linear, const gl_pass *pass) {
-    return !(linear->owners && pass->loras) && !linear->gate_apart && !linear->bias;
+    return !(linear->owners && pass->loras) && !linear->gate_apart && !linear->bias &&
+           !gl_is_split(&linear->outputs);
 }
 /* Multiplies the pass's rows of `in`, on the main stream. */
 void gl_run_linear(const gl_linear *linear, const gl_pass *pass, const void *in,

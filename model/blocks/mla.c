@@ -6,8 +6,25 @@
 #include "base/memory.h"
 #include "model/blocks/dense.h"
 
-size_t gl_mla_slot_bytes(const gl_mla_shape *shape, gl_dtype act) {
+static size_t slot_bytes(const gl_mla_shape *shape, gl_dtype act) {
     return (shape->kv_rank + shape->rope_dim) * gl_dtype_size(act);
+}
+
+static gl_cut cut_heads(const gl_mla_shape *shape, gl_tp tp) {
+    return gl_cut_heads(tp, shape->heads, shape->heads).heads;
+}
+
+static gl_range own_heads(const gl_mla_shape *shape, gl_tp tp) {
+    gl_cut cut = cut_heads(shape, tp);
+    return gl_own_part(&cut);
+}
+
+gl_context_cost gl_mla_context_cost(const gl_mla_shape *shape, gl_dtype act, gl_tp tp) {
+    uint32_t heads = own_heads(shape, tp).count;
+    return (gl_context_cost){.kv_bytes = heads > 0 ? slot_bytes(shape, act) : 0,
+                             /* The expanded form, which is the least that the result needs. */
+                             .key_flops =
+                                 2.0 * heads * (shape->nope_dim + shape->rope_dim + shape->v_dim)};
 }
 
 /* YaRN's amplitude multiplies only the rotary part of a score by this. We multiply the whole score,
@@ -17,11 +34,16 @@ static double rotary_gain(const gl_mla_config *config) {
 }
 
 gl_mla_work gl_load_mla_work(gl_loader *loader, const gl_mla_config *config, uint32_t rows) {
-    const gl_mla_shape *shape = &config->shape;
+    gl_mla_work work = {.config = *config};
+    work.config.shape.heads = own_heads(&config->shape, loader->tp).count;
+    const gl_mla_shape *shape = &work.config.shape;
+    work.heads =
+        gl_load_head_outputs(loader, cut_heads(&config->shape, loader->tp), shape->v_dim, rows);
+    if (shape->heads == 0)
+        return work;
     size_t act = gl_dtype_size(loader->act), query_dim = shape->nope_dim + shape->rope_dim;
     float frequencies[GL_MAX_ROPE_DIM / 2];
     gl_rope_frequencies(&config->rope, shape->rope_dim, frequencies);
-    gl_mla_work work = {.config = *config};
     work.score_scale =
         (float)(gl_rope_score_gain(&config->rope) * rotary_gain(config) / sqrt((double)query_dim));
     work.frequencies = gl_load_constants(loader, frequencies, shape->rope_dim / 2);
@@ -29,7 +51,6 @@ gl_mla_work gl_load_mla_work(gl_loader *loader, const gl_mla_config *config, uin
         loader, rows, (shape->q_rank + shape->kv_rank + shape->rope_dim) * sizeof(float));
     work.q_latent = gl_load_buffer(loader, rows, shape->q_rank * act);
     work.queries = gl_load_buffer(loader, rows, shape->heads * query_dim * act);
-    work.heads = gl_load_buffer(loader, rows, shape->heads * shape->v_dim * act);
     loader->limits.mla = *shape;
     return work;
 }
@@ -37,16 +58,17 @@ gl_mla_work gl_load_mla_work(gl_loader *loader, const gl_mla_config *config, uin
 static void load_up(gl_mla *mla, gl_loader *loader, const gl_mla_config *config, gl_tensor tensor) {
     const gl_mla_shape *shape = &config->shape;
     float key_scale = (float)(1 / rotary_gain(config));
+    gl_range held = own_heads(shape, loader->tp);
     tensor.lora_use = GL_LORA_MERGED;
-    gl_load_split(loader, tensor, NULL, shape->heads, shape->nope_dim, key_scale, &mla->up[0].keys,
-                  &mla->up[0].values);
+    gl_load_split(loader, tensor, NULL, shape->heads, held, shape->nope_dim, key_scale,
+                  &mla->up[0].keys, &mla->up[0].values);
     double flops = loader->flops; /* a row meets only one copy */
     for (uint32_t i = 0; i < gl_lora_count(loader->source.loras); i++) {
         const gl_lora *lora = gl_find_lora(loader->source.loras, i, &tensor);
         gl_mla_up *up = &mla->up[1 + i];
         if (lora)
-            gl_load_split(loader, tensor, lora, shape->heads, shape->nope_dim, key_scale, &up->keys,
-                          &up->values);
+            gl_load_split(loader, tensor, lora, shape->heads, held, shape->nope_dim, key_scale,
+                          &up->keys, &up->values);
         mla->merged |= lora != NULL;
     }
     loader->flops = flops;
@@ -58,8 +80,10 @@ gl_mla gl_load_mla(gl_loader *loader, const char *name, const gl_mla_config *con
     gl_tensor latents[] = {gl_linear_tensor(shape->q_rank, width, 1, "%s.q_a_proj.weight", name),
                            gl_linear_tensor(shape->kv_rank + shape->rope_dim, width, 1,
                                             "%s.kv_a_proj_with_mqa.weight", name)};
+    gl_range held = own_heads(shape, loader->tp);
     gl_mla mla = {0};
-    mla.to_latents = gl_load_linear(loader, latents, 2, false);
+    mla.to_latents = gl_load_own_linear(
+        loader, latents, 2, gl_all_of(held.count > 0 ? gl_stacked_rows(latents, 2) : 0));
     mla.q_norm = gl_load_vector(
         loader, gl_norm_tensor(gl_name("%s.q_a_layernorm", name).text, shape->q_rank),
         config->q_scale);
@@ -68,13 +92,16 @@ gl_mla gl_load_mla(gl_loader *loader, const char *name, const gl_mla_config *con
         config->kv_scale);
     gl_tensor queries = gl_linear_tensor(heads * (shape->nope_dim + shape->rope_dim), shape->q_rank,
                                          1 / config->q_scale, "%s.q_b_proj.weight", name);
-    mla.to_queries = gl_load_linear(loader, &queries, 1, false);
+    mla.to_queries = gl_load_own_linear(
+        loader, &queries, 1,
+        gl_one_range(gl_rows_of_heads(held, shape->nope_dim + shape->rope_dim, 0)));
     load_up(&mla, loader, config,
             gl_linear_tensor(heads * (shape->nope_dim + shape->v_dim), shape->kv_rank,
                              1 / config->kv_scale, "%s.kv_b_proj.weight", name));
     gl_tensor output = gl_linear_tensor(width, heads * shape->v_dim, GL_RANDOM_OUTPUT_GAIN,
                                         "%s.o_proj.weight", name);
-    mla.output = gl_load_linear(loader, &output, 1, false);
+    gl_count_all_gather(loader, output.cols * gl_dtype_size(loader->act));
+    mla.output = gl_load_split_linear(loader, &output, 1, false);
     return mla;
 }
 
@@ -119,12 +146,12 @@ static void attend_by_lora(const gl_mla *mla, const gl_pass *pass, const gl_mla_
     free(spans);
 }
 
-void gl_run_mla(const gl_mla *mla, const gl_mla_work *work, const gl_pass *pass, uint32_t index,
-                const void *in) {
+static void attend_own_heads(const gl_mla *mla, const gl_mla_work *work, const gl_pass *pass,
+                             uint32_t index, const void *in) {
     gl_device *device = pass->device;
     const gl_mla_shape *shape = &work->config.shape;
     size_t cache_bytes =
-        (size_t)pass->cache_pages * GL_PAGE_TOKENS * gl_mla_slot_bytes(shape, device->dtype);
+        (size_t)pass->cache_pages * GL_PAGE_TOKENS * slot_bytes(shape, device->dtype);
     gl_mla_cache cache = {*shape, (char *)pass->cache + index * cache_bytes, work->frequencies};
 
     gl_run_linear(&mla->to_latents, pass, in, GL_STORE_F32, work->latents);
@@ -137,7 +164,7 @@ void gl_run_mla(const gl_mla *mla, const gl_mla_work *work, const gl_pass *pass,
                                          .cache = cache,
                                          .batch = pass->batch});
     gl_run_linear(&mla->to_queries, pass, work->q_latent, GL_STORE_ACT, work->queries);
-    gl_mla_attend_op attend = {.out = work->heads,
+    gl_mla_attend_op attend = {.out = work->heads.own,
                                .queries = work->queries,
                                .key_up = &mla->up[0].keys,
                                .value_up = &mla->up[0].values,
@@ -148,5 +175,11 @@ void gl_run_mla(const gl_mla *mla, const gl_mla_work *work, const gl_pass *pass,
         attend_by_lora(mla, pass, &attend);
     else
         device->mla_attend(device, GL_STREAM_MAIN, &attend);
-    gl_run_linear(&mla->output, pass, work->heads, GL_ADD_F32, pass->x);
+}
+
+void gl_run_mla(const gl_mla *mla, const gl_mla_work *work, const gl_pass *pass, uint32_t index,
+                const void *in) {
+    if (work->config.shape.heads > 0)
+        attend_own_heads(mla, work, pass, index, in);
+    gl_run_linear(&mla->output, pass, gl_gather_heads(&work->heads, pass), GL_ADD_F32, pass->x);
 }

@@ -1,4 +1,5 @@
-/* mla.h: multi-head latent attention. */
+/* mla.h: multi-head latent attention. A lane's workers split its heads and its output projection.
+ * All heads read the same latents, so each worker that has heads computes and caches those. */
 #ifndef GL_MODEL_BLOCKS_MLA_H
 #define GL_MODEL_BLOCKS_MLA_H
 #include "model/blocks/linear.h"
@@ -14,11 +15,12 @@ typedef struct {
 
 /* All the attentions of a stage share this working memory. */
 typedef struct {
-    gl_mla_config config;
+    gl_mla_config config; /* with this worker's heads alone */
     const float *frequencies;
     float score_scale;
     float *latents;
-    void *q_latent, *queries, *heads;
+    void *q_latent, *queries;
+    gl_head_outputs heads;
 } gl_mla_work;
 
 typedef struct {
@@ -35,8 +37,9 @@ typedef struct {
     const float *q_norm, *kv_norm;
 } gl_mla;
 
-/* Returns the bytes that one token takes in one attention's cache. */
-size_t gl_mla_slot_bytes(const gl_mla_shape *shape, gl_dtype act);
+/* Returns what one attention keeps of each token on a worker, and the arithmetic to attend to it.
+ */
+gl_context_cost gl_mla_context_cost(const gl_mla_shape *shape, gl_dtype act, gl_tp tp);
 
 gl_mla_work gl_load_mla_work(gl_loader *loader, const gl_mla_config *config, uint32_t rows);
 gl_mla gl_load_mla(gl_loader *loader, const char *name, const gl_mla_config *config);

@@ -1,9 +1,10 @@
 #include "model/blocks/recurrent.h"
 
-const float *gl_load_filter(gl_loader *loader, const char *name, uint32_t width, uint32_t taps) {
+const float *gl_load_filter(gl_loader *loader, const char *name, uint32_t width, uint32_t taps,
+                            gl_ranges channels) {
     gl_tensor filter = gl_linear_tensor(width, taps, 1, "%s.conv1d.weight", name);
     filter.filter = true;
-    return gl_load_mapped(loader, filter, NULL, true);
+    return gl_load_picked(loader, filter, channels);
 }
 
 static void take_snapshot(const gl_pass *pass, const gl_state_piece *piece, gl_state state,

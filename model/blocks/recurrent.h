@@ -16,8 +16,9 @@ static inline size_t gl_state_room(size_t floats) {
     return (floats + 15) / 16 * 16;
 }
 
-/* Loads the weights of `name`.conv1d, as gl_convolve_op takes them. */
-const float *gl_load_filter(gl_loader *loader, const char *name, uint32_t width, uint32_t taps);
+/* Loads some channels of `name`.conv1d, as gl_convolve_op takes them. */
+const float *gl_load_filter(gl_loader *loader, const char *name, uint32_t width, uint32_t taps,
+                            gl_ranges channels);
 
 /* Each queues its operation on MAIN for all the rows of the pass. `op.batch` is not read. */
 void gl_run_convolve(const gl_pass *pass, gl_convolve_op op);

@@ -15,33 +15,35 @@ static gl_loader count(const gl_model *model, gl_dtype dtype, gl_stage_plan plan
     return loader;
 }
 
-/* A quantized weight takes about one byte and any other two, which tells how many are which. */
-static gl_part_cost part_of(const gl_loader *loader, uint32_t tp_size) {
-    double bytes = (double)loader->weight_bytes / tp_size, flops = loader->flops / tp_size;
-    double quantized = GL_MIN(GL_MAX((flops - bytes) / (2 - 33.0 / 32), 0), flops / 2);
-    return (gl_part_cost){(uint64_t)bytes, flops, loader->fp8_flops / tp_size,
-                          (uint64_t)GL_MIN(quantized * 33 / 32, bytes),
-                          .quantized_flops = 2 * quantized};
+static gl_part_cost part_of(const gl_loader *loader) {
+    return (gl_part_cost){loader->weight_bytes,
+                          loader->flops,
+                          loader->fp8_flops,
+                          loader->quantized_bytes,
+                          .quantized_flops = loader->quantized_flops,
+                          .gathers = (uint32_t)loader->gathers,
+                          .gathered_bytes = loader->gather_bytes};
 }
 
 static gl_layer_cost count_layer(const gl_model *model, gl_dtype dtype, uint32_t tp_size,
                                  uint32_t number) {
-    gl_stage_plan plan = {.first_layer = number, .end_layer = number + 1, .tp_size = 1};
+    gl_stage_plan plan = {.first_layer = number, .end_layer = number + 1, .tp_size = tp_size};
     gl_loader dense = count(model, dtype, plan);
     plan.end_expert = GL_MIN(model->info.experts, 1);
     gl_loader expert = count(model, dtype, plan);
     expert.weight_bytes -= dense.weight_bytes;
     expert.flops -= dense.flops;
     expert.fp8_flops -= dense.fp8_flops;
-    gl_layer_cost layer = {part_of(&dense, tp_size), part_of(&expert, 1),
-                           .context = model->family->count_context(model->config, number, dtype)};
+    expert.quantized_bytes -= dense.quantized_bytes;
+    expert.quantized_flops -= dense.quantized_flops;
+    expert.gathers = expert.gather_bytes = 0;
+    gl_layer_cost layer = {
+        part_of(&dense), part_of(&expert),
+        .context = model->family->count_context(model->config, number, dtype, gl_plan_tp(&plan))};
     if (model->family->schedule)
         layer.schedule = model->family->schedule(model->config, number);
-    layer.context.key_flops /= tp_size;
-    layer.dense.gathers = 4 * GL_MAX(layer.schedule.attentions, 1);
-    layer.dense.gathered_bytes = layer.dense.gathers * 4 * model->info.width;
     const gl_mla_shape *mla = &dense.limits.mla;
-    double heads = 2.0 * layer.schedule.attentions * mla->heads / tp_size;
+    double heads = 2.0 * layer.schedule.attentions * mla->heads;
     layer.absorbed_flops = heads * (2 * mla->kv_rank + mla->rope_dim);
     layer.expansion_flops = heads * mla->kv_rank * (mla->nope_dim + mla->v_dim);
     return layer;
@@ -51,13 +53,13 @@ gl_model_costs *gl_model_count_share(const gl_model *model, gl_dtype dtype, uint
     const gl_model_info *info = &model->info;
     gl_model_costs *costs = gl_alloc(1, sizeof *costs + info->layers * sizeof *costs->layers);
     costs->info = info;
-    gl_loader embedding = count(model, dtype, (gl_stage_plan){.embedding = true, .tp_size = 1});
-    gl_loader head = count(model, dtype, (gl_stage_plan){.head = true, .tp_size = 1});
-    costs->embedding = part_of(&embedding, tp_size);
-    costs->head = part_of(&head, tp_size);
+    gl_loader embedding =
+        count(model, dtype, (gl_stage_plan){.embedding = true, .tp_size = tp_size});
+    gl_loader head = count(model, dtype, (gl_stage_plan){.head = true, .tp_size = tp_size});
+    costs->embedding = part_of(&embedding);
+    costs->head = part_of(&head);
     if (!gl_is_speech_model(info))
-        costs->lookup_bytes =
-            (uint64_t)info->vocab * info->width * gl_dtype_size(embedding.weight_dtype) / tp_size;
+        costs->lookup_bytes = embedding.lookup_bytes;
     costs->table_row_bytes = info->table_width * gl_dtype_size(gl_model_table_dtype(model, dtype));
     for (uint32_t i = 0; i < info->layers; i++)
         costs->layers[i] = count_layer(model, dtype, tp_size, i);
@@ -72,7 +74,8 @@ gl_cache_cost gl_model_cache_cost(const gl_model *model, gl_dtype dtype, uint32_
                                   uint32_t end_layer) {
     gl_cache_cost sum = {0};
     for (uint32_t i = first_layer; i < end_layer; i++) {
-        gl_context_cost layer = model->family->count_context(model->config, i, dtype);
+        gl_context_cost layer =
+            model->family->count_context(model->config, i, dtype, (gl_tp){0, 1});
         sum.kv_bytes += layer.kv_bytes;
         sum.state_bytes += layer.state_bytes;
     }

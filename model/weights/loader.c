@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "base/memory.h"
+#include "base/random.h"
 #include "base/vector_clones.h"
 
 /* Back ends pack whole tiles of rows faster. */
@@ -95,21 +96,30 @@ const void *gl_load_constants(gl_loader *loader, const void *values, uint32_t co
     return memory;
 }
 
+/* A vector counts as one column here, so that `picked` means its values. */
 static const float *load_floats(gl_loader *loader, const gl_tensor *tensor, float scale,
-                                float (*map)(float), bool transposed) {
+                                float (*map)(float), bool transposed, gl_ranges picked) {
     gl_declare(loader, tensor, 1);
-    size_t count = tensor->rows * tensor->cols;
+    size_t all = tensor->rows * tensor->cols, cols = tensor->vector ? 1 : tensor->cols;
+    size_t rows = gl_picked_count(&picked), count = rows * cols;
     float *memory = allocate(loader, count * sizeof(float), &loader->weight_bytes);
     if (!is_loading(loader))
         return memory;
-    float *stored = gl_alloc(2 * count, sizeof *stored), *held = stored + count;
-    gl_read_tensor(loader->source.checkpoint, tensor, 0, count, GL_F32, stored, &loader->error);
-    for (size_t i = 0; i < count; i++)
-        held[transposed ? i % tensor->cols * tensor->rows + i / tensor->cols : i] =
-            map ? map(stored[i]) : stored[i] * scale;
+    float *stored = gl_alloc(all + count, sizeof *stored), *held = stored + all;
+    gl_read_tensor(loader->source.checkpoint, tensor, 0, all, GL_F32, stored, &loader->error);
+    for (size_t row = 0; row < rows; row++) {
+        const float *from = stored + gl_picked(&picked, row) * cols;
+        for (size_t col = 0; col < cols; col++)
+            held[transposed ? col * rows + row : row * cols + col] =
+                map ? map(from[col]) : from[col] * scale;
+    }
     write_bytes(loader, (char *)memory, (const char *)held, count * sizeof *held);
     free(stored);
     return memory;
+}
+
+static gl_ranges all_values(const gl_tensor *tensor) {
+    return gl_all_of(tensor->vector ? tensor->cols : tensor->rows);
 }
 
 void gl_read_values(gl_loader *loader, gl_tensor tensor, float *out) {
@@ -125,30 +135,37 @@ const float *gl_load_values(gl_loader *loader, const float *values, size_t count
     return memory;
 }
 
-const float *gl_load_biases(gl_loader *loader, const gl_tensor *weights, size_t count) {
-    size_t rows = 0;
-    for (size_t i = 0; i < count; i++)
-        rows += weights[i].rows;
-    float *biases = gl_alloc(rows, sizeof *biases), *next = biases;
+const float *gl_load_biases(gl_loader *loader, const gl_tensor *weights, size_t count,
+                            gl_ranges rows) {
+    float *biases = gl_alloc(gl_stacked_rows(weights, count), sizeof *biases), *next = biases;
     for (size_t i = 0; i < count; next += weights[i++].rows)
         gl_read_values(loader, gl_bias_of(&weights[i], (uint32_t)weights[i].rows), next);
-    const float *memory = gl_load_values(loader, biases, rows);
+    size_t held = gl_picked_count(&rows);
+    for (size_t i = 0; i < held; i++)
+        biases[i] = biases[gl_picked(&rows, i)];
+    const float *memory = gl_load_values(loader, biases, held);
     free(biases);
     return memory;
 }
 
 const float *gl_load_vector(gl_loader *loader, gl_tensor tensor, double scale) {
-    return load_floats(loader, &tensor, (float)scale, NULL, false);
+    return load_floats(loader, &tensor, (float)scale, NULL, false, all_values(&tensor));
 }
 
 const float *gl_load_mapped(gl_loader *loader, gl_tensor tensor, float (*map)(float),
                             bool transposed) {
-    return load_floats(loader, &tensor, 1, map, transposed);
+    return load_floats(loader, &tensor, 1, map, transposed, all_values(&tensor));
 }
 
+const float *gl_load_picked(gl_loader *loader, gl_tensor tensor, gl_ranges picked) {
+    return load_floats(loader, &tensor, 1, NULL, true, picked);
+}
+
+/* Elements are counted through the columns `cols` of each row. */
 typedef struct {
     const gl_checkpoint *checkpoint;
     const gl_tensor *tensor;
+    gl_range cols;
     uint64_t first;
     gl_dtype dtype;
     char *staged;
@@ -156,38 +173,51 @@ typedef struct {
 
 static gl_status read_elements(const void *opaque, size_t first, size_t count, gl_error *err) {
     const staged_elements *job = opaque;
-    return gl_read_tensor(job->checkpoint, job->tensor, job->first + first, count, job->dtype,
-                          job->staged + first * gl_dtype_size(job->dtype), err);
+    size_t width = job->cols.count, stored_width = job->tensor->cols;
+    for (size_t i = first, end = first + count, run; i < end; i += run) {
+        uint64_t row = (job->first + i) / width, col = (job->first + i) % width;
+        run = width == stored_width ? end - i : GL_MIN(end - i, width - col);
+        GL_TRY(gl_read_tensor(job->checkpoint, job->tensor,
+                              row * stored_width + job->cols.first + col, run, job->dtype,
+                              job->staged + i * gl_dtype_size(job->dtype), err));
+    }
+    return GL_OK;
 }
 
-void gl_load_elements(gl_loader *loader, const gl_tensor *tensor, uint64_t first, uint64_t count,
-                      gl_dtype dtype, void *to) {
+static void load_elements(gl_loader *loader, const gl_tensor *tensor, gl_range cols, uint64_t first,
+                          uint64_t count, gl_dtype dtype, void *to) {
     gl_device *device = loader->device;
-    if (is_loading(loader) && !loader->source.checkpoint && dtype != GL_FP8) {
+    if (is_loading(loader) && !loader->source.checkpoint && dtype != GL_FP8 &&
+        cols.count == tensor->cols) {
         device->randomize(device, to, dtype, count, gl_tensor_key(tensor), first, tensor->bound);
         return;
     }
     size_t size = gl_dtype_size(dtype), most = GL_STAGING_BYTES / size;
     if (is_loading(loader) && device->pack_rows) {
-        staged_elements job = {loader->source.checkpoint, tensor, first, dtype, to};
+        staged_elements job = {loader->source.checkpoint, tensor, cols, first, dtype, to};
         read_in_parallel(loader, count, STRETCH_BYTES / size, read_elements, &job);
         return;
     }
     for (uint64_t done = 0; done < count && is_loading(loader); done += most) {
         size_t chunk = GL_MIN(count - done, most);
-        staged_elements job = {loader->source.checkpoint, tensor, first + done, dtype,
+        staged_elements job = {loader->source.checkpoint, tensor, cols, first + done, dtype,
                                device->staging(device)};
         if (read_in_parallel(loader, chunk, PIECE_BYTES / size, read_elements, &job))
             device->write(device, (char *)to + done * size, job.staged, chunk * size);
     }
 }
 
-const void *gl_load_rows(gl_loader *loader, gl_tensor tensor) {
+void gl_load_elements(gl_loader *loader, const gl_tensor *tensor, uint64_t first, uint64_t count,
+                      gl_dtype dtype, void *to) {
+    load_elements(loader, tensor, (gl_range){0, tensor->cols}, first, count, dtype, to);
+}
+
+const void *gl_load_rows(gl_loader *loader, gl_tensor tensor, gl_range cols) {
     gl_declare(loader, &tensor, 1);
-    uint64_t count = tensor.rows * tensor.cols;
-    void *memory =
-        allocate(loader, count * gl_dtype_size(loader->weight_dtype), &loader->weight_bytes);
-    gl_load_elements(loader, &tensor, 0, count, loader->weight_dtype, memory);
+    uint64_t count = tensor.rows * cols.count, bytes = count * gl_dtype_size(loader->weight_dtype);
+    void *memory = allocate(loader, bytes, &loader->weight_bytes);
+    loader->lookup_bytes += bytes;
+    load_elements(loader, &tensor, cols, 0, count, loader->weight_dtype, memory);
     return memory;
 }
 
@@ -226,19 +256,22 @@ gl_matrix gl_place_matrix(gl_loader *loader, gl_matrix matrix) {
     double flops = 2.0 * (double)rows * matrix.cols;
     loader->flops += flops;
     loader->fp8_flops += matrix.fp8_inputs ? flops : 0;
+    loader->quantized_bytes += gl_is_quantized(matrix.dtype) ? bytes : 0;
+    loader->quantized_flops += gl_is_quantized(matrix.dtype) ? flops : 0;
     gl_work_limits *limits = &loader->limits;
     limits->cols = GL_MAX(limits->cols, matrix.cols);
     return matrix;
 }
 
-/* Fills the group if weights are random. Returns whether it is still to be read from a
- * checkpoint. */
+/* Fills the group if weights are random and the device can draw them, which takes all `rows` of the
+ * whole matrix. Returns whether the group is still to be filled from the host. */
 static bool needs_reading(gl_loader *loader, const gl_matrix *matrix, uint32_t group,
-                          const gl_tensor *like) {
-    if (is_loading(loader) && !loader->source.checkpoint)
+                          const gl_tensor *like, uint64_t rows) {
+    bool drawn = !loader->source.checkpoint && matrix->rows == rows;
+    if (is_loading(loader) && drawn)
         loader->device->randomize_matrix(loader->device, matrix, group, gl_tensor_key(like),
                                          like->bound);
-    return is_loading(loader) && loader->source.checkpoint;
+    return is_loading(loader) && !drawn && matrix->rows > 0;
 }
 
 static uint32_t rows_per_staging(const gl_matrix *matrix) {
@@ -275,11 +308,27 @@ static gl_status read_side_by_side(const staged_rows *job, size_t first, size_t 
     return status;
 }
 
+/* Gives the rows that randomize_matrix would, for a whole matrix that starts with job->parts. */
+static void draw_rows(const staged_rows *job, size_t first, size_t rows, gl_staged_offsets at) {
+    GL_CHOOSES_AMONG_DTYPES(4);
+    gl_dtype dtype = job->matrix->dtype;
+    size_t cols = job->matrix->cols;
+    gl_tensor_randomize(job->parts, (job->first_row + first) * cols, rows * cols, dtype,
+                        job->staged + at.codes);
+    for (size_t i = 0; i < rows * gl_group_count(dtype, cols); i++)
+        gl_store(job->staged + at.scales, gl_format_of(dtype).scale_dtype, i,
+                 gl_random_scale(dtype, job->parts->bound));
+}
+
 static gl_status read_rows(const void *opaque, size_t first, size_t rows, gl_error *err) {
     const staged_rows *job = opaque;
     gl_dtype dtype = job->matrix->dtype;
     size_t cols = job->matrix->cols;
     gl_staged_offsets at = gl_staged_row(dtype, job->rows, cols, first);
+    if (!job->checkpoint) {
+        draw_rows(job, first, rows, at);
+        return GL_OK;
+    }
     if (!gl_is_quantized(dtype))
         return read_side_by_side(job, first, rows, dtype, job->staged + at.codes, err);
     if (dtype == GL_FP8 && gl_is_fp8(job->checkpoint, job->parts))
@@ -351,49 +400,69 @@ static void copy_rows(gl_loader *loader, staged_rows job, uint32_t group, uint32
 }
 
 static staged_rows rows_of(const gl_loader *loader, const gl_matrix *matrix,
-                           const gl_tensor *tensor) {
+                           const gl_tensor *tensor, uint64_t first_row) {
     return (staged_rows){.checkpoint = loader->source.checkpoint,
                          .matrix = matrix,
                          .parts = tensor,
-                         .part_count = 1};
+                         .part_count = 1,
+                         .first_row = first_row};
 }
 
-static gl_matrix place_parts(gl_loader *loader, uint32_t groups, const gl_tensor *parts,
-                             size_t count, bool gated) {
-    gl_matrix matrix = {.groups = groups,
-                        .cols = parts[0].cols,
-                        .dtype = choose_dtype(loader, parts, count),
-                        .gated = gated};
-    for (size_t i = 0; i < count; i++)
-        matrix.rows += (uint32_t)parts[i].rows;
-    return gl_place_matrix(loader, matrix);
+/* Copies a range of the rows of `parts`, one below another, into a group from `to_row` on. */
+static void copy_range(gl_loader *loader, const gl_matrix *matrix, uint32_t group, uint32_t to_row,
+                       const gl_tensor *parts, gl_range range) {
+    uint32_t end = range.first + range.count, start = 0;
+    for (const gl_tensor *part = parts; start < end; start += (uint32_t)part++->rows) {
+        uint32_t first = GL_MAX(start, range.first),
+                 last = (uint32_t)GL_MIN(start + part->rows, end);
+        if (first < last)
+            copy_rows(loader,
+                      loader->source.checkpoint ? rows_of(loader, matrix, part, first - start)
+                                                : rows_of(loader, matrix, parts, first),
+                      group, to_row + first - range.first, last - first);
+    }
 }
 
-gl_matrix gl_new_matrix(gl_loader *loader, uint32_t groups, const gl_tensor *parts, size_t count,
-                        bool gated) {
-    gl_matrix matrix = place_parts(loader, groups, parts, count, gated);
-    loader->limits.fp8_experts |= matrix.fp8_inputs;
-    return matrix;
-}
-
-void gl_fill_group(gl_loader *loader, const gl_matrix *matrix, uint32_t group,
-                   const gl_tensor *parts, size_t count) {
+static void fill_group(gl_loader *loader, const gl_matrix *matrix, uint32_t group,
+                       const gl_tensor *parts, size_t count, gl_ranges rows) {
     gl_declare(loader, parts, count);
     if (matrix->groups > 1 && loader->source.checkpoint && gl_loader_ok(loader) &&
         (choose_dtype(loader, parts, count) == GL_FP8) != (matrix->dtype == GL_FP8))
         gl_fail(&loader->error, GL_UNIMPLEMENTED,
                 "tensor %s must be in FP8 if the layer's first expert is, and only then",
                 parts->name);
-    if (!needs_reading(loader, matrix, group, parts))
+    if (!needs_reading(loader, matrix, group, parts, gl_stacked_rows(parts, count)))
         return;
-    uint32_t row = 0;
-    for (size_t i = 0; i < count; row += (uint32_t)parts[i++].rows)
-        copy_rows(loader, rows_of(loader, matrix, &parts[i]), group, row, (uint32_t)parts[i].rows);
+    for (uint32_t i = 0, row = 0; i < GL_MAX_RANGES; row += rows.at[i++].count)
+        copy_range(loader, matrix, group, row, parts, rows.at[i]);
 }
 
-gl_matrix gl_load_stacked(gl_loader *loader, const gl_tensor *parts, size_t count, bool gated) {
-    gl_matrix matrix = place_parts(loader, 1, parts, count, gated);
-    gl_fill_group(loader, &matrix, 0, parts, count);
+static gl_matrix place_parts(gl_loader *loader, uint32_t groups, uint32_t rows,
+                             const gl_tensor *parts, size_t count, bool gated) {
+    return gl_place_matrix(loader, (gl_matrix){.groups = groups,
+                                               .rows = rows,
+                                               .cols = parts[0].cols,
+                                               .dtype = choose_dtype(loader, parts, count),
+                                               .gated = gated});
+}
+
+gl_matrix gl_new_matrix(gl_loader *loader, uint32_t groups, const gl_tensor *parts, size_t count,
+                        bool gated) {
+    gl_matrix matrix =
+        place_parts(loader, groups, gl_stacked_rows(parts, count), parts, count, gated);
+    loader->limits.fp8_experts |= matrix.fp8_inputs;
+    return matrix;
+}
+
+void gl_fill_group(gl_loader *loader, const gl_matrix *matrix, uint32_t group,
+                   const gl_tensor *parts, size_t count) {
+    fill_group(loader, matrix, group, parts, count, gl_all_of(matrix->rows));
+}
+
+gl_matrix gl_load_stacked(gl_loader *loader, const gl_tensor *parts, size_t count, bool gated,
+                          gl_ranges rows) {
+    gl_matrix matrix = place_parts(loader, 1, gl_picked_count(&rows), parts, count, gated);
+    fill_group(loader, &matrix, 0, parts, count, rows);
     if (gated)
         loader->limits.gated_rows = GL_MAX(loader->limits.gated_rows, matrix.rows);
     if (matrix.fp8_inputs)
@@ -402,23 +471,23 @@ gl_matrix gl_load_stacked(gl_loader *loader, const gl_tensor *parts, size_t coun
 }
 
 gl_matrix gl_load_matrix(gl_loader *loader, gl_tensor tensor) {
-    return gl_load_stacked(loader, &tensor, 1, false);
+    return gl_load_stacked(loader, &tensor, 1, false, gl_all_of(tensor.rows));
 }
 
-gl_matrix gl_load_side_by_side(gl_loader *loader, const gl_tensor *parts, size_t count) {
+gl_matrix gl_load_side_by_side(gl_loader *loader, const gl_tensor *parts, size_t count,
+                               gl_range rows) {
     gl_declare(loader, parts, count);
     gl_dtype dtype = choose_dtype(loader, parts, count);
     /* A release's FP8 scales cover blocks of each part, which would not line up with the
      * matrix's. */
     if (dtype == GL_FP8)
         dtype = unquantized_dtype(loader, parts, count);
-    gl_matrix matrix = gl_place_matrix(loader, (gl_matrix){.groups = 1,
-                                                           .rows = (uint32_t)parts->rows,
-                                                           .cols = parts->cols * count,
-                                                           .dtype = dtype});
-    staged_rows job = rows_of(loader, &matrix, parts);
+    gl_matrix matrix = gl_place_matrix(
+        loader,
+        (gl_matrix){.groups = 1, .rows = rows.count, .cols = parts->cols * count, .dtype = dtype});
+    staged_rows job = rows_of(loader, &matrix, parts, rows.first);
     job.part_count = count;
-    if (needs_reading(loader, &matrix, 0, parts))
+    if (needs_reading(loader, &matrix, 0, parts, parts->rows))
         copy_rows(loader, job, 0, 0, matrix.rows);
     return matrix;
 }
@@ -478,21 +547,24 @@ static gl_status read_merged(const void *opaque, size_t first, size_t rows, gl_e
 }
 
 void gl_load_split(gl_loader *loader, gl_tensor tensor, const gl_lora *lora, uint32_t groups,
-                   uint32_t top_rows, float top_scale, gl_matrix *top, gl_matrix *bottom) {
+                   gl_range held, uint32_t top_rows, float top_scale, gl_matrix *top,
+                   gl_matrix *bottom) {
     gl_declare(loader, &tensor, 1);
     uint32_t run = (uint32_t)(tensor.rows / groups), cols = tensor.cols;
     gl_dtype dtype = lora || top_scale != 1 ? loader->act : unquantized_dtype(loader, &tensor, 1);
-    *top = gl_place_matrix(loader, (gl_matrix){groups, cols, top_rows, .dtype = dtype});
-    *bottom = gl_place_matrix(loader, (gl_matrix){groups, run - top_rows, cols, .dtype = dtype});
+    *top = gl_place_matrix(loader, (gl_matrix){held.count, cols, top_rows, .dtype = dtype});
+    *bottom =
+        gl_place_matrix(loader, (gl_matrix){held.count, run - top_rows, cols, .dtype = dtype});
     if (!is_loading(loader))
         return;
-    merged_rows job = {loader->source.checkpoint, &tensor, .rank = lora ? lora->rank : 0};
+    merged_rows job = {loader->source.checkpoint, &tensor, (uint64_t)held.first * run,
+                       .rank = lora ? lora->rank : 0};
     job.values = gl_alloc((size_t)run * cols, sizeof(float));
     job.down = gl_alloc(job.rank * cols, sizeof(float));
     job.up = gl_alloc(tensor.rows * job.rank, sizeof(float));
     if (lora)
         gl_read_lora(lora, job.down, job.up, &loader->error);
-    for (uint32_t group = 0; group < groups && gl_loader_ok(loader);
+    for (uint32_t group = 0; group < held.count && gl_loader_ok(loader);
          group++, job.first_row += run) {
         read_in_parallel(loader, run, GL_CEIL_DIV(PIECE_BYTES / sizeof(float), cols), read_merged,
                          &job);

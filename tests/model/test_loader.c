@@ -43,14 +43,15 @@ static void large_tensors_arrive_whole(void **state) {
     gl_tensor parts[] = {gl_linear_tensor(ROWS, COLS, 1, "a"),
                          gl_linear_tensor(ROWS, COLS, 1, "b")};
 
-    expect_counting(gl_load_rows(&loader, parts[1]), ROWS, COLS, ELEMENTS, COLS, 1, COLS);
-    expect_counting(gl_load_stacked(&loader, parts, 2, false).data, 2 * ROWS, COLS, 0, COLS, 1,
-                    COLS);
-    const float *wide = gl_load_side_by_side(&loader, parts, 2).data;
+    expect_counting(gl_load_rows(&loader, parts[1], (gl_range){0, COLS}), ROWS, COLS, ELEMENTS,
+                    COLS, 1, COLS);
+    expect_counting(gl_load_stacked(&loader, parts, 2, false, gl_all_of(2 * ROWS)).data, 2 * ROWS,
+                    COLS, 0, COLS, 1, COLS);
+    const float *wide = gl_load_side_by_side(&loader, parts, 2, (gl_range){0, ROWS}).data;
     expect_counting(wide, ROWS, 2 * COLS, 0, COLS, 1, COLS);
     expect_counting(wide + COLS, ROWS, 2 * COLS, ELEMENTS, COLS, 1, COLS);
     gl_matrix top, bottom;
-    gl_load_split(&loader, parts[0], NULL, 1, ROWS - 2, 1, &top, &bottom);
+    gl_load_split(&loader, parts[0], NULL, 1, (gl_range){0, 1}, ROWS - 2, 1, &top, &bottom);
     expect_counting(top.data, COLS, ROWS - 2, 0, 1, COLS, ROWS - 2);
     expect_counting(bottom.data, 2, COLS, (ROWS - 2) * COLS, COLS, 1, COLS);
 

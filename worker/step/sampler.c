@@ -24,7 +24,8 @@ void gl_sampler_free(gl_sampler *sampler) {
     free(sampler->result.top_logprobs);
 }
 
-void gl_sampler_queue(gl_sampler *sampler, const void *stage, const gl_step_input *input) {
+void gl_sampler_queue(gl_sampler *sampler, const void *stage, const gl_pass *pass,
+                      const gl_step_input *input) {
     gl_device *device = sampler->ctx->device;
     const gl_model *model = sampler->ctx->model;
     uint32_t samples = input->shape.samples;
@@ -33,7 +34,7 @@ void gl_sampler_queue(gl_sampler *sampler, const void *stage, const gl_step_inpu
     const int32_t *sample_rows = input->shape.decode ? NULL : input->device.sample_rows;
     for (uint32_t first = 0; first < samples; first += GL_MAX_LOGIT_ROWS) {
         uint32_t count = GL_MIN(samples - first, GL_MAX_LOGIT_ROWS);
-        float *logits = model->family->logits(stage, device, sample_rows, first, count);
+        float *logits = model->family->logits(stage, pass, sample_rows, first, count);
         device->sample(device, GL_STREAM_MAIN,
                        &(gl_sample_op){.samples = sampler->on_device + first,
                                        .logits = logits,

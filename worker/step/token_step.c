@@ -151,7 +151,7 @@ static void queue_compute(gl_token_step *self, const gl_lane_message *lane, late
     gl_state_pool_attach(&self->states, lane, &pass);
     ctx->model->family->forward(self->weights, &pass);
     if (ctx->plan.head)
-        gl_sampler_queue(&self->sampler, self->weights, input);
+        gl_sampler_queue(&self->sampler, self->weights, &pass, input);
 }
 
 /* Records the graph for this shape the first time that it is met. */

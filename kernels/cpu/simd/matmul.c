@@ -314,7 +314,7 @@ void GL_PATH(matmul)(gl_device *device, gl_stream stream, const gl_matmul_op *op
     gl_product product = {.in = op->in,
                           .out = op->out,
                           .in_stride = matrix->cols,
-                          .out_stride = output_count(matrix),
+                          .out_stride = gl_stride_or(op->out_stride, output_count(matrix)),
                           .rows = op->rows,
                           .bias = op->bias,
                           .activation = op->activation};

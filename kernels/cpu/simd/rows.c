@@ -113,7 +113,7 @@ static void activate_row(const void *context, gl_dtype act, size_t row) {
     const gl_activate_op op = *(const gl_activate_op *)context;
     size_t width = op.width;
     const float *in = op.in + row * op.in_stride;
-    void *out = element_at(op.out, act, row * width);
+    void *out = element_at(op.out, act, row * gl_stride_or(op.out_stride, op.width));
     for (size_t i = 0; i < width; i += LANES) {
         vec value = op.scale * vec_read(in, GL_F32, i, width);
         if (op.activation != GL_IDENTITY)

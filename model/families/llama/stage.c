@@ -49,7 +49,7 @@ static layer_weights load_layer(const gl_llama_config *config, gl_loader *loader
     layer.ffn =
         config->ffn_biased
             ? gl_load_biased_ffn(loader, ffn.text, config->width, config->ffn_width, ffn_sums)
-            : gl_load_ffn(loader, ffn.text, config->width, config->ffn_width);
+            : gl_load_split_ffn(loader, ffn.text, config->width, config->ffn_width);
     return layer;
 }
 
@@ -59,6 +59,7 @@ static void *load_stage(const void *opaque, const gl_stage_plan *plan, gl_loader
     llama_stage *stage =
         gl_alloc(1, sizeof *stage + (plan->end_layer - plan->first_layer) * sizeof *stage->layers);
     stage->plan = *plan;
+    loader->tp = gl_plan_tp(plan);
     size_t act = gl_dtype_size(loader->act);
     stage->normed = gl_load_buffer(loader, plan->rows, width * act);
     stage->ffn_hidden = gl_load_buffer(loader, plan->rows, config->ffn_width * act);
@@ -101,15 +102,15 @@ static void forward(const void *opaque, const gl_pass *pass) {
         gl_run_norm(&stage->last_norm, pass, NULL, stage->normed);
 }
 
-static float *logits(const void *opaque, gl_device *device, const int32_t *row_indexes,
+static float *logits(const void *opaque, const gl_pass *pass, const int32_t *row_indexes,
                      uint32_t first, uint32_t count) {
     const llama_stage *stage = opaque;
-    return gl_run_head(&stage->head, device, stage->normed, row_indexes, first, count);
+    return gl_run_head(&stage->head, pass, stage->normed, row_indexes, first, count);
 }
 
-static gl_context_cost count_context(const void *opaque, uint32_t layer, gl_dtype act) {
+static gl_context_cost count_context(const void *opaque, uint32_t layer, gl_dtype act, gl_tp tp) {
     (void)layer;
-    return gl_gqa_context_cost(&((const gl_llama_config *)opaque)->attention, act);
+    return gl_gqa_context_cost(&((const gl_llama_config *)opaque)->attention, act, tp);
 }
 
 static gl_layer_schedule schedule(const void *opaque, uint32_t layer) {

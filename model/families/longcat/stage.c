@@ -48,7 +48,8 @@ static void load_embedding(longcat_stage *stage, gl_loader *loader) {
     for (uint32_t i = 0; i < tables; i++)
         projections[i] = gl_linear_tensor(width, width / tables, sqrt(tables + 1.0),
                                           "model.ngram_embeddings.post_projs.%u.weight", i);
-    stage->table_projection = gl_load_side_by_side(loader, projections, tables);
+    stage->table_projection =
+        gl_load_side_by_side(loader, projections, tables, gl_own_part(&stage->embedding.columns));
 }
 
 static gl_tensor_name in_layer(uint32_t layer, const char *part, uint32_t half) {
@@ -65,8 +66,8 @@ static void load_layer(longcat_stage *stage, gl_loader *loader, uint32_t number)
         half->attention = gl_load_mla(loader, in_layer(number, "self_attn", i).text, &config->mla);
         half->ffn_norm = gl_load_norm(loader, in_layer(number, "post_attention_layernorm", i).text,
                                       config->width, config->eps);
-        half->ffn =
-            gl_load_ffn(loader, in_layer(number, "mlps", i).text, config->width, config->ffn_width);
+        half->ffn = gl_load_split_ffn(loader, in_layer(number, "mlps", i).text, config->width,
+                                      config->ffn_width);
     }
     layer->moe = gl_load_moe(loader, gl_name("model.layers.%u.mlp", number).text, &stage->moe);
 }
@@ -77,6 +78,7 @@ static void *load_stage(const void *opaque, const gl_stage_plan *plan, gl_loader
         gl_alloc(1, sizeof *stage + (plan->end_layer - plan->first_layer) * sizeof *stage->layers);
     stage->config = config;
     stage->plan = *plan;
+    loader->tp = gl_plan_tp(plan);
     size_t act = gl_dtype_size(loader->act);
     stage->normed = gl_load_buffer(loader, plan->rows, config->width * act);
     stage->ffn_hidden = gl_load_buffer(loader, plan->rows, config->ffn_width * act);
@@ -95,23 +97,24 @@ static void *load_stage(const void *opaque, const gl_stage_plan *plan, gl_loader
     return stage;
 }
 
-/* Sets x to the mean of the token's embedding and its projected table rows. */
+/* Sets x to the mean of the token's embedding and its projected table rows. A worker has the same
+ * columns of both, so one all-gather serves them. */
 static void embed(const longcat_stage *stage, const gl_pass *pass) {
     gl_device *device = pass->device;
-    uint32_t rows = pass->batch.rows;
     uint32_t tables = stage->config->table_count;
     float share = 1.0F / (float)(tables + 1);
-    gl_run_embedding(&stage->embedding, pass, share, pass->x);
-    if (tables == 0)
-        return;
-    gl_gather_table_rows(&pass->tables, device, 0, stage->normed);
-    device->matmul(device, GL_STREAM_MAIN,
-                   &(gl_matmul_op){.out = pass->x,
-                                   .in = stage->normed,
-                                   .matrix = &stage->table_projection,
-                                   .rows = rows,
-                                   .epilogue = GL_ADD_F32,
-                                   .add_scale = share});
+    float *own = gl_embed_own_columns(&stage->embedding, pass, share, pass->x);
+    if (tables > 0)
+        gl_gather_table_rows(&pass->tables, device, 0, stage->normed);
+    if (stage->table_projection.rows > 0)
+        device->matmul(device, GL_STREAM_MAIN,
+                       &(gl_matmul_op){.out = own,
+                                       .in = stage->normed,
+                                       .matrix = &stage->table_projection,
+                                       .rows = pass->batch.rows,
+                                       .epilogue = GL_ADD_F32,
+                                       .add_scale = share});
+    gl_gather_embedding(&stage->embedding, pass, pass->x);
 }
 
 /* A layer is two halves, each an attention and a dense feed-forward network. The experts are a
@@ -157,19 +160,17 @@ static void forward(const void *opaque, const gl_pass *pass) {
         gl_run_norm(&(gl_norm){.width = stage->config->width}, pass, pending, NULL);
 }
 
-static float *logits(const void *opaque, gl_device *device, const int32_t *row_indexes,
+static float *logits(const void *opaque, const gl_pass *pass, const int32_t *row_indexes,
                      uint32_t first, uint32_t count) {
     const longcat_stage *stage = opaque;
-    return gl_run_head(&stage->head, device, stage->normed, row_indexes, first, count);
+    return gl_run_head(&stage->head, pass, stage->normed, row_indexes, first, count);
 }
 
-static gl_context_cost count_context(const void *opaque, uint32_t layer, gl_dtype act) {
+static gl_context_cost count_context(const void *opaque, uint32_t layer, gl_dtype act, gl_tp tp) {
     (void)layer;
     const gl_mla_shape *shape = &((const gl_longcat_config *)opaque)->mla.shape;
-    return (gl_context_cost){.kv_bytes = 2 * gl_mla_slot_bytes(shape, act),
-                             /* The expanded form, which is the least that the result needs. */
-                             .key_flops = 2 * 2.0 * shape->heads *
-                                          (shape->nope_dim + shape->rope_dim + shape->v_dim)};
+    gl_context_cost half = gl_mla_context_cost(shape, act, tp);
+    return (gl_context_cost){.kv_bytes = 2 * half.kv_bytes, .key_flops = 2 * half.key_flops};
 }
 
 static gl_layer_schedule schedule(const void *opaque, uint32_t layer) {

@@ -6,9 +6,10 @@ gl_tensor gl_module_weight(const char *name, uint32_t rows, uint32_t cols, uint3
 }
 
 gl_affine gl_load_affines(gl_loader *loader, const gl_tensor *weights, size_t count, bool biased) {
-    gl_affine affine = {.matrix = gl_load_stacked(loader, weights, count, false)};
+    gl_ranges rows = gl_all_of(gl_stacked_rows(weights, count));
+    gl_affine affine = {.matrix = gl_load_stacked(loader, weights, count, false, rows)};
     if (biased)
-        affine.bias = gl_load_biases(loader, weights, count);
+        affine.bias = gl_load_biases(loader, weights, count, rows);
     return affine;
 }
 

@@ -193,8 +193,8 @@ static gl_status decode(void *opaque, const gl_speech_pass *pass, gl_clip_tokens
 }
 
 /* A score has a term for the key and one for its offset, and then the value is added. */
-static gl_context_cost count_context(const void *config, uint32_t layer, gl_dtype act) {
-    (void)layer, (void)act;
+static gl_context_cost count_context(const void *config, uint32_t layer, gl_dtype act, gl_tp tp) {
+    (void)layer, (void)act, (void)tp;
     return (gl_context_cost){.key_flops = 3 * 2.0 * ((const gl_parakeet_config *)config)->width};
 }
 

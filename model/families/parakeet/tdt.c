@@ -105,7 +105,7 @@ static void embed(const search *self, const int32_t *tokens, void *out, gl_dtype
                                          .out_dtype = dtype,
                                          .table_dtype = embedding->dtype,
                                          .rows = self->rows,
-                                         .width = embedding->width,
+                                         .width = gl_cut_total(&embedding->columns),
                                          .scale = 1});
 }
 

@@ -83,7 +83,7 @@ static void load_layer(qwen4_stage *stage, gl_loader *loader, uint32_t number) {
     } else {
         layer->delta =
             gl_load_delta(loader, in_layer(config, number, "linear_attn").text, &config->delta);
-        layer->delta_state = take_state(stage, gl_delta_cost(&config->delta));
+        layer->delta_state = take_state(stage, gl_delta_cost(&config->delta, loader->tp));
     }
     layer->moe_hyper = gl_load_hyper(loader, in_layer(config, number, "mlp_hyper_connection").text,
                                      &config->hyper, true);
@@ -113,6 +113,7 @@ static void *load_stage(const void *opaque, const gl_stage_plan *plan, gl_loader
         gl_alloc(1, sizeof *stage + (plan->end_layer - plan->first_layer) * sizeof *stage->layers);
     stage->config = opaque;
     stage->plan = *plan;
+    loader->tp = gl_plan_tp(plan);
     load_work(stage, loader);
     if (plan->embedding)
         stage->embedding = gl_load_embedding(loader, embedding_tensor(stage->config));
@@ -172,24 +173,24 @@ static void forward(const void *opaque, const gl_pass *pass) {
 }
 
 /* The last mix is left until here, so that only the rows with logits pay for it. */
-static float *logits(const void *opaque, gl_device *device, const int32_t *row_indexes,
+static float *logits(const void *opaque, const gl_pass *pass, const int32_t *row_indexes,
                      uint32_t first, uint32_t count) {
     const qwen4_stage *stage = opaque;
     if (mixes_all_rows(stage))
-        return gl_run_head(&stage->head, device, stage->input, row_indexes, first, count);
+        return gl_run_head(&stage->head, pass, stage->input, row_indexes, first, count);
     const void *normed =
-        gl_select_rows(device, stage->hyper.normed, stage->head_hyper.down.matrix.cols, row_indexes,
-                       first, count, stage->selected);
+        gl_select_rows(pass->device, stage->hyper.normed, stage->head_hyper.down.matrix.cols,
+                       row_indexes, first, count, stage->selected);
     gl_hyper_mix(&stage->head_hyper, &stage->hyper,
-                 &(gl_pass){.device = device, .batch.rows = count}, normed, stage->input);
-    return gl_run_head(&stage->head, device, stage->input, NULL, 0, count);
+                 &(gl_pass){.device = pass->device, .batch.rows = count}, normed, stage->input);
+    return gl_run_head(&stage->head, pass, stage->input, NULL, 0, count);
 }
 
-static gl_context_cost count_context(const void *opaque, uint32_t layer, gl_dtype act) {
+static gl_context_cost count_context(const void *opaque, uint32_t layer, gl_dtype act, gl_tp tp) {
     const gl_qwen4_config *config = opaque;
     if (config->attends[layer])
-        return gl_gqa_context_cost(&config->attention, act);
-    gl_context_cost cost = gl_delta_cost(&config->delta);
+        return gl_gqa_context_cost(&config->attention, act, tp);
+    gl_context_cost cost = gl_delta_cost(&config->delta, tp);
     if (gl_qwen4_table_of(config, layer)) {
         cost.state_bytes += gl_ple_cost(config).state_bytes;
         cost.state_flops += gl_ple_cost(config).state_flops;
