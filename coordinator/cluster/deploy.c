@@ -6,6 +6,7 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/memory.h"
+#include "coordinator/cluster/planning.h"
 #include "kernels/cpu_paths.h"
 #include "kernels/device.h"
 
@@ -75,6 +76,14 @@ static gl_status agree_on_device(gl_cluster *cluster, bool gpus, bool determinis
     return GL_OK;
 }
 
+/* Returns the GPU that all workers have, or NULL if they differ or it is not a known one. */
+static const gl_gpu *find_common_gpu(const gl_cluster *cluster) {
+    for (uint32_t rank = 1; rank < cluster->worker_count; rank++)
+        if (strcmp(cluster->workers[rank].device, cluster->workers[0].device) != 0)
+            return NULL;
+    return gl_recognize_gpu(cluster->workers[0].device);
+}
+
 static gl_status plan(gl_cluster *cluster, const gl_model *model, const gl_deploy_options *options,
                       gl_layout_worker *memories, gl_error *err) {
     bool gpus;
@@ -86,10 +95,12 @@ static gl_status plan(gl_cluster *cluster, const gl_model *model, const gl_deplo
     else
         gl_log("using device cpu (%s); threads per worker: %u", first->device, first->threads);
     cluster->sizing = gl_choose_sizing(model, gpus, options);
-    gl_layout_request request = gl_sizing_request(&cluster->sizing);
-    request.workers = memories;
-    request.worker_count = cluster->worker_count;
-    GL_TRY(gl_layout_plan(&request, &cluster->layout, err));
+    gl_planned_workers workers = {memories, cluster->worker_count, find_common_gpu(cluster),
+                                  first->threads};
+    GL_TRY(gl_plan_layout(&cluster->sizing, workers, &cluster->layout, err));
+    if (options->user_speed || (cluster->worker_count > 1 && !options->stages))
+        gl_log("chose %s because %s", gl_name_grid(gl_layout_grid(&cluster->layout)).text,
+               cluster->layout.why);
     for (uint32_t rank = 0; rank < cluster->worker_count; rank++) {
         const gl_layout_share *share = &cluster->layout.shares[rank];
         gl_worker_info *worker = &cluster->workers[rank];

@@ -1,6 +1,5 @@
 #include "coordinator/cluster/sizing.h"
 
-#include <inttypes.h>
 #include <stdlib.h>
 
 #include "base/memory.h"
@@ -9,6 +8,7 @@
 
 enum {
     LEAST_KV_TOKENS = 4096, /* a layout with room for less must be asked for */
+    TYPICAL_CONTEXT = 2048,
     AMPLE_KV_TOKENS = 1 << 16,
     MOST_KV_TOKENS = 1 << 24,
     LEAST_STATE_SLOTS = 4,
@@ -35,32 +35,23 @@ enum { TYPICAL_FRAMES = 125 };
 /* Only the ratio of arithmetic to bandwidth matters. */
 static const gl_effort CPU_RATES = {1, .flops = 10}, GPU_RATES = {1, .flops = 300};
 
-static gl_status check_split(const gl_deploy_options *options, uint32_t layers, gl_error *err) {
-    uint64_t sum = 0;
-    for (uint32_t i = 0; i < options->split_count; i++)
-        sum += options->split[i];
-    if (options->split_count != options->stages)
-        return gl_fail(err, GL_INVALID_ARGUMENT, "--split has %u numbers, but --stages is %u",
-                       options->split_count, options->stages);
-    if (sum != layers)
-        return gl_fail(err, GL_INVALID_ARGUMENT,
-                       "--split adds up to %" PRIu64 ", but the model has %u layers", sum, layers);
-    return GL_OK;
+static uint32_t chosen_or(uint32_t chosen, uint32_t otherwise) {
+    return chosen ? chosen : otherwise;
 }
 
 static gl_status check_speech(const gl_deploy_options *options, gl_error *err) {
     const char *flag = options->tables != GL_TABLES_AUTO ? "--tables"
                        : options->table_cache_bytes      ? "--table-cache"
                        : options->state_slots            ? "--state-slots"
-                       : options->tp_size > 1            ? "--tensor-parallel"
+                       : options->user_speed             ? "--user-speed"
+                       : options->typical_context        ? "--typical-context"
                                                          : NULL;
     if (flag)
         return gl_fail(err, GL_INVALID_ARGUMENT, "%s does not apply to a speech model", flag);
     return GL_OK;
 }
 
-gl_status gl_check_options(const gl_model *model, uint32_t workers,
-                           const gl_deploy_options *options, gl_error *err) {
+gl_status gl_check_options(const gl_model *model, const gl_deploy_options *options, gl_error *err) {
     const gl_model_info *info = gl_model_describe(model);
     if (gl_is_speech_model(info))
         GL_TRY(check_speech(options, err));
@@ -81,13 +72,25 @@ gl_status gl_check_options(const gl_model *model, uint32_t workers,
         return gl_fail(err, GL_INVALID_ARGUMENT,
                        "--tables disk reads a checkpoint, and --random-weights has none; write "
                        "one with 'gramline synth'");
-    if (options->split_count)
-        GL_TRY(check_split(options, info->layers, err));
-    return gl_layout_check_grid(workers, options->stages, options->tp_size, info->layers, err);
+    if (options->typical_context > chosen_or(options->max_context, info->max_context))
+        return gl_fail(err, GL_INVALID_ARGUMENT,
+                       "--typical-context is %u, but a sequence has at most %u tokens",
+                       options->typical_context,
+                       chosen_or(options->max_context, info->max_context));
+    return GL_OK;
 }
 
-static uint32_t chosen_or(uint32_t chosen, uint32_t otherwise) {
-    return chosen ? chosen : otherwise;
+gl_status gl_check_grid(const gl_model *model, uint32_t workers, const gl_deploy_options *options,
+                        gl_error *err) {
+    const gl_model_info *info = gl_model_describe(model);
+    gl_layout_request request = {
+        .model = {.layers = info->layers, .speech = gl_is_speech_model(info)},
+        .worker_count = workers,
+        .stages = options->stages,
+        .tp_size = options->tp_size,
+        .split = options->split,
+        .split_count = options->split_count};
+    return gl_layout_check_grid(&request, err);
 }
 
 static gl_cache_cost whole_cache(const gl_sizing *sizing) {
@@ -106,7 +109,9 @@ gl_sizing gl_choose_sizing(const gl_model *model, bool gpus, const gl_deploy_opt
         .max_context = chosen_or(options->max_context, gl_model_describe(model)->max_context),
     };
     sizing.max_sequences = GL_MIN(sizing.max_batch_tokens, defaults.sequences);
-    uint32_t least = chosen_or(options->max_context, GL_MIN(sizing.max_context, LEAST_KV_TOKENS));
+    uint32_t least =
+        chosen_or(options->max_context,
+                  GL_MIN(sizing.max_context, GL_MAX(options->typical_context, LEAST_KV_TOKENS)));
     if (gl_is_speech_model(sizing.costs->info)) { /* a longer clip goes in pieces, by default */
         least = GL_MIN(sizing.max_context, GL_MOST_FULL_FRAMES);
         defaults.kv_tokens =
@@ -116,6 +121,8 @@ gl_sizing gl_choose_sizing(const gl_model *model, bool gpus, const gl_deploy_opt
     sizing.least_kv_tokens = GL_ROUND_UP(chosen_or(options->kv_tokens, least), GL_PAGE_TOKENS);
     sizing.most_kv_tokens =
         GL_MAX(sizing.least_kv_tokens, options->kv_tokens ? 0 : defaults.kv_tokens);
+    sizing.typical_context = GL_MIN(chosen_or(options->typical_context, TYPICAL_CONTEXT),
+                                    GL_MIN(sizing.max_context, sizing.least_kv_tokens));
     if (whole_cache(&sizing).state_bytes)
         sizing.least_state_slots = chosen_or(options->state_slots, LEAST_STATE_SLOTS);
     sizing.table_cache_bytes =
@@ -134,15 +141,22 @@ uint32_t gl_sizing_longest(const gl_sizing *sizing) {
     return GL_MIN(sizing->max_context, sizing->most_kv_tokens);
 }
 
-static gl_stage_memory count_stage(const void *context, gl_grid grid, uint32_t first_layer,
-                                   uint32_t end_layer) {
+static gl_stage_memory count_stage(const void *context, gl_stage_part part) {
     const gl_sizing *sizing = context;
     gl_device_traits device = {sizing->options.dtype, sizing->gpus, sizing->options.deterministic};
-    gl_step_limits limits = {sizing->max_batch_tokens, sizing->max_sequences,
-                             gl_sizing_longest(sizing), grid.lanes};
-    gl_stage_cost cost = gl_model_stage_cost(sizing->model, device, limits, first_layer, end_layer);
+    gl_stage_plan plan = {.embedding = part.first_layer == 0,
+                          .head = part.end_layer == sizing->costs->info->layers,
+                          .first_layer = part.first_layer,
+                          .end_layer = part.end_layer,
+                          .lanes = part.grid.lanes,
+                          .tp_rank = part.tp_rank,
+                          .tp_size = part.grid.tp_size,
+                          .hosts = part.hosts,
+                          .rows = sizing->max_batch_tokens};
+    gl_step_limits limits = {sizing->max_sequences, gl_sizing_longest(sizing)};
+    gl_stage_cost cost = gl_model_stage_cost(sizing->model, device, limits, &plan);
     return (gl_stage_memory){cost.weight_bytes, cost.working_bytes, cost.host_bytes,
-                             cost.frame_bytes};
+                             cost.cache.kv_bytes + cost.frame_bytes, cost.cache.state_bytes};
 }
 
 static double clip_time(const gl_model_costs *costs, uint32_t layer) {
@@ -152,29 +166,33 @@ static double clip_time(const gl_model_costs *costs, uint32_t layer) {
                                                        gl_default_mask(TYPICAL_FRAMES));
 }
 
-static double text_time(const gl_sizing *sizing, uint32_t lanes, uint32_t layer) {
+static double text_time(const gl_model_costs *costs, bool gpus, gl_grid grid, uint32_t layer) {
     gl_step_share share = {.first_layer = layer,
                            .end_layer = layer + 1,
-                           .experts = GL_CEIL_DIV(sizing->costs->info->experts, lanes),
+                           .experts = GL_CEIL_DIV(costs->info->experts, gl_stage_workers(grid)),
                            .spans = TYPICAL_SPANS,
                            .span_count = GL_COUNT(TYPICAL_SPANS),
-                           .other_rows = TYPICAL_ROWS * (lanes - 1)};
-    gl_step_cost step = gl_share_cost(sizing->costs, &share);
-    return gl_step_limit_seconds(&step, sizing->gpus ? GPU_RATES : CPU_RATES);
+                           .other_rows = TYPICAL_ROWS * (grid.lanes - 1)};
+    gl_step_cost step = gl_share_cost(costs, &share);
+    return gl_step_limit_seconds(&step, gpus ? GPU_RATES : CPU_RATES);
 }
 
 static void describe_layers(const void *context, gl_grid grid, gl_layout_layer *layers) {
     const gl_sizing *sizing = context;
-    const gl_model_costs *costs = sizing->costs;
+    gl_model_costs *share =
+        grid.tp_size > 1 ? gl_model_count_share(sizing->model, sizing->options.dtype, grid.tp_size)
+                         : NULL;
+    const gl_model_costs *costs = share ? share : sizing->costs;
     for (uint32_t i = 0; i < costs->info->layers; i++) {
         const gl_layer_cost *layer = &costs->layers[i];
         double time = gl_is_speech_model(costs->info) ? clip_time(costs, i)
-                                                      : text_time(sizing, grid.lanes, i);
+                                                      : text_time(costs, sizing->gpus, grid, i);
         layers[i] = (gl_layout_layer){layer->dense.bytes, layer->expert.bytes,
                                       layer->context.kv_bytes, layer->context.state_bytes, time};
     }
     layers[0].bytes += costs->embedding.bytes;
     layers[costs->info->layers - 1].bytes += costs->head.bytes;
+    free(share);
 }
 
 gl_layout_request gl_sizing_request(const gl_sizing *sizing) {
@@ -198,12 +216,14 @@ gl_layout_request gl_sizing_request(const gl_sizing *sizing) {
         .gpus = sizing->gpus,
         .stages = options->stages,
         .tp_size = options->tp_size,
-        .split = options->split_count ? options->split : NULL,
+        .split = options->split,
+        .split_count = options->split_count,
         .tables = options->tables,
         .no_disk = options->no_checkpoint,
         .kv_tokens = sizing->least_kv_tokens,
         .state_slots = sizing->least_state_slots,
         .ample_kv_tokens = GL_MIN(sizing->most_kv_tokens, AMPLE_KV_TOKENS),
+        .longest_tokens = gl_sizing_longest(sizing),
     };
 }
 

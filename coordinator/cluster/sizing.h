@@ -15,6 +15,7 @@ typedef struct {
     const uint32_t *split; /* the layers of each stage */
     uint32_t split_count;
     uint64_t table_cache_bytes;
+    uint32_t user_speed, typical_context; /* for the choice of a layout */
 } gl_deploy_options;
 
 typedef struct {
@@ -24,13 +25,16 @@ typedef struct {
     gl_model_costs *costs;
     uint32_t max_batch_tokens, max_sequences, max_context;
     uint32_t least_kv_tokens, most_kv_tokens; /* of a lane */
-    uint32_t least_state_slots;               /* 0 if the model has no recurrent state */
+    uint32_t typical_context;   /* for which speeds are predicted; every lane has room for it */
+    uint32_t least_state_slots; /* 0 if the model has no recurrent state */
     uint64_t table_cache_bytes;
 } gl_sizing;
 
-/* Finds the mistakes that show without starting a worker. */
-gl_status gl_check_options(const gl_model *model, uint32_t workers,
-                           const gl_deploy_options *options, gl_error *err);
+/* These find the mistakes that show without starting a worker. The planner checks the grid too, so
+ * the second is for a caller that has yet to learn its workers' memory. */
+gl_status gl_check_options(const gl_model *model, const gl_deploy_options *options, gl_error *err);
+gl_status gl_check_grid(const gl_model *model, uint32_t workers, const gl_deploy_options *options,
+                        gl_error *err);
 gl_sizing gl_choose_sizing(const gl_model *model, bool gpus, const gl_deploy_options *options);
 /* Accepts one that is all zeros. */
 void gl_sizing_free(gl_sizing *sizing);

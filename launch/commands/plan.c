@@ -8,14 +8,6 @@
 #include "launch/commands/plan_report.h"
 #include "launch/job/cluster_flags.h"
 
-static gl_layout_request request_of(const gl_sizing *sizing, const gl_machine *machine,
-                                    uint32_t workers) {
-    gl_layout_request request = gl_sizing_request(sizing);
-    request.workers = machine->workers;
-    request.worker_count = workers;
-    return request;
-}
-
 static bool fits_quantized(gl_cluster_flags flags, const gl_machine *machine) {
     gl_model *model;
     gl_error ignored;
@@ -24,29 +16,42 @@ static bool fits_quantized(gl_cluster_flags flags, const gl_machine *machine) {
         return false;
     gl_deploy_options options = gl_deploy_options_of(&flags);
     gl_sizing sizing = gl_choose_sizing(model, machine->gpus, &options);
-    gl_layout_request request = request_of(&sizing, machine, flags.workers);
-    gl_layout layout = gl_layout_choose(&request);
-    free(layout.shares);
+    gl_layout_request request = gl_sizing_request(&sizing);
+    request.workers = machine->workers;
+    request.worker_count = flags.workers;
+    gl_layout layout;
+    gl_layout_find_fit(&request, &layout);
     gl_sizing_free(&sizing);
     gl_model_close(model);
     return layout.fits;
 }
 
-static gl_status print_plan(const gl_cluster_flags *flags, const gl_model *model,
-                            const gl_machine *machine, bool as_json, gl_error *err) {
-    gl_deploy_options options = gl_deploy_options_of(flags);
-    GL_TRY(gl_check_options(model, flags->workers, &options, err));
-    gl_sizing sizing = gl_choose_sizing(model, machine->gpus, &options);
-    gl_layout_request request = request_of(&sizing, machine, flags->workers);
-    gl_plan plan = {machine, &sizing, .layout = gl_layout_choose(&request)};
+static gl_status print_choice(const gl_cluster_flags *flags, const gl_planning *planning,
+                              const gl_machine *machine, bool as_json, gl_error *err) {
+    const gl_layout_request *request = &planning->request;
+    GL_TRY(gl_layout_check_grid(request, err));
+    gl_plan plan = {machine, planning->sizing, &request->speeds,
+                    .layout = gl_layout_choose(request)};
     if (!plan.layout.fits) {
-        plan.verdict = gl_layout_explain(&request, &plan.layout);
+        plan.verdict = gl_layout_explain(request, &plan.layout);
         plan.fits_quantized = fits_quantized(*flags, machine);
     }
     (as_json ? gl_plan_print_json : gl_plan_print_text)(&plan);
     free(plan.layout.shares);
-    gl_sizing_free(&sizing);
     return GL_OK;
+}
+
+static gl_status print_plan(const gl_cluster_flags *flags, const gl_model *model,
+                            const gl_machine *machine, bool as_json, gl_error *err) {
+    gl_deploy_options options = gl_deploy_options_of(flags);
+    GL_TRY(gl_check_options(model, &options, err));
+    gl_sizing sizing = gl_choose_sizing(model, machine->gpus, &options);
+    gl_planning *planning = gl_planning_create(
+        &sizing, gl_machine_workers(machine, flags->workers, flags->device.threads));
+    gl_status status = print_choice(flags, planning, machine, as_json, err);
+    gl_planning_destroy(planning);
+    gl_sizing_free(&sizing);
+    return status;
 }
 
 static gl_status plan(gl_cluster_flags *flags, const gl_machine_flags *machine_flags, bool as_json,
@@ -79,9 +84,9 @@ int gl_plan_main(int argc, char **argv) {
     const gl_command command = {
         "Shows whether a model fits, and what each worker of `serve` would hold. It needs only\n"
         "config.json and opens no device. Without --gpu or --memory it plans for this host's CPU.\n"
-        "There is one worker a stage unless --workers says otherwise.",
+        "There is one lane unless --workers says otherwise.",
         "gramline plan model/longcat/configs/longcat-flash-lite.json --gpu h100\n"
-        "gramline plan model/longcat/configs/longcat-flash-chat.json --memory 80G --workers 32",
+        "gramline plan model/longcat/configs/longcat-flash-chat.json --gpu h100 --workers 32",
         options, GL_COUNT(options)};
     int exit_status;
     if (!gl_parse_options(&command, argc, argv, &exit_status))

@@ -6,6 +6,7 @@
 
 #include "base/memory.h"
 #include "kernels/ops.h"
+#include "parallel/planner/rating.h"
 
 /* These are the sizes of one copy of the model, as workers hold it. */
 typedef struct {
@@ -76,6 +77,25 @@ static json_t *worker_json(const gl_plan *plan, uint32_t rank, gl_cache_size cac
                      (json_int_t)kv_capacity(share, caches), "time", share->time);
 }
 
+static json_t *rating_json(const gl_layout_rating *rating) {
+    return json_pack("{sI sI sI sI sf sf sf sf}", "stages", (json_int_t)rating->grid.stages,
+                     "lanes", (json_int_t)rating->grid.lanes, "tensor_parallel",
+                     (json_int_t)rating->grid.tp_size, "users", (json_int_t)rating->users,
+                     "user_speed", rating->user_speed, "throughput", gl_rated_throughput(rating),
+                     "lone_speed", rating->lone_speed, "prefill", rating->prefill);
+}
+
+static json_t *prediction_json(const gl_plan *plan) {
+    if (plan->layout.rating_count == 0)
+        return json_null();
+    json_t *layouts = json_array();
+    for (uint32_t i = 0; i < plan->layout.rating_count; i++)
+        json_array_append_new(layouts, rating_json(&plan->layout.ratings[i]));
+    return json_pack("{ss sI sb so}", "basis", plan->speeds->basis, "context",
+                     (json_int_t)plan->sizing->typical_context, "reached",
+                     plan->layout.ratings[0].users > 0, "layouts", layouts);
+}
+
 void gl_plan_print_json(const gl_plan *plan) {
     const gl_layout *layout = &plan->layout;
     const gl_model_info *info = plan->sizing->costs->info;
@@ -101,7 +121,10 @@ void gl_plan_print_json(const gl_plan *plan) {
         info->table_rows ? gl_table_place_name(layout->tables) : NULL, "kv_tokens",
         (json_int_t)caches.kv_tokens, "state_slots", (json_int_t)caches.state_slots, "host_bytes",
         (json_int_t)fullest_host_bytes(plan), "workers", workers);
-    if (!layout->fits)
+    if (layout->fits)
+        json_object_update_new(
+            all, json_pack("{ss so}", "why", layout->why, "prediction", prediction_json(plan)));
+    else
         json_object_update_new(all, json_pack("{ss ss sb}", "reason", plan->verdict.lack, "advice",
                                               plan->verdict.advice, "fits_quantized",
                                               plan->fits_quantized));
@@ -149,20 +172,49 @@ static void print_setting(const gl_plan *plan) {
 }
 
 static void print_workers(const gl_plan *plan, gl_cache_size caches) {
-    printf("rank  stage  lane  layers  experts  table rows     weights     working      caches  "
-           "KV capacity        host  time\n");
+    bool split = plan->layout.tp_size > 1;
+    printf("rank  stage  lane%s  layers  experts  table rows     weights     working      caches  "
+           "KV capacity        host  time\n",
+           split ? "  tp" : "");
     for (uint32_t rank = 0; rank < worker_count(plan); rank++) {
         const gl_layout_share *share = &plan->layout.shares[rank];
         gl_grid_place place = gl_grid_place_of(gl_layout_grid(&plan->layout), rank);
         char layers[24];
         snprintf(layers, sizeof layers, "%u-%u", share->first_layer, share->end_layer - 1);
-        printf("%4u  %5u  %4u  %6s  %7" PRIu64 "  %10" PRIu64 "  %10s  %10s  %10s  %11" PRIu64
+        printf("%4u  %5u  %4u", rank, place.stage, place.lane);
+        if (split)
+            printf("  %2u", place.tp_rank);
+        printf("  %6s  %7" PRIu64 "  %10" PRIu64 "  %10s  %10s  %10s  %11" PRIu64
                "  %10s  %3.0f%%\n",
-               rank, place.stage, place.lane, layers, experts_of(share),
-               share->end_table_row - share->first_table_row, size_of(share->bytes).text,
-               size_of(share->working_bytes).text, size_of(cache_bytes(share, caches)).text,
-               kv_capacity(share, caches), size_of(share->host_bytes).text, 100 * share->time);
+               layers, experts_of(share), share->end_table_row - share->first_table_row,
+               size_of(share->bytes).text, size_of(share->working_bytes).text,
+               size_of(cache_bytes(share, caches)).text, kv_capacity(share, caches),
+               size_of(share->host_bytes).text, 100 * share->time);
     }
+}
+
+static void print_choice(const gl_plan *plan) {
+    const gl_layout *layout = &plan->layout;
+    if (worker_count(plan) > 1 || layout->rating_count)
+        printf("\nThis grid was chosen because %s.\n", layout->why);
+    if (layout->rating_count == 0)
+        return;
+    printf("\nPredicted tokens/s, %s:\n"
+           "stages  lanes  tp   users  each user  a worker  lone user  prefill a worker\n",
+           plan->speeds->basis);
+    for (uint32_t i = 0; i < layout->rating_count; i++) {
+        const gl_layout_rating *r = &layout->ratings[i];
+        printf("%6u  %5u  %2u  %6u  %9.1f  %8.0f  %9.1f  %16.0f%s\n", r->grid.stages, r->grid.lanes,
+               r->grid.tp_size, r->users, r->user_speed, gl_rated_throughput(r), r->lone_speed,
+               r->prefill, i == 0 ? "  chosen" : "");
+    }
+}
+
+static uint64_t most_working_bytes(const gl_plan *plan) {
+    uint64_t most = 0;
+    for (uint32_t rank = 0; rank < worker_count(plan); rank++)
+        most = GL_MAX(most, plan->layout.shares[rank].working_bytes);
+    return most;
 }
 
 void gl_plan_print_text(const gl_plan *plan) {
@@ -183,4 +235,7 @@ void gl_plan_print_text(const gl_plan *plan) {
         printf(" and %u slots of recurrent state", caches.state_slots);
     printf(" a lane.\nThe fullest host needs %s of memory.\n",
            size_of(fullest_host_bytes(plan)).text);
+    printf("A worker needs up to %s of scratch memory and buffers.\n",
+           size_of(most_working_bytes(plan)).text);
+    print_choice(plan);
 }

@@ -7,6 +7,7 @@
 typedef struct {
     const gl_machine *machine;
     const gl_sizing *sizing;
+    const gl_layout_speeds *speeds;
     gl_layout layout;
     /* The rest is for a layout that does not fit. */
     gl_layout_verdict verdict;

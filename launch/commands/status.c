@@ -53,18 +53,24 @@ static void print_json(const Gramline__V1__Status *status) {
 
 static void print_workers(const Gramline__V1__Status *status) {
     int host_width = (int)strlen("host");
-    for (size_t i = 0; i < status->n_workers; i++)
+    bool split = false;
+    for (size_t i = 0; i < status->n_workers; i++) {
         host_width = GL_MAX(host_width, (int)strlen(status->workers[i]->host));
-    printf("rank  stage  lane  layers  experts  table rows  weights (MB)  %-*s      pid  device\n",
-           host_width, "host");
+        split |= status->workers[i]->tp_rank > 0;
+    }
+    printf(
+        "rank  stage  lane%s  layers  experts  table rows  weights (MB)  %-*s      pid  device\n",
+        split ? "  tp" : "", host_width, "host");
     for (size_t i = 0; i < status->n_workers; i++) {
         const Gramline__V1__Worker *w = status->workers[i];
         char layers[24] = "none";
         if (w->n_layers == 2 && w->layers[1] > w->layers[0])
             snprintf(layers, sizeof layers, "%u-%u", w->layers[0], w->layers[1] - 1);
-        printf("%4u  %5u  %4u  %6s  %7u  %10" PRIu64 "  %12.1f  %-*s  %7u  %s\n", w->rank, w->stage,
-               w->lane, layers, w->experts, w->table_rows, (double)w->bytes / 1e6, host_width,
-               w->host, w->pid, w->device);
+        printf("%4u  %5u  %4u", w->rank, w->stage, w->lane);
+        if (split)
+            printf("  %2u", w->tp_rank);
+        printf("  %6s  %7u  %10" PRIu64 "  %12.1f  %-*s  %7u  %s\n", layers, w->experts,
+               w->table_rows, (double)w->bytes / 1e6, host_width, w->host, w->pid, w->device);
     }
 }
 

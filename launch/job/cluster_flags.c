@@ -20,7 +20,7 @@ gl_deploy_options gl_deploy_options_of(const gl_cluster_flags *flags) {
 uint32_t gl_workers_or_stages(const gl_cluster_flags *flags) {
     gl_deploy_options options = gl_deploy_options_of(flags);
     uint64_t one_lane = (uint64_t)GL_MAX(options.stages, 1) * GL_MAX(options.tp_size, 1);
-    return flags->workers ? flags->workers : (uint32_t)GL_MIN(one_lane, UINT32_MAX);
+    return flags->workers ? flags->workers : (uint32_t)GL_MIN(one_lane, MOST_WORKERS);
 }
 
 /* Weights that are stored wider than BF16 stay so in an f32 run, and only the checkpoint's headers
@@ -38,5 +38,9 @@ gl_status gl_check_workers(const gl_cluster_flags *flags, gl_error *err) {
     if (flags->workers > MOST_WORKERS || flags->device.threads > MOST_THREADS)
         return gl_fail(err, GL_INVALID_ARGUMENT, "--workers is at most %d, and --threads %d",
                        MOST_WORKERS, MOST_THREADS);
+    if (flags->tensor_parallel && flags->sizes.tp_size == 0)
+        return gl_fail(
+            err, GL_INVALID_ARGUMENT,
+            "--tensor-parallel is 0, but a lane needs a worker; start it with --tensor-parallel 1");
     return GL_OK;
 }

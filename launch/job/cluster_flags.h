@@ -10,6 +10,7 @@
 typedef struct {
     const char *model, *hostfile;
     const char *max_restarts, *grace; /* numbers, kept as text because 0 is not their default */
+    const char *tensor_parallel;      /* as typed, which tells a 0 in `sizes` from no flag */
     uint32_t step_seconds;
     uint32_t workers, stages;
     gl_deploy_options sizes; /* rows fill those of its numbers that need no conversion */
@@ -30,9 +31,13 @@ typedef struct {
     {"--stages", "P", "pipeline stages, each with N/P workers (default: planned)", .least = 1,     \
      .number = &(flags).stages},                                                                   \
     {"--tensor-parallel", "T", "workers that split a lane's weights (default: planned, or 1)",     \
-     .least = 1, .number = &(flags).sizes.tp_size},                                                \
+     .text = &(flags).tensor_parallel, .number = &(flags).sizes.tp_size},                          \
     {"--split", "A,B,...", "the layers of each stage (default: planned)", .least = 1,              \
      .numbers = &(flags).split},                                                                   \
+    {"--user-speed", "TOKENS", "a second that each user is to get, for which the grid is planned", \
+     .least = 1, .number = &(flags).sizes.user_speed},                                             \
+    {"--typical-context", "N", "tokens of a sequence, when speeds are predicted (default: 2048)",  \
+     .least = 1, .number = &(flags).sizes.typical_context},                                        \
     {"--hostfile", "FILE", "Open MPI hostfile for the workers; needs --workers",                   \
      .text = &(flags).hostfile},                                                                   \
     GL_DEVICE_OPTIONS((flags).device),                                                             \
@@ -66,7 +71,7 @@ gl_deploy_options gl_deploy_options_of(const gl_cluster_flags *flags);
 uint32_t gl_workers_or_stages(const gl_cluster_flags *flags);
 /* Opens the model for a plan or a simulation, which needs only config.json. */
 gl_status gl_open_model_to_plan(const gl_cluster_flags *flags, gl_model **model, gl_error *err);
-/* Refuses more workers or threads than any job has. */
+/* Refuses numbers of workers or threads that no job has. */
 gl_status gl_check_workers(const gl_cluster_flags *flags, gl_error *err);
 
 #endif

@@ -1,5 +1,6 @@
 #include "launch/job/described_machine.h"
 
+#include "base/host/cores.h"
 #include "base/host/free_memory.h"
 #include "base/memory.h"
 #include "kernels/device.h"
@@ -52,4 +53,9 @@ gl_status gl_describe_machine(const gl_machine_flags *flags, int device, uint32_
                                                 out->host_bytes ? out->host_bytes : ENOUGH_BYTES,
                                                 gl_usable_gpu_bytes(out->device_bytes)};
     return GL_OK;
+}
+
+gl_planned_workers gl_machine_workers(const gl_machine *machine, uint32_t count, uint32_t threads) {
+    return (gl_planned_workers){machine->workers, count, machine->gpu,
+                                threads ? threads : GL_MAX(gl_host_cores() / machine->per_host, 1)};
 }

@@ -1,8 +1,7 @@
 /* described_machine.h: machines that the user describes, for planning without them. */
 #ifndef GL_LAUNCH_JOB_DESCRIBED_MACHINE_H
 #define GL_LAUNCH_JOB_DESCRIBED_MACHINE_H
-#include "parallel/planner/hardware.h"
-#include "parallel/planner/layout.h"
+#include "coordinator/cluster/planning.h"
 
 /* Zero is the default of each. */
 typedef struct {
@@ -37,5 +36,8 @@ typedef struct {
  * host's CPU. */
 gl_status gl_describe_machine(const gl_machine_flags *flags, int device, uint32_t workers,
                               gl_machine *out, gl_error *err);
+/* Returns the machine's `count` workers. With 0 threads, those of a host share this host's cores.
+ */
+gl_planned_workers gl_machine_workers(const gl_machine *machine, uint32_t count, uint32_t threads);
 
 #endif

@@ -84,8 +84,9 @@ gl_status gl_launch_open(gl_launch *launch, gl_error *err) {
         GL_TRY(gl_audio_check(err));
     GL_TRY(gl_request_defaults_load(folder, &launch->defaults, err));
     GL_TRY(count_workers(launch, err));
-    GL_TRY(gl_check_options(launch->model, flags->workers, &options, err));
     GL_TRY(gl_check_workers(flags, err));
+    GL_TRY(gl_check_options(launch->model, &options, err));
+    GL_TRY(gl_check_grid(launch->model, flags->workers, &options, err));
     return gl_baseline_take(flags->model, launch->model, launch->tokenizer, launch->chat,
                             &launch->defaults, options.dtype, &launch->baseline, err);
 }

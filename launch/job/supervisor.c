@@ -34,6 +34,7 @@ struct gl_supervisor {
     gl_child child;
     gl_cluster *cluster; /* NULL from the end of one set of workers to the start of the next */
     bool planned, deployed;
+    bool misfit;       /* the model did not fit the last workers that it was planned for */
     double seen_awake; /* the child, on the cluster's clock */
     double ready_since;
     uint64_t restarts;
@@ -148,11 +149,16 @@ static gl_status start_once(gl_supervisor *supervisor, gl_error *err) {
         return gl_fail(err, GL_UNAVAILABLE, "no host is left");
     if (workers < given->workers) {
         gl_log("planning for %u of %u workers", workers, given->workers);
-        options.stages = options.tp_size = options.split_count = 0;
-        GL_TRY(gl_check_options(given->model, workers, &options, err));
+        options.stages = options.split_count = 0;
+        /* The user's T sets each user's speed, so it stays for as long as it is possible. */
+        if (supervisor->misfit || gl_check_grid(given->model, workers, &options, err) != GL_OK)
+            options.tp_size = 0;
+        GL_TRY(gl_check_grid(given->model, workers, &options, err));
     }
     GL_TRY(launch_workers(supervisor, workers, err));
-    GL_TRY(gl_deploy_plan(supervisor->cluster, given->model, &options, err));
+    gl_status status = gl_deploy_plan(supervisor->cluster, given->model, &options, err);
+    supervisor->misfit = status == GL_RESOURCE_EXHAUSTED;
+    GL_TRY(status);
     supervisor->planned = true;
     /* Workers that later find no GPU must not quietly take the CPU. */
     given->device.device = supervisor->cluster->sizing.gpus ? GL_DEVICE_CUDA : GL_DEVICE_CPU;

@@ -3,6 +3,7 @@
 #define GL_MODEL_COST_COSTS_H
 #include "kernels/key_mask.h"
 #include "model/model.h"
+#include "model/pass.h"
 
 /* Here and below, a multiply-add counts as two flops, and `fp8_flops` is the part of `flops` whose
  * weights and inputs are both FP8. The same type holds a device's rates a second. */
@@ -59,9 +60,9 @@ typedef struct {
 
 gl_release_size gl_model_release_size(const gl_model *model);
 
-/* These limits describe the largest step of one lane. */
+/* With a plan's rows, these limits describe the largest step of one lane. */
 typedef struct {
-    uint32_t tokens, sequences, context, lanes;
+    uint32_t sequences, context;
 } gl_step_limits;
 
 /* Returns how many seen tokens the rows with penalties may have together, in one lane's step. */
@@ -73,11 +74,12 @@ static inline size_t gl_mask_words(const gl_model_info *info) {
     return ((size_t)info->vocab + 31) / 32;
 }
 
-/* This is one worker's memory, without experts, table rows, KV cache and state pool. */
+/* This is one worker's memory, without experts and table rows. */
 typedef struct {
     uint64_t weight_bytes;
     uint64_t working_bytes, host_bytes; /* estimates, on the device and beside it */
     uint64_t frame_bytes; /* for each frame of the longest clip that a speech model takes whole */
+    gl_cache_cost cache;
 } gl_stage_cost;
 
 typedef struct {
@@ -86,7 +88,7 @@ typedef struct {
 } gl_device_traits;
 
 gl_stage_cost gl_model_stage_cost(const gl_model *model, gl_device_traits device,
-                                  gl_step_limits limits, uint32_t first_layer, uint32_t end_layer);
+                                  gl_step_limits limits, const gl_stage_plan *plan);
 
 typedef enum {
     GL_COST_EMBEDDING,

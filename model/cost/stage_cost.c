@@ -28,12 +28,12 @@ static uint64_t message_bytes(const gl_model *model, const gl_stage_plan *plan,
     uint32_t tables = gl_tables_of_layers(info, plan->first_layer, plan->end_layer).count;
     uint64_t per_token = (6 + tables) * sizeof(int32_t) + sizeof(gl_sampling);
     uint64_t pages = GL_CEIL_DIV(limits.context, GL_PAGE_TOKENS);
-    uint64_t bytes = limits.tokens * per_token + limits.sequences * pages * sizeof(int32_t);
+    uint64_t bytes = plan->rows * per_token + limits.sequences * pages * sizeof(int32_t);
     if (!plan->head)
         return bytes;
     uint64_t seen = gl_most_seen_tokens(info, limits.sequences, limits.context);
-    return bytes + limits.tokens * sizeof(gl_sample) + seen * sizeof(gl_seen_token) +
-           gl_row_list_bytes(info, limits.tokens);
+    return bytes + plan->rows * sizeof(gl_sample) + seen * sizeof(gl_seen_token) +
+           gl_row_list_bytes(info, plan->rows);
 }
 
 /* Counts the buffers where table rows land, and where a device gathers those that it serves. These
@@ -55,29 +55,22 @@ static uint64_t frame_bytes(const gl_model *model, gl_dtype dtype, void *stage) 
 }
 
 gl_stage_cost gl_model_stage_cost(const gl_model *model, gl_device_traits device,
-                                  gl_step_limits limits, uint32_t first_layer, uint32_t end_layer) {
+                                  gl_step_limits limits, const gl_stage_plan *plan) {
     const gl_model_info *info = &model->info;
-    gl_stage_plan plan = {.embedding = first_layer == 0,
-                          .head = end_layer == info->layers,
-                          .first_layer = first_layer,
-                          .end_layer = end_layer,
-                          .lanes = limits.lanes,
-                          .tp_size = 1,
-                          .rows = limits.tokens};
     gl_loader loader = gl_model_loader(model, device.dtype);
-    loader.limits.rows = limits.tokens;
+    loader.limits.rows = plan->rows;
     loader.limits.context = limits.context;
-    void *stage = model->family->load_stage(model->config, &plan, &loader);
+    void *stage = model->family->load_stage(model->config, plan, &loader);
     bool speech = gl_is_speech_model(info);
     uint64_t per_frame = speech ? frame_bytes(model, device.dtype, stage) : 0;
     free(stage);
     gl_device_options options = {.kind = device.gpu ? GL_DEVICE_CUDA : GL_DEVICE_CPU,
                                  .dtype = device.dtype,
                                  .deterministic = device.deterministic};
-    uint64_t tokens = limits.tokens, x_buffers = !speech + !(device.gpu || plan.head);
-    uint64_t mirrored = speech ? 0
-                               : message_bytes(model, &plan, limits) +
-                                     row_bytes(model, device.dtype, &plan, tokens);
+    uint64_t tokens = plan->rows, x_buffers = !speech + !(device.gpu || plan->head);
+    uint64_t mirrored =
+        speech ? 0
+               : message_bytes(model, plan, limits) + row_bytes(model, device.dtype, plan, tokens);
     /* Beside BF16 activations, a GPU holds an F32 weight as three BF16 ones. */
     uint64_t split =
         device.gpu && device.dtype == GL_BF16 ? loader.f32_elements * sizeof(gl_bf16) : 0;
@@ -86,5 +79,6 @@ gl_stage_cost gl_model_stage_cost(const gl_model *model, gl_device_traits device
         .working_bytes = loader.buffer_bytes + gl_estimate_scratch(&options, &loader.limits) +
                          x_buffers * tokens * info->stream_width * sizeof(float) + mirrored,
         .host_bytes = mirrored + loader.pinned_bytes + 2 * tokens * info->tables * LOOKUP_BYTES,
-        .frame_bytes = per_frame};
+        .frame_bytes = per_frame,
+        .cache = gl_model_cache_cost(model, device.dtype, plan->first_layer, plan->end_layer)};
 }

@@ -20,6 +20,7 @@ typedef struct {
     /* These are bytes a second in one direction, for one GPU. */
     double peer_rate;    /* to GPUs of the same host: NVLink, or else PCIe */
     double network_rate; /* to GPUs of other hosts, with a usual server's adapters */
+    const char *driver_name;
 } gl_gpu;
 
 /* Returns what a worker finds free on an idle GPU with so much memory in all. The CUDA context
@@ -27,6 +28,8 @@ typedef struct {
 uint64_t gl_usable_gpu_bytes(uint64_t memory_bytes);
 /* Returns the H100, on which kernels were timed. */
 const gl_gpu *gl_measured_gpu(void);
+/* Returns the GPU that the driver calls so, or NULL. */
+const gl_gpu *gl_recognize_gpu(const char *driver_name);
 /* Ignores case. A failure lists the known names. */
 gl_status gl_find_gpu(const char *name, const gl_gpu **out, gl_error *err);
 

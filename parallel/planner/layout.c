@@ -6,8 +6,11 @@
 #include <stdlib.h>
 
 #include "base/memory.h"
+#include "parallel/planner/grids.h"
 
 enum { MOST_SUGGESTED_WORKERS = 256, USUAL_GPUS_PER_HOST = 8 };
+/* From this many on, GPUs are tried a host at a time, which keeps a hopeless search short. */
+enum { MANY_GPUS = 32 };
 static const double GIB = 1 << 30;
 
 gl_grid_name gl_name_grid(gl_grid grid) {
@@ -20,17 +23,28 @@ gl_grid_name gl_name_grid(gl_grid grid) {
     return name;
 }
 
-/* Returns the layout that a request would get, without its shares. */
-static gl_layout outcome(const gl_layout_request *request) {
-    gl_layout layout = gl_layout_choose(request);
-    free(layout.shares);
-    layout.shares = NULL;
-    return layout;
+/* Returns the flags that turn what was asked into this grid. A 0 leaves a number to the planner. */
+static gl_grid_name grid_flags(const gl_layout_request *asked, uint32_t stages, uint32_t tp_size) {
+    char stages_flag[24] = "", tp_flag[32] = "";
+    if (stages)
+        snprintf(stages_flag, sizeof stages_flag, " --stages %u", stages);
+    if (tp_size > 1 || asked->tp_size > 1)
+        snprintf(tp_flag, sizeof tp_flag, " --tensor-parallel %u", tp_size);
+    gl_grid_name flags;
+    snprintf(flags.text, sizeof flags.text, "%s%s%s", stages_flag, tp_flag,
+             asked->split_count ? " and no --split" : "");
+    return flags;
+}
+
+static gl_layout_request with_any_grid(gl_layout_request request) {
+    request.stages = request.tp_size = request.split_count = 0;
+    return request;
 }
 
 /* Tries more and more workers like the present ones: GPUs in usual hosts, or CPUs on new ones. */
-static bool suggest_workers(gl_layout_request request, const char *flags,
+static bool suggest_workers(const gl_layout_request *asked, gl_table_place tables,
                             gl_layout_verdict *verdict) {
+    gl_layout_request request = with_any_grid(*asked);
     assert(request.worker_count > 0);
     uint32_t per_host = 0;
     for (uint32_t rank = 0; rank < request.worker_count; rank++)
@@ -43,48 +57,70 @@ static bool suggest_workers(gl_layout_request request, const char *flags,
     }
     uint32_t fewest = request.gpus ? 1 : 2; /* fewer GPUs may divide into a better grid */
     request.workers = more;
-    request.stages = 0;
-    request.split = NULL;
-    for (uint32_t count = fewest; count <= MOST_SUGGESTED_WORKERS; count++) {
-        if (count % GL_MAX(request.tp_size, 1))
-            continue;
+    request.tables = tables;
+    for (uint32_t count = fewest; count <= MOST_SUGGESTED_WORKERS;
+         count += request.gpus && count >= MANY_GPUS ? USUAL_GPUS_PER_HOST : 1) {
         request.worker_count = count;
-        gl_layout layout = outcome(&request);
-        if (!layout.fits)
+        gl_layout fit;
+        if (!gl_layout_find_fit(&request, &fit))
             continue;
         snprintf(verdict->advice, sizeof verdict->advice,
-                 "it would fit on %u such %s%s, with --workers %u --stages %u%s", count,
-                 request.gpus ? "GPU" : "host", count == 1 ? "" : "s", count, layout.stages, flags);
+                 "it would fit on %u such %s%s, with --workers %u%s%s", count,
+                 request.gpus ? "GPU" : "host", count == 1 ? "" : "s", count,
+                 tables == asked->tables ? "" : " --tables auto",
+                 grid_flags(asked, fit.stages, fit.tp_size).text);
         return true;
     }
     return false;
+}
+
+static void suggest_other_workers(const gl_layout_request *request, gl_layout_verdict *verdict) {
+    if (!suggest_workers(request, request->tables, verdict) &&
+        (request->tables == GL_TABLES_AUTO || !suggest_workers(request, GL_TABLES_AUTO, verdict)))
+        snprintf(verdict->advice, sizeof verdict->advice,
+                 "it would not fit on %d such workers either, unless a smaller "
+                 "--max-batch-tokens shrinks their buffers enough",
+                 MOST_SUGGESTED_WORKERS);
 }
 
 static void suggest(const gl_layout_request *request, const gl_layout *miss,
                     gl_layout_verdict *verdict) {
     char *advice = verdict->advice;
     size_t size = sizeof verdict->advice;
-    gl_layout_request any_place = *request, any_grid = *request, small_cache = *request;
+    gl_layout_request any_place = *request, any_grid = with_any_grid(*request),
+                      small_cache = *request;
     any_place.tables = GL_TABLES_AUTO;
-    any_grid.stages = 0;
-    any_grid.split = NULL;
     /* Free memory varies a little from one start to the next. */
     small_cache.kv_tokens = gl_layout_kv_tokens(miss, 1, request->state_slots) * 9 / 10 / 64 * 64;
-    gl_layout moved = outcome(&any_place), reshaped = outcome(&any_grid);
-    if (moved.fits)
-        snprintf(advice, size, "it would fit with --tables %s", gl_table_place_name(moved.tables));
-    else if (reshaped.fits)
-        snprintf(advice, size, "it would fit with --stages %u%s", reshaped.stages,
-                 request->split ? " and no --split" : "");
-    else if (small_cache.kv_tokens > 0 && outcome(&small_cache).fits)
+    gl_layout fit;
+    if (gl_layout_find_fit(&any_place, &fit))
+        snprintf(advice, size, "it would fit with --tables %s", gl_table_place_name(fit.tables));
+    else if (gl_layout_find_fit(&any_grid, &fit))
+        snprintf(advice, size, "it would fit with%s",
+                 grid_flags(request, fit.stages, fit.tp_size).text);
+    else if (small_cache.kv_tokens > 0 && gl_layout_find_fit(&small_cache, &fit))
         snprintf(advice, size, "it would fit with --kv-tokens %" PRIu64, small_cache.kv_tokens);
-    else if (!suggest_workers(*request, "", verdict) &&
-             (request->tables == GL_TABLES_AUTO ||
-              !suggest_workers(any_place, " --tables auto", verdict)))
-        snprintf(advice, size,
-                 "it would not fit on %d such workers either, unless a smaller "
-                 "--max-batch-tokens shrinks their buffers enough",
-                 MOST_SUGGESTED_WORKERS);
+    else
+        suggest_other_workers(request, verdict);
+}
+
+gl_status gl_layout_check_grid(const gl_layout_request *request, gl_error *err) {
+    gl_error fault;
+    if (gl_find_grid_fault(request, &fault) == GL_OK)
+        return GL_OK;
+    gl_layout_request nearest = gl_nearest_possible(request), any_grid = with_any_grid(nearest);
+    gl_layout fit;
+    gl_layout_verdict verdict;
+    bool suits = !request->workers || gl_layout_find_fit(&nearest, &fit);
+    if (suits || gl_layout_find_fit(&any_grid, &fit))
+        snprintf(verdict.advice, sizeof verdict.advice, "start it with --workers %u%s",
+                 nearest.worker_count,
+                 grid_flags(request, suits ? nearest.stages : fit.stages,
+                            suits ? nearest.tp_size : fit.tp_size)
+                     .text);
+    else
+        suggest_other_workers(request, &verdict);
+    return gl_fail(err, fault.status, "%s; %s", fault.message, verdict.advice);
 }
 
 gl_layout_verdict gl_layout_explain(const gl_layout_request *request, const gl_layout *miss) {
@@ -102,8 +138,7 @@ gl_layout_verdict gl_layout_explain(const gl_layout_request *request, const gl_l
 
 gl_status gl_layout_plan(const gl_layout_request *request, gl_layout *out, gl_error *err) {
     *out = (gl_layout){0};
-    GL_TRY(gl_layout_check_grid(request->worker_count, request->stages, request->tp_size,
-                                request->model.layers, err));
+    GL_TRY(gl_layout_check_grid(request, err));
     gl_layout best = gl_layout_choose(request);
     if (best.fits) {
         *out = best;

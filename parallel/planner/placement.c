@@ -19,25 +19,40 @@ const char *gl_table_place_phrase(gl_table_place place) {
     return (const char *const[]){"anywhere", "on the device", "in host memory", "on disk"}[place];
 }
 
+uint32_t gl_table_place_order(gl_table_place place) {
+    uint32_t order = 0;
+    while (order + 1 < GL_COUNT(PLACES) && PLACES[order] != place)
+        order++;
+    return order;
+}
+
 static void place_stage(const gl_layout_request *request, const gl_layout_layer *layers,
-                        uint32_t first, uint32_t end, gl_grid grid, gl_layout_share *shares) {
+                        gl_stage_part part, const gl_layout_worker *workers,
+                        gl_layout_share *shares) {
     const gl_layout_model *model = &request->model;
-    gl_stage_memory memory = model->count_stage(model->context, grid, first, end);
-    for (uint32_t w = 0, count = gl_stage_workers(grid); w < count; w++) {
+    uint32_t count = gl_stage_workers(part.grid), hosts[GL_MAX_STAGE_WORKERS];
+    for (uint32_t w = 0; w < count; w++)
+        hosts[w] = workers[w].host;
+    part.hosts = hosts;
+    gl_stage_memory memories[GL_MAX_TP_SIZE];
+    for (part.tp_rank = 0; part.tp_rank < part.grid.tp_size; part.tp_rank++)
+        memories[part.tp_rank] = model->count_stage(model->context, part);
+    for (uint32_t w = 0; w < count; w++) {
+        const gl_stage_memory *memory = &memories[w % part.grid.tp_size];
         gl_layout_share *share = &shares[w];
         *share =
-            (gl_layout_share){.first_layer = first,
-                              .end_layer = end,
+            (gl_layout_share){.first_layer = part.first_layer,
+                              .end_layer = part.end_layer,
                               .first_expert = (uint32_t)gl_part_start(model->experts, count, w),
                               .end_expert = (uint32_t)gl_part_start(model->experts, count, w + 1),
-                              .bytes = memory.weight_bytes,
-                              .working_bytes = memory.working_bytes,
-                              .host_bytes = memory.host_bytes,
-                              .kv_bytes = memory.kv_bytes};
-        for (uint32_t i = first; i < end; i++) {
+                              .bytes = memory->weight_bytes,
+                              .working_bytes = memory->working_bytes,
+                              .host_bytes = memory->host_bytes,
+                              .kv_bytes = memory->kv_bytes,
+                              .state_bytes = memory->state_bytes,
+                              .host = hosts[w]};
+        for (uint32_t i = part.first_layer; i < part.end_layer; i++) {
             share->bytes += (share->end_expert - share->first_expert) * layers[i].expert_bytes;
-            share->kv_bytes += layers[i].kv_bytes;
-            share->state_bytes += layers[i].state_bytes;
             share->time += layers[i].time;
         }
     }
@@ -52,20 +67,20 @@ static gl_layout place_weights(const gl_layout_request *request, gl_grid grid) {
     gl_layout_layer *layers = gl_alloc(model->layers, sizeof *layers);
     uint32_t *ends = gl_alloc(stages, sizeof *ends);
     model->describe_layers(model->context, grid, layers);
-    if (!request->split)
+    if (!request->split_count)
         gl_split_layers(request, layers, grid, ends);
     double slowest = 0;
     for (uint32_t stage = 0, first = 0; stage < stages; stage++) {
-        uint32_t end = request->split ? first + request->split[stage] : ends[stage];
-        gl_layout_share *shares = &layout.shares[(size_t)stage * gl_stage_workers(grid)];
-        place_stage(request, layers, first, end, grid, shares);
+        uint32_t end = request->split_count ? first + request->split[stage] : ends[stage];
+        uint32_t rank = stage * gl_stage_workers(grid);
+        gl_layout_share *shares = &layout.shares[rank];
+        place_stage(request, layers, (gl_stage_part){grid, .first_layer = first, .end_layer = end},
+                    &request->workers[rank], shares);
         slowest = fmax(slowest, shares->time);
         first = end;
     }
-    for (uint32_t rank = 0; rank < count; rank++) {
+    for (uint32_t rank = 0; rank < count; rank++)
         layout.shares[rank].time /= slowest;
-        layout.shares[rank].host = request->workers[rank].host;
-    }
     free(ends);
     free(layers);
     return layout;
@@ -200,49 +215,18 @@ gl_tightest gl_find_tightest(const gl_layout_request *request, const gl_layout *
     return tightest;
 }
 
-/* One layout that was tried, with what is needed to rank it. */
-typedef struct {
-    gl_layout layout;
-    double lack;
-    size_t preference; /* the index in PLACES of where its tables are */
-    bool lanes_span_hosts;
-    uint64_t kv_tokens; /* that it has room for, up to the ample number */
-} attempt;
-
-static attempt try_tables(const gl_layout_request *request, const gl_layout *weights,
-                          size_t preference) {
-    attempt a = {.layout = *weights, .preference = preference};
-    gl_layout *layout = &a.layout;
-    layout->tables = PLACES[preference];
-    layout->shares = gl_duplicate(weights->shares, request->worker_count, sizeof *layout->shares);
+static gl_layout try_tables(const gl_layout_request *request, const gl_layout *weights,
+                            gl_table_place place) {
+    gl_layout layout = *weights;
+    layout.tables = place;
+    layout.shares = gl_duplicate(weights->shares, request->worker_count, sizeof *layout.shares);
     if (request->model.table_rows)
-        place_rows(request, layout);
+        place_rows(request, &layout);
     for (uint32_t rank = 0; rank < request->worker_count; rank++)
-        layout->shares[rank].room = (request->gpus ? gpu_room : host_room)(request, layout, rank);
-    for (size_t stage = 0; stage < layout->stages && !request->model.speech; stage++) {
-        const gl_layout_worker *lanes = request->workers + stage * layout->lanes * layout->tp_size;
-        for (uint32_t lane = 1; lane < layout->lanes * layout->tp_size; lane++)
-            a.lanes_span_hosts |= lanes[lane].host != lanes[0].host;
-    }
-    a.lack = lack_of(gl_find_tightest(request, layout));
-    layout->fits = a.lack <= 0;
-    uint64_t room = gl_layout_kv_tokens(layout, 1, request->state_slots);
-    a.kv_tokens = GL_MIN(room, request->ample_kv_tokens);
-    return a;
-}
-
-/* GPUs prefer lanes, which all work on every step, as long as their traffic stays within a host.
- * CPUs prefer stages, since each lane repeats the dense weights in memory that they share. */
-static bool is_better(const gl_layout_request *request, const attempt *a, const attempt *b) {
-    if (!a->layout.fits || !b->layout.fits)
-        return a->lack < b->lack;
-    if (a->preference != b->preference)
-        return a->preference < b->preference;
-    if (a->lanes_span_hosts != b->lanes_span_hosts)
-        return b->lanes_span_hosts;
-    if (a->kv_tokens != b->kv_tokens)
-        return a->kv_tokens > b->kv_tokens;
-    return request->gpus == (a->layout.stages < b->layout.stages);
+        layout.shares[rank].room = (request->gpus ? gpu_room : host_room)(request, &layout, rank);
+    layout.lack = lack_of(gl_find_tightest(request, &layout));
+    layout.fits = layout.lack <= 0;
+    return layout;
 }
 
 static bool allows_place(const gl_layout_request *request, gl_table_place place) {
@@ -251,33 +235,19 @@ static bool allows_place(const gl_layout_request *request, gl_table_place place)
     return place != GL_TABLES_DISK || !request->no_disk;
 }
 
-/* `wanted` is a number of stages, or 0 for any. */
-static bool is_allowed_grid(uint32_t workers, uint32_t stages, uint32_t tp_size, uint32_t wanted) {
-    return (!wanted || stages == wanted) && workers % (stages * tp_size) == 0 &&
-           workers / stages <= GL_MAX_STAGE_WORKERS;
-}
-
-gl_layout gl_layout_choose(const gl_layout_request *request) {
-    attempt best = {0};
-    uint32_t tp_size = GL_MAX(request->tp_size, 1);
-    for (uint32_t stages = 1; stages <= GL_MIN(request->worker_count, request->model.layers);
-         stages++) {
-        if (!is_allowed_grid(request->worker_count, stages, tp_size, request->stages))
+gl_layout gl_place_on_grid(const gl_layout_request *request, gl_grid grid) {
+    gl_layout weights = place_weights(request, grid), best = {0};
+    for (size_t i = 0; i < GL_COUNT(PLACES) && !best.fits; i++) {
+        if (!allows_place(request, PLACES[i]))
             continue;
-        gl_layout weights = place_weights(
-            request, (gl_grid){stages, request->worker_count / stages / tp_size, tp_size});
-        for (size_t i = 0; i < GL_COUNT(PLACES); i++) {
-            if (!allows_place(request, PLACES[i]))
-                continue;
-            attempt next = try_tables(request, &weights, i);
-            bool better = !best.layout.shares || is_better(request, &next, &best);
-            free(better ? best.layout.shares : next.layout.shares);
-            if (better)
-                best = next;
-        }
-        free(weights.shares);
+        gl_layout next = try_tables(request, &weights, PLACES[i]);
+        bool better = !best.shares || next.lack < best.lack;
+        free(better ? best.shares : next.shares);
+        if (better)
+            best = next;
     }
-    return best.layout;
+    free(weights.shares);
+    return best;
 }
 
 static uint64_t how_many(double bytes, double each) {
@@ -302,28 +272,4 @@ uint64_t gl_layout_state_slots(const gl_layout *layout, double part, uint64_t kv
         least = left < 0 ? 0 : GL_MIN(least, how_many(left, room.state_bytes));
     }
     return least;
-}
-
-gl_status gl_layout_check_grid(uint32_t workers, uint32_t stages, uint32_t tp_size, uint32_t layers,
-                               gl_error *err) {
-    tp_size = GL_MAX(tp_size, 1);
-    if (tp_size > GL_MAX_TP_SIZE)
-        return gl_fail(err, GL_INVALID_ARGUMENT, "--tensor-parallel is %u, but the most is %d",
-                       tp_size, GL_MAX_TP_SIZE);
-    if (stages > layers)
-        return gl_fail(err, GL_INVALID_ARGUMENT, "--stages is %u, but the model has only %u layers",
-                       stages, layers);
-    if (stages && workers % stages)
-        return gl_fail(err, GL_INVALID_ARGUMENT,
-                       "--stages is %u, which does not divide the number of workers, %u", stages,
-                       workers);
-    if (workers / GL_MAX(stages, 1) % tp_size)
-        return gl_fail(err, GL_INVALID_ARGUMENT,
-                       "--tensor-parallel is %u, which does not divide a stage's workers", tp_size);
-    for (uint32_t count = 1; count <= layers; count++)
-        if (is_allowed_grid(workers, count, tp_size, stages))
-            return GL_OK;
-    return gl_fail(err, GL_INVALID_ARGUMENT,
-                   "%u workers would leave a stage with more than %d of them; change %s", workers,
-                   GL_MAX_STAGE_WORKERS, stages ? "--stages or --workers" : "--workers");
 }

@@ -1,13 +1,14 @@
-/* placement.h: tries each grid and each place for the tables, and keeps the best layout. */
+/* placement.h: what each worker of one grid holds, and whether that fits. */
 #ifndef GL_PARALLEL_PLANNER_PLACEMENT_H
 #define GL_PARALLEL_PLANNER_PLACEMENT_H
-#include "base/status.h"
 #include "parallel/planner/request.h"
 
 /* Returns the place as --tables spells it. */
 const char *gl_table_place_name(gl_table_place place);
 /* Returns the place as a sentence has it, such as "on disk". */
 const char *gl_table_place_phrase(gl_table_place place);
+/* Returns 0 for the most wanted place, and more for the others. */
+uint32_t gl_table_place_order(gl_table_place place);
 
 /* The memory, a GPU's or a CPU host's, from which a worker takes its KV cache and state pool. */
 typedef struct {
@@ -28,12 +29,30 @@ typedef struct {
     gl_cache_room room;
 } gl_layout_share;
 
+/* A grid's predicted speeds, in tokens a second. */
 typedef struct {
+    gl_grid grid;
+    uint32_t users;    /* the most that can decode at once, each at the wanted speed; it may be 0 */
+    double user_speed; /* that each of those gets */
+    double lone_speed;
+    double prefill; /* for each worker */
+} gl_layout_rating;
+
+enum { GL_MOST_RATINGS = 6 };
+
+struct gl_layout {
     uint32_t stages, lanes, tp_size;
     gl_table_place tables;
     bool fits;
+    double lack;             /* the bytes that the tightest memory lacks; not positive if it fits */
     gl_layout_share *shares; /* by rank; the caller frees them */
-} gl_layout;
+
+    /* The choice fills these for a layout that fits. Its own rating is first, and the runners-up
+     * follow. */
+    char why[320];
+    gl_layout_rating ratings[GL_MOST_RATINGS];
+    uint32_t rating_count; /* 0 if no speed was predicted */
+};
 
 static inline gl_grid gl_layout_grid(const gl_layout *layout) {
     return (gl_grid){layout->stages, layout->lanes, layout->tp_size};
@@ -46,11 +65,8 @@ static inline gl_grid gl_layout_grid(const gl_layout *layout) {
 uint64_t gl_layout_kv_tokens(const gl_layout *layout, double part, uint64_t state_slots);
 uint64_t gl_layout_state_slots(const gl_layout *layout, double part, uint64_t kv_tokens);
 
-/* Refuses a grid that no amount of memory would allow. `stages` and `tp_size` may be 0. */
-gl_status gl_layout_check_grid(uint32_t workers, uint32_t stages, uint32_t tp_size, uint32_t layers,
-                               gl_error *err);
-/* Returns the best layout, or else the nearest miss. The grid must have been checked. */
-gl_layout gl_layout_choose(const gl_layout_request *request);
+/* Returns the layout with the tables in the best place that fits, or else the nearest miss. */
+gl_layout gl_place_on_grid(const gl_layout_request *request, gl_grid grid);
 
 /* The GPU or host that is the furthest from having room for the request. */
 typedef struct {

@@ -93,7 +93,9 @@ void gl_split_layers(const gl_layout_request *request, const gl_layout_layer *la
                  .stage_workers = gl_stage_workers(grid),
                  .before = gl_alloc(model->layers + 1, sizeof(totals))};
     p.working_bytes =
-        (double)model->count_stage(model->context, grid, 0, model->layers).working_bytes;
+        (double)model
+            ->count_stage(model->context, (gl_stage_part){grid, .end_layer = model->layers})
+            .working_bytes;
     for (uint32_t i = 0; i < model->layers; i++)
         p.before[i + 1] = (totals){
             p.before[i].bytes + (double)(layers[i].bytes + request->kv_tokens * layers[i].kv_bytes +

@@ -150,9 +150,14 @@ static void plan(const gl_model *model) {
 
 static bool is_small(const gl_model *model) {
     gl_release_size size = gl_model_release_size(model);
-    gl_stage_cost cost = gl_model_stage_cost(
-        model, (gl_device_traits){0}, (gl_step_limits){BATCH_TOKENS, BATCH_TOKENS, CONTEXT, 1}, 0,
-        gl_model_describe(model)->layers);
+    gl_stage_plan whole = {.embedding = true,
+                           .head = true,
+                           .end_layer = gl_model_describe(model)->layers,
+                           .lanes = 1,
+                           .tp_size = 1,
+                           .rows = BATCH_TOKENS};
+    gl_stage_cost cost = gl_model_stage_cost(model, (gl_device_traits){0},
+                                             (gl_step_limits){BATCH_TOKENS, CONTEXT}, &whole);
     return size.bytes < MOST_BYTES && size.tensors < MOST_TENSORS &&
            cost.working_bytes < MOST_WORKING_BYTES;
 }

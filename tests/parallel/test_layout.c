@@ -179,8 +179,10 @@ static void a_host_holds_the_rows_that_wait_to_be_sent(void **state) {
         sum += layout.shares[rank].host_bytes - rows_of(&layout.shares[rank]) * 512;
     gl_layout_model model = gl_sizing_request(&sizing).model;
     assert_int_equal(layout.lanes, 8);
-    sum -=
-        8 * model.count_stage(model.context, gl_layout_grid(&layout), 0, model.layers).host_bytes;
+    sum -= 8 * model
+                   .count_stage(model.context,
+                                (gl_stage_part){gl_layout_grid(&layout), .end_layer = model.layers})
+                   .host_bytes;
     assert_in_range(sum, 8 * one_lane - 8, 8 * one_lane);
     free(layout.shares);
 }

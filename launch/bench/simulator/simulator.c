@@ -85,13 +85,12 @@ static void close_simulator(gl_bench_target *target) {
 static gl_status plan(simulator *self, gl_error *err) {
     const gl_cluster_flags *flags = &self->flags;
     gl_deploy_options options = gl_deploy_options_of(flags);
-    GL_TRY(gl_check_options(self->model, flags->workers, &options, err));
+    GL_TRY(gl_check_options(self->model, &options, err));
     gl_cluster *cluster = self->cluster = gl_cluster_create(flags->workers, (gl_watch){0});
     cluster->sizing = gl_choose_sizing(self->model, self->machine.gpus, &options);
-    gl_layout_request request = gl_sizing_request(&cluster->sizing);
-    request.workers = self->machine.workers;
-    request.worker_count = flags->workers;
-    GL_TRY(gl_layout_plan(&request, &cluster->layout, err));
+    gl_planned_workers workers =
+        gl_machine_workers(&self->machine, flags->workers, flags->device.threads);
+    GL_TRY(gl_plan_layout(&cluster->sizing, workers, &cluster->layout, err));
     gl_cache_size caches = gl_sizing_caches(&cluster->sizing, &cluster->layout);
     cluster->pages = caches.kv_tokens / GL_PAGE_TOKENS;
     cluster->state_slots = caches.state_slots;
