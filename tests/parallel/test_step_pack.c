@@ -59,7 +59,7 @@ static void expect_brief(const Gramline__Control__Lane *got, const Gramline__Con
     for (size_t i = 0; i < sent->n_spans; i++) {
         Gramline__Control__Span brief = *sent->spans[i];
         brief.n_pages = brief.n_snapshots = 0;
-        brief.scored_top_logprobs = brief.state_slot = brief.lora = 0;
+        brief.scored_top_logprobs = brief.state_slot = 0;
         brief.next_token = 0;
         brief.sampling = NULL;
         expect_equal(&got->spans[i]->base, &brief.base);

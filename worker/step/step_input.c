@@ -32,6 +32,7 @@ static uint32_t typical_span_rows(uint32_t rows, size_t spans) {
 static void find_shape(gl_step_shape *shape, const gl_worker_context *ctx,
                        const gl_step_message *step) {
     uint32_t most = 0;
+    bool any_lora = false;
     shape->decode = true;
     shape->has_lora = false;
     shape->samples = 0;
@@ -41,6 +42,7 @@ static void find_shape(gl_step_shape *shape, const gl_worker_context *ctx,
             const gl_span_message *span = step->lanes[lane]->spans[i];
             rows += (uint32_t)span->n_tokens;
             shape->decode &= span->n_tokens == 1 + span->drafts && span->n_scored_tokens == 0;
+            any_lora |= span->lora != 0;
             if (lane != ctx->plan.lane)
                 continue;
             shape->samples += (uint32_t)span->n_scored_tokens + gl_sampled_rows(span);
@@ -52,7 +54,10 @@ static void find_shape(gl_step_shape *shape, const gl_worker_context *ctx,
     shape->span_rows = shape->decode ? typical_span_rows(shape->lane_rows[ctx->plan.lane],
                                                          step->lanes[ctx->plan.lane]->n_spans)
                                      : 0;
-    shape->padded = shape->decode && ctx->setup->graphs && ctx->device->begin_graph;
+    /* A graph fixes the kernels and their sizes, so it cannot cut a batch by LoRA. Lanes that
+     * exchange rows must all replay one, or none. */
+    shape->padded = shape->decode && ctx->setup->graphs && ctx->device->begin_graph &&
+                    !(any_lora && ctx->model->info.split_by_lora);
     for (uint32_t lane = 0; shape->padded && lane < ctx->plan.lanes; lane++)
         shape->lane_rows[lane] = GL_MIN(bucket_of(most), ctx->plan.rows);
     shape->rows = shape->lane_rows[ctx->plan.lane];

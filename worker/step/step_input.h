@@ -8,7 +8,7 @@ typedef struct {
      * rows are then sampled, and the step's work and addresses depend on `lane_rows` and
      * `span_rows` alone, which is what lets a graph replay it. */
     bool decode;
-    bool padded;   /* a decode step in which every lane has the rows of one bucket */
+    bool padded; /* a decode step that replays a graph, with the rows of one bucket in every lane */
     bool has_lora; /* some row of this lane uses a LoRA */
     uint32_t lane_rows[GL_MAX_LANES];
     uint32_t rows, samples; /* of this lane, padding included */
