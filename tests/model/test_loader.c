@@ -55,6 +55,14 @@ static void large_tensors_arrive_whole(void **state) {
     expect_counting(top.data, COLS, ROWS - 2, 0, 1, COLS, ROWS - 2);
     expect_counting(bottom.data, 2, COLS, (ROWS - 2) * COLS, COLS, 1, COLS);
 
+    /* A worker's part may start anywhere, and run from one tensor into the next. */
+    expect_counting(gl_load_rows(&loader, parts[0], (gl_range){3, COLS - 4}), ROWS, COLS - 4, 3,
+                    COLS, 1, COLS - 4);
+    const float *picked =
+        gl_load_stacked(&loader, parts, 2, false, (gl_ranges){{{1, 2}, {5, ROWS}}}).data;
+    expect_counting(picked, 2, COLS, COLS, COLS, 1, COLS);
+    expect_counting(picked + 2 * COLS, ROWS, COLS, 5 * COLS, COLS, 1, COLS);
+
     assert_true(gl_loader_ok(&loader));
     loader.device->close(loader.device);
     gl_checkpoint_close(checkpoint);
