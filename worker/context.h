@@ -23,10 +23,6 @@ typedef struct {
     gl_table_range tables; /* that its layers read */
 } gl_worker_context;
 
-static inline uint32_t gl_sampled_rows(const gl_span_message *span) {
-    return span->sampling ? 1 + span->drafts : 0;
-}
-
 /* Returns how many positions a span needs in its pages, those of the draft layer included. */
 static inline size_t gl_span_reach(const gl_span_message *span) {
     return span->first_position + span->n_tokens + (GL_MAX(span->next_drafts, 1) - 1);

@@ -10,6 +10,7 @@
 #include "model/fingerprint.h"
 #include "proto/rpc/rpc.h"
 #include "worker/stage.h"
+#include "worker/step/followers.h"
 #include "worker/tables/server.h"
 
 typedef struct {
@@ -23,6 +24,7 @@ typedef struct {
     gl_worker_context ctx;
     gl_stage *stage;
     gl_table_server *table_server;
+    gl_followers followers;
     bool started;
 } worker;
 
@@ -160,6 +162,7 @@ static void record_usage(worker *self, const gl_step_time *step) {
 /* The result is sent before the step's times are read, since the coordinator is waiting for it. */
 static gl_status run_step(worker *self, const gl_step_message *step, gl_error *err) {
     gl_step_result *result = NULL;
+    GL_TRY(gl_followers_complete(&self->followers, &self->ctx, &step, err));
     gl_step_timer_begin(self->ctx.timer);
     GL_TRY(gl_stage_run(self->stage, step, &result, err));
     double ended = gl_seconds();
@@ -167,6 +170,7 @@ static gl_status run_step(worker *self, const gl_step_message *step, gl_error *e
         GL_TRY(gl_control_send(self->control, GL_TO_COORDINATOR(RESULT, result, result), err));
     const gl_step_time *time = gl_step_timer_end(self->ctx.timer, step, self->ctx.plan.lane, ended);
     record_usage(self, time);
+    gl_followers_remember(&self->followers, &self->ctx, step, result);
     return GL_OK;
 }
 
@@ -234,6 +238,7 @@ gl_status gl_worker_run(const gl_worker_options *options, gl_error *err) {
     }
     gl_table_server_join(self.table_server);
     gl_inbox_close(self.inbox);
+    gl_followers_free(&self.followers);
     gl_stage_destroy(self.stage);
     gl_step_timer_destroy(self.ctx.timer);
     if (self.ctx.device)

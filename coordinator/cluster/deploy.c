@@ -94,7 +94,9 @@ static gl_status plan(gl_cluster *cluster, const gl_model *model, const gl_deplo
         gl_log("using device cuda (%s)", first->device);
     else
         gl_log("using device cpu (%s); threads per worker: %u", first->device, first->threads);
-    cluster->sizing = gl_choose_sizing(model, gpus, options);
+    cluster->sizing = gl_fit_sizing(model, gpus, options, memories, cluster->worker_count);
+    if (cluster->sizing.no_draft_layer)
+        gl_log("drafting by lookup, without a draft layer: %s", cluster->sizing.no_draft_layer);
     gl_planned_workers workers = {memories, cluster->worker_count, find_common_gpu(cluster),
                                   first->threads};
     GL_TRY(gl_plan_layout(&cluster->sizing, workers, &cluster->layout, err));
@@ -177,6 +179,8 @@ static gl_status load(gl_cluster *cluster, gl_from_worker ***replies, gl_error *
     setup.max_sequences = sizing->max_sequences;
     setup.max_context = gl_sizing_longest(sizing);
     setup.cpu_path = cluster->baseline->device;
+    setup.max_drafts = sizing->max_drafts;
+    setup.draft_layer = gl_model_describe(sizing->model)->draft_layer;
     setup.graphs = sizing->options.graphs;
     Gramline__Control__ModelFile *files = list_files(&cluster->baseline->files, &setup);
 

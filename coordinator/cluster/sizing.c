@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/memory.h"
+#include "kernels/ops.h"
 #include "model/clip.h"
 #include "model/tables.h"
 
@@ -43,6 +44,8 @@ static gl_status check_speech(const gl_deploy_options *options, gl_error *err) {
     const char *flag = options->tables != GL_TABLES_AUTO ? "--tables"
                        : options->table_cache_bytes      ? "--table-cache"
                        : options->state_slots            ? "--state-slots"
+                       : options->draft >= GL_DRAFT_MTP  ? "--draft"
+                       : options->draft_tokens           ? "--draft-tokens"
                        : options->user_speed             ? "--user-speed"
                        : options->typical_context        ? "--typical-context"
                                                          : NULL;
@@ -51,10 +54,25 @@ static gl_status check_speech(const gl_deploy_options *options, gl_error *err) {
     return GL_OK;
 }
 
+static gl_status check_drafts(const gl_model_info *info, const gl_deploy_options *options,
+                              gl_error *err) {
+    if (options->draft_tokens > GL_MAX_DRAFTS)
+        return gl_fail(err, GL_INVALID_ARGUMENT, "--draft-tokens is %u, but the most is %d",
+                       options->draft_tokens, GL_MAX_DRAFTS);
+    if (options->draft_tokens && options->draft == GL_DRAFT_OFF)
+        return gl_fail(err, GL_INVALID_ARGUMENT, "--draft-tokens does not go with --draft off");
+    if (options->draft == GL_DRAFT_MTP && !info->draft_layer)
+        return gl_fail(err, GL_INVALID_ARGUMENT,
+                       "--draft mtp needs a draft layer, but %s; --draft lookup needs none",
+                       info->no_draft_layer);
+    return GL_OK;
+}
+
 gl_status gl_check_options(const gl_model *model, const gl_deploy_options *options, gl_error *err) {
     const gl_model_info *info = gl_model_describe(model);
     if (gl_is_speech_model(info))
         GL_TRY(check_speech(options, err));
+    GL_TRY(check_drafts(info, options, err));
     if (options->max_context > info->max_context)
         return gl_fail(err, GL_INVALID_ARGUMENT,
                        "--max-context is %u, but the model has only %u positions",
@@ -127,7 +145,36 @@ gl_sizing gl_choose_sizing(const gl_model *model, bool gpus, const gl_deploy_opt
         sizing.least_state_slots = chosen_or(options->state_slots, LEAST_STATE_SLOTS);
     sizing.table_cache_bytes =
         options->table_cache_bytes ? options->table_cache_bytes : TABLE_CACHE_BYTES;
+    if (options->draft != GL_DRAFT_OFF && !gl_is_speech_model(sizing.costs->info)) {
+        sizing.max_drafts = chosen_or(options->draft_tokens, GL_MAX_DRAFTS);
+        sizing.no_draft_layer = sizing.costs->info->no_draft_layer;
+    }
     return sizing;
+}
+
+/* Returns how little the tables' place is wanted in a layout that fits, or UINT32_MAX for none. */
+static uint32_t rank_fit(const gl_sizing *sizing, const gl_layout_worker *workers,
+                         uint32_t worker_count) {
+    gl_layout_request request = gl_sizing_request(sizing);
+    request.workers = workers;
+    request.worker_count = worker_count;
+    gl_layout layout;
+    gl_layout_find_fit(&request, &layout);
+    return layout.fits ? gl_table_place_order(layout.tables) : UINT32_MAX;
+}
+
+gl_sizing gl_fit_sizing(const gl_model *model, bool gpus, const gl_deploy_options *options,
+                        const gl_layout_worker *workers, uint32_t worker_count) {
+    gl_sizing with = gl_choose_sizing(model, gpus, options);
+    if (options->draft != GL_DRAFT_AUTO || !with.costs->info->draft_layer)
+        return with;
+    gl_sizing without = gl_choose_sizing(gl_model_without_draft_layer(model), gpus, options);
+    uint32_t fit = rank_fit(&with, workers, worker_count);
+    without.no_draft_layer =
+        fit == UINT32_MAX ? "it does not fit" : "it would crowd out the tables";
+    bool keeps = fit < UINT32_MAX && fit <= rank_fit(&without, workers, worker_count);
+    gl_sizing_free(keeps ? &without : &with);
+    return keeps ? with : without;
 }
 
 void gl_sizing_free(gl_sizing *sizing) {

@@ -5,10 +5,14 @@
 #include "model/cost/costs.h"
 #include "parallel/planner/layout.h"
 
+typedef enum { GL_DRAFT_OFF, GL_DRAFT_AUTO, GL_DRAFT_MTP, GL_DRAFT_LOOKUP } gl_draft_mode;
+
 /* The user's choices. A number that is 0 takes its default. */
 typedef struct {
     gl_dtype dtype;
     gl_table_place tables;
+    gl_draft_mode draft;
+    uint32_t draft_tokens;
     bool graphs, deterministic;
     bool no_checkpoint; /* workers will make random weights */
     uint32_t stages, tp_size, max_batch_tokens, kv_tokens, state_slots, max_context;
@@ -28,6 +32,8 @@ typedef struct {
     uint32_t typical_context;   /* for which speeds are predicted; every lane has room for it */
     uint32_t least_state_slots; /* 0 if the model has no recurrent state */
     uint64_t table_cache_bytes;
+    uint32_t max_drafts;        /* in a span; 0 if there are none */
+    const char *no_draft_layer; /* why `model` has none, if one was wanted; otherwise NULL */
 } gl_sizing;
 
 /* These find the mistakes that show without starting a worker. The planner checks the grid too, so
@@ -36,6 +42,10 @@ gl_status gl_check_options(const gl_model *model, const gl_deploy_options *optio
 gl_status gl_check_grid(const gl_model *model, uint32_t workers, const gl_deploy_options *options,
                         gl_error *err);
 gl_sizing gl_choose_sizing(const gl_model *model, bool gpus, const gl_deploy_options *options);
+/* Does the same, but under --draft auto leaves out a draft layer that these workers have no room
+ * for. */
+gl_sizing gl_fit_sizing(const gl_model *model, bool gpus, const gl_deploy_options *options,
+                        const gl_layout_worker *workers, uint32_t worker_count);
 /* Accepts one that is all zeros. */
 void gl_sizing_free(gl_sizing *sizing);
 /* Returns the most positions that a sequence can have. None can outgrow the context or the KV

@@ -76,6 +76,40 @@ struct gl_engine {
     void *phase_context;
 };
 
+/* Returns the guesses that a test supplies, or NULL. They last as long as the process. */
+static const json_t *draft_scripts(void) {
+    static json_t *scripts;
+    const char *path = getenv("GRAMLINE_DRAFT_SCRIPTS");
+    json_error_t error;
+    if (path && !scripts && !(scripts = json_load_file(path, 0, &error)))
+        gl_log("ignoring GRAMLINE_DRAFT_SCRIPTS: %s", error.text);
+    return scripts;
+}
+
+static gl_draft_config draft_config(const gl_sizing *sizing) {
+    if (sizing->max_drafts == 0)
+        return (gl_draft_config){0};
+    bool layer = sizing->costs->info->draft_layer;
+    uint32_t tokens = sizing->options.draft_tokens;
+    return (gl_draft_config){.lookup =
+                                 !layer || (sizing->options.draft == GL_DRAFT_AUTO && tokens == 0),
+                             .layer = layer,
+                             .tokens = tokens,
+                             .max_context = gl_sizing_longest(sizing),
+                             .weights = gl_weigh_steps(sizing->costs, sizing->gpus),
+                             .scripts = draft_scripts()};
+}
+
+/* A request that stops wastes the row that follows its last. A GPU gains more than that by never
+ * waiting for the coordinator, whereas a CPU's step is so long that it would only lose. A worker
+ * that serves table rows to others would not know their tokens. */
+static bool overlaps_steps(const gl_cluster *cluster) {
+    const gl_model_info *model = cluster->sizing.costs->info;
+    const char *wanted = getenv("GRAMLINE_OVERLAP");
+    return (wanted ? strcmp(wanted, "0") != 0 : false) && cluster->layout.stages == 1 &&
+           !gl_is_speech_model(model) && (model->tables == 0 || cluster->worker_count == 1);
+}
+
 static gl_scheduler_config scheduler_config(const gl_cluster *cluster,
                                             const gl_tokenizer *tokenizer, bool prefix_cache) {
     const gl_model_info *model = gl_model_describe(cluster->sizing.model);
@@ -91,6 +125,8 @@ static gl_scheduler_config scheduler_config(const gl_cluster *cluster,
                                                gl_sizing_longest(&cluster->sizing)),
         .read_ahead = cluster->layout.tables == GL_TABLES_DISK,
         .attention = gl_weigh_attention(cluster->sizing.costs, cluster->sizing.gpus),
+        .drafts = draft_config(&cluster->sizing),
+        .overlap = overlaps_steps(cluster),
         .speech_model = gl_is_speech_model(model) ? model : NULL,
         .prefix_cache = prefix_cache,
         .tokenizer = tokenizer,

@@ -42,8 +42,10 @@ static void preempt(gl_scheduler *scheduler, gl_sequence *sequence) {
 /* Gives each running sequence the page for its newest token, and preempts while there is none. Any
  * request fits a lane alone and the oldest is never preempted, so every request ends. */
 static void grow_running(gl_scheduler *scheduler, gl_lane *lane) {
-    gl_sequence *sequence = TAILQ_FIRST(&lane->running);
-    while (sequence) {
+    gl_sequence *sequence;
+    TAILQ_FOREACH(sequence, &lane->running, queue)
+    gl_lane_rewind(sequence); /* drafts are worth no preemption */
+    for (sequence = TAILQ_FIRST(&lane->running); sequence;) {
         gl_sequence *victim = gl_lane_grow(sequence) ? NULL : choose_victim(lane, &(uint32_t){0});
         if (!victim || victim == sequence)
             sequence = TAILQ_NEXT(sequence, queue);

@@ -33,23 +33,40 @@ void gl_in_flight_begin(gl_in_flight *steps) {
     steps->decode_cost = steps->prompt_cost = 0;
 }
 
-gl_span_message *gl_in_flight_add(gl_in_flight *steps, gl_sequence *sequence, uint32_t most,
-                                  uint32_t history) {
+static gl_span_message *new_span(gl_in_flight *steps, gl_sequence *sequence) {
     size_t index = steps->message.n_spans++;
-    gl_span_message *span = steps->message.spans[index] = &steps->spans[index];
-    gl_sequence_next_span(sequence, most, history, span, &steps->samplings[index]);
     sequence->spans_in_flight++;
     steps->sequences[index] = sequence;
+    return steps->message.spans[index] = &steps->spans[index];
+}
+
+gl_span_message *gl_in_flight_add(gl_in_flight *steps, gl_sequence *sequence, uint32_t most,
+                                  uint32_t history) {
+    gl_span_message *span = new_span(steps, sequence);
+    gl_sequence_next_span(sequence, most, history, span, &steps->samplings[span - steps->spans]);
     steps->rows += (uint32_t)span->n_tokens;
     steps->seen_tokens += span->sampling ? sequence->seen_count + sequence->bias_count : 0;
     return span;
 }
 
+void gl_in_flight_add_follower(gl_in_flight *steps, uint32_t index, uint32_t history) {
+    const gl_span_request *before = &gl_in_flight_oldest(steps)->span_requests[index];
+    gl_span_message *span = new_span(steps, before->sequence);
+    gl_sequence_following_span(before->sequence, gl_sequence_reach(before), before->next_drafts,
+                               history, span, &steps->samplings[span - steps->spans]);
+    span->follows = 1 + index;
+    steps->rows += (uint32_t)span->n_tokens;
+}
+
+static int kind_of(const gl_span_message *span) {
+    return span->n_tokens == 1 ? 0 : span->drafts ? 1 : 2;
+}
+
 static int compare_spans(const void *a, const void *b) {
     const gl_span_message *left = *(gl_span_message *const *)a;
     const gl_span_message *right = *(gl_span_message *const *)b;
-    if ((left->n_tokens > 1) != (right->n_tokens > 1))
-        return left->n_tokens > 1 ? 1 : -1;
+    if (kind_of(left) != kind_of(right))
+        return kind_of(left) - kind_of(right);
     if (left->lora != right->lora)
         return left->lora > right->lora ? 1 : -1;
     return (left > right) - (left < right);
@@ -76,6 +93,7 @@ void gl_in_flight_end(gl_in_flight *steps, uint64_t id) {
         *span_request = gl_span_request_of(steps->sequences[span - steps->spans], span);
         step->entries += span_request->scored + span_request->samples;
         step->tops += span_request->tops;
+        step->drafts += span_request->next_drafts;
     }
 }
 

@@ -8,7 +8,8 @@
 typedef struct {
     gl_span_request *span_requests;
     uint32_t count;
-    size_t entries, tops; /* the tokens and the alternatives that its result must have */
+    size_t entries, tops,
+        drafts; /* the tokens, alternatives and drafts that its result must have */
     double prompt_cost;
 } gl_lane_step;
 
@@ -35,6 +36,8 @@ void gl_in_flight_begin(gl_in_flight *steps);
 /* Adds a span of up to `most` more positions of a sequence. */
 gl_span_message *gl_in_flight_add(gl_in_flight *steps, gl_sequence *sequence, uint32_t most,
                                   uint32_t history);
+/* Adds the span that follows span `index` of the only step in flight. */
+void gl_in_flight_add_follower(gl_in_flight *steps, uint32_t index, uint32_t history);
 /* Sorts the spans as gl_scheduler_plan promises, and remembers what they ask for as step `id`. */
 void gl_in_flight_end(gl_in_flight *steps, uint64_t id);
 

@@ -26,6 +26,11 @@ typedef struct {
     ProtobufCBinaryData features[GL_MAX_CLIPS];
 } gl_clip_step_message;
 
+typedef struct {
+    gl_step_load load;
+    double began;
+} gl_timed_step;
+
 typedef struct gl_scheduler {
     gl_scheduler_config config;
     gl_lane_state *lanes;
@@ -36,6 +41,12 @@ typedef struct gl_scheduler {
     uint64_t planned;        /* steps so far */
     double pace;             /* see gl_step_level */
     bool has_suspects;       /* there may be some; see gl_isolate_suspects */
+
+    gl_guess_record guesses; /* of all sequences */
+    gl_row_costs row_costs;
+    gl_timed_step *timed_steps; /* those in flight, by id modulo the depth */
+    double draft_price;         /* in the latest step that sampled; see gl_draft_price */
+
     gl_step_message step;
     gl_span_message *ahead; /* what step.ahead points at */
     size_t ahead_capacity;

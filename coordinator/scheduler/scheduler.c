@@ -15,9 +15,12 @@ static void open_lanes(gl_scheduler *scheduler) {
     scheduler->step.n_lanes = config->lanes;
     scheduler->step.lanes = gl_alloc(config->lanes, sizeof *scheduler->step.lanes);
     scheduler->lanes = gl_alloc(config->lanes, sizeof *scheduler->lanes);
+    scheduler->row_costs = (gl_row_costs){config->drafts.weights, .lanes = config->lanes};
+    scheduler->timed_steps = gl_alloc(gl_scheduler_depth(config), sizeof *scheduler->timed_steps);
     for (uint32_t i = 0; i < config->lanes; i++) {
         gl_lane_state *state = &scheduler->lanes[i];
-        gl_lane_init(&state->lane, config->pages, config->state_slots);
+        gl_lane_init(&state->lane,
+                     gl_cache_create(config->pages, config->state_slots, config->prefix_cache));
         gl_in_flight_init(&state->steps, gl_scheduler_depth(config), config->max_sequences);
         scheduler->step.lanes[i] = &state->steps.message;
     }
@@ -29,6 +32,7 @@ static void close_lanes(gl_scheduler *scheduler) {
         gl_lane_free(&scheduler->lanes[i].lane);
     }
     free(scheduler->lanes);
+    free(scheduler->timed_steps);
     free(scheduler->step.lanes);
 }
 
@@ -56,14 +60,14 @@ gl_engine_status gl_scheduler_status(const gl_scheduler *scheduler) {
     status.waiting = scheduler->waiting.count;
     for (uint32_t i = 0; i < scheduler->config.lanes; i++) {
         const gl_lane *lane = &scheduler->lanes[i].lane;
-        gl_page_counts counts = gl_kv_pages_count(lane->pages);
+        gl_page_counts counts = gl_kv_pages_count(lane->cache.pages);
         status.running += lane->running_count;
         status.cached_tokens += lane->cached_tokens;
         status.total_pages += scheduler->config.pages;
         status.used_pages += counts.used;
         status.cached_pages += counts.cached;
         status.free_pages += counts.free;
-        counts = lane->states ? gl_state_slots_count(lane->states) : (gl_page_counts){0};
+        counts = gl_state_slots_count(lane->cache.states);
         status.total_states += scheduler->config.state_slots;
         status.used_states += counts.used;
         status.cached_states += counts.cached;

@@ -3,14 +3,14 @@
  * serves. An update's callback must not call it.
  *
  * A step has a list of spans for each lane. A span is a run of consecutive tokens of one sequence:
- * a chunk of its prompt (prefill), or its newest token (decode). A span may ask for a sampled
- * token, and for scored tokens, which are the log-probabilities of prompt tokens.
+ * a chunk of its prompt (prefill), or its newest token and any drafts (decode). A span may ask for
+ * a sampled token, and for scored tokens, which are the log-probabilities of prompt tokens.
  * parallel/README.md defines stages and lanes.
  *
  * scheduler.c takes requests in and ends them, and leaves steps to token_steps.c or, for speech,
  * clip_steps.c. Those take sequences from waiting.c through admission.c into a lane.c, which holds
  * their pages and slots in cache/. in_flight.c remembers what each step asked for, and sequence.c
- * turns the results into updates. */
+ * turns the results into updates. drafts/ guesses tokens, and decides how many guesses pay. */
 #ifndef GL_COORDINATOR_SCHEDULER_SCHEDULER_H
 #define GL_COORDINATOR_SCHEDULER_SCHEDULER_H
 #include "coordinator/scheduler/config.h"
@@ -29,13 +29,14 @@ void gl_scheduler_submit(gl_scheduler *scheduler, const gl_submission *submissio
 /* Ends these requests with GL_CANCELLED. It sorts `numbers`, and ignores any whose request has
  * ended. */
 void gl_scheduler_cancel(gl_scheduler *scheduler, uint64_t *numbers, size_t count);
-/* Ends the requests whose deadline has come. Returns when to call again, or INFINITY. */
+/* Ends the requests whose deadline has come. Returns when to call again, or INFINITY. Steps are
+ * timed by this clock too, so call it before results are taken and steps planned. */
 double gl_scheduler_expire(gl_scheduler *scheduler, double now);
 void gl_scheduler_fail_all(gl_scheduler *scheduler, const gl_error *error);
 
 /* Returns the next step for all workers, which is valid until the next call, or NULL while there is
- * nothing to do or the pipeline is full. Within a lane, spans of one token come first, and within
- * each of the two kinds those of one LoRA are together. */
+ * nothing to do or the pipeline is full. Within a lane, spans of one token come first, then those
+ * with drafts, and within each of the three kinds those of one LoRA are together. */
 gl_step_message *gl_scheduler_plan(gl_scheduler *scheduler);
 /* Takes a lane's result for its oldest step, and delivers the updates. It fails, and changes
  * nothing, if the result does not match that step. */

@@ -5,6 +5,7 @@
 
 #include "base/memory.h"
 #include "kernels/ops.h"
+#include "model/info.h"
 
 const gl_error gl_nan_error = {GL_INTERNAL,
                                "the model's output is NaN; its weights may be damaged"};
@@ -53,13 +54,23 @@ static void choose_biases(gl_sequence *sequence) {
     const gl_request *request = &sequence->submitted.request;
     uint32_t generated = sequence->length - request->prompt_length;
     sequence->bias_count = 0;
+    uint32_t until = request->max_tokens;
     for (uint32_t i = 0; i < request->logit_rule_count; i++) {
         gl_logit_rule rule = request->logit_rules[i];
         sequence->biased_tokens[sequence->bias_count] = rule.token;
         float bias = generated < rule.forbidden_for ? -INFINITY : rule.bias;
         sequence->biases[sequence->bias_count] = bias;
         sequence->bias_count += bias != 0;
+        until = generated < rule.forbidden_for ? GL_MIN(until, rule.forbidden_for) : until;
     }
+    sequence->biases_until = request->prompt_length + until;
+}
+
+/* A scope is a hash with a secret in it, so nobody can look for two whose first bytes agree. */
+static gl_prefix empty_prefix(const gl_request *request) {
+    uint64_t scope;
+    memcpy(&scope, request->cache_scope, sizeof scope);
+    return gl_empty_prefix(scope, request->lora);
 }
 
 gl_sequence *gl_sequence_create(const gl_submission *submitted, const gl_tokenizer *tokenizer) {
@@ -70,20 +81,23 @@ gl_sequence *gl_sequence_create(const gl_submission *submitted, const gl_tokeniz
     request->prompt = gl_resize(request->prompt, longest, sizeof *request->prompt);
     sequence->tokens = request->prompt;
     sequence->length = request->prompt_length;
+    sequence->hold = (gl_cache_hold){.tokens = sequence->tokens,
+                                     .prompt_length = request->prompt_length,
+                                     .longest = (uint32_t)longest,
+                                     .empty_prefix = empty_prefix(request)};
     sequence->text = gl_detokenizer_create(tokenizer, request->stop, request->stop_count);
     gl_detokenizer_configure(sequence->text, request->keeps_special_tokens, request->min_tokens);
     if (request->logit_rule_count > 0) {
         sequence->biased_tokens = gl_alloc(request->logit_rule_count, sizeof(int32_t));
         sequence->biases = gl_alloc(request->logit_rule_count, sizeof(float));
-        choose_biases(sequence);
     }
+    choose_biases(sequence);
 
     const gl_sampling_params *params = &request->sampling;
-    bool prompt_counts = params->repetition_penalty != 1;
-    if (prompt_counts || params->presence_penalty != 0 || params->frequency_penalty != 0) {
+    if (gl_has_penalty(params)) {
         sequence->seen = gl_resize(NULL, longest, sizeof *sequence->seen);
         sequence->seen_generated = gl_resize(NULL, longest, sizeof *sequence->seen_generated);
-        if (prompt_counts)
+        if (params->repetition_penalty != 1)
             list_prompt_tokens(sequence);
     }
     return sequence;
@@ -97,7 +111,7 @@ void gl_sequence_destroy(gl_sequence *sequence) {
     free(sequence->biased_tokens);
     free(sequence->biases);
     free(sequence->emissions);
-    free(sequence->pages);
+    gl_lookup_drafts_free(&sequence->drafter.lookup);
     free(sequence);
 }
 
@@ -157,9 +171,7 @@ void gl_sequence_next_span(gl_sequence *sequence, uint32_t most, uint32_t histor
         span->scored_tokens = sequence->tokens + first + 1;
         span->scored_top_logprobs = alternatives(request->prompt_logprobs);
     }
-    span->n_pages = GL_CEIL_DIV(end, GL_PAGE_TOKENS);
-    span->pages = sequence->pages;
-    span->state_slot = sequence->state_slot;
+    gl_cache_place_span(&sequence->hold, span);
     span->lora = request->lora;
     if (end == sequence->length) {
         describe_sampling(sequence, sampling);
@@ -171,16 +183,51 @@ void gl_sequence_next_span(gl_sequence *sequence, uint32_t most, uint32_t histor
     sequence->reached = GL_MAX(sequence->reached, end);
 }
 
+void gl_sequence_following_span(gl_sequence *sequence, uint32_t after, uint32_t drafts,
+                                uint32_t history, gl_span_message *span,
+                                gl_sampling_message *sampling) {
+    static int32_t unknown[GL_MAX(GL_MAX_HISTORY, 1 + GL_MAX_DRAFTS)];
+    *span = (gl_span_message)GRAMLINE__CONTROL__SPAN__INIT;
+    span->first_position = after;
+    span->tokens = span->history = unknown;
+    span->n_tokens = 1 + drafts;
+    span->n_history = GL_MIN(history, after);
+    span->drafts = drafts;
+    span->lora = sequence->submitted.request.lora;
+    describe_sampling(sequence, span->sampling = sampling);
+    gl_cache_place_span(&sequence->hold, span);
+}
+
+/* The rows of a span share their biases. After a failure of the workers a sequence goes token by
+ * token, so that the next failure shows whether one of its tokens is the cause. */
+static uint32_t steady_tokens(const gl_sequence *sequence) {
+    return sequence->failures ? 0 : sequence->biases_until - sequence->length;
+}
+
+bool gl_sequence_is_steady(const gl_sequence *sequence, uint32_t tokens) {
+    return tokens <= steady_tokens(sequence);
+}
+
+uint32_t gl_sequence_draft_room(const gl_sequence *sequence, uint32_t ahead) {
+    return GL_MAX(steady_tokens(sequence), ahead + 1) - (ahead + 1);
+}
+
+void gl_sequence_set_drafts(gl_sequence *sequence, const int32_t *drafts, uint32_t count) {
+    memcpy(sequence->tokens + sequence->length, drafts, count * sizeof *drafts);
+}
+
 gl_span_request gl_span_request_of(gl_sequence *sequence, const gl_span_message *span) {
     uint32_t scored = (uint32_t)span->n_scored_tokens;
-    return (gl_span_request){.sequence = sequence,
-                             .first = span->first_position,
-                             .end = span->first_position + (uint32_t)span->n_tokens,
-                             .scored = scored,
-                             .tops = scored * span->scored_top_logprobs +
-                                     (span->sampling ? span->sampling->top_logprobs : 0),
-                             .samples = span->sampling != NULL,
-                             .completes = span->sampling || gl_sequence_unscheduled(sequence) == 0};
+    return (gl_span_request){
+        .sequence = sequence,
+        .first = span->first_position,
+        .end = span->first_position + (uint32_t)span->n_tokens,
+        .scored = scored,
+        .tops = scored * span->scored_top_logprobs +
+                (span->sampling ? gl_sampled_rows(span) * span->sampling->top_logprobs : 0),
+        .samples = gl_sampled_rows(span),
+        .next_drafts = span->next_drafts,
+        .completes = span->sampling || gl_sequence_unscheduled(sequence) == 0};
 }
 
 static void report(const gl_sequence *sequence, gl_update update) {
@@ -235,7 +282,7 @@ static void append_sampled_token(gl_sequence *sequence, gl_span_results *results
     sequence->tokens[sequence->length++] = sampled.token;
     if (sequence->seen)
         count_generated(sequence, sampled.token);
-    if (sequence->bias_count > 0)
+    if (sequence->length == sequence->biases_until)
         choose_biases(sequence);
 
     gl_update update = {.generated = &sampled};
@@ -258,27 +305,45 @@ static void prefetch_bytes(const void *from, size_t size) {
 void gl_span_requests_prefetch(const gl_span_request *span_requests, size_t left) {
     enum { NEAR = 4, FAR = 8, MOST_PAGES = 128 };
     if (left > FAR)
-        prefetch_bytes(span_requests[FAR].sequence, sizeof(gl_sequence));
+        prefetch_bytes(span_requests[FAR].sequence, offsetof(gl_sequence, drafter));
     if (left > NEAR) {
         const gl_sequence *near = span_requests[NEAR].sequence;
         __builtin_prefetch(near->tokens + near->length);
         __builtin_prefetch(near->submitted.context);
         __builtin_prefetch(near->text);
-        prefetch_bytes(near->pages, GL_MIN(near->page_count, MOST_PAGES) * sizeof *near->pages);
+        prefetch_bytes(near->hold.pages,
+                       GL_MIN(near->hold.page_count, MOST_PAGES) * sizeof(int32_t));
     }
 }
 
-void gl_sequence_take_results(const gl_span_request *span_request, gl_span_results results) {
-    gl_sequence *sequence = span_request->sequence;
-    for (uint32_t i = 0; i < span_request->scored + span_request->samples; i++)
-        if (isnan(results.result->logprobs[results.entry + i])) {
+uint32_t gl_span_accepted(const gl_span_request *span_request, gl_span_results results) {
+    const gl_sequence *sequence = span_request->sequence;
+    uint32_t accepted = 0;
+    while (accepted + 1 < span_request->samples &&
+           sequence->tokens[sequence->length + accepted] ==
+               results.result->tokens[results.entry + accepted])
+        accepted++;
+    return accepted;
+}
+
+/* Ends the sequence unless its next `count` entries are numbers. */
+static bool check_entries(gl_sequence *sequence, const gl_span_results *results, uint32_t count) {
+    for (uint32_t i = 0; i < count && !sequence->ended; i++)
+        if (isnan(results->result->logprobs[results->entry + i]))
             gl_sequence_end(sequence, GL_FINISH_ERROR, &gl_nan_error);
-            return;
-        }
+    return !sequence->ended;
+}
+
+void gl_sequence_take_results(const gl_span_request *span_request, gl_span_results results,
+                              uint32_t kept) {
+    gl_sequence *sequence = span_request->sequence;
+    if (!check_entries(sequence, &results, span_request->scored + (span_request->samples > 0)))
+        return;
     if (span_request->scored)
         report_prompt(sequence, span_request->scored, &results);
     if (span_request->samples)
-        append_sampled_token(sequence, &results);
+        for (uint32_t i = 0; i <= kept && check_entries(sequence, &results, 1); i++)
+            append_sampled_token(sequence, &results);
     else if (span_request->completes)
         gl_sequence_end(sequence, GL_FINISH_LENGTH, NULL);
 }

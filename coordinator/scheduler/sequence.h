@@ -4,7 +4,8 @@
 #define GL_COORDINATOR_SCHEDULER_SEQUENCE_H
 #include <sys/queue.h>
 
-#include "coordinator/scheduler/cache/kv_pages.h"
+#include "coordinator/scheduler/cache/cache.h"
+#include "coordinator/scheduler/drafts/drafter.h"
 #include "coordinator/scheduler/request.h"
 #include "coordinator/scheduler/update.h"
 #include "coordinator/text/detokenizer.h"
@@ -19,10 +20,11 @@ typedef struct {
     void *context;
 } gl_submission;
 
-/* Invariant: scheduled <= reached <= length, and scheduled <= page_count * GL_PAGE_TOKENS. */
+/* Invariant: scheduled <= reached <= length, and `hold` has reserved what is scheduled. Drafts are
+ * in none of these counts until they are accepted. */
 typedef struct gl_sequence {
     gl_submission submitted;
-    int32_t *tokens; /* the prompt, then the output */
+    int32_t *tokens; /* the prompt, the output, then any drafts in flight */
     uint32_t length;
     uint32_t scheduled; /* positions whose KV is written, or will be by a step already planned */
     uint32_t reached;   /* the most that `scheduled` has been, which a preemption keeps */
@@ -38,6 +40,7 @@ typedef struct gl_sequence {
 
     /* These are the biases that the request's logit rules give the next token. */
     uint32_t bias_count;
+    uint32_t biases_until; /* the length at which they change, or the sequence must end */
     int32_t *biased_tokens;
     float *biases;
 
@@ -55,14 +58,10 @@ typedef struct gl_sequence {
     bool decoding;
     uint32_t read_ahead_end; /* positions that steps have listed for reading ahead */
     struct gl_lane *lane;    /* NULL while it waits */
-    int32_t *pages;
-    uint32_t page_count, published_pages;
-    gl_prefix prefix; /* of the published pages */
-    uint32_t state_slot;
-    uint32_t fork;             /* where it parts from the longest prefix whose pages are cached */
-    gl_prefix output_snapshot; /* the latest that it took past its prompt */
+    gl_cache_hold hold;
     uint32_t spans_in_flight;
     uint32_t failures, failed_first, failed_end, lost_tokens; /* see Recovery in scheduler.c */
+    gl_drafter drafter;
 } gl_sequence;
 
 /* Takes over the request's arrays. */
@@ -86,20 +85,38 @@ void gl_sequence_view(const gl_sequence *sequence, uint32_t first, uint32_t end,
 void gl_sequence_next_span(gl_sequence *sequence, uint32_t most, uint32_t history,
                            gl_span_message *span, gl_sampling_message *sampling);
 
+/* Makes the span that follows one in flight, whose rows end at `after`. See Span.follows. */
+void gl_sequence_following_span(gl_sequence *sequence, uint32_t after, uint32_t drafts,
+                                uint32_t history, gl_span_message *span,
+                                gl_sampling_message *sampling);
+
+/* Returns whether its next `tokens` tokens may be sampled before the first of them is known. */
+bool gl_sequence_is_steady(const gl_sequence *sequence, uint32_t tokens);
+/* Returns the most drafts that its decode span could have once it is `ahead` tokens longer. */
+uint32_t gl_sequence_draft_room(const gl_sequence *sequence, uint32_t ahead);
+/* Puts the drafts of its span in flight after its tokens. */
+void gl_sequence_set_drafts(gl_sequence *sequence, const int32_t *drafts, uint32_t count);
+
 /* What a span asked for, which is kept until its result comes. */
 typedef struct {
     gl_sequence *sequence;
-    uint32_t first, end; /* its positions */
+    uint32_t first, end; /* its positions; for a span that follows, the last that they can be */
     uint32_t scored;     /* prompt tokens whose log-probability it wants */
     uint32_t tops;       /* the alternatives, over all its scored and sampled tokens */
-    bool samples;        /* it wants the next token */
-    bool completes;      /* it reaches the goal */
+    uint32_t samples;    /* rows that sample a token: none, or one and its drafts */
+    uint32_t next_drafts;
+    bool completes; /* it reaches the goal */
 } gl_span_request;
+
+/* Returns where the rows of a sequence's only span in flight end, if that samples. */
+static inline uint32_t gl_sequence_reach(const gl_span_request *span_request) {
+    return span_request->sequence->length - 1 + span_request->samples;
+}
 
 /* The part of a lane's result that is yet to be read. */
 typedef struct {
     const gl_step_result *result;
-    size_t entry, top;
+    size_t entry, top, draft;
 } gl_span_results;
 
 /* Describes `span`, which must be the sequence's newest. */
@@ -107,8 +124,12 @@ gl_span_request gl_span_request_of(gl_sequence *sequence, const gl_span_message 
 /* A step leaves the coordinator's CPU caches cold. Call this for each of a step's span requests in
  * turn, and it prefetches what the results of the later ones will touch. */
 void gl_span_requests_prefetch(const gl_span_request *span_requests, size_t left);
-/* Turns one span's results into updates, which may end the sequence. */
-void gl_sequence_take_results(const gl_span_request *span_request, gl_span_results results);
+/* Returns how many of the span's drafts equal the tokens sampled before them. */
+uint32_t gl_span_accepted(const gl_span_request *span_request, gl_span_results results);
+/* Turns one span's results into updates, as far as `kept` accepted drafts. Any update may end the
+ * sequence. */
+void gl_sequence_take_results(const gl_span_request *span_request, gl_span_results results,
+                              uint32_t kept);
 /* Sends the last update. `error` goes with GL_FINISH_ERROR. */
 void gl_sequence_end(gl_sequence *sequence, gl_finish finish, const gl_error *error);
 extern const gl_error gl_nan_error;

@@ -60,7 +60,8 @@ typedef struct {
     /* These count from the start. A recomputation after preemption adds to none of the token
      * counts. */
     uint64_t prompt_tokens, completion_tokens, cached_tokens, preemptions;
-    uint64_t restarts; /* of the workers, before the latest ones started */
+    uint64_t drafted_tokens, accepted_tokens; /* drafts that were verified, and those kept */
+    uint64_t restarts;                        /* of the workers, before the latest ones started */
 } gl_engine_status;
 
 #endif

@@ -113,6 +113,8 @@ static gl_status get_status(gl_rpc_call *call, const gl_inference *service, gl_e
     counters.completion_tokens = now.completion_tokens;
     counters.cached_tokens = now.cached_tokens;
     counters.preemptions = now.preemptions;
+    counters.drafted_tokens = now.drafted_tokens;
+    counters.accepted_tokens = now.accepted_tokens;
     counters.restarts = now.restarts;
     Gramline__V1__Quota places = describe_quota(service->rules.queue);
     Gramline__V1__Quota memory = describe_quota(service->rules.memory);

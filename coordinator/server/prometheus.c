@@ -87,6 +87,10 @@ static void write_scheduler(page *p, const gl_engine_status *now) {
           share(now->used_states, now->total_states));
     counter(p, "num_preemptions_total", "Times that a running request went back to the queue.",
             now->preemptions);
+    counter(p, "spec_decode_num_draft_tokens_total", "Drafted tokens that were verified.",
+            now->drafted_tokens);
+    counter(p, "spec_decode_num_accepted_tokens_total", "Drafted tokens that were kept.",
+            now->accepted_tokens);
     counter(p, "restarts_total", "Times that the workers were started again.", now->restarts);
 }
 

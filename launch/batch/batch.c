@@ -245,6 +245,11 @@ static int conclude(gl_batch_job *batch) {
     bool cut_short = log_fault(&batch->target_fault);
     if (log_fault(&batch->read_fault) && batch->lines_read == 0)
         return GL_EXIT_USAGE;
+    if (batch->target.engine) {
+        gl_engine_status status = gl_engine_get_status(batch->target.engine);
+        batch->progress.drafted_tokens = status.drafted_tokens;
+        batch->progress.accepted_tokens = status.accepted_tokens;
+    }
     /* The flush makes an empty batch leave an empty file. */
     if (!batch->abandoned && gl_journal_finish(journal, &batch->write_fault) == GL_OK)
         gl_progress_summarise(&batch->progress);

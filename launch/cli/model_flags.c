@@ -9,6 +9,7 @@ _Static_assert(GL_COUNT(((gl_text_list *)0)->items) <= GL_MAX_LORAS, "--lora may
 gl_status gl_open_flagged_model(const char *name, const gl_model_flags *flags, gl_model **out,
                                 gl_error *err) {
     gl_model_options options = {.random_weights = flags->random_weights,
+                                .draft_layer = flags->draft_layer,
                                 .quantize = (gl_quantize)flags->quantize,
                                 .fp8_activations = flags->activations != 0};
     gl_status status = GL_OK;

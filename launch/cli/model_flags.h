@@ -6,8 +6,9 @@
 
 typedef struct {
     bool random_weights;
-    int quantize;    /* a gl_quantize */
-    int activations; /* 0 is auto, and 1 is fp8 */
+    bool draft_layer; /* which no option sets; see gl_model_options */
+    int quantize;     /* a gl_quantize */
+    int activations;  /* 0 is auto, and 1 is fp8 */
     gl_text_list loras;
 } gl_model_flags;
 

@@ -51,6 +51,10 @@ void gl_progress_summarise(gl_progress *progress) {
                progress->audio_seconds, seconds, progress->audio_seconds / seconds);
         return;
     }
+    if (progress->drafted_tokens > 0)
+        gl_log("%" PRIu64 " of %" PRIu64 " drafted tokens were accepted (%.0f%%)",
+               progress->accepted_tokens, progress->drafted_tokens,
+               100.0 * (double)progress->accepted_tokens / (double)progress->drafted_tokens);
     gl_log("%" PRIu64 " request%s, %" PRIu64 " failed; %" PRIu64 " prompt and %" PRIu64
            " generated tokens in %.2f s: %.1f tokens/s generated, %.1f in all",
            progress->ended, progress->ended == 1 ? "" : "s", progress->failed,

@@ -10,6 +10,7 @@ typedef struct {
     uint64_t read, ended, failed; /* requests */
     bool all_read;
     uint64_t prompt_tokens, completion_tokens;
+    uint64_t drafted_tokens, accepted_tokens; /* known only of an engine in this process */
     double audio_seconds;
     double started, drawn; /* in gl_seconds */
     bool on_terminal, visible;

@@ -15,7 +15,8 @@ static bool fits_quantized(gl_cluster_flags flags, const gl_machine *machine) {
     if (gl_open_model_to_plan(&flags, &model, &ignored) != GL_OK)
         return false;
     gl_deploy_options options = gl_deploy_options_of(&flags);
-    gl_sizing sizing = gl_choose_sizing(model, machine->gpus, &options);
+    gl_sizing sizing =
+        gl_fit_sizing(model, machine->gpus, &options, machine->workers, flags.workers);
     gl_layout_request request = gl_sizing_request(&sizing);
     request.workers = machine->workers;
     request.worker_count = flags.workers;
@@ -45,7 +46,8 @@ static gl_status print_plan(const gl_cluster_flags *flags, const gl_model *model
                             const gl_machine *machine, bool as_json, gl_error *err) {
     gl_deploy_options options = gl_deploy_options_of(flags);
     GL_TRY(gl_check_options(model, &options, err));
-    gl_sizing sizing = gl_choose_sizing(model, machine->gpus, &options);
+    gl_sizing sizing =
+        gl_fit_sizing(model, machine->gpus, &options, machine->workers, flags->workers);
     gl_planning *planning = gl_planning_create(
         &sizing, gl_machine_workers(machine, flags->workers, flags->device.threads));
     gl_status status = print_choice(flags, planning, machine, as_json, err);

@@ -96,6 +96,10 @@ static void print_text(const Gramline__V1__Status *status) {
     printf("tokens       %" PRIu64 " prompt (%" PRIu64 " from the prefix cache), %" PRIu64
            " generated\n",
            counters->prompt_tokens, counters->cached_tokens, counters->completion_tokens);
+    if (counters->drafted_tokens > 0)
+        printf("drafts       %" PRIu64 " accepted of %" PRIu64 " (%.0f%%)\n",
+               counters->accepted_tokens, counters->drafted_tokens,
+               100.0 * (double)counters->accepted_tokens / (double)counters->drafted_tokens);
     printf("preemptions  %" PRIu64 "\n", counters->preemptions);
     printf("restarts     %" PRIu64 "\n", counters->restarts);
 }

@@ -8,6 +8,7 @@ gl_deploy_options gl_deploy_options_of(const gl_cluster_flags *flags) {
     gl_deploy_options options = flags->sizes;
     options.dtype = (gl_dtype)flags->device.dtype;
     options.tables = (gl_table_place)flags->tables;
+    options.draft = (gl_draft_mode)flags->draft;
     options.graphs = !flags->no_graphs;
     options.deterministic = flags->device.deterministic;
     options.no_checkpoint = flags->weights.random_weights;
@@ -23,15 +24,24 @@ uint32_t gl_workers_or_stages(const gl_cluster_flags *flags) {
     return flags->workers ? flags->workers : (uint32_t)GL_MIN(one_lane, MOST_WORKERS);
 }
 
-/* Weights that are stored wider than BF16 stay so in an f32 run, and only the checkpoint's headers
- * tell. Nothing else depends on them. */
-gl_status gl_open_model_to_plan(const gl_cluster_flags *flags, gl_model **model, gl_error *err) {
+/* A draft layer of random weights guesses nothing, so it is made only when asked for by name. */
+gl_status gl_open_model_to_run(const gl_cluster_flags *flags, gl_model **model, gl_error *err) {
     gl_model_flags weights = flags->weights;
-    if (flags->device.dtype == GL_F32 &&
-        gl_open_flagged_model(flags->model, &weights, model, err) == GL_OK)
-        return GL_OK;
-    weights.random_weights = true;
+    weights.draft_layer =
+        flags->draft == GL_DRAFT_MTP || (flags->draft == GL_DRAFT_AUTO && !weights.random_weights);
     return gl_open_flagged_model(flags->model, &weights, model, err);
+}
+
+/* Only the checkpoint's headers tell whether it has a draft layer, and whether weights are stored
+ * wider than BF16, as they then stay in an f32 run. Nothing else depends on them. */
+gl_status gl_open_model_to_plan(const gl_cluster_flags *flags, gl_model **model, gl_error *err) {
+    bool wants_layer = flags->draft == GL_DRAFT_AUTO || flags->draft == GL_DRAFT_MTP;
+    if ((flags->device.dtype == GL_F32 || wants_layer) &&
+        gl_open_model_to_run(flags, model, err) == GL_OK)
+        return GL_OK;
+    gl_cluster_flags from_config = *flags;
+    from_config.weights.random_weights = true;
+    return gl_open_model_to_run(&from_config, model, err);
 }
 
 gl_status gl_check_workers(const gl_cluster_flags *flags, gl_error *err) {

@@ -16,6 +16,7 @@ typedef struct {
     gl_deploy_options sizes; /* rows fill those of its numbers that need no conversion */
     gl_number_list split;
     int tables; /* a gl_table_place */
+    int draft;  /* a gl_draft_mode */
     bool no_prefix_cache, no_graphs;
     gl_model_flags weights;
     gl_device_flags device;
@@ -54,6 +55,11 @@ typedef struct {
      .least = 1, .number = &(flags).sizes.state_slots},                                            \
     {"--max-context", "N", "longest sequence, or clip in 80 ms frames (default: the model's)",     \
      .least = 1, .number = &(flags).sizes.max_context},                                            \
+    {"--draft", "off|auto|mtp|lookup",                                                             \
+     "guess tokens with the draft layer, or from earlier text (default: off)",                     \
+     .choice = &(flags).draft},                                                                    \
+    {"--draft-tokens", "K", "always guess this many, up to 7 (default: as many as pay)",           \
+     .least = 1, .number = &(flags).sizes.draft_tokens},                                           \
     {"--no-prefix-cache", NULL, "compute every prompt in full", .flag = &(flags).no_prefix_cache}, \
     {"--no-graphs", NULL, "launch decode steps without CUDA graphs", .flag = &(flags).no_graphs},  \
     {"--max-restarts", "N", "of failed workers, until they last 10 minutes (default: 10)",         \
@@ -69,6 +75,7 @@ typedef struct {
 gl_deploy_options gl_deploy_options_of(const gl_cluster_flags *flags);
 /* Returns --workers, or else the workers of one lane in all stages. */
 uint32_t gl_workers_or_stages(const gl_cluster_flags *flags);
+gl_status gl_open_model_to_run(const gl_cluster_flags *flags, gl_model **model, gl_error *err);
 /* Opens the model for a plan or a simulation, which needs only config.json. */
 gl_status gl_open_model_to_plan(const gl_cluster_flags *flags, gl_model **model, gl_error *err);
 /* Refuses numbers of workers or threads that no job has. */

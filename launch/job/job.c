@@ -74,7 +74,7 @@ gl_status gl_launch_open(gl_launch *launch, gl_error *err) {
     GL_TRY(read_count("--max-restarts", flags->max_restarts, GL_DEFAULT_RESTARTS,
                       &launch->max_restarts, err));
     GL_TRY(read_count("--grace", flags->grace, DEFAULT_GRACE_SECONDS, &launch->grace_seconds, err));
-    GL_TRY(gl_open_flagged_model(flags->model, &flags->weights, &launch->model, err));
+    GL_TRY(gl_open_model_to_run(flags, &launch->model, err));
     const char *folder = gl_model_describe(launch->model)->folder;
     GL_TRY(gl_is_speech_model(gl_model_describe(launch->model))
                ? gl_tokenizer_load_pieces(folder, &launch->tokenizer, err)

@@ -205,6 +205,20 @@ static gl_status count_restart(gl_supervisor *supervisor, gl_error *cause) {
     return GL_OK;
 }
 
+/* A GPU can have less room than was planned for. If the draft layer was not asked for by name, this
+ * stops the workers so that new ones can do without it. */
+static bool drop_draft_layer(gl_supervisor *supervisor, const gl_error *cause) {
+    gl_supervisor_options *given = &supervisor->given;
+    if (cause->status != GL_RESOURCE_EXHAUSTED || given->options.draft != GL_DRAFT_AUTO ||
+        given->job || !supervisor->planned ||
+        !gl_model_describe(supervisor->cluster->sizing.model)->draft_layer)
+        return false;
+    gl_log("%s; trying again without the draft layer", cause->message);
+    stop_workers(supervisor);
+    given->model = gl_model_without_draft_layer(given->model);
+    return true;
+}
+
 /* A first start is tried again only after a death, since any other failure is likely to be a
  * mistake. A later one may be waiting for a host or a GPU, but a damaged checkpoint stays so. */
 static gl_status start_until_ready(gl_supervisor *supervisor, gl_error *err) {
@@ -212,6 +226,8 @@ static gl_status start_until_ready(gl_supervisor *supervisor, gl_error *err) {
         bool died =
             supervisor->child.signal != 0 || (supervisor->cluster && supervisor->cluster->lost);
         GL_TRY(check_wanted(supervisor, err));
+        if (drop_draft_layer(supervisor, err))
+            continue;
         if (supervisor->given.max_restarts == 0 ||
             !(died || (supervisor->engine && err->status != GL_DATA_LOSS)))
             return err->status;

@@ -14,6 +14,16 @@ typedef Gramline__Control__Span gl_span_message;
 typedef Gramline__Control__Sampling gl_sampling_message;
 typedef Gramline__Control__StepResult gl_step_result;
 
+static inline uint32_t gl_sampled_rows(const gl_span_message *span) {
+    return span->sampling ? 1 + span->drafts : 0;
+}
+
+/* Returns whether a Sampling with these options has seen tokens. */
+static inline bool gl_has_penalty(const gl_sampling_params *params) {
+    return params->repetition_penalty != 1 || params->presence_penalty != 0 ||
+           params->frequency_penalty != 0;
+}
+
 /* These wrap `body` in a message that lasts to the end of the block, as in GL_TO_WORKER(START,
  * start, &body). */
 #define GL_TO_WORKER(KIND, field, body)                                                            \

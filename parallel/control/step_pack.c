@@ -50,6 +50,7 @@ static uint8_t *put_span(uint8_t *at, const gl_span_message *span, bool full) {
         at = gl_wire_number(at, 6, span->scored_top_logprobs);
         at = span->sampling ? put_sampling(at, span->sampling) : at;
         at = gl_wire_number(at, 8, span->state_slot);
+        at = gl_wire_number(at, 12, span->follows);
         at = gl_wire_number(at, 14, span->next_token);
         for (size_t i = 0; i < span->n_snapshots; i++)
             at = put_pair(at, 10, span->snapshots[i]->tokens, span->snapshots[i]->slot);

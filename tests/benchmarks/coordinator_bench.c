@@ -42,10 +42,11 @@ static void answer(gl_control *link, uint64_t id, const Gramline__Control__Lane 
     float logprobs[BATCH_TOKENS] = {0};
     Gramline__Control__StepResult result = GRAMLINE__CONTROL__STEP_RESULT__INIT;
     for (size_t i = 0; i < lane->n_spans; i++)
-        if (lane->spans[i]->sampling)
-            tokens[result.n_tokens++] = (int32_t)(gl_row_random(lane->spans[i]->sampling->seed,
-                                                                lane->spans[i]->first_position) %
-                                                  info->vocab);
+        for (uint32_t row = 0; row < gl_sampled_rows(lane->spans[i]); row++)
+            tokens[result.n_tokens++] =
+                (int32_t)(gl_row_random(lane->spans[i]->sampling->seed,
+                                        lane->spans[i]->first_position + row) %
+                          info->vocab);
     result.id = id;
     result.tokens = tokens;
     result.logprobs = logprobs;

@@ -60,7 +60,7 @@ static void expect_brief(const Gramline__Control__Lane *got, const Gramline__Con
         Gramline__Control__Span brief = *sent->spans[i];
         brief.n_pages = brief.n_snapshots = 0;
         brief.scored_top_logprobs = brief.state_slot = 0;
-        brief.next_token = 0;
+        brief.follows = brief.next_token = 0;
         brief.sampling = NULL;
         expect_equal(&got->spans[i]->base, &brief.base);
     }

@@ -179,8 +179,7 @@ static void add_sampled_rows(filling *fill, const gl_span_message *span, size_t 
                         .bias_count = (uint32_t)wanted->n_biases,
                         .masked = wanted->n_masks > 0};
     memcpy(&rule.params, wanted->params.data, sizeof rule.params);
-    bool penalized = rule.params.repetition_penalty != 1 || rule.params.presence_penalty != 0 ||
-                     rule.params.frequency_penalty != 0;
+    bool penalized = gl_has_penalty(&rule.params);
     const int32_t *drafts = span->tokens + span->n_tokens - span->drafts;
     drafted_tokens own = {0};
     share_seen_tokens(fill, wanted, drafts, span->drafts, &rule, &own);

@@ -15,6 +15,7 @@ static const int32_t NO_TOKENS[GL_PAGE_TOKENS];
 
 struct gl_state_slots {
     gl_kv_pages *slots;
+    bool stateless;
 
     /* These belong to the step being planned. It holds the slot of each snapshot, so there are no
      * more snapshots than slots. */
@@ -26,6 +27,7 @@ struct gl_state_slots {
 gl_state_slots *gl_state_slots_create(uint32_t slots) {
     gl_state_slots *pool = gl_alloc(1, sizeof *pool);
     pool->slots = gl_kv_pages_create(slots);
+    pool->stateless = slots == 0;
     pool->snapshots = gl_alloc(slots, sizeof *pool->snapshots);
     pool->snapshot_list = gl_alloc(slots, sizeof(snapshot_message *));
     for (uint32_t i = 0; i < slots; i++)
@@ -34,8 +36,6 @@ gl_state_slots *gl_state_slots_create(uint32_t slots) {
 }
 
 void gl_state_slots_destroy(gl_state_slots *pool) {
-    if (!pool)
-        return;
     gl_kv_pages_destroy(pool->slots);
     free(pool->snapshots);
     free(pool->snapshot_list);
@@ -48,17 +48,25 @@ gl_page_counts gl_state_slots_count(const gl_state_slots *pool) {
     return gl_kv_pages_count(pool->slots);
 }
 
-int32_t gl_state_slots_find(const gl_state_slots *pool, gl_prefix prefix) {
-    return gl_kv_pages_find(pool->slots, &prefix, NO_TOKENS);
+bool gl_state_slots_has_room(const gl_state_slots *pool) {
+    gl_page_counts counts = gl_state_slots_count(pool);
+    return pool->stateless || counts.free + counts.cached > 0;
+}
+
+static int32_t find(const gl_state_slots *pool, gl_prefix prefix) {
+    return pool->stateless ? GL_NO_SLOT : gl_kv_pages_find(pool->slots, &prefix, NO_TOKENS);
+}
+
+bool gl_state_slots_can_resume(const gl_state_slots *pool, gl_prefix prefix, int32_t *snapshot) {
+    *snapshot = find(pool, prefix);
+    return pool->stateless || *snapshot != GL_NO_SLOT;
 }
 
 bool gl_state_slots_is_pending(const gl_state_slots *pool, int32_t snapshot) {
     return gl_kv_pages_is_used(pool->slots, snapshot);
 }
 
-void gl_state_slots_restore(gl_state_slots *pool, int32_t snapshot, int32_t slot) {
-    assert(!gl_state_slots_is_pending(pool, snapshot));
-    gl_kv_pages_touch(pool->slots, snapshot);
+static void add_copy(gl_state_slots *pool, int32_t from, int32_t to) {
     if (pool->copy_count == pool->copy_capacity) {
         pool->copy_capacity = 2 * pool->copy_capacity + 1;
         pool->copies = gl_resize(pool->copies, pool->copy_capacity, sizeof *pool->copies);
@@ -66,11 +74,19 @@ void gl_state_slots_restore(gl_state_slots *pool, int32_t snapshot, int32_t slot
     }
     copy_message *copy = &pool->copies[pool->copy_count++];
     gramline__control__state_copy__init(copy);
-    copy->from = (uint32_t)snapshot;
-    copy->to = (uint32_t)slot;
+    copy->from = (uint32_t)from;
+    copy->to = (uint32_t)to;
+}
+
+void gl_state_slots_restore(gl_state_slots *pool, int32_t snapshot, int32_t slot) {
+    assert(!gl_state_slots_is_pending(pool, snapshot));
+    gl_kv_pages_touch(pool->slots, snapshot);
+    add_copy(pool, snapshot, slot);
 }
 
 int32_t gl_state_slots_take(gl_state_slots *pool, int32_t snapshot) {
+    if (pool->stateless)
+        return 0;
     if (snapshot != GL_NO_SLOT)
         gl_kv_pages_touch(pool->slots, snapshot);
     int32_t slot = gl_kv_pages_take(pool->slots);
@@ -81,17 +97,35 @@ int32_t gl_state_slots_take(gl_state_slots *pool, int32_t snapshot) {
 }
 
 void gl_state_slots_release(gl_state_slots *pool, int32_t slot) {
-    gl_kv_pages_release(pool->slots, slot);
+    if (!pool->stateless)
+        gl_kv_pages_release(pool->slots, slot);
+}
+
+/* Holds a slot for a new snapshot after `prefix`, or returns GL_NO_SLOT. */
+static int32_t publish(gl_state_slots *pool, gl_prefix prefix, bool evict) {
+    gl_page_counts counts = gl_state_slots_count(pool);
+    if (counts.free + (evict ? counts.cached : 0) == 0 || find(pool, prefix) != GL_NO_SLOT)
+        return GL_NO_SLOT;
+    int32_t slot = gl_kv_pages_take(pool->slots);
+    gl_kv_pages_publish(pool->slots, slot, &prefix, NO_TOKENS);
+    return slot;
+}
+
+/* Copies are made in order, so the snapshot may be restored or taken over at once. */
+bool gl_state_slots_keep_copy(gl_state_slots *pool, gl_prefix prefix, bool evict, int32_t slot) {
+    int32_t snapshot = publish(pool, prefix, evict);
+    if (snapshot == GL_NO_SLOT)
+        return false;
+    add_copy(pool, slot, snapshot);
+    gl_kv_pages_release(pool->slots, snapshot);
+    return true;
 }
 
 bool gl_state_slots_keep(gl_state_slots *pool, gl_prefix prefix, bool evict, gl_span_message *span,
                          uint32_t tokens) {
-    gl_page_counts counts = gl_state_slots_count(pool);
-    if (counts.free + (evict ? counts.cached : 0) == 0 ||
-        gl_state_slots_find(pool, prefix) != GL_NO_SLOT)
+    int32_t slot = publish(pool, prefix, evict);
+    if (slot == GL_NO_SLOT)
         return false;
-    int32_t slot = gl_kv_pages_take(pool->slots);
-    gl_kv_pages_publish(pool->slots, slot, &prefix, NO_TOKENS);
     if (span->n_snapshots++ == 0)
         span->snapshots = pool->snapshot_list + pool->snapshot_count;
     snapshot_message *snapshot = &pool->snapshots[pool->snapshot_count++];
@@ -101,7 +135,7 @@ bool gl_state_slots_keep(gl_state_slots *pool, gl_prefix prefix, bool evict, gl_
 }
 
 void gl_state_slots_forget(gl_state_slots *pool, gl_prefix prefix) {
-    int32_t snapshot = gl_state_slots_find(pool, prefix);
+    int32_t snapshot = find(pool, prefix);
     if (snapshot != GL_NO_SLOT && !gl_state_slots_is_pending(pool, snapshot))
         gl_kv_pages_forget(pool->slots, snapshot);
 }

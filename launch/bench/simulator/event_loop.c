@@ -14,7 +14,7 @@ typedef struct step_in_flight {
     uint64_t id;
     double completed;
     struct {
-        size_t entries, tops;
+        size_t entries, tops, drafts;
     } lanes[];
 } step_in_flight;
 
@@ -80,9 +80,11 @@ static void post(simulation *self, const gl_step_message *step) {
     for (size_t lane = 0; lane < step->n_lanes; lane++)
         for (size_t i = 0; i < step->lanes[lane]->n_spans; i++) {
             const gl_span_message *span = step->lanes[lane]->spans[i];
-            fresh->lanes[lane].entries += span->n_scored_tokens + (span->sampling != NULL);
-            fresh->lanes[lane].tops += span->n_scored_tokens * span->scored_top_logprobs +
-                                       (span->sampling ? span->sampling->top_logprobs : 0);
+            fresh->lanes[lane].entries += span->n_scored_tokens + gl_sampled_rows(span);
+            fresh->lanes[lane].drafts += span->next_drafts;
+            fresh->lanes[lane].tops +=
+                span->n_scored_tokens * span->scored_top_logprobs +
+                (span->sampling ? gl_sampled_rows(span) * span->sampling->top_logprobs : 0);
             self->now += GL_SPAN_SECONDS;
         }
     fresh->completed =
@@ -97,9 +99,11 @@ static gl_status complete_lane(simulation *self, const step_in_flight *step, uin
     result.id = step->id;
     result.n_tokens = result.n_logprobs = step->lanes[lane].entries;
     result.n_top_tokens = result.n_top_logprobs = step->lanes[lane].tops;
-    size_t most = GL_MAX(result.n_tokens, result.n_top_tokens);
-    result.tokens = result.top_tokens = gl_alloc(most, sizeof *result.tokens);
-    result.logprobs = result.top_logprobs = gl_alloc(most, sizeof *result.logprobs);
+    result.n_drafts = result.n_draft_logprobs = step->lanes[lane].drafts;
+    size_t most = GL_MAX(GL_MAX(result.n_tokens, result.n_top_tokens), result.n_drafts);
+    result.tokens = result.top_tokens = result.drafts = gl_alloc(most, sizeof *result.tokens);
+    result.logprobs = result.top_logprobs = result.draft_logprobs =
+        gl_alloc(most, sizeof *result.logprobs);
     for (size_t i = 0; i < result.n_tokens; i++)
         result.tokens[i] = (int32_t)(gl_random(step->id, i) % self->rules->engine->model->vocab);
     gl_status status = gl_scheduler_complete(self->scheduler, lane, &result, err);

@@ -87,7 +87,8 @@ static gl_status plan(simulator *self, gl_error *err) {
     gl_deploy_options options = gl_deploy_options_of(flags);
     GL_TRY(gl_check_options(self->model, &options, err));
     gl_cluster *cluster = self->cluster = gl_cluster_create(flags->workers, (gl_watch){0});
-    cluster->sizing = gl_choose_sizing(self->model, self->machine.gpus, &options);
+    cluster->sizing = gl_fit_sizing(self->model, self->machine.gpus, &options,
+                                    self->machine.workers, flags->workers);
     gl_planned_workers workers =
         gl_machine_workers(&self->machine, flags->workers, flags->device.threads);
     GL_TRY(gl_plan_layout(&cluster->sizing, workers, &cluster->layout, err));

@@ -145,6 +145,8 @@ class Counters:
     cached_tokens: int = 0
     preemptions: int = 0
     restarts: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 @dataclass
