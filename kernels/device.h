@@ -9,6 +9,7 @@
 #define GL_KERNELS_DEVICE_H
 #include "base/status.h"
 #include "kernels/ops_draft.h"
+#include "kernels/ops_experts.h"
 #include "kernels/ops_gqa.h"
 #include "kernels/ops_recurrent.h"
 #include "kernels/ops_residual.h"
@@ -46,12 +47,21 @@ typedef struct {
     bool fp8_experts;    /* `experts` may get matrices with `fp8_inputs` */
     gl_mla_shape mla;    /* attention runs on MAIN only */
     uint32_t expert_rows, experts, top_k, width, expert_width; /* one `experts` at a time */
+    uint32_t wave_choices; /* see gl_wave_choices; 0 is as many as fit in 1 GiB */
     uint32_t route_options, sample_rows, vocab;
     gl_gqa_shape gqa; /* these three run on MAIN only */
     gl_index_shape index;
     gl_delta_shape delta;
     uint32_t relative_head_dim, glu_taps; /* of relative_attend and glu_convolve */
 } gl_work_limits;
+
+/* Returns how many choices a GPU's `experts` has room for. It takes more in several waves. */
+static inline size_t gl_wave_choices(const gl_work_limits *limits, gl_dtype act) {
+    size_t bytes = ((size_t)limits->width + limits->expert_width) * gl_dtype_size(act);
+    size_t room = limits->wave_choices ? limits->wave_choices : (1U << 30) / (bytes + 1);
+    size_t choices = (size_t)limits->expert_rows * limits->top_k;
+    return choices <= room ? choices : room < limits->top_k ? limits->top_k : room;
+}
 
 typedef struct {
     double bytes_per_second; /* CPU: streaming reads. GPU: a copy's reads plus writes */
@@ -80,7 +90,9 @@ typedef struct gl_fusions gl_fusions;
 #define GL_OPERATIONS(X)                                                                           \
     /* ops.h */                                                                                    \
     X(gather) X(norm) X(matmul) X(activate) X(mla_store) X(mla_attend)                             \
-    X(route) X(experts) X(combine) X(sample)                                                       \
+    X(sample)                                                                                      \
+    /* ops_experts.h */                                                                            \
+    X(route) X(dispatch) X(experts) X(reduce) X(combine)                                           \
     /* ops_draft.h */                                                                              \
     X(accept_drafts)                                                                               \
     /* ops_gqa.h */                                                                                \
@@ -168,7 +180,7 @@ struct gl_device {
 #undef GL_MEMBER
 };
 
-/* Returns the bytes of one element of the experts' partial sums; see GL_SUM_GRID. */
+/* Returns the bytes of one element of the partial sums of dense rows; see GL_SUM_GRID. */
 static inline size_t gl_partial_size(const gl_device *device) {
     return device->deterministic ? sizeof(double) : sizeof(float);
 }

@@ -32,10 +32,10 @@ typedef struct {
     gl_gqa_select_op select;
 } gl_store_and_select_fusion;
 
-/* This is a whole mixture of experts on one lane: a matmul of `in` by `router` into `logits`,
- * `route`, `experts` from expert 0 on, the three products of the shared expert if it has one, and
- * `combine` into `out`. Choices past the last group are identity experts. Only `out` and the
- * choices are sure to be written. */
+/* This is a whole mixture of experts on one worker: a matmul of `in` by `router` into `logits`,
+ * `route` with no destinations, `experts` from expert 0 on, the three products of the shared expert
+ * if it has one, and `combine` into `out`. Choices past the last group are identity experts. Only
+ * `out`, the choices and the loads are sure to be written. */
 typedef struct {
     float *out;
     const void *in;

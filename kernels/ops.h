@@ -184,49 +184,6 @@ typedef struct {
 } gl_mla_attend_op;
 
 typedef struct {
-    int32_t expert; /* -1 in a padding row */
-    float weight;
-} gl_choice;
-
-/* Chooses the top_k largest of softmax(logits) + bias, best first and the lower id on a tie.
- * A choice weighs scale * its probability. Ids stay in range even if the logits are NaN. */
-typedef struct {
-    gl_choice *choices;       /* [rows, top_k] */
-    const float *logits;      /* [rows, options] */
-    const float *bias;        /* may be NULL */
-    const int32_t *positions; /* of the batch */
-    uint32_t rows, options, top_k;
-    float scale;
-    bool normalize; /* divides the weights by the sum of the chosen probabilities */
-} gl_route_op;
-
-/* A deterministic device rounds each weighted expert output to a multiple of 1 / GL_SUM_GRID and
- * adds in f64. Such sums are exact below 2^23, so they do not depend on how experts are spread
- * over lanes. Other devices add in f32. Either is a `partial`; see gl_partial_size. */
-#define GL_SUM_GRID 1073741824.0F
-
-/* partials[r] = the sum of weight * down_e(silu(gate_e(in[r])) * up_e(in[r])) over row r's choices
- * e that are held here, or zeros. Group g of the matrices is expert first_expert + g. */
-typedef struct {
-    void *partials; /* [rows, width] */
-    const void *in; /* act [rows, width] */
-    const gl_choice *choices;
-    const gl_matrix *gate_up, *down; /* host; there may be no groups */
-    uint32_t rows, top_k, first_expert;
-} gl_experts_op;
-
-/* out[r] = the sum of the lanes' partials, rounded to f32, plus w * in[r], where w adds the weights
- * of row r's identity experts in the order chosen, plus sigmoid(shared_logits[r]) * shared[r]. */
-typedef struct {
-    float *out;
-    const void *partials; /* [lanes, rows, width] */
-    const void *in;       /* act */
-    const gl_choice *choices;
-    uint32_t rows, width, lanes, top_k, first_identity;
-    const float *shared, *shared_logits; /* both may be NULL */
-} gl_combine_op;
-
-typedef struct {
     int32_t token;
     uint32_t generated; /* times in the output; 0 for a token seen only in the prompt */
 } gl_seen_token;

@@ -67,24 +67,25 @@ static uint64_t cuda_delta_scratch(const gl_work_limits *limits, bool fast) {
 }
 
 /* Each of two streams keeps rounded inputs and their scales. The experts add only scales. */
-static uint64_t cuda_rounding_scratch(const gl_work_limits *limits, uint64_t act) {
+static uint64_t cuda_rounding_scratch(const gl_work_limits *limits, uint64_t act,
+                                      uint64_t choices) {
     uint64_t groups = 2ULL * limits->rows * GL_CEIL_DIV(limits->fp8_cols, GL_INPUT_GROUP);
     if (limits->fp8_experts)
-        groups += (uint64_t)limits->expert_rows *
-                  (GL_CEIL_DIV(limits->width, GL_INPUT_GROUP) +
-                   limits->top_k * GL_CEIL_DIV(limits->expert_width, GL_INPUT_GROUP));
+        groups +=
+            GL_MIN(limits->expert_rows, choices) * GL_CEIL_DIV(limits->width, GL_INPUT_GROUP) +
+            choices * GL_CEIL_DIV(limits->expert_width, GL_INPUT_GROUP);
     return 2 * act * limits->rows * limits->fp8_cols + groups * sizeof(float);
 }
 
 static uint64_t cuda_scratch(const gl_device_options *options, const gl_work_limits *limits) {
     uint64_t act = gl_dtype_size(options->dtype);
     bool blas = options->dtype == GL_BF16 && !options->deterministic;
-    uint64_t choices = (uint64_t)limits->expert_rows * limits->top_k;
+    uint64_t choices = gl_wave_choices(limits, options->dtype);
     return GL_STAGING_BYTES + (uint64_t)limits->sample_rows * limits->vocab * sizeof(float) +
            MIB(32) + (blas ? (uint64_t)limits->rows * limits->gated_rows * act : 0) +
            choices * ((limits->expert_width + limits->width) * act + 2 * sizeof(uint32_t)) +
            cuda_mla_scratch(limits, act, blas) + cuda_gqa_scratch(limits, act, blas) +
-           cuda_delta_scratch(limits, blas) + cuda_rounding_scratch(limits, act);
+           cuda_delta_scratch(limits, blas) + cuda_rounding_scratch(limits, act, choices);
 }
 
 uint64_t gl_estimate_scratch(const gl_device_options *options, const gl_work_limits *limits) {

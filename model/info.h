@@ -34,9 +34,10 @@ typedef struct {
     int32_t eos_ids[GL_MAX_EOS_IDS];
     uint32_t eos_count;
     uint32_t layers, width;
-    uint32_t stream_width;    /* floats of a row that pass from one layer to the next */
-    uint32_t experts;         /* of one layer, not counting identity experts */
-    double experts_per_token; /* how many of those a token uses, if routing is uniform */
+    uint32_t stream_width;            /* floats of a row that pass from one layer to the next */
+    uint32_t experts;                 /* of one layer, not counting identity experts */
+    double experts_per_token;         /* how many of those a token uses, if routing is uniform */
+    uint32_t identity_experts, top_k; /* a token chooses top_k of both kinds */
     /* A token reads one row of each n-gram table. Rows are numbered through the `table_parts`
      * stored tensors; see tables.h. */
     uint32_t tables, table_width, table_parts;

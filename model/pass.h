@@ -12,14 +12,29 @@ enum { GL_MAX_WIDTH = GL_STAGING_BYTES / 8, GL_MAX_LOGIT_ROWS = 256 };
 typedef struct {
     bool embedding, head;
     bool draft_layer; /* which shares the head, and needs the embedding's table too */
-    uint32_t first_layer, end_layer, first_expert, end_expert;
+    uint32_t first_layer, end_layer;
+    /* This is [the stage's layers, its workers, expert_slots] ids of experts, with -1 in a worker's
+     * last slots if it has fewer. Several may hold one expert. If it is NULL, or the stage has one
+     * worker, they are cut into even parts in order, and each fills as many slots as there are. */
+    const int32_t *experts;
+    uint32_t expert_slots;
     uint32_t first_rank; /* the stage's workers have consecutive ranks */
     uint32_t lane, lanes, tp_rank, tp_size;
     /* This has a number for each worker of the stage, which is equal for those of one host. NULL
      * means that all are on one. */
     const uint32_t *hosts;
-    uint32_t rows; /* the most in one lane's step */
+    uint32_t rows;   /* the most in one lane's step */
+    gl_links *links; /* needed only to load onto a device, if the stage has several workers */
 } gl_stage_plan;
+
+static inline uint32_t gl_plan_workers(const gl_stage_plan *plan) {
+    return plan->lanes * plan->tp_size;
+}
+
+/* Returns this worker's number within its stage. */
+static inline uint32_t gl_plan_worker(const gl_stage_plan *plan) {
+    return plan->lane * plan->tp_size + plan->tp_rank;
+}
 
 /* A piece is consecutive rows of a pass. After each piece but the last, the recurrent state in
  * `slot` is copied to `snapshot`, from which the prefix cache can resume. */
@@ -50,6 +65,10 @@ typedef struct {
     gl_links *links;
     gl_batch batch;
     const uint32_t *lane_rows; /* of each lane in this step */
+    bool padded; /* on all lanes alike: the step may be a graph, so the host awaits nothing */
+    /* Routing adds each row's choices to these, which are [the stage's layers, experts +
+     * identity_experts]. A lane's workers share its rows out. This may be NULL. */
+    uint64_t *expert_loads;
     /* This is the residual stream, f32 [rows, stream_width]. It holds what the stage before sent,
      * and afterwards what the next stage is to get. */
     float *x;

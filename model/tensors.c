@@ -33,7 +33,7 @@ gl_status gl_model_count_whole(const gl_model *model, gl_loader *loader, gl_erro
                            .embedding = true,
                            .head = true,
                            .end_layer = model->info.layers,
-                           .end_expert = model->info.experts,
+                           .expert_slots = model->info.experts,
                            .lanes = 1};
     free(model->family->load_stage(model->config, &whole, loader));
     if (!gl_loader_ok(loader))
@@ -54,7 +54,7 @@ gl_status gl_model_list_tensors(const gl_model *model, gl_visit_tensor_fn *visit
 gl_status gl_list_draft_tensors(const gl_model *model, gl_visit_tensor_fn *visit, void *context,
                                 gl_error *err) {
     gl_stage_plan plan = {
-        .tp_size = 1, .draft_layer = true, .end_expert = model->info.experts, .lanes = 1};
+        .tp_size = 1, .draft_layer = true, .expert_slots = model->info.experts, .lanes = 1};
     gl_loader loader = gl_model_loader(model, GL_BF16);
     void *stage = model->family->load_stage(model->config, &plan, &loader);
     listing list = {&model->draft_source, visit, context, json_object()};

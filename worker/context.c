@@ -42,8 +42,8 @@ gl_status gl_context_plan(gl_worker_context *ctx, gl_error *err) {
                                 .head = place.stage == setup->stages - 1,
                                 .first_layer = share->first_layer,
                                 .end_layer = share->end_layer,
-                                .first_expert = share->first_expert,
-                                .end_expert = share->end_expert,
+                                .expert_slots =
+                                    GL_CEIL_DIV(ctx->model->info.experts, gl_stage_workers(grid)),
                                 .first_rank = first_rank,
                                 .lane = place.lane,
                                 .lanes = setup->lanes,

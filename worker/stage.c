@@ -27,7 +27,9 @@ static gl_status load_weights(gl_stage *stage, gl_error *err) {
     loader.device = device;
     loader.limits.rows = ctx->plan.rows;
     GL_TRY(gl_pool_create(ctx->threads, &loader.pool, err));
-    stage->weights = model->family->load_stage(model->config, &ctx->plan, &loader);
+    gl_stage_plan plan = ctx->plan;
+    plan.links = stage->links;
+    stage->weights = model->family->load_stage(model->config, &plan, &loader);
     stage->stage_io = gl_stage_io_load(&loader, ctx, stage->links);
     gl_table_shard_load(&stage->shard, ctx, &loader);
     gl_pool_destroy(loader.pool);

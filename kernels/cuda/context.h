@@ -17,12 +17,38 @@ typedef struct {
     uint32_t group, first_row, rows;
 } gl_row_tile;
 
-/* A slot is one (row, expert) pair; slots are sorted by expert. */
+/* These are rows that a kernel may have listed and counted. */
 typedef struct {
-    int32_t *slot_of_choice; /* -1 for an expert that is not held here */
+    const uint32_t *rows;  /* NULL takes them in order */
+    const uint32_t *count; /* NULL if there are just `most` */
+    uint32_t most, likely; /* the second sizes launches */
+} gl_row_list;
+
+GL_INLINE uint32_t gl_listed_count(gl_row_list list) {
+    return list.count ? *list.count : list.most;
+}
+
+GL_INLINE size_t gl_listed_row(gl_row_list list, size_t index) {
+    return list.rows ? list.rows[index] : index;
+}
+
+/* A wave is the rows that `experts` takes at once. A slot is one (row, expert) pair of it, and
+ * slots are sorted by expert. */
+typedef struct {
+    gl_row_list rows, slots;
+    uint32_t number, tile_rows;
+    bool rounded; /* the first product reads a copy, which has just the wave's rows */
+} gl_wave;
+
+/* A wave counts these. The last is the index of gl_row_at at which the next wave starts. */
+enum { GL_WAVE_ROWS, GL_WAVE_SLOTS, GL_WAVE_TILES, GL_WAVE_END, GL_WAVE_COUNTS };
+
+typedef struct {
+    uint32_t *rows;
+    int32_t *slot_of_choice; /* [the wave's rows, top_k]; -1 for an expert that is not held here */
     uint32_t *row_of_slot;
     gl_row_tile *tiles;
-    uint32_t *tile_count;
+    uint32_t *counts;
     void *hidden, *outputs;           /* act, a row for each slot */
     float *in_scales, *hidden_scales; /* for `fp8_inputs` */
 } gl_expert_scratch;

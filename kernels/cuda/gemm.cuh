@@ -5,27 +5,35 @@
 #include "kernels/cuda/quantized.cuh"
 
 // Blocks along x take outputs, and along y tiles of rows. Along z they take the groups of an
-// untiled product, or the listed tiles that y has no room for.
+// untiled product.
 inline dim3 gemm_grid(const gl_gemm &gemm, uint32_t weight_rows, uint32_t tile_rows) {
     constexpr uint32_t most_y = 65535;
     uint32_t blocks = GL_CEIL_DIV(gemm.outputs, gemm.gated ? weight_rows / 2 : weight_rows);
     if (gemm.tiles)
-        return {blocks, GL_MIN(gemm.most_tiles, most_y), GL_CEIL_DIV(gemm.most_tiles, most_y)};
+        return {blocks, GL_MIN(gemm.likely_tiles, most_y)};
     return {blocks, GL_CEIL_DIV(gemm.rows, tile_rows), gemm.groups};
 }
 
-// Returns this block's rows, of which there may be none. Listed tiles are inputs, so they are
-// awaited.
-__device__ inline gl_row_tile own_tile(const gl_gemm &gemm, uint32_t tile_rows) {
-    if (gemm.tiles) {
-        await_inputs();
-        uint32_t count = *gemm.tile_count;
-        uint32_t index = blockIdx.z * gridDim.y + blockIdx.y;
-        gl_row_tile tile = gemm.tiles[min(index, gemm.most_tiles - 1)];
-        return index < count ? tile : gl_row_tile{};
+// Calls multiply(tile) for this block's tiles. Blocks take turns with listed tiles, which are
+// inputs and so are awaited.
+template <typename Multiply>
+__device__ inline void each_tile(const gl_gemm &gemm, uint32_t tile_rows, Multiply multiply) {
+#pragma unroll 1
+    for (uint32_t index = blockIdx.y;; index += gridDim.y) {
+        uint32_t first = index * tile_rows;
+        gl_row_tile tile = {blockIdx.z, first, min(tile_rows, gemm.rows - first)};
+        if (gemm.tiles) {
+            await_inputs();
+            uint32_t count = *gemm.tile_count;
+            tile = gemm.tiles[index];
+            if (index >= count)
+                return;
+        }
+        multiply(tile);
+        if (index + gridDim.y >= gemm.most_tiles)
+            return;
+        __syncthreads();
     }
-    uint32_t first = blockIdx.y * tile_rows;
-    return {blockIdx.z, first, min(tile_rows, gemm.rows - first)};
 }
 
 // Returns the row of weights for an output. One past the end repeats the last, and is not stored.

@@ -53,8 +53,8 @@ typedef struct {
     /* With them, an earlier kernel has shared up to `rows` rows out. */
     const gl_row_tile *tiles;
     const uint32_t *tile_count;
-    uint32_t most_tiles;
-    const uint32_t *in_rows; /* the input row for each output row; NULL for the same */
+    uint32_t most_tiles, likely_tiles; /* the second sizes the grid */
+    const uint32_t *in_rows;           /* the input row for each output row; NULL for the same */
 
     const float *bias; /* these two are as in gl_matmul_op */
     gl_activation activation;
@@ -98,10 +98,10 @@ GL_INLINE uint32_t gl_gemm_leaves(uint32_t depth, uint32_t most) {
 
 /* Returns the best of our own kernels for groups of about `rows` rows. */
 gl_gemm_kernel gl_gemm_choose(const gl_cuda *, const gl_gemm *, uint32_t rows);
-/* In gemm_inputs.cu: rounds `rows` dense rows of inputs, and makes them the product's. They become
- * FP8 for gl_gemm_hopper. For other kernels they stay `act`, and `to.values` may be the inputs. */
+/* In gemm_inputs.cu: rounds `rows` of the inputs, and makes the dense result the product's. It is
+ * FP8 for gl_gemm_hopper. For other kernels it stays `act`, and `to.values` may be the inputs. */
 void gl_gemm_round_inputs(gl_cuda *, gl_stream, gl_gemm *, gl_gemm_kernel, gl_rounded_rows to,
-                          uint32_t rows);
+                          gl_row_list rows);
 /* Runs a product without tiles, on cuBLAS where that is allowed and faster. */
 void gl_gemm_run(gl_cuda *, gl_stream, const gl_gemm *);
 /* In rows.cu: applies the bias and activation of a dense product that cuBLAS has stored. */

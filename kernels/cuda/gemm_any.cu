@@ -44,11 +44,7 @@ __device__ void load_step(const gl_gemm &gemm, const gl_row_tile &tile, uint32_t
     }
 }
 
-__global__ void __launch_bounds__(threads, 4) gemm_any(gl_gemm gemm) {
-    begin_kernel();
-    gl_row_tile tile = own_tile(gemm, tile_rows);
-    if (!tile.rows)
-        return;
+__device__ inline void multiply_tile(const gl_gemm &gemm, const gl_row_tile &tile) {
     operands *shared = shared_memory<operands>();
     uint32_t own_row = threadIdx.x / 16 * 4;
     uint32_t own_weight = threadIdx.x % 16 * 4;
@@ -77,6 +73,11 @@ __global__ void __launch_bounds__(threads, 4) gemm_any(gl_gemm gemm) {
                 store_outputs<1>(gemm, tile, own_row + r, output / 2 + w,
                                  {{swiglu(sums[r][w], sums[r][w + 2])}});
         }
+}
+
+__global__ void __launch_bounds__(threads, 4) gemm_any(gl_gemm gemm) {
+    begin_kernel();
+    each_tile(gemm, tile_rows, [&](const gl_row_tile &tile) { multiply_tile(gemm, tile); });
 }
 
 } // namespace

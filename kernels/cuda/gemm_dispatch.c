@@ -127,7 +127,7 @@ static void run_rounded(gl_cuda *cuda, gl_stream stream, gl_gemm gemm) {
     }
     gl_gemm_kernel kernel = gl_gemm_choose(cuda, &gemm, gemm.rows);
     gl_gemm_round_inputs(cuda, stream, &gemm, kernel, cuda->rounded[stream != GL_STREAM_MAIN],
-                         gemm.rows);
+                         (gl_row_list){.most = gemm.rows, .likely = gemm.rows});
     kernel.run(cuda, stream, &gemm, kernel.tile_rows);
 }
 

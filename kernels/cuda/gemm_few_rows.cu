@@ -43,14 +43,8 @@ struct few_args : gl_gemm {
     uint32_t prefetch_depth;
 };
 
-// A block takes `Tiles` tiles of 8 rows.
-template <int Tiles, gl_dtype Dtype, bool Rounded = false>
-__global__ void __launch_bounds__(most_warps<Tiles> * 32, Tiles == 1 ? 3 : 2)
-    gemm_few_rows(few_args gemm) {
-    start_next_kernel();
-    gl_row_tile tile = own_tile(gemm, 8 * Tiles);
-    if (!tile.rows)
-        return;
+template <int Tiles, gl_dtype Dtype, bool Rounded>
+__device__ inline void multiply_tile(const few_args &gemm, const gl_row_tile &tile) {
     uint32_t output = blockIdx.x * (gemm.gated ? 8 : 16) + lane_id() / 4;
     weight_batch<Dtype> low(gemm, weight_row(gemm, tile.group, output, false));
     weight_batch<Dtype> high(gemm,
@@ -88,6 +82,15 @@ __global__ void __launch_bounds__(most_warps<Tiles> * 32, Tiles == 1 ? 3 : 2)
         high.load(gemm, batch);
     }
     reduce_and_store(gemm, tile, output, sums);
+}
+
+// A block takes `Tiles` tiles of 8 rows.
+template <int Tiles, gl_dtype Dtype, bool Rounded = false>
+__global__ void __launch_bounds__(most_warps<Tiles> * 32, Tiles == 1 ? 3 : 2)
+    gemm_few_rows(few_args gemm) {
+    start_next_kernel();
+    each_tile(gemm, 8 * Tiles,
+              [&](const gl_row_tile &tile) { multiply_tile<Tiles, Dtype, Rounded>(gemm, tile); });
 }
 
 template <int Tiles>

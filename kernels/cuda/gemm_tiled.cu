@@ -154,14 +154,10 @@ struct tiling {
 
 // A warp has `Fragments` fragments of 16 rows. With `Leaves` it sums as the few-row kernel does.
 template <int Fragments, int Stages, gl_dtype Dtype, bool Leaves>
-__global__ void __launch_bounds__(threads, 2) gemm_tiled(gl_gemm gemm) {
+__device__ inline void multiply_tile(const gl_gemm &gemm, const gl_row_tile &tile) {
     using shape = tiling<Fragments, Stages, Dtype>;
     constexpr uint32_t tile_rows = shape::tile_rows, stage_bytes = shape::stage_bytes;
     constexpr uint32_t row_chunks = shape::row_chunks;
-    begin_kernel();
-    gl_row_tile tile = own_tile(gemm, tile_rows);
-    if (!tile.rows)
-        return;
     uint32_t first_output = blockIdx.x * (gemm.gated ? weight_rows / 2 : weight_rows);
     bool rounded = Dtype == GL_FP8 && gemm.in_scales;
 
@@ -246,6 +242,14 @@ __global__ void __launch_bounds__(threads, 2) gemm_tiled(gl_gemm gemm) {
 #pragma unroll
     for (int m = 0; m < Fragments; m++)
         store_two_runs(gemm, tile, first_row + 16 * m, first_output, Leaves ? totals[m] : sums[m]);
+}
+
+template <int Fragments, int Stages, gl_dtype Dtype, bool Leaves>
+__global__ void __launch_bounds__(threads, 2) gemm_tiled(gl_gemm gemm) {
+    begin_kernel();
+    each_tile(gemm, tiling<Fragments, Stages, Dtype>::tile_rows, [&](const gl_row_tile &tile) {
+        multiply_tile<Fragments, Stages, Dtype, Leaves>(gemm, tile);
+    });
 }
 
 template <int Fragments, int Stages, gl_dtype Dtype, bool Leaves = false>

@@ -33,8 +33,10 @@ __global__ void __launch_bounds__(32 * product_warps, hidden_blocks_per_multipro
             choose_experts(op.route, row, choices);
         __syncthreads();
         gl_choice choice = choices[slot % op.route.top_k];
-        if (blockIdx.x == 0 && threadIdx.x == 0)
+        if (blockIdx.x == 0 && threadIdx.x == 0) {
             op.route.choices[slot] = choice;
+            count_load(op.route, choice);
+        }
         if ((uint32_t)choice.expert >= op.experts)
             return;
         tile = {(uint32_t)choice.expert, slot, 1};

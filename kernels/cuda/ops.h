@@ -59,9 +59,9 @@ void gl_cuda_reserve_attention(gl_cuda *);
 void gl_cuda_reserve_gqa(gl_cuda *);
 void gl_cuda_reserve_delta(gl_cuda *);
 
-/* routing.cu and rows.cu have the first and the last step of `experts`. */
-void gl_cuda_sort_choices(gl_cuda *, gl_stream, const gl_experts_op *, uint32_t tile_rows);
-void gl_cuda_sum_experts(gl_cuda *, gl_stream, const gl_experts_op *);
+/* routing.cu and records.cu have the first and the last step of a wave of `experts`. */
+void gl_cuda_sort_choices(gl_cuda *, gl_stream, const gl_experts_op *, const gl_wave *);
+void gl_cuda_sum_experts(gl_cuda *, gl_stream, const gl_experts_op *, gl_row_list wave);
 /* rows.cu: applies the gate to the product that cuBLAS left in `gate_and_up`. */
 void gl_cuda_swiglu(gl_cuda *, void *out, uint32_t rows, uint32_t width, uint32_t out_stride);
 

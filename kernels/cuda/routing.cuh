@@ -66,4 +66,9 @@ __device__ inline void choose_experts(const gl_route_op &op, size_t row, gl_choi
     }
 }
 
+__device__ inline void count_load(const gl_route_op &op, gl_choice choice) {
+    if (op.loads && choice.expert >= 0)
+        atomicAdd(reinterpret_cast<unsigned long long *>(op.loads + choice.expert), 1ULL);
+}
+
 #endif

@@ -107,93 +107,6 @@ struct mix_rows {
     }
 };
 
-__device__ void add_term(float &sum, float weight, float value) {
-    sum += weight * value;
-}
-
-__device__ void add_term(double &sum, float weight, float value) {
-    sum += rintf(__fmul_rn(weight, value) * GL_SUM_GRID) * (1.0F / GL_SUM_GRID);
-}
-
-template <typename Partial, int N>
-struct alignas(N == 1 ? sizeof(Partial) : 16) partial_pack {
-    Partial at[N];
-};
-
-template <typename Partial>
-struct sum_expert_rows {
-    Partial *partials;
-    const void *outputs;
-    const gl_choice *choices;
-    const int32_t *slots;
-    uint32_t rows, width, top_k;
-    gl_dtype act;
-
-    template <int N>
-    __device__ void make(size_t row, uint32_t col, size_t at) const {
-        constexpr uint32_t together = 4; // loads in flight
-        partial_pack<Partial, N> sum = {};
-        for (uint32_t first = 0; first < top_k; first += together) {
-            pack<N> values[together] = {};
-            float weights[together] = {};
-#pragma unroll
-            for (uint32_t k = 0; k < together; k++) {
-                size_t choice = row * top_k + first + k;
-                int32_t slot = first + k < top_k ? slots[choice] : -1;
-                if (slot >= 0) {
-                    values[k] = load_pack<N>(outputs, act, (size_t)slot * width + col);
-                    weights[k] = choices[choice].weight;
-                }
-            }
-#pragma unroll
-            for (uint32_t k = 0; k < together; k++)
-                for (int i = 0; i < N; i++)
-                    add_term(sum.at[i], weights[k], values[k].at[i]);
-        }
-        *reinterpret_cast<partial_pack<Partial, N> *>(partials + at) = sum;
-    }
-};
-
-template <typename Partial>
-void sum_experts(gl_cuda *cuda, gl_stream stream, const gl_experts_op *op) {
-    launch_rows(cuda, stream,
-                sum_expert_rows<Partial>{static_cast<Partial *>(op->partials),
-                                         cuda->experts.outputs, op->choices,
-                                         cuda->experts.slot_of_choice, op->rows, op->down->rows,
-                                         op->top_k, cuda->device.dtype});
-}
-
-template <typename Partial>
-struct combine_rows : gl_combine_op {
-    gl_dtype act;
-
-    template <int N>
-    __device__ void make(size_t row, uint32_t /*col*/, size_t at) const {
-        pack<N> values = load_pack<N>(in, act, at);
-        partial_pack<Partial, N> sum = {};
-        for (size_t lane = 0; lane < lanes; lane++) {
-            auto part = *reinterpret_cast<const partial_pack<Partial, N> *>(
-                static_cast<const Partial *>(partials) + lane * rows * width + at);
-            for (int i = 0; i < N; i++)
-                sum.at[i] += part.at[i];
-        }
-        float identity = 0.0F;
-        for (uint32_t k = 0; k < top_k; k++) {
-            gl_choice choice = choices[row * top_k + k];
-            identity += choice.expert >= (int32_t)first_identity ? choice.weight : 0.0F;
-        }
-        for (int i = 0; i < N; i++)
-            values.at[i] = (float)sum.at[i] + identity * values.at[i];
-        if (shared) {
-            pack<N> extra = load_pack<N>(shared, GL_F32, at);
-            float share = sigmoid(shared_logits[row]);
-            for (int i = 0; i < N; i++)
-                values.at[i] += share * extra.at[i];
-        }
-        store_pack(out, GL_F32, at, values);
-    }
-};
-
 struct gather_bytes : gl_gather_op {
     template <int N>
     __device__ void make(size_t row, uint32_t col, size_t at) const {
@@ -234,18 +147,4 @@ void gl_cuda_finish_product(gl_cuda *cuda, const gl_gemm *gemm) {
                             gemm->epilogue == GL_STORE_ACT ? gemm->act : GL_F32, gemm->activation,
                             gl_gemm_scale(gemm)},
                 gemm->out_stride);
-}
-
-void gl_cuda_sum_experts(gl_cuda *cuda, gl_stream stream, const gl_experts_op *op) {
-    if (cuda->device.deterministic)
-        sum_experts<double>(cuda, stream, op);
-    else
-        sum_experts<float>(cuda, stream, op);
-}
-
-void gl_cuda_combine(gl_device *device, gl_stream stream, const gl_combine_op *op) {
-    if (device->deterministic)
-        launch_rows(gl_cuda_of(device), stream, combine_rows<double>{*op, device->dtype});
-    else
-        launch_rows(gl_cuda_of(device), stream, combine_rows<float>{*op, device->dtype});
 }

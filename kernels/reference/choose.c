@@ -47,8 +47,11 @@ void gl_reference_route(gl_device *device, gl_stream stream, const gl_route_op *
             chosen += exp(logits[ranked[k]] - log_total);
         double scale = op->normalize ? op->scale / chosen : op->scale;
         for (size_t k = 0; k < op->top_k; k++) {
-            gl_choice choice = {ranked[k], (float)(scale * exp(logits[ranked[k]] - log_total))};
+            gl_choice choice = {gl_destination(op, r, ranked[k]),
+                                (float)(scale * exp(logits[ranked[k]] - log_total))};
             op->choices[r * op->top_k + k] = op->positions[r] < 0 ? (gl_choice){-1, 0} : choice;
+            if (op->loads && op->positions[r] >= 0)
+                op->loads[ranked[k]]++;
         }
         free(ranked);
     }

@@ -1,4 +1,4 @@
-/* dense.c: table rows, norms, matrix products and experts. */
+/* dense.c: table rows, norms and matrix products. */
 #include <math.h>
 #include <stdlib.h>
 
@@ -97,8 +97,7 @@ void gl_reference_norm(gl_device *device, gl_stream stream, const gl_norm_op *op
     }
 }
 
-/* Leaves silu(gate) * up, rounded to `act`, in the first half of `products`. */
-static void apply_gate(double *products, uint32_t half, gl_dtype act) {
+void gl_reference_gate(double *products, uint32_t half, gl_dtype act) {
     for (size_t i = 0; i < half; i++) {
         float value = (float)(products[i] / (1 + exp(-products[i])) * products[half + i]);
         products[i] = act == GL_BF16 ? gl_bf16_to_f32(gl_f32_to_bf16(value)) : value;
@@ -116,7 +115,7 @@ void gl_reference_matmul(gl_device *device, gl_stream stream, const gl_matmul_op
         gl_reference_widen(in, op->in, device->dtype, r * matrix->cols, matrix->cols);
         gl_reference_project(products, matrix, 0, in);
         if (matrix->gated)
-            apply_gate(products, width, device->dtype);
+            gl_reference_gate(products, width, device->dtype);
         for (size_t i = 0; i < width; i++) {
             double value = products[i] + (op->bias ? op->bias[i] : 0);
             if (op->activation == GL_SILU)
@@ -147,59 +146,4 @@ void gl_reference_activate(gl_device *device, gl_stream stream, const gl_activat
             bool owned = !op->row_owners || op->row_owners[r] == op->column_owners[c];
             gl_store(op->out, device->dtype, r * stride + c, owned ? (float)value : 0);
         }
-}
-
-static void add_partial(const gl_device *device, void *partials, size_t index, float value) {
-    if (device->deterministic)
-        ((double *)partials)[index] += rint((double)value * GL_SUM_GRID) / GL_SUM_GRID;
-    else
-        ((float *)partials)[index] += value;
-}
-
-void gl_reference_experts(gl_device *device, gl_stream stream, const gl_experts_op *op) {
-    size_t width = op->down->rows;
-    double *in = gl_alloc(width, sizeof *in);
-    double *hidden = gl_alloc(op->gate_up->rows, sizeof *hidden);
-    double *out = gl_alloc(width, sizeof *out);
-    for (size_t r = 0; r < op->rows; r++) {
-        size_t row_bytes = width * gl_partial_size(device);
-        memset((char *)op->partials + r * row_bytes, 0, row_bytes);
-        gl_reference_widen(in, op->in, device->dtype, r * width, width);
-        for (size_t k = 0; k < op->top_k; k++) {
-            gl_choice choice = op->choices[r * op->top_k + k];
-            int64_t group = (int64_t)choice.expert - op->first_expert;
-            if (group < 0 || group >= op->gate_up->groups)
-                continue;
-            gl_reference_project(hidden, op->gate_up, (uint32_t)group, in);
-            apply_gate(hidden, op->gate_up->rows / 2, device->dtype);
-            gl_reference_project(out, op->down, (uint32_t)group, hidden);
-            for (size_t i = 0; i < width; i++)
-                add_partial(device, op->partials, r * width + i, (float)(choice.weight * out[i]));
-        }
-    }
-    free(in);
-    free(hidden);
-    free(out);
-}
-
-void gl_reference_combine(gl_device *device, gl_stream stream, const gl_combine_op *op) {
-    for (size_t r = 0; r < op->rows; r++) {
-        float identity = 0;
-        for (size_t k = 0; k < op->top_k; k++) {
-            gl_choice choice = op->choices[r * op->top_k + k];
-            if (choice.expert >= (int64_t)op->first_identity)
-                identity += choice.weight;
-        }
-        for (size_t i = r * op->width; i < (r + 1) * op->width; i++) {
-            double sum = 0;
-            for (size_t lane = 0; lane < op->lanes; lane++) {
-                size_t at = lane * op->rows * op->width + i;
-                sum += device->deterministic ? ((const double *)op->partials)[at]
-                                             : ((const float *)op->partials)[at];
-            }
-            op->out[i] = (float)sum + identity * gl_load(op->in, device->dtype, i);
-            if (op->shared)
-                op->out[i] += (float)(gl_reference_sigmoid(op->shared_logits[r]) * op->shared[i]);
-        }
-    }
 }

@@ -18,6 +18,8 @@ void gl_reference_widen(double *out, const void *values, gl_dtype, size_t first,
 /* out = the product of one group of the matrix and the vector `in`, with no gate applied. `in`
  * is rounded first if the matrix asks for that. */
 void gl_reference_project(double *out, const gl_matrix *, uint32_t group, const double *in);
+/* Leaves silu(gate) * up, rounded to `act`, in the first half of `products`. */
+void gl_reference_gate(double *products, uint32_t half, gl_dtype act);
 /* Writes `width` normalised values to out[first...]. */
 void gl_reference_rms_norm(void *out, gl_dtype, size_t first, const float *x, const float *weight,
                            uint32_t width, float eps);

@@ -1,10 +1,12 @@
-/* moe.h: a mixture of experts that are spread over a stage's lanes.
+/* moe.h: a mixture of experts that are spread over a stage's workers.
  *
- * A layer calls gl_moe_dispatch, gl_moe_compute and gl_moe_collect in that order, on every lane. It
- * may queue other work on MAIN between them. moe.c explains the exchange. */
+ * A layer calls gl_moe_dispatch, gl_moe_compute and gl_moe_collect in that order, on every worker.
+ * It may queue other work on MAIN between them. A lane's workers all give it the same whole rows,
+ * and all get the whole result. */
 #ifndef GL_MODEL_BLOCKS_MOE_H
 #define GL_MODEL_BLOCKS_MOE_H
 #include "model/blocks/dense.h"
+#include "model/blocks/exchange.h"
 
 typedef struct {
     uint32_t width, expert_width;
@@ -22,8 +24,10 @@ typedef struct {
     gl_moe_config config;
     gl_stage_plan plan;
     float *logits;
-    void *inputs, *choices, *partials; /* the rows of all lanes, in lane order */
-    void *returned;                    /* each lane's partials for this lane's rows */
+    void *inputs;
+    gl_choice *choices;
+    void *partials;   /* of a stage's only worker */
+    gl_path paths[2]; /* of several, by whether the step is padded */
     void *shared_hidden;
     float *shared, *shared_logits;
     float *out;
@@ -34,6 +38,9 @@ typedef struct {
     const float *bias;
     gl_ffn shared;
     gl_linear shared_gate;
+    uint32_t layer, slots;
+    const int32_t *destinations; /* these two are as in gl_route_op */
+    uint32_t spread;
 } gl_moe;
 
 /* This is one mixture's way through a pass. */
@@ -46,15 +53,18 @@ typedef struct {
 
 gl_moe_work gl_load_moe_work(gl_loader *loader, const gl_moe_config *config,
                              const gl_stage_plan *plan);
-gl_moe gl_load_moe(gl_loader *loader, const char *name, const gl_moe_work *work);
+/* `layer` counts through the model. One past the stage's, such as a draft layer, has its experts
+ * spread evenly and its loads not counted. */
+gl_moe gl_load_moe(gl_loader *loader, const char *name, const gl_moe_work *work, uint32_t layer);
 
 /* Returns where MAIN is to put this lane's rows. They stay until the next layer's replace them. */
 void *gl_moe_input(const gl_moe_work *work, const gl_pass *pass);
-/* Routes this lane's rows, and starts to send them to the other lanes. */
+/* Routes this lane's rows, and starts to send them to their experts. */
 gl_moe_call gl_moe_dispatch(const gl_moe *moe, const gl_moe_work *work, const gl_pass *pass);
-/* Runs this lane's experts on all lanes' rows, and starts to send the partial sums back. */
+/* Runs this worker's experts on the rows that came, and may start to send their sums back. */
 void gl_moe_compute(const gl_moe_call *call);
-/* Adds up the partial sums. The result, f32 [rows, width], is ready for what MAIN gets next. */
+/* Adds up the partial sums, after any further passes. The result, f32 [rows, width], is ready for
+ * what MAIN gets next. */
 const float *gl_moe_collect(const gl_moe_call *call);
 /* Does all three, for a layer that has nothing to queue between them. */
 const float *gl_run_moe(const gl_moe *moe, const gl_moe_work *work, const gl_pass *pass);

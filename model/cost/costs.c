@@ -29,7 +29,7 @@ static gl_layer_cost count_layer(const gl_model *model, gl_dtype dtype, uint32_t
                                  uint32_t number) {
     gl_stage_plan plan = {.first_layer = number, .end_layer = number + 1, .tp_size = tp_size};
     gl_loader dense = count(model, dtype, plan);
-    plan.end_expert = GL_MIN(model->info.experts, 1);
+    plan.expert_slots = GL_MIN(model->info.experts, 1);
     gl_loader expert = count(model, dtype, plan);
     expert.weight_bytes -= dense.weight_bytes;
     expert.flops -= dense.flops;

@@ -122,7 +122,11 @@ typedef struct {
 typedef struct {
     uint32_t rows, options, top_k;
     bool ties, nan, normalize; /* `normalize` also leaves out the bias */
+    uint32_t spread;           /* of the destinations, or 0 for none */
 } route_case;
+
+uint64_t *zeroed_loads(trial *, uint32_t options);
+void record_loads(trial *, const uint64_t *on_device, uint32_t options);
 
 /* Of `options` experts, `held` are here, from `first` on. */
 typedef struct {
@@ -131,10 +135,12 @@ typedef struct {
     bool randomized;
     gl_dtype weights;
     bool fp8_inputs;
+    uint32_t wave_choices;
+    uint32_t hops; /* for `dispatch`, which takes the rows there and back */
 } experts_case;
 
 typedef struct {
-    uint32_t rows, width, lanes, top_k;
+    uint32_t rows, width, records, top_k; /* with no records, the partials are dense */
     bool shared;
 } combine_case;
 
@@ -223,12 +229,13 @@ typedef struct {
 } tdt_case;
 
 typedef mla_case mla_store_case, mla_attend_case;
+typedef experts_case dispatch_case;
 
 case_fn run_transfer, run_randomize, run_matrix, run_gather, run_norm, run_matmul, run_mla_store,
-    run_mla_attend, run_route, run_experts, run_combine, run_sample, run_gqa, run_gqa_select,
-    run_convolve, run_delta, run_activate, run_residual_norm, run_residual_mix, run_residual_gate,
-    run_layer_norm, run_glu_convolve, run_relative_attend, run_subsample, run_sinusoids,
-    run_best_token, run_lstm, run_tdt;
+    run_mla_attend, run_route, run_dispatch, run_experts, run_combine, run_sample, run_gqa,
+    run_gqa_select, run_convolve, run_delta, run_activate, run_residual_norm, run_residual_mix,
+    run_residual_gate, run_layer_norm, run_glu_convolve, run_relative_attend, run_subsample,
+    run_sinusoids, run_best_token, run_lstm, run_tdt;
 case_fn run_accept_drafts;
 case_fn run_residual_read, run_convolved_product, run_mixture;
 

@@ -140,7 +140,7 @@ static void mix_in_steps(trial *t, const gl_mixture_fusion *op, void *partials, 
     device->route(device, GL_STREAM_MAIN, &op->route);
     device->experts(device, GL_STREAM_MAIN,
                     &(gl_experts_op){partials, op->in, op->route.choices, op->gate_up, op->down,
-                                     rows, top_k, 0});
+                                     rows, .top_k = top_k});
     if (op->shared_down) {
         multiply(t, op->shared_gate, rows, op->in, GL_STORE_F32, op->shared_logits);
         multiply(t, op->shared_gate_up, rows, op->in, GL_STORE_ACT, op->shared_hidden);
@@ -148,8 +148,9 @@ static void mix_in_steps(trial *t, const gl_mixture_fusion *op, void *partials, 
     }
     device->combine(device, GL_STREAM_MAIN,
                     &(gl_combine_op){op->out, partials, op->in, op->route.choices, rows,
-                                     op->down->rows, 1, top_k, op->down->groups,
-                                     op->shared_down ? shared : NULL, op->shared_logits});
+                                     op->down->rows, top_k, op->down->groups,
+                                     op->shared_down ? shared : NULL,
+                                     .shared_logits = op->shared_logits});
 }
 
 /* With a shared expert it routes as Qwen does, and without one as LongCat does. */
@@ -198,6 +199,7 @@ void run_mixture(trial *t, const void *parameters) {
     float *out = trial_output(t, NULL, count * sizeof *out);
     op.route.logits = op.logits = trial_output(t, NULL, rows * options * sizeof(float));
     op.route.choices = trial_output(t, NULL, rows * c->top_k * sizeof(gl_choice));
+    op.route.loads = zeroed_loads(t, options);
     void *partials = trial_output(t, NULL, count * gl_partial_size(t->device));
     float *shared_out = trial_output(t, NULL, count * sizeof *shared_out);
     for (trial_piece p = {0}; trial_next(t, c->rows, &p);) {
@@ -209,4 +211,5 @@ void run_mixture(trial *t, const void *parameters) {
             mix_in_steps(t, &op, partials, shared_out);
     }
     trial_record_array(t, "out", out, GL_F32, rows, width, fused_tolerance(t));
+    record_loads(t, op.route.loads, options);
 }

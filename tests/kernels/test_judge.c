@@ -107,7 +107,7 @@ static void run_fp8_expert(trial *t, const void *parameters) {
     double *sums = trial_add_fp8_experts_record(t, "sums", ROWS, WIDTH);
     const void *in = trial_random_input(t, t->act, (size_t)ROWS * WIDTH, 2);
     t->device->experts(t->device, GL_STREAM_MAIN,
-                       &(gl_experts_op){sums, in, choices, &gate_up, &down, ROWS, 1, 0});
+                       &(gl_experts_op){sums, in, choices, &gate_up, &down, ROWS, .top_k = 1});
 }
 
 /* The faulty device passes for a GPU, which has the looser tolerance. */

@@ -127,7 +127,7 @@ static void experts_round_their_inputs_and_hidden_values(void **state) {
     double partials[2];
     device->experts(device, 0,
                     &(gl_experts_op){partials, (float[]){448, 101}, &(gl_choice){0, 0.5F}, &gate_up,
-                                     &down, 1, 1, 0});
+                                     &down, 1, .top_k = 1});
     EXPECT(((float[]){(float)partials[0], (float)partials[1]}), 448 * 224, 24 * 224);
 }
 
@@ -170,7 +170,7 @@ static void bias_changes_the_choice_but_not_its_weight(void **state) {
     float logits[] = {0, logf(3), logf(3), logf(3)};
     device->route(device, 0,
                   &(gl_route_op){choices, logits, (float[]){0.3F, -0.1F, 0, 0}, (int32_t[]){0}, 1,
-                                 4, 3, 2, false});
+                                 4, 3, .scale = 2});
     const int32_t ids[] = {0, 2, 3};
     for (size_t k = 0; k < 3; k++) {
         assert_int_equal(choices[k].expert, ids[k]);
@@ -178,7 +178,7 @@ static void bias_changes_the_choice_but_not_its_weight(void **state) {
     }
 }
 
-/* Experts 4 and 5 are here, 3 is on the other lane, and 6 and 7 are identities. */
+/* Experts 4 and 5 are here, 3 is on another worker, and 6 and 7 are identities. */
 static void experts_and_identities_add_up(void **state) {
     (void)state;
     gl_choice choices[] = {{5, 2}, {3, 100}, {7, 0.5F}, {4, 1}, {6, 0.25F}};
@@ -186,9 +186,12 @@ static void experts_and_identities_add_up(void **state) {
     gl_matrix down = {2, 1, 1, GL_F32, false, .data = (float[]){1, 10}};
     double partials[] = {NAN, 7};
     float in[] = {2}, out[1];
-    device->experts(device, 0, &(gl_experts_op){partials, in, choices, &gate_up, &down, 1, 5, 4});
+    device->experts(
+        device, 0,
+        &(gl_experts_op){partials, in, choices, &gate_up, &down, 1, 5, .first_expert = 4});
     device->combine(device, 0,
-                    &(gl_combine_op){out, partials, in, choices, 1, 1, 2, 5, 6, NULL, NULL});
+                    &(gl_combine_op){out, partials, in, choices, 1, 1, 5, 6,
+                                     .places = (int32_t[]){0, 1, -1, -1, -1}});
     EXPECT(out, 3 * LN3 - 40 * LN3 + 7 + 1.5F);
 }
 

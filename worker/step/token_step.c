@@ -135,6 +135,7 @@ static void queue_compute(gl_token_step *self, const gl_lane_message *lane, late
                               .span_count = decode ? 0 : (uint32_t)lane->n_spans,
                               .span_rows = input->shape.span_rows},
                     .lane_rows = input->shape.lane_rows,
+                    .padded = input->shape.padded,
                     .x = self->x,
                     .cache = self->cache,
                     .cache_pages = self->cache_pages,

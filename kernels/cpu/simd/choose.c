@@ -118,6 +118,13 @@ size_t GL_PATH(route_scratch)(const gl_cpu *cpu, const gl_work_limits *limits) {
 
 void GL_PATH(route)(gl_device *device, gl_stream stream, const gl_route_op *op) {
     run_job(device, op->top_k ? op->rows : 0, route_row, op, two_arrays(op->options));
+    for (size_t row = 0; row < op->rows && (op->loads || op->destinations); row++)
+        for (size_t k = 0; k < op->top_k && op->positions[row] >= 0; k++) {
+            int32_t *option = &op->choices[row * op->top_k + k].expert;
+            if (op->loads)
+                op->loads[*option]++;
+            *option = gl_destination(op, row, *option);
+        }
 }
 
 /* These are the penalised logits and their masses, padded to whole vectors with tokens that have

@@ -35,29 +35,36 @@ size_t GL_PATH(experts_scratch)(const gl_cpu *cpu, const gl_work_limits *limits)
     return lay_out(&(mixture){0}, (gl_arena){0}, limits);
 }
 
+/* Counts each pair in its group's entry of `next`, and with `place` lists it there first. */
+static void walk_pairs(const mixture *job, uint32_t *next, bool place) {
+    const gl_experts_op *op = job->op;
+    for (uint32_t index = 0; index < gl_row_indexes(op->records, op->rows); index++) {
+        int32_t row = gl_row_at(op->records, op->rows, index);
+        for (size_t k = 0; row >= 0 && k < op->top_k; k++) {
+            gl_choice choice = gl_choices_of(op->records, op->choices, op->top_k, row)[k];
+            /* An expert below the first, or -1, wraps around to a large group. */
+            uint32_t group = (uint32_t)choice.expert - op->first_expert;
+            if (group >= op->gate_up->groups)
+                continue;
+            if (place) {
+                job->rows[next[group]] = row;
+                job->weights[next[group]] = choice.weight;
+            }
+            next[group]++;
+        }
+    }
+}
+
 /* Sorts the pairs by expert, by counting. Returns how many have an expert that is held here. */
 static uint32_t sort_pairs(const mixture *job) {
-    const gl_experts_op *op = job->op;
-    uint32_t groups = op->gate_up->groups, *next = job->group_ends, total = 0;
-    size_t choices = (size_t)op->rows * op->top_k;
+    uint32_t groups = job->op->gate_up->groups, *next = job->group_ends, total = 0;
     memset(next, 0, groups * sizeof *next);
-    /* An expert below the first, or -1, wraps around to a large group. */
-    for (size_t i = 0; i < choices; i++) {
-        uint32_t group = (uint32_t)op->choices[i].expert - op->first_expert;
-        if (group < groups)
-            next[group]++;
-    }
+    walk_pairs(job, next, false);
     for (uint32_t group = 0; group < groups; group++) {
         total += next[group];
         next[group] = total - next[group];
     }
-    for (size_t i = 0; i < choices; i++) {
-        uint32_t group = (uint32_t)op->choices[i].expert - op->first_expert;
-        if (group >= groups)
-            continue;
-        job->rows[next[group]] = i / op->top_k;
-        job->weights[next[group]++] = op->choices[i].weight;
-    }
+    walk_pairs(job, next, true);
     return total;
 }
 
@@ -76,7 +83,7 @@ static size_t plan_wave(mixture *job, gl_dtype act) {
         gl_product product = {.in = op->in,
                               .in_rows = job->rows + start,
                               .out = element_at(job->hidden, act, job->pairs * op->down->cols),
-                              .in_stride = job->width,
+                              .in_stride = gl_row_stride(op->records, op->down->rows, act),
                               .out_stride = op->down->cols,
                               .group = group,
                               .rows = GL_MIN(rows, WAVE_PAIRS)};
@@ -122,22 +129,24 @@ static void run_wave(gl_cpu *cpu, mixture *job) {
     gl_pool_run(cpu->pool, GL_CEIL_DIV(job->width, SUM_COLUMNS), add_outputs, job);
 }
 
-static void clear_row(void *context, size_t row, uint32_t thread) {
+static void clear_row(void *context, size_t index, uint32_t thread) {
     const mixture *job = context;
-    memset((double *)job->op->partials + row * job->width, 0, job->width * sizeof(double));
+    int32_t row = gl_row_at(job->op->records, job->op->rows, index);
+    if (row >= 0)
+        memset((double *)job->op->partials + row * job->width, 0, job->width * sizeof(double));
 }
 
 void GL_PATH(experts)(gl_device *device, gl_stream stream, const gl_experts_op *op) {
     gl_cpu *cpu = (gl_cpu *)device;
     mixture job = {.op = op, .width = op->down->rows};
-    gl_work_limits size = {.expert_rows = op->rows,
+    gl_work_limits size = {.expert_rows = gl_row_indexes(op->records, op->rows),
                            .experts = op->gate_up->groups,
                            .top_k = op->top_k,
                            .width = op->down->rows,
                            .expert_width = op->down->cols};
     size_t used = lay_out(&job, (gl_arena){cpu->scratch, 0}, &size);
     assert(used <= cpu->scratch_bytes);
-    gl_pool_run(cpu->pool, op->rows, clear_row, &job);
+    gl_pool_run(cpu->pool, size.expert_rows, clear_row, &job);
     for (size_t total = sort_pairs(&job); job.first_pair < total; job.first_pair += job.pairs)
         run_wave(cpu, &job);
 }

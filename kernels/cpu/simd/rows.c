@@ -175,28 +175,3 @@ void GL_PATH(mla_store)(gl_device *device, gl_stream stream, const gl_mla_store_
     size_t width = (size_t)op->cache.shape.q_rank + op->cache.shape.kv_rank;
     GL_PATH(for_each_row)(device, op->batch.rows, width, store_latents, op);
 }
-
-static void combine_row(const void *context, gl_dtype act, size_t row) {
-    const gl_combine_op *op = context;
-    size_t width = op->width;
-    float identity = 0;
-    for (size_t k = row * op->top_k; k < (row + 1) * op->top_k; k++)
-        if (op->choices[k].expert >= (int64_t)op->first_identity)
-            identity += op->choices[k].weight;
-    float share = op->shared ? sigmoid(op->shared_logits[row]) : 0;
-    const double *partials = (const double *)op->partials + row * width;
-    const void *in = element_at(op->in, act, row * width);
-    for (size_t i = 0; i < width; i += LANES) {
-        vec_f64 sum = {0};
-        for (size_t lane = 0; lane < op->lanes; lane++)
-            sum = f64_add(sum, f64_read(partials + lane * op->rows * width, i, width));
-        vec out = f64_to_vec(sum) + identity * vec_read(in, act, i, width);
-        if (op->shared)
-            out += share * vec_read(op->shared + row * width, GL_F32, i, width);
-        vec_write(op->out + row * width, GL_F32, i, width, out);
-    }
-}
-
-void GL_PATH(combine)(gl_device *device, gl_stream stream, const gl_combine_op *op) {
-    GL_PATH(for_each_row)(device, op->rows, op->width, combine_row, op);
-}

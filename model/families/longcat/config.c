@@ -84,6 +84,8 @@ gl_status gl_longcat_read_config(const json_t *json, void **out, gl_model_info *
     info->layers = config->layers;
     info->width = info->stream_width = config->width;
     info->experts = moe->experts;
+    info->identity_experts = moe->identity_experts;
+    info->top_k = moe->top_k;
     info->experts_per_token =
         (double)moe->top_k * moe->experts / (moe->experts + moe->identity_experts);
     if (strcmp(info->architecture, GL_LONGCAT_LITE) != 0)

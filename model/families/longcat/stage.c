@@ -69,7 +69,8 @@ static void load_layer(longcat_stage *stage, gl_loader *loader, uint32_t number)
         half->ffn = gl_load_split_ffn(loader, in_layer(number, "mlps", i).text, config->width,
                                       config->ffn_width);
     }
-    layer->moe = gl_load_moe(loader, gl_name("model.layers.%u.mlp", number).text, &stage->moe);
+    layer->moe =
+        gl_load_moe(loader, gl_name("model.layers.%u.mlp", number).text, &stage->moe, number);
 }
 
 static void *load_stage(const void *opaque, const gl_stage_plan *plan, gl_loader *loader) {

@@ -133,7 +133,7 @@ static gl_status read_text_config(const json_t *json, gl_qwen4_config *config, g
     info->width = config->width;
     info->stream_width = config->hyper.copies * config->width;
     info->experts = config->moe.experts;
-    info->experts_per_token = config->moe.top_k;
+    info->experts_per_token = info->top_k = config->moe.top_k;
     return gl_qwen4_read_tables(json, config, info, err);
 }
 

@@ -87,7 +87,7 @@ static void load_layer(qwen4_stage *stage, gl_loader *loader, uint32_t number) {
     }
     layer->moe_hyper = gl_load_hyper(loader, in_layer(config, number, "mlp_hyper_connection").text,
                                      &config->hyper, true);
-    layer->moe = gl_load_moe(loader, in_layer(config, number, "mlp").text, &stage->moe);
+    layer->moe = gl_load_moe(loader, in_layer(config, number, "mlp").text, &stage->moe, number);
 }
 
 static gl_tensor embedding_tensor(const gl_qwen4_config *config) {

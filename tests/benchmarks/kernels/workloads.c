@@ -284,7 +284,6 @@ timing time_combine(stopwatch *w, const model_shape *m, uint32_t rows) {
     gl_combine_op op = {.choices = random_choices(w, m, rows, &touched),
                         .rows = rows,
                         .width = m->width,
-                        .lanes = 1,
                         .top_k = m->top_k,
                         .first_identity = m->experts};
     gl_combine_op ops[MAX_SETS];
