@@ -1,6 +1,5 @@
 // convolve.cu: the causal convolution. A warp takes a stretch of one row, and a block the same
 // stretch of eight rows, which share their inputs through the L1 cache.
-// The history is a ring: position t's input is its row t % depth.
 #include "kernels/cuda/fused_product.cuh"
 
 namespace {
@@ -8,20 +7,12 @@ namespace {
 constexpr uint32_t block_rows = 8;
 
 struct convolve_args : gl_convolve_op {
-    uint32_t depth;
-    bool decode; // every row is a sequence of its own
+    uint32_t depth, ring_rows;
+    bool decode; // no span is so long that it overwrites history which it reads
 
     __device__ float *remembered(uint32_t row, uint32_t position) const {
-        // NOLINTBEGIN(clang-analyzer-core.DivideZero): with no depth, nothing is remembered
         return history.values + batch.state_slots[row] * history.slot_stride +
-               (size_t)(position % depth) * width;
-        // NOLINTEND(clang-analyzer-core.DivideZero)
-    }
-
-    // Whether the step also has the token that is `distance` after this row's.
-    __device__ bool in_step(uint32_t row, int32_t distance) const {
-        uint32_t other = row + distance;
-        return !decode && other < batch.rows && batch.state_slots[other] == batch.state_slots[row];
+               (size_t)(position % ring_rows) * width;
     }
 };
 
@@ -45,7 +36,7 @@ __device__ void convolve_pack(const convolve_args &op, uint32_t row, uint32_t co
         auto back = (int32_t)(op.depth - tap * op.dilation);
         if (back > position)
             continue;
-        values = load_unaligned<N>(back == 0 || op.in_step(row, -back)
+        values = load_unaligned<N>(back == 0 || gl_batch_has(&op.batch, row, -back)
                                        ? op.in + (size_t)(row - back) * op.in_stride + col
                                        : op.remembered(row, position - back) + col);
         pack<N> weights = load_pack<N>(op.weights, GL_F32, (size_t)tap * op.width + col);
@@ -55,7 +46,7 @@ __device__ void convolve_pack(const convolve_args &op, uint32_t row, uint32_t co
     for (int i = 0; i < N; i++)
         out.at[i] = fmaf(sum.at[i], sigmoid(sum.at[i]), out.at[i]);
     store_pack(op.out, GL_F32, at, out);
-    if (op.decode && op.depth && position >= 0)
+    if (op.decode && position >= 0)
         store_pack(op.remembered(row, position), GL_F32, col, values);
 }
 
@@ -71,22 +62,25 @@ struct product_args {
     convolve_args convolve;
 };
 
-// In decode a channel needs only its own product, so the thread that has that convolves it.
+// A channel needs only its own products, so the block that has those convolves it.
 __global__ void __launch_bounds__(32 * product_warps, 3) convolved_product(product_args op) {
     start_next_kernel();
     const convolve_args &filter = op.convolve;
     uint32_t first = blockIdx.x * 16, tap = threadIdx.x % 4, row = threadIdx.x / 4;
     if (first < filter.width && row < filter.batch.rows && tap < filter.taps) {
         prefetch_l2(filter.weights + tap * filter.width + first);
-        if (tap < filter.depth)
-            prefetch_l2(filter.remembered(row, tap) + first);
+        int32_t earlier = filter.batch.positions[row] - (int32_t)(tap * filter.dilation);
+        if (tap > 0 && earlier >= 0)
+            prefetch_l2(filter.remembered(row, earlier) + first);
     }
     multiply_run(op.gemm, {0, 0, op.gemm.rows}, blockIdx.x, shared_memory<warp_sums>(),
                  [&](uint32_t own, uint32_t col, float value) {
                      static_cast<float *>(op.gemm.out)[own * op.gemm.outputs + col] = value;
-                     if (col < filter.width)
-                         convolve_pack<1>(filter, own, col);
                  });
+    __syncthreads();
+    for (uint32_t i = threadIdx.x; i < 16 * filter.batch.rows; i += blockDim.x)
+        if (first + i % 16 < filter.width)
+            convolve_pack<1>(filter, i / 16, first + i % 16);
 }
 
 // A span's last rows replace what its first rows read, so they wait for a kernel of their own.
@@ -94,7 +88,7 @@ template <int N>
 __global__ void __launch_bounds__(32 * block_rows) remember(convolve_args op) {
     begin_kernel();
     uint32_t row = own_row();
-    if (row >= op.batch.rows || op.in_step(row, (int32_t)op.depth))
+    if (row >= op.batch.rows || gl_batch_has(&op.batch, row, (int32_t)op.ring_rows))
         return;
     float *to = op.remembered(row, op.batch.positions[row]);
 #pragma unroll 4
@@ -107,13 +101,15 @@ void run(gl_cuda *cuda, gl_stream stream, const convolve_args &args) {
     dim3 grid = {GL_CEIL_DIV(args.batch.rows, block_rows), GL_CEIL_DIV(args.width, 32 * N)};
     launch(cuda, stream, convolve<N>, grid, 32 * block_rows, 0, args);
     grid.y = GL_CEIL_DIV(grid.y, 8); // most of its blocks have nothing to do
-    if (!args.decode && args.depth)
+    if (!args.decode)
         launch(cuda, stream, remember<N>, grid, 32 * block_rows, 0, args);
 }
 
 convolve_args args_of(const gl_convolve_op &op) {
-    bool decode = op.batch.span_count == 0 || op.batch.span_count == op.batch.rows;
-    return {op, (op.taps - 1) * op.dilation, decode};
+    bool decode = true;
+    for (uint32_t i = 0; i < op.batch.span_count; i++)
+        decode &= op.batch.spans[i].rows <= 1 + GL_MAX_DRAFTS;
+    return {op, (op.taps - 1) * op.dilation, gl_history_rows(op.taps, op.dilation), decode};
 }
 
 } // namespace

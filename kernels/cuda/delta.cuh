@@ -35,6 +35,11 @@ struct delta_head {
                (size_t)head * op.shape.key_dim * op.shape.value_dim;
     }
 
+    __device__ float *log(size_t row) const {
+        return op.state.values + op.batch.state_slots[row] * op.state.slot_stride +
+               gl_delta_log_start(op.shape, head);
+    }
+
     __device__ float strength(size_t row) const {
         return sigmoid(op.gates[row * op.gate_stride + all_values() + head]);
     }

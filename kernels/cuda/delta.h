@@ -33,8 +33,11 @@ typedef struct gl_chunk_mixing {
     float decays[GL_DELTA_CHUNK], remains[GL_DELTA_CHUNK];
 } gl_chunk_mixing;
 
-/* Runs a token at a time, at any size. Without a list, each row is a sequence of its own. */
-void gl_delta_by_tokens(gl_cuda *, const gl_delta_op *, const gl_span_list *);
+/* Runs a token at a time, at any size. Without a list, it finds the sequences in the batch. For a
+ * span of `least_chunked_rows` or more it only applies the log, and gl_delta_by_chunks must follow.
+ */
+void gl_delta_by_tokens(gl_cuda *, const gl_delta_op *, const gl_span_list *,
+                        uint32_t least_chunked_rows);
 /* Runs on tensor cores, for BF16 and GL_DELTA_DIM. The spans' chunks must fit the scratch
  * memory. */
 void gl_delta_by_chunks(gl_cuda *, const gl_delta_op *, const gl_span_list *);

@@ -23,20 +23,18 @@ void gl_cuda_reserve_delta(gl_cuda *cuda) {
     };
 }
 
-static bool repays_chunking(const gl_cuda *cuda, const gl_delta_op *op, const gl_span *span) {
-    return cuda->delta.chunks && gl_delta_fits_registers(&op->shape) &&
-           span->rows >= LEAST_CHUNKED_ROWS;
+static uint32_t least_chunked_rows(const gl_cuda *cuda, const gl_delta_op *op) {
+    return cuda->delta.chunks && gl_delta_fits_registers(&op->shape) ? LEAST_CHUNKED_ROWS
+                                                                     : UINT32_MAX;
 }
 
 static void run_by_tokens(gl_cuda *cuda, const gl_delta_op *op) {
     gl_span_list list = {0};
-    for (const gl_span *span = op->batch.spans; span < op->batch.spans + op->batch.span_count;
-         span++)
-        if (!repays_chunking(cuda, op, span) && gl_span_list_add(&list, *span)) {
-            gl_delta_by_tokens(cuda, op, &list);
+    for (uint32_t i = 0; i < op->batch.span_count; i++)
+        if (gl_span_list_add(&list, op->batch.spans[i]) || i + 1 == op->batch.span_count) {
+            gl_delta_by_tokens(cuda, op, &list, least_chunked_rows(cuda, op));
             list = (gl_span_list){0};
         }
-    gl_delta_by_tokens(cuda, op, &list);
 }
 
 /* A span is cut only where the scratch memory is full, so no launch has two pieces of one. */
@@ -45,7 +43,7 @@ static void run_by_chunks(gl_cuda *cuda, const gl_delta_op *op) {
     uint32_t room = cuda->delta.chunks;
     for (uint32_t i = 0; i < op->batch.span_count; i++) {
         gl_span rest = op->batch.spans[i];
-        if (!repays_chunking(cuda, op, &rest))
+        if (rest.rows < least_chunked_rows(cuda, op))
             continue;
         while (rest.rows > 0) {
             gl_span piece = rest;
@@ -68,7 +66,7 @@ void gl_cuda_delta(gl_device *device, gl_stream stream, const gl_delta_op *op) {
     assert(stream == GL_STREAM_MAIN);
     gl_cuda *cuda = gl_cuda_of(device);
     if (op->batch.span_count == 0) {
-        gl_delta_by_tokens(cuda, op, NULL);
+        gl_delta_by_tokens(cuda, op, NULL, UINT32_MAX);
         return;
     }
     run_by_tokens(cuda, op);

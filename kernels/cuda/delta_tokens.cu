@@ -14,6 +14,16 @@ struct token_args : gl_delta_op {
 
 struct token_span_args : token_args {
     gl_span_list spans;
+    uint32_t least_chunked_rows;
+};
+
+// An entry of the log is what a token does to the state: S = decay * S + outer(key, change).
+struct log_entry {
+    float *key, *change, *decay;
+
+    __device__ log_entry(float *log, const gl_delta_shape &shape, uint32_t index)
+        : key(log + GL_DELTA_LOG_HEADER + index * gl_delta_entry_floats(shape)),
+          change(key + shape.key_dim), decay(change + shape.value_dim) {}
 };
 
 // A token's inputs are in shared memory, where its result replaces its value.
@@ -53,6 +63,14 @@ __device__ void prepare(const token &to, const delta_head &head, const gl_delta_
         to.key[i] *= key_scale;
         to.query[i] *= query_scale;
     }
+}
+
+// A warp logs the part of a draft's entry that does not depend on the state.
+__device__ void begin_entry(const log_entry &to, const token &from, const gl_delta_shape &shape) {
+    for (uint32_t i = lane_id(); i < shape.key_dim; i += 32)
+        to.key[i] = from.key[i];
+    if (lane_id() == 0)
+        *to.decay = from.factors[token::decay];
 }
 
 __device__ void finish(const token &from, const delta_head &head, const gl_delta_shape &shape,
@@ -96,7 +114,21 @@ struct state_in_registers {
             run(state + column(i / runs) * dim, i % runs) = at[i / runs][i % runs];
     }
 
-    __device__ void advance(const token &next, const gl_delta_shape &) {
+    static __device__ void update(float4 &s, float decay, float4 key, float change) {
+        s = {fmaf(key.x, change, decay * s.x), fmaf(key.y, change, decay * s.y),
+             fmaf(key.z, change, decay * s.z), fmaf(key.w, change, decay * s.w)};
+    }
+
+    __device__ void apply(const log_entry &entry, const gl_delta_shape &) {
+#pragma unroll
+        for (uint32_t i = 0; i < columns * runs; i++)
+            update(at[i / runs][i % runs], *entry.decay, run(entry.key, i % runs),
+                   entry.change[column(i / runs)]);
+    }
+
+    // `draft` counts the span's drafts up to this token, and is 0 if it goes into the state.
+    __device__ void advance(const token &next, const gl_delta_shape &shape, float *log,
+                            uint32_t draft) {
         float decay = next.factors[token::decay];
         float recalled[columns] = {}, changes[columns], results[columns] = {};
 #pragma unroll
@@ -113,21 +145,22 @@ struct state_in_registers {
         for (uint32_t i = 0; i < runs; i++) {
             float4 key = run(next.key, i), query = run(next.query, i);
             for (uint32_t c = 0; c < columns; c++) {
-                float4 &s = at[c][i];
-                s = {fmaf(key.x, changes[c], decay * s.x), fmaf(key.y, changes[c], decay * s.y),
-                     fmaf(key.z, changes[c], decay * s.z), fmaf(key.w, changes[c], decay * s.w)};
-                results[c] = dot(query, s, results[c]);
+                update(at[c][i], decay, key, changes[c]);
+                results[c] = dot(query, at[c][i], results[c]);
             }
         }
         for (uint32_t c = 0; c < columns; c++) {
             float result = warp_reduce<4>(results[c], add_op());
             if (lane_id() % 4 == 0)
                 next.value[column(c)] = result;
+            if (lane_id() % 4 == 0 && draft)
+                log_entry(log, shape, draft - 1).change[column(c)] = changes[c];
         }
     }
 };
 
-// This takes heads of any size. A thread has whole columns, which stay in global memory.
+// This takes heads of any size. A thread has whole columns, which stay in global memory. A draft
+// may not change them, so it takes each element through the entries of the drafts before it.
 struct state_in_memory {
     float *at;
 
@@ -142,26 +175,47 @@ struct state_in_memory {
 
     __device__ void store(float * /*state*/) const {}
 
-    __device__ void advance(const token &next, const gl_delta_shape &shape) const {
+    __device__ void apply(const log_entry &entry, const gl_delta_shape &shape) const {
+        for (uint32_t col = threadIdx.x; col < shape.value_dim; col += blockDim.x)
+            for (uint32_t i = 0; i < shape.key_dim; i++) {
+                float &element = at[i * shape.value_dim + col];
+                element = fmaf(entry.key[i], entry.change[col], *entry.decay * element);
+            }
+    }
+
+    __device__ void advance(const token &next, const gl_delta_shape &shape, float *log,
+                            uint32_t draft) const {
         float decay = next.factors[token::decay];
         for (uint32_t col = threadIdx.x; col < shape.value_dim; col += blockDim.x) {
+            auto before = [&](uint32_t i) {
+                float element = at[i * shape.value_dim + col];
+#pragma unroll 1
+                for (uint32_t earlier = 1; earlier < draft; earlier++) {
+                    log_entry entry(log, shape, earlier - 1);
+                    element = fmaf(entry.key[i], entry.change[col], *entry.decay * element);
+                }
+                return element;
+            };
             float recalled = 0.0F, result = 0.0F;
             for (uint32_t i = 0; i < shape.key_dim; i++)
-                recalled = fmaf(next.key[i], at[i * shape.value_dim + col], recalled);
+                recalled = fmaf(next.key[i], before(i), recalled);
             float change = next.factors[token::strength] * fmaf(-decay, recalled, next.value[col]);
             for (uint32_t i = 0; i < shape.key_dim; i++) {
-                float &entry = at[i * shape.value_dim + col];
-                entry = fmaf(next.key[i], change, decay * entry);
-                result = fmaf(next.query[i], entry, result);
+                float element = fmaf(next.key[i], change, decay * before(i));
+                result = fmaf(next.query[i], element, result);
+                if (!draft)
+                    at[i * shape.value_dim + col] = element;
             }
             next.value[col] = result;
+            if (draft)
+                log_entry(log, shape, draft - 1).change[col] = change;
         }
     }
 };
 
+// A `chunked` span only gets its state brought up to its first row here.
 template <typename State>
-__device__ void run_rows(const token_args &op, uint32_t first_row, uint32_t rows) {
-    begin_kernel();
+__device__ void run_rows(const token_args &op, uint32_t first_row, uint32_t rows, bool chunked) {
     delta_head head = {op, blockIdx.y};
     gl_delta_shape shape = State::shape(op.shape);
     int32_t position = op.batch.positions[first_row];
@@ -170,41 +224,69 @@ __device__ void run_rows(const token_args &op, uint32_t first_row, uint32_t rows
             gl_store(op.out, op.act, head.out_index(first_row) + i, 0.0F);
         return;
     }
+    float *log = head.log(first_row);
+    auto *tokens_in_state = reinterpret_cast<uint32_t *>(log);
+    uint32_t kept = position > 0 ? gl_delta_kept_entries(*tokens_in_state, position) : 0;
     State state;
     state.load(head.state(first_row), shape, position == 0);
+    if (kept && 32 * threadIdx.x < kept * gl_delta_entry_floats(shape))
+        prefetch_l2(log_entry(log, shape, 0).key + 32 * threadIdx.x);
+#pragma unroll 1
+    for (uint32_t i = 0; i < kept; i++)
+        state.apply(log_entry(log, shape, i), shape);
+    if (chunked && kept)
+        state.store(head.state(first_row));
+    uint32_t settled = gl_delta_settled_rows(rows);
     token own(shape, warp_id());
-    for (uint32_t done = 0; done < rows; done += blockDim.x / 32) {
-        uint32_t tokens = min(rows - done, blockDim.x / 32), row = first_row + done + warp_id();
+    if (chunked || settled < rows)
+        __syncthreads(); // the log is about to change
+    for (uint32_t done = 0; !chunked && done < rows; done += blockDim.x / 32) {
+        uint32_t tokens = min(rows - done, blockDim.x / 32), index = done + warp_id();
         if (warp_id() < tokens)
-            prepare(own, head, shape, row);
+            prepare(own, head, shape, first_row + index);
+        if (warp_id() < tokens && index >= settled)
+            begin_entry(log_entry(log, shape, index - settled), own, shape);
         __syncthreads();
 #pragma unroll 1
-        for (uint32_t i = 0; i < tokens; i++)
-            state.advance(token(shape, i), shape);
+        for (uint32_t i = done; i < done + tokens; i++) {
+            state.advance(token(shape, i - done), shape, log, max(i + 1, settled) - settled);
+            if (i + 1 == settled)
+                state.store(head.state(first_row));
+        }
         __syncthreads();
         if (warp_id() < tokens)
-            finish(own, head, shape, op.act, row);
+            finish(own, head, shape, op.act, first_row + index);
     }
-    state.store(head.state(first_row));
+    if (threadIdx.x == 0)
+        *tokens_in_state = position + settled;
 }
 
+// The block of a sequence's first row takes all its rows.
 template <typename State>
 __global__ void __launch_bounds__(32 * most_warps, 2) delta_rows(token_args op) {
-    run_rows<State>(op, blockIdx.x, 1);
+    begin_kernel();
+    if (gl_batch_has(&op.batch, blockIdx.x, -1))
+        return;
+    uint32_t own =
+        __ballot_sync(all_lanes, gl_batch_has(&op.batch, blockIdx.x, (int32_t)lane_id()));
+    run_rows<State>(op, blockIdx.x, __popc(own | 1), false);
 }
 
 template <typename State>
 __global__ void __launch_bounds__(32 * most_warps, 1) delta_spans(token_span_args op) {
-    run_rows<State>(op, op.spans.at[blockIdx.x].first_row, op.spans.at[blockIdx.x].rows);
+    begin_kernel();
+    gl_span span = op.spans.at[blockIdx.x];
+    run_rows<State>(op, span.first_row, span.rows, span.rows >= op.least_chunked_rows);
 }
 
 template <typename State>
-void run(gl_cuda *cuda, const token_args &args, const gl_span_list *spans, uint32_t warps) {
+void run(gl_cuda *cuda, const token_args &args, const gl_span_list *spans,
+         uint32_t least_chunked_rows, uint32_t warps) {
     size_t bytes = warps * token::floats(args.shape) * sizeof(float);
     uint32_t heads = args.shape.value_heads;
     if (spans)
         launch(cuda, GL_STREAM_MAIN, delta_spans<State>, {spans->count, heads}, 32 * warps, bytes,
-               {args, *spans});
+               {args, *spans, least_chunked_rows});
     else
         launch(cuda, GL_STREAM_MAIN, delta_rows<State>, {args.batch.rows, heads}, 32 * warps, bytes,
                args);
@@ -212,11 +294,12 @@ void run(gl_cuda *cuda, const token_args &args, const gl_span_list *spans, uint3
 
 } // namespace
 
-void gl_delta_by_tokens(gl_cuda *cuda, const gl_delta_op *op, const gl_span_list *spans) {
+void gl_delta_by_tokens(gl_cuda *cuda, const gl_delta_op *op, const gl_span_list *spans,
+                        uint32_t least_chunked_rows) {
     token_args args = {*op, cuda->device.dtype};
     if (gl_delta_fits_registers(&op->shape))
-        run<state_in_registers>(cuda, args, spans, most_warps);
+        run<state_in_registers>(cuda, args, spans, least_chunked_rows, most_warps);
     else
-        run<state_in_memory>(cuda, args, spans,
+        run<state_in_memory>(cuda, args, spans, least_chunked_rows,
                              GL_MIN(GL_CEIL_DIV(op->shape.value_dim, 32), most_warps));
 }

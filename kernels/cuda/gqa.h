@@ -1,7 +1,6 @@
 /* gqa.h: the kernels behind gqa_select and gqa_attend. All run on MAIN.
  *
- * A page of the cache is act [kv_heads, 2, GL_PAGE_TOKENS, head_dim]: keys, and then values. A page
- * of the indexer has f32 [head_dim] for each block: the sum so far, or the key as act. */
+ * A page of the cache is act [kv_heads, 2, GL_PAGE_TOKENS, head_dim]: keys, and then values. */
 #ifndef GL_KERNELS_CUDA_GQA_H
 #define GL_KERNELS_CUDA_GQA_H
 #include "kernels/cuda/context.h"
@@ -29,7 +28,7 @@ void gl_gqa_attend_spans_hopper(gl_cuda *, const gl_gqa_attend_op *, const gl_sp
 
 /* Updates the blocks' keys, and writes the queries to the scratch memory. */
 void gl_index_store(gl_cuda *, const gl_gqa_select_op *);
-/* Chooses every row's blocks, once gl_index_store has run. */
+/* Chooses every row's blocks and fills the ring of raw keys, once gl_index_store has run. */
 void gl_gqa_choose_blocks(gl_cuda *, const gl_gqa_select_op *);
 /* Chooses the blocks of some rows, none of which has more than `blocks` complete ones. */
 void gl_index_choose(gl_cuda *, const gl_gqa_select_op *, uint32_t first_row, uint32_t rows,

@@ -75,7 +75,7 @@ void gl_gqa_choose_blocks(gl_cuda *cuda, const gl_gqa_select_op *op) {
         return;
     uint32_t tokens = gl_longest_context(cuda, batch);
     assert(tokens <= cuda->limits.context);
-    uint32_t blocks = tokens / op->shape.block_tokens;
+    uint32_t blocks = op->blocks ? tokens / op->shape.block_tokens : 0;
     uint32_t most_rows = blocks > op->shape.most_blocks
                              ? (uint32_t)(cuda->gqa.score_capacity / blocks)
                              : batch->rows;

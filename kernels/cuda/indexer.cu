@@ -19,56 +19,60 @@ struct index_args : gl_gqa_select_op {
         return (uint32_t)(batch.positions[row] + 1) / shape.block_tokens;
     }
 
-    __device__ float *slot(uint32_t row, uint32_t block) const {
+    // Returns the element of the pages at which a block's key starts.
+    __device__ size_t key_start(uint32_t row, uint32_t block) const {
         uint32_t token = block * shape.block_tokens;
         size_t page = batch.pages[batch.page_starts[row] + token / GL_PAGE_TOKENS];
-        return static_cast<float *>(pages) + (page * (GL_PAGE_TOKENS / shape.block_tokens) +
-                                              token % GL_PAGE_TOKENS / shape.block_tokens) *
-                                                 shape.head_dim;
+        return (page * (GL_PAGE_TOKENS / shape.block_tokens) +
+                token % GL_PAGE_TOKENS / shape.block_tokens) *
+               shape.head_dim;
     }
 
-    // Whether the next row is the next token of this row's sequence.
-    __device__ bool continues(uint32_t row) const {
-        return batch.span_count && row + 1 < batch.rows &&
-               batch.page_starts[row + 1] == batch.page_starts[row] &&
-               batch.positions[row + 1] == batch.positions[row] + 1;
+    __device__ const float *raw_key_in_step(size_t row) const {
+        return projected + row * row_stride + shape.heads * shape.head_dim;
+    }
+
+    __device__ float *raw_key_in_ring(uint32_t row, uint32_t position) const {
+        return raw_keys.values + batch.state_slots[row] * raw_keys.slot_stride +
+               position % gl_raw_key_rows(shape) * shape.head_dim;
     }
 };
 
-// The last row that the step has of a block adds all of that block's rows.
-__device__ void add_to_block(const index_args &op, uint32_t row, uint32_t position) {
-    uint32_t dim = op.shape.head_dim, earlier = position % op.shape.block_tokens;
-    bool complete = earlier + 1 == op.shape.block_tokens;
-    if (!complete && op.continues(row))
-        return;
-    uint32_t first = row;
-    while (row - first < earlier && first > 0 && op.continues(first - 1))
-        first--;
-    float *slot = op.slot(row, position / op.shape.block_tokens);
+// A warp makes the key of the block that ends with this row.
+__device__ void complete_block(const index_args &op, uint32_t row, uint32_t position) {
+    uint32_t dim = op.shape.head_dim, tokens = op.shape.block_tokens;
+    uint32_t in_step =
+        __popc(__ballot_sync(all_lanes, gl_batch_has(&op.batch, row, -(int32_t)lane_id())) | 1);
     float *mean = shared_memory<float>();
-    const float *raw = op.projected + op.shape.heads * dim;
     for (uint32_t col = lane_id(); col < dim; col += 32) {
-        float sum = row - first < earlier ? slot[col] : 0.0F;
-        for (size_t each = first; each <= row; each++)
-            sum += raw[each * op.row_stride + col];
-        if (complete)
-            mean[col] = sum / (float)op.shape.block_tokens;
-        else
-            slot[col] = sum;
+        float sum = 0.0F;
+#pragma unroll 4
+        for (uint32_t back = tokens; back-- > 0;)
+            sum += (back < in_step ? op.raw_key_in_step(row - back)
+                                   : op.raw_key_in_ring(row, position - back))[col];
+        mean[col] = sum / (float)tokens;
     }
     __syncwarp();
-    if (complete)
-        store_head(slot, op.act, 0, mean,
-                   {dim, op.k_norm, op.eps, op.rotation, (int32_t)(position - earlier)});
+    store_head(op.pages, op.act, op.key_start(row, position / tokens), mean,
+               {dim, op.k_norm, op.eps, op.rotation, (int32_t)(position + 1 - tokens)});
+}
+
+// A long span's last rows replace what its first rows read, so a later kernel does this.
+__device__ void remember_raw_key(const index_args &op, uint32_t row) {
+    int32_t position = op.batch.positions[row];
+    if (position < 0 || gl_batch_has(&op.batch, row, (int32_t)gl_raw_key_rows(op.shape)))
+        return;
+    for (uint32_t col = threadIdx.x; col < op.shape.head_dim; col += blockDim.x)
+        op.raw_key_in_ring(row, position)[col] = op.raw_key_in_step(row)[col];
 }
 
 // A warp takes a head of a row: a query, or after them the key.
 __device__ void store_index_head(const index_args &op, size_t row, uint32_t head) {
     size_t dim = op.shape.head_dim;
     int32_t position = op.batch.positions[row];
-    if (head == op.shape.heads && position >= 0)
-        add_to_block(op, row, position);
-    else if (head < op.shape.heads && op.complete_blocks(row) > op.shape.most_blocks)
+    if (head == op.shape.heads && position >= 0 && (position + 1) % op.shape.block_tokens == 0)
+        complete_block(op, row, position);
+    else if (head < op.shape.heads && op.blocks && op.complete_blocks(row) > op.shape.most_blocks)
         store_head(op.queries, op.act, (row * op.shape.heads + head) * dim,
                    op.projected + row * op.row_stride + head * dim,
                    {op.shape.head_dim, op.q_norm, op.eps, op.rotation, position});
@@ -103,13 +107,14 @@ __global__ void __launch_bounds__(threads) score_any(index_args op) {
         return;
     for (uint32_t block = blockIdx.y * threads + threadIdx.x; block < blocks;
          block += gridDim.y * threads) {
-        const float *key = op.slot(row, block);
+        size_t key = op.key_start(row, block);
         float score = 0.0F;
         for (size_t head = 0; head < op.shape.heads; head++) {
             size_t query = ((size_t)row * op.shape.heads + head) * dim;
             float dot = 0.0F;
             for (uint32_t col = 0; col < dim; col++)
-                dot += gl_load(op.queries, op.act, query + col) * gl_load(key, op.act, col);
+                dot +=
+                    gl_load(op.queries, op.act, query + col) * gl_load(op.pages, op.act, key + col);
             score += fmaxf(dot, 0.0F);
         }
         op.scores[(size_t)blockIdx.x * op.score_stride + block] = score;
@@ -131,7 +136,8 @@ struct block_keys {
     __device__ void load(const index_args &op, uint32_t row, uint32_t first, uint32_t end) {
 #pragma unroll
         for (uint32_t i = 0; i < warp_blocks / 8; i++)
-            load_head(keys[i], op.slot(row, min(first + 8 * i + lane_id() / 4, end - 1)));
+            load_head(keys[i], static_cast<const gl_bf16 *>(op.pages) +
+                                   op.key_start(row, min(first + 8 * i + lane_id() / 4, end - 1)));
     }
 
     // Scores the blocks for `row` and, if it is before `end_row`, for the next.
@@ -173,7 +179,7 @@ __global__ void __launch_bounds__(threads, 4) score_blocks(index_args op) {
     uint32_t own = min(start + lane_id(), stop - 1);
     uint32_t needed = __ballot_sync(all_lanes, start + lane_id() < stop &&
                                                    op.complete_blocks(own) > op.shape.most_blocks);
-    uint32_t ends = __ballot_sync(all_lanes, own + 1 == stop || !op.continues(own));
+    uint32_t ends = __ballot_sync(all_lanes, own + 1 == stop || !gl_batch_has(&op.batch, own, 1));
     while (needed) {
         uint32_t skipped = __ffs((int)needed) - 1;
         uint32_t run = __ffs((int)(ends >> skipped));
@@ -222,6 +228,9 @@ __device__ void list_blocks(int32_t *list, uint32_t wanted, const score_row &row
 __global__ void __launch_bounds__(1024) choose_blocks(index_args op) {
     begin_kernel();
     uint32_t row = op.first_row + blockIdx.x, wanted = op.shape.most_blocks;
+    remember_raw_key(op, row);
+    if (!op.blocks)
+        return;
     int32_t *list = op.blocks + (size_t)row * wanted;
     uint32_t blocks = op.complete_blocks(row);
     if (blocks <= wanted) {
@@ -266,7 +275,10 @@ void gl_index_and_gqa_store(gl_cuda *cuda, const gl_store_and_select_fusion *op)
 void gl_index_choose(gl_cuda *cuda, const gl_gqa_select_op *op, uint32_t first_row, uint32_t rows,
                      uint32_t blocks) {
     score_kernel score = on_tensor_cores(cuda, op->shape);
-    uint32_t together = score && op->batch.span_count ? prompt_rows : 1;
+    uint32_t together = !score ? 1
+                        : op->batch.span_count
+                            ? prompt_rows
+                            : GL_MIN(GL_MAX(op->batch.span_rows, 1), prompt_rows);
     index_args args = {
         *op,      cuda->gqa.index_queries, cuda->gqa.block_scores, first_row, rows, blocks,
         together, cuda->device.dtype};

@@ -65,27 +65,35 @@ void gl_reference_gqa_store(gl_device *device, gl_stream stream, const gl_gqa_st
     }
 }
 
-/* A block's entry holds the sum of its raw keys until it is complete, and then its key in act. */
-static float *block_entry(const gl_gqa_select_op *op, size_t row, int32_t position) {
+/* Returns the element of the pages at which the key of a position's block starts. */
+static size_t block_start(const gl_gqa_select_op *op, size_t row, int32_t position) {
     size_t token = page_of(&op->batch, row, position) * GL_PAGE_TOKENS + position % GL_PAGE_TOKENS;
-    return (float *)op->pages + token / op->shape.block_tokens * op->shape.head_dim;
+    return token / op->shape.block_tokens * op->shape.head_dim;
+}
+
+static float *raw_key_at(const gl_gqa_select_op *op, size_t row, int32_t position) {
+    return op->raw_keys.values + op->batch.state_slots[row] * op->raw_keys.slot_stride +
+           (size_t)(position % gl_raw_key_rows(op->shape)) * op->shape.head_dim;
 }
 
 static void add_raw_key(const gl_gqa_select_op *op, gl_dtype act, size_t row) {
     const gl_index_shape *shape = &op->shape;
     int32_t position = op->batch.positions[row], place = position % (int32_t)shape->block_tokens;
-    const float *raw =
-        op->projected + row * op->row_stride + (size_t)shape->heads * shape->head_dim;
-    float *entry = block_entry(op, row, position);
-    for (size_t i = 0; i < shape->head_dim; i++)
-        entry[i] = place == 0 ? raw[i] : entry[i] + raw[i];
+    memcpy(raw_key_at(op, row, position),
+           op->projected + row * op->row_stride + (size_t)shape->heads * shape->head_dim,
+           shape->head_dim * sizeof(float));
     if (place + 1 < (int32_t)shape->block_tokens)
         return;
-    for (size_t i = 0; i < shape->head_dim; i++)
-        entry[i] /= (float)shape->block_tokens;
-    finish_head(entry, act, 0, entry,
+    float *mean = gl_alloc(shape->head_dim, sizeof *mean);
+    for (size_t i = 0; i < shape->head_dim; i++) {
+        for (int32_t each = position - place; each <= position; each++)
+            mean[i] += raw_key_at(op, row, each)[i];
+        mean[i] /= (float)shape->block_tokens;
+    }
+    finish_head(op->pages, act, block_start(op, row, position), mean,
                 (head_recipe){shape->head_dim, op->k_norm, op->eps, op->rotation},
                 position - place);
+    free(mean);
 }
 
 static int compare_blocks(const void *a, const void *b) {
@@ -102,10 +110,10 @@ static void choose_blocks(const gl_gqa_select_op *op, gl_dtype act, size_t row) 
         finish_head(query, act, 0, op->projected + row * op->row_stride + h * shape->head_dim,
                     (head_recipe){shape->head_dim, op->q_norm, op->eps, op->rotation}, position);
         for (uint32_t block = 0; block < count; block++) {
-            const float *key = block_entry(op, row, (int32_t)(block * shape->block_tokens));
+            size_t key = block_start(op, row, (int32_t)(block * shape->block_tokens));
             double sum = 0;
             for (size_t i = 0; i < shape->head_dim; i++)
-                sum += (double)gl_load(query, act, i) * gl_load(key, act, i);
+                sum += (double)gl_load(query, act, i) * gl_load(op->pages, act, key + i);
             scores[block] += (float)fmax(sum, 0);
         }
     }
@@ -122,7 +130,8 @@ void gl_reference_gqa_select(gl_device *device, gl_stream stream, const gl_gqa_s
     for (size_t r = 0; r < op->batch.rows; r++)
         if (op->batch.positions[r] >= 0) {
             add_raw_key(op, device->dtype, r);
-            choose_blocks(op, device->dtype, r);
+            if (op->blocks)
+                choose_blocks(op, device->dtype, r);
         }
 }
 

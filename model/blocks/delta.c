@@ -17,8 +17,8 @@ static uint32_t projected_width(const gl_delta_shape *shape) {
     return channels(shape) + value_width(shape) + 2 * shape->value_heads;
 }
 
-static size_t history_floats(const gl_delta_config *config) {
-    return gl_state_room((size_t)(config->taps - 1) * channels(&config->shape));
+static gl_context_cost history_cost(const gl_delta_config *config) {
+    return gl_convolve_cost(channels(&config->shape), config->taps, 1);
 }
 
 static gl_head_cut cut_heads(const gl_delta_shape *shape, gl_tp tp) {
@@ -56,10 +56,13 @@ static gl_ranges own_rows(const gl_delta_shape *shape, const gl_head_cut *cut) {
 gl_context_cost gl_delta_cost(const gl_delta_config *whole, gl_tp tp) {
     const gl_delta_config own = own_config(whole, tp), *config = &own;
     size_t state = (size_t)value_width(&config->shape) * config->shape.key_dim;
+    size_t with_log = gl_state_room(gl_delta_state_floats(config->shape));
+    gl_context_cost cost = history_cost(config);
+    cost.state_bytes += with_log * sizeof(float);
+    cost.rewind_bytes += (with_log - state) * sizeof(float);
     /* An entry of the state decays, and is in three multiply-adds: recall, update and read. */
-    return (gl_context_cost){
-        .state_bytes = (history_floats(config) + gl_state_room(state)) * sizeof(float),
-        .state_flops = 7.0 * (double)state + 2.0 * config->taps * channels(&config->shape)};
+    cost.state_flops += 7.0 * (double)state;
+    return cost;
 }
 
 gl_delta_work gl_load_delta_work(gl_loader *loader, const gl_delta_config *whole, uint32_t rows) {
@@ -130,18 +133,19 @@ static void run_own_heads(const gl_delta *delta, const gl_delta_work *work, cons
     const gl_delta_config *config = &work->config;
     const gl_delta_shape *shape = &config->shape;
     project_and_convolve(delta, work, pass, gl_state_at(pass, state_offset), in);
-    gl_run_delta(pass,
-                 (gl_delta_op){.out = work->heads.own,
-                               .qkv = work->convolved,
-                               .gates = work->projected + channels(shape),
-                               .gate_stride = projected_width(shape),
-                               .a_log = delta->a_log,
-                               .dt_bias = delta->dt_bias,
-                               .norm = delta->norm,
-                               .eps = (float)config->eps,
-                               .silu_gate = config->silu_gate,
-                               .shape = *shape,
-                               .state = gl_state_at(pass, state_offset + history_floats(config))});
+    gl_run_delta(pass, (gl_delta_op){.out = work->heads.own,
+                                     .qkv = work->convolved,
+                                     .gates = work->projected + channels(shape),
+                                     .gate_stride = projected_width(shape),
+                                     .a_log = delta->a_log,
+                                     .dt_bias = delta->dt_bias,
+                                     .norm = delta->norm,
+                                     .eps = (float)config->eps,
+                                     .silu_gate = config->silu_gate,
+                                     .shape = *shape,
+                                     .state = gl_state_at(
+                                         pass, state_offset + history_cost(config).state_bytes /
+                                                                  sizeof(float))});
 }
 
 void gl_run_delta_net(const gl_delta *delta, const gl_delta_work *work, const gl_pass *pass,

@@ -4,6 +4,7 @@
 
 #include "base/memory.h"
 #include "kernels/fusions.h"
+#include "model/blocks/recurrent.h"
 
 static uint32_t query_stride(const gl_gqa_config *config) {
     return config->shape.head_dim * (config->gated ? 2 : 1);
@@ -25,10 +26,10 @@ static size_t key_value_bytes(const gl_gqa_config *config, gl_dtype act) {
     return 2 * gl_dtype_size(act) * kv_width(config);
 }
 
-/* Returns a token's share of its block's entry, rounded up so that pages stay aligned. */
-static size_t index_bytes(const gl_index_shape *index) {
-    size_t entry = index->head_dim * sizeof(float);
-    return index->heads ? GL_CEIL_DIV(entry, (size_t)2 * index->block_tokens) * 2 : 0;
+/* Returns a token's share of its block's key, rounded up so that pages stay aligned. */
+static size_t index_bytes(const gl_index_shape *index, gl_dtype act) {
+    size_t key = index->head_dim * gl_dtype_size(act);
+    return index->heads ? GL_CEIL_DIV(key, (size_t)2 * index->block_tokens) * 2 : 0;
 }
 
 static gl_head_cut cut_heads(const gl_gqa_config *config, gl_tp tp) {
@@ -59,12 +60,14 @@ static gl_ranges own_rows(const gl_gqa_config *config, gl_tp tp) {
 
 static gl_context_cost context_cost(const gl_gqa_config *config, gl_dtype act) {
     const gl_index_shape *index = &config->index;
-    gl_context_cost cost = {.kv_bytes = key_value_bytes(config, act) + index_bytes(index),
+    gl_context_cost cost = {.kv_bytes = key_value_bytes(config, act) + index_bytes(index, act),
                             .key_flops = 2 * 2.0 * config->shape.heads * config->shape.head_dim};
     if (index->heads) {
         cost.most_keys = index->most_blocks * index->block_tokens;
-        cost.index_bytes = index_bytes(index);
+        cost.index_bytes = index_bytes(index, act);
         cost.index_flops = 2.0 * index->heads * index->head_dim / index->block_tokens;
+        cost.state_bytes = cost.rewind_bytes =
+            gl_state_room((size_t)gl_raw_key_rows(*index) * index->head_dim) * sizeof(float);
     }
     return cost;
 }
@@ -169,6 +172,8 @@ static void store_and_select(const gl_gqa *gqa, const gl_gqa_work *work, const g
                    .shape = config->index,
                    .pages = index_pages,
                    .batch = pass->batch}};
+    if (config->index.heads)
+        both.select.raw_keys = gl_state_at(pass, gqa->state_offset);
     if (config->index.heads && GL_FUSE(device, store_and_select, GL_STREAM_MAIN, &both))
         return;
     device->gqa_store(device, GL_STREAM_MAIN, &both.store);

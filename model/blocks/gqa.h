@@ -32,6 +32,7 @@ typedef struct {
     gl_linear input; /* queries, keys, values, then the indexer's */
     gl_linear output;
     const float *q_norm, *k_norm, *index_q_norm, *index_k_norm;
+    size_t state_offset; /* with an indexer, the caller sets where in a slot its raw keys start */
 } gl_gqa;
 
 /* Returns what one attention keeps of each token on a worker, and the arithmetic to attend to it.

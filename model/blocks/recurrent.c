@@ -7,6 +7,13 @@ const float *gl_load_filter(gl_loader *loader, const char *name, uint32_t width,
     return gl_load_picked(loader, filter, channels);
 }
 
+gl_context_cost gl_convolve_cost(uint32_t width, uint32_t taps, uint32_t dilation) {
+    uint64_t bytes = gl_state_room((size_t)gl_history_rows(taps, dilation) * width) * sizeof(float);
+    return (gl_context_cost){.state_bytes = bytes,
+                             .state_flops = 2.0 * taps * width,
+                             .rewind_bytes = bytes - sizeof(float) * (taps - 1) * dilation * width};
+}
+
 static void take_snapshot(const gl_pass *pass, const gl_state_piece *piece, gl_state state,
                           size_t floats) {
     if (piece != pass->pieces + pass->piece_count - 1 && floats > 0)
@@ -16,7 +23,7 @@ static void take_snapshot(const gl_pass *pass, const gl_state_piece *piece, gl_s
 }
 
 void gl_run_convolve(const gl_pass *pass, gl_convolve_op op) {
-    size_t floats = (size_t)(op.taps - 1) * op.dilation * op.width;
+    size_t floats = (size_t)gl_history_rows(op.taps, op.dilation) * op.width;
     for (uint32_t i = 0; i < pass->piece_count; i++) {
         op.batch = pass->pieces[i].batch;
         pass->device->convolve(pass->device, GL_STREAM_MAIN, &op);
@@ -32,7 +39,7 @@ void gl_run_delta(const gl_pass *pass, gl_delta_op op) {
     for (uint32_t i = 0; i < pass->piece_count; i++) {
         op.batch = pass->pieces[i].batch;
         pass->device->delta(pass->device, GL_STREAM_MAIN, &op);
-        take_snapshot(pass, &pass->pieces[i], op.state, values * op.shape.key_dim);
+        take_snapshot(pass, &pass->pieces[i], op.state, gl_delta_state_floats(op.shape));
         op.out = (char *)op.out + op.batch.rows * values * gl_dtype_size(pass->device->dtype);
         op.qkv += op.batch.rows * (2 * keys + values);
         op.gates += (size_t)op.batch.rows * op.gate_stride;

@@ -20,6 +20,8 @@ static inline size_t gl_state_room(size_t floats) {
 const float *gl_load_filter(gl_loader *loader, const char *name, uint32_t width, uint32_t taps,
                             gl_ranges channels);
 
+gl_context_cost gl_convolve_cost(uint32_t width, uint32_t taps, uint32_t dilation);
+
 /* Each queues its operation on MAIN for all the rows of the pass. `op.batch` is not read. */
 void gl_run_convolve(const gl_pass *pass, gl_convolve_op op);
 void gl_run_delta(const gl_pass *pass, gl_delta_op op);

@@ -37,7 +37,7 @@ static void add_context(gl_step_cost *cost, const gl_context_cost *context, gl_s
     add(cost, GL_COST_ATTENTION, sequences * read,
         sequences * (attended * context->key_flops + scored * context->index_flops));
     /* A state is read and written. */
-    add(cost, GL_COST_STATE, sequences * 2 * (double)context->state_bytes,
+    add(cost, GL_COST_STATE, sequences * 2 * (double)(context->state_bytes - context->rewind_bytes),
         sequences * span.tokens * context->state_flops);
 }
 

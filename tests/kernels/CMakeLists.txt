@@ -1,7 +1,7 @@
 add_library(gl_kernel_cases STATIC trial.c judge.c cases.c dense_cases.c attention_cases.c
                                    expert_cases.c sample_cases.c steps.c gqa_cases.c
                                    recurrent_cases.c residual_cases.c conformer_cases.c
-                                   transducer_cases.c fusion_cases.c)
+                                   transducer_cases.c fusion_cases.c draft_cases.c)
 target_link_libraries(gl_kernel_cases PUBLIC gl_kernels m)
 
 gramline_test_program(kernel_table kernel_table.c gl_kernel_cases)

@@ -64,6 +64,7 @@ void run_mla_attend(trial *t, const void *parameters) {
     const mla_case *c = parameters;
     const gl_mla_shape *s = &c->shape;
     layout step = plan_step(t, c->rows, c->context, c->spans, true);
+    step.span_rows = c->span_rows;
     size_t query_dim = s->nope_dim + s->rope_dim, out_width = (size_t)s->heads * s->v_dim;
     gl_mla_cache cache = prepare_cache(t, s, &step);
     gl_matrix key_up = {s->heads, s->kv_rank, s->nope_dim, .dtype = c->weights};

@@ -186,6 +186,8 @@ const kernel_case kernel_cases[] = {
     CASE(mla_attend, BF16_ONLY, .shape=REAL(1), .spans={{0,260}}), /* two rounds */
     CASE(mla_attend, BF16_ONLY, .shape=REAL(2), .spans={{40,1},{45,200},{0,3}}),
     CASE(mla_attend, BF16_ONLY, .shape=REAL(24), .spans={{62,6},{0,7}}, .randomized=1), /* a tile of several blocks */
+    CASE(mla_attend, BF16_ONLY, .shape=REAL(24), .spans={{62,6},{9,1},{0,3}}, .span_rows=4, .randomized=1),
+    CASE(mla_attend, LARGE | BF16_ONLY | SPLIT | REPLAY, .shape=REAL(64), .spans={{253,8},{900,1},{700,3}}, .span_rows=4),
     CASE(mla_attend, LARGE | BF16_ONLY | SPLIT, .shape=REAL(1), .spans={{0,66},{8190,4}}), /* parts grow; two rounds */
     CASE(mla_attend, LARGE | BF16_ONLY | SPLIT, .shape=REAL(64), .spans={{5000,2}}, .rows=16),
     CASE(mla_attend, LARGE | BF16_ONLY, .shape=REAL(72), .spans={{100,3},{0,1}}, .randomized=1),
@@ -279,6 +281,19 @@ const kernel_case kernel_cases[] = {
     CASE(delta, LARGE | BF16_ONLY, .shape={1,4,128,128}, .spans={{0,70},{5,4200}}), /* more chunks than fit at once */
     CASE(delta, LARGE | SPLIT | REPLAY, .shape={16,48,128,128}, .rows=6, .context=8),
     CASE(delta, LARGE | SPLIT, .shape={16,48,128,128}, .spans={{9,200},{3,1}}),
+
+    CASE(drafts, BF16_ONLY | SPLIT, .sequences=1, .context=2, .channels=21, .dilation=1), /* few enough rows to fuse */
+    CASE(drafts, BF16_ONLY | SPLIT, .sequences=4, .context=30, .channels=16, .dilation=3),
+    CASE(drafts, SPLIT, .sequences=4, .context=11, .delta={1,2,5,37}),
+    CASE(drafts, BF16_ONLY | SPLIT, .sequences=3, .context=3, .delta={1,1,128,128}),
+    CASE(drafts, SPLIT, .sequences=4, .context=50, .index={2,32,4,3}),
+    CASE(drafts, SPLIT, .sequences=2, .context=70, .index={3,13,16,2}),
+    CASE(drafts, BF16_ONLY | SPLIT, .sequences=4, .context=243, .gqa={2,1,64}),
+    CASE(drafts, SPLIT, .sequences=2, .context=100, .gqa={3,1,6}),
+    CASE(drafts, SPLIT, .sequences=2, .context=230, .mla=ODD),
+    CASE(drafts, LARGE | BF16_ONLY | SPLIT, .sequences=2, .context=1500, .mla=REAL(32)),
+    CASE(drafts, LARGE | BF16_ONLY | SPLIT, .sequences=4, .context=40, .delta={2,6,128,128}),
+    CASE(drafts, LARGE | BF16_ONLY | SPLIT, .sequences=4, .context=3000, .index={4,128,4,512}),
 
     CASE(activate, PLAIN, .rows=0, .width=8),
     CASE(activate, REPLAY, .rows=1, .width=320, .spare=4, .activation=GL_SILU),
@@ -408,6 +423,7 @@ const kernel_case kernel_cases[] = {
     CASE(sample, BF16_ONLY, .rows=11, .vocab=101, .rules=DRAWN, .logits=MASKED),
     CASE(sample, BF16_ONLY, .rows=20, .vocab=1031, .rules=PENALISED),
     CASE(sample, BF16_ONLY | SPLIT, .rows=15, .vocab=1031, .rules=BIASED),
+    CASE(sample, BF16_ONLY | SPLIT | REPLAY, .rows=18, .vocab=1031, .rules=DRAFTED),
     CASE(sample, BF16_ONLY, .rows=6, .vocab=1031, .rules=FORCED),
     CASE(sample, BF16_ONLY, .rows=6, .vocab=300, .rules=GREEDY, .logits=NOT_NUMBERS),
     CASE(sample, BF16_ONLY, .rows=11, .vocab=300, .rules=DRAWN, .logits=NOT_NUMBERS),

@@ -72,6 +72,7 @@ typedef struct {
     case_span spans[MAX_SPANS];
     gl_dtype weights;
     bool randomized;
+    uint32_t span_rows;
 } mla_case;
 
 /* Stores, and then attends: to random blocks, if there are `most_blocks`. */
@@ -102,6 +103,16 @@ typedef struct {
     bool silu_gate;
     float size; /* bounds the queries, keys and values; 0 is 2 */
 } delta_case;
+
+/* A case gives the sizes of one operation. Its first sequence has a prompt of `context` tokens. */
+typedef struct {
+    uint32_t sequences, context; /* 1, 2, 3, 4 or 6 sequences */
+    uint32_t channels, dilation; /* of a convolution */
+    gl_delta_shape delta;
+    gl_index_shape index;
+    gl_gqa_shape gqa;
+    gl_mla_shape mla;
+} drafts_case;
 
 typedef struct {
     uint32_t rows, width, spare; /* `spare` columns follow a row's inputs */
@@ -165,7 +176,7 @@ typedef struct {
 } mixture_case;
 
 /* Rows take turns with the rules of the set. */
-typedef enum { GREEDY, DRAWN, PENALISED, BIASED, FORCED } rule_set;
+typedef enum { GREEDY, DRAWN, PENALISED, BIASED, DRAFTED, FORCED } rule_set;
 typedef enum { SMOOTH, TIED, MASKED, NOT_NUMBERS } logit_kind;
 
 typedef struct {
@@ -237,6 +248,6 @@ case_fn run_transfer, run_randomize, run_matrix, run_gather, run_norm, run_matmu
     run_residual_gate, run_layer_norm, run_glu_convolve, run_relative_attend, run_subsample,
     run_sinusoids, run_best_token, run_lstm, run_tdt;
 case_fn run_accept_drafts;
-case_fn run_residual_read, run_convolved_product, run_mixture;
+case_fn run_residual_read, run_convolved_product, run_mixture, run_drafts;
 
 #endif

@@ -112,7 +112,7 @@ void run_convolved_product(trial *t, const void *parameters) {
         .product = {.matrix = &matrix, .epilogue = GL_STORE_F32},
         .convolve = {.width = c->width, .in_stride = c->outs, .taps = TAPS, .dilation = 1}};
     op.convolve.weights = trial_random_input(t, GL_F32, (size_t)TAPS * c->width, 1);
-    size_t stride = GL_ROUND_UP((TAPS - 1) * c->width, 16);
+    size_t stride = GL_ROUND_UP(gl_history_rows(TAPS, 1) * c->width, 16);
     op.convolve.history = (gl_state){trial_output(t, NULL, rows * stride * sizeof(float)), stride};
     for (trial_piece p = {0}; trial_next(t, c->rows, &p);)
         for (size_t row = p.first; row < all; row += rows) {

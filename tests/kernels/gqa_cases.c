@@ -289,8 +289,12 @@ void run_gqa_select(trial *t, const void *parameters) {
     whole.q_norm = input_floats(t, in.q_norm, dim);
     whole.k_norm = input_floats(t, in.k_norm, dim);
     whole.rotation = (gl_rotation){input_floats(t, in.frequencies, c->turned / 2), c->turned};
-    whole.pages = trial_output(
-        t, NULL, sizeof(float) * step->page_count * GL_PAGE_TOKENS / c->shape.block_tokens * dim);
+    whole.pages = trial_output(t, NULL,
+                               gl_dtype_size(t->act) * step->page_count * GL_PAGE_TOKENS /
+                                   c->shape.block_tokens * dim);
+    size_t stride = GL_ROUND_UP(gl_raw_key_rows(c->shape) * dim, 16);
+    whole.raw_keys =
+        (gl_state){trial_output(t, NULL, step->slot_count * stride * sizeof(float)), stride};
     select_earlier(t, &in, whole);
 
     whole.projected = input_floats(t, in.projected, (size_t)step->rows * in.row_stride);

@@ -48,7 +48,7 @@ void run_convolve(trial *t, const void *parameters) {
     const convolve_case *c = parameters;
     layout steps[PHASES];
     plan_phases(t, steps, c->rows, c->context, c->spans, (gl_delta_shape){0});
-    size_t state_size = (size_t)(c->taps - 1) * c->dilation * c->width;
+    size_t state_size = (size_t)gl_history_rows(c->taps, c->dilation) * c->width;
     gl_convolve_op op = {.width = c->width,
                          .in_stride = c->width + (c->add ? 0 : SPARE_COLS),
                          .taps = c->taps,
@@ -87,7 +87,8 @@ void run_delta(trial *t, const void *parameters) {
     gl_delta_shape shape = c->shape;
     layout steps[PHASES];
     plan_phases(t, steps, c->rows, c->context, c->spans, shape);
-    size_t width = (size_t)shape.value_heads * shape.value_dim, state_size = width * shape.key_dim;
+    size_t width = (size_t)shape.value_heads * shape.value_dim,
+           state_size = gl_delta_state_floats(shape);
     size_t qkv_width = 2 * (size_t)shape.key_heads * shape.key_dim + width;
     gl_delta_op op = {.gate_stride = (uint32_t)width + 2 * shape.value_heads + SPARE_COLS,
                       .eps = 1e-4F,

@@ -49,6 +49,20 @@ static const gl_sampling biased_rules[] = {
      .params.presence_penalty = 1},
     {.seen_count = 9, .params.repetition_penalty = 2},
 };
+static const gl_sampling drafted_rules[] = {
+    {.masked = true, .top_logprobs = 3},
+    {.masked = true, .params.temperature = 1, .params.top_k = 8},
+    {.own_seen_count = GL_MAX_DRAFTS, .params.repetition_penalty = 3},
+    {.seen_count = 9, .own_seen_count = 2, .params.frequency_penalty = 2},
+    {.masked = true,
+     .bias_count = 7,
+     .seen_count = 9,
+     .own_seen_count = 3,
+     .params.temperature = 2,
+     .params.top_p = 0.8F,
+     .params.presence_penalty = 1},
+    {0},
+};
 static const gl_sampling forced_rules[] = {
     {.forced_token = 1},
     {.forced_token = 1, .params.repetition_penalty = 2, .top_logprobs = 4},
@@ -62,6 +76,7 @@ static const struct {
     [DRAWN] = {drawn_rules, GL_COUNT(drawn_rules)},
     [PENALISED] = {penalised_rules, GL_COUNT(penalised_rules)},
     [BIASED] = {biased_rules, GL_COUNT(biased_rules)},
+    [DRAFTED] = {drafted_rules, GL_COUNT(drafted_rules)},
     [FORCED] = {forced_rules, GL_COUNT(forced_rules)},
 };
 
@@ -76,6 +91,8 @@ static gl_sampling draw_rule(trial *t, const sample_case *c, uint32_t row) {
         rule.params.repetition_penalty > 0 ? rule.params.repetition_penalty : 1;
     rule.top_logprobs = GL_MIN(rule.top_logprobs, c->vocab);
     rule.seen_start = rule.bias_start = row * MAX_SEEN;
+    rule.own_seen_start = (row + 1) * MAX_SEEN - rule.own_seen_count;
+    rule.mask_start = row * GL_CEIL_DIV(c->vocab, 32);
     if (c->rules == PENALISED || c->rules == FORCED)
         rule.seen_count = GL_MIN(MAX_SEEN, c->vocab);
     return rule;
@@ -97,18 +114,26 @@ static void draw_logits(trial *t, const sample_case *c, uint32_t row, float *log
     }
 }
 
-/* The likeliest tokens are the seen and the biased ones, so that the sampled token changes. */
+/* The likeliest tokens are the seen, the biased and the masked ones, so that the sampled token
+ * changes. */
 static void draw_seen(trial *t, const float *logits, uint32_t vocab, const gl_sampling *rule,
-                      gl_seen_token *seen, gl_token_bias *biases) {
-    if (rule->seen_count == 0 && rule->bias_count == 0)
+                      gl_seen_token *seen, gl_token_bias *biases, uint32_t *masks) {
+    if (rule->seen_count + rule->own_seen_count + rule->bias_count == 0 && !rule->masked)
         return;
     int32_t *ranked = gl_reference_rank(logits, vocab);
     for (size_t i = 0; i < rule->bias_count; i++)
         biases[rule->bias_start + i] =
             (gl_token_bias){ranked[i], i % 3 ? trial_uniform(t, 4) : -INFINITY};
     for (size_t i = 0; i < rule->seen_count; i++)
-        seen[rule->seen_start + i] =
-            (gl_seen_token){ranked[rule->seen_count - 1 - i], trial_below(t, 4)};
+        seen[rule->seen_start + i] = (gl_seen_token){
+            ranked[rule->own_seen_count + rule->seen_count - 1 - i], trial_below(t, 4)};
+    for (size_t i = 0; i < rule->own_seen_count; i++)
+        seen[rule->own_seen_start + i] = (gl_seen_token){ranked[i], 1 + trial_below(t, 3)};
+    if (rule->masked) {
+        for (size_t i = 0; i < GL_CEIL_DIV(vocab, 32); i++)
+            masks[rule->mask_start + i] = trial_below(t, UINT32_MAX);
+        masks[rule->mask_start + ranked[0] / 32] &= ~(1U << ranked[0] % 32);
+    }
     free(ranked);
 }
 
@@ -131,14 +156,18 @@ static bool has_nan(const sample_case *c, size_t row) {
 }
 
 static gl_sampling draw_row(trial *t, const sample_case *c, uint32_t row, float *logits,
-                            gl_seen_token *seen, gl_token_bias *biases) {
-    gl_sample_op op = {
-        .logits = logits, .seen = seen, .rows = 1, .vocab = c->vocab, .biases = biases};
+                            gl_seen_token *seen, gl_token_bias *biases, uint32_t *masks) {
+    gl_sample_op op = {.logits = logits,
+                       .seen = seen,
+                       .rows = 1,
+                       .vocab = c->vocab,
+                       .biases = biases,
+                       .masks = masks};
     gl_sampling rule;
     do {
         rule = draw_rule(t, c, row);
         draw_logits(t, c, row, logits);
-        draw_seen(t, logits, c->vocab, &rule, seen, biases);
+        draw_seen(t, logits, c->vocab, &rule, seen, biases, masks);
     } while (rule.params.temperature > 0 &&
              nudged_token(op, rule, -1) != nudged_token(op, rule, 1));
     for (size_t i = 0; has_nan(c, row) && i < c->vocab; i++)
@@ -185,14 +214,17 @@ void run_sample(trial *t, const void *parameters) {
     gl_sampling *rules = trial_host(t, c->rows, sizeof *rules);
     gl_seen_token *seen = trial_host(t, (size_t)c->rows * MAX_SEEN, sizeof *seen);
     gl_token_bias *biases = trial_host(t, (size_t)c->rows * MAX_SEEN, sizeof *biases);
+    size_t mask_words = (size_t)c->rows * GL_CEIL_DIV(c->vocab, 32);
+    uint32_t *masks = trial_host(t, mask_words, sizeof *masks);
     for (uint32_t r = 0; r < c->rows; r++)
-        rules[r] = draw_row(t, c, r, logits + (size_t)r * c->vocab, seen, biases);
+        rules[r] = draw_row(t, c, r, logits + (size_t)r * c->vocab, seen, biases, masks);
     gl_sample_op whole = {.vocab = c->vocab};
     whole.samples = trial_output(t, NULL, c->rows * sizeof(gl_sample));
     whole.logits = trial_output(t, logits, count * sizeof *logits);
     whole.sampling = trial_input(t, rules, c->rows * sizeof *rules);
     whole.seen = trial_input(t, seen, sizeof *seen * c->rows * MAX_SEEN);
     whole.biases = trial_input(t, biases, sizeof *biases * c->rows * MAX_SEEN);
+    whole.masks = trial_input(t, masks, mask_words * sizeof *masks);
     for (trial_piece p = {0}; trial_next(t, c->rows, &p);) {
         gl_sample_op op = whole;
         op.samples += p.first;

@@ -135,7 +135,8 @@ gl_batch batch_piece(trial *t, const layout *step, gl_batch batch, trial_piece p
     batch.page_starts += piece.first;
     batch.state_slots += piece.first;
     bool may_decode = step->ordered ? piece.rows == 1 : piece.number % 2 == 1;
-    if (step->decode || (t->variant == TRIAL_SPLIT && may_decode))
+    batch.span_rows = step->span_rows;
+    if (step->decode || step->span_rows || (t->variant == TRIAL_SPLIT && may_decode))
         return batch;
     gl_span *spans = trial_host(t, step->span_count, sizeof *spans);
     for (const gl_span *span = step->spans; span < step->spans + step->span_count; span++) {

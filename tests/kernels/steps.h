@@ -8,7 +8,8 @@ enum { EARLIER_ROWS = 200 }; /* the most that next_earlier puts in a piece */
 /* A step as the host sees it. A decode step has spans here too, one for each row that is real. */
 typedef struct {
     uint32_t rows, context, span_count, page_count, table_size, slot_count;
-    uint32_t room; /* the rows to allocate, which are the same in both rounds of a replay */
+    uint32_t room;      /* the rows to allocate, which are the same in both rounds of a replay */
+    uint32_t span_rows; /* unless 0, short spans go as a decode step with drafts, and this hint */
     bool decode;
     bool ordered; /* a row needs the one before, so only spans may bring several of a sequence */
     gl_span *spans;

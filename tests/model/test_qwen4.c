@@ -222,10 +222,13 @@ static void a_sequence_keeps_its_state_and_one_key_for_each_block(void **state) 
     (void)state;
     gl_model *model = open_model(RELEASE, true);
     gl_cache_cost cost = gl_model_cache_cost(model, GL_BF16, 0, 48);
-    assert_int_equal(cost.kv_bytes, 24 * 1024 + 12 * 128 * sizeof(float) / 4);
-    assert_int_equal(cost.state_bytes, (36 * (48 * 128 * 128 + 3 * 10240) + 9 * 10240) * 4);
+    assert_int_equal(cost.kv_bytes, 24 * 1024 + 12 * 128 * sizeof(gl_bf16) / 4);
+    /* Drafts need 8 more rows of each history, a log for each head, and 11 raw keys. */
+    size_t for_drafts = 37 * 8 * 10240 + 36 * 48 * (4 + 7 * 260) + 12 * 11 * 128;
+    assert_int_equal(cost.state_bytes,
+                     (36 * (48 * 128 * 128 + 3 * 10240) + 9 * 10240 + for_drafts) * 4);
     assert_int_equal(gl_model_cache_cost(model, GL_BF16, 0, 3).kv_bytes, 0);
-    assert_int_equal(gl_model_cache_cost(model, GL_BF16, 3, 4).state_bytes, 0);
+    assert_int_equal(gl_model_cache_cost(model, GL_BF16, 3, 4).state_bytes, 11 * 128 * 4);
     assert_int_equal(model->info.stream_width, 10240);
     gl_model_close(model);
 }

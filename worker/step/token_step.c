@@ -44,19 +44,12 @@ void gl_token_step_free(gl_token_step *self) {
     free(self->graphs);
 }
 
-/* A graph fixes the kernels and their sizes. So only a padded decode step can replay, and not if
- * the model cuts its batch by LoRA, which differs from step to step. */
-static bool can_replay(const gl_token_step *self) {
-    const gl_step_shape *shape = &self->input.shape;
-    return shape->padded && !(shape->has_lora && self->ctx->model->info.split_by_lora);
-}
-
 /* Returns whether the table rows are left until the pass comes to them, so that a GPU runs the
  * layers before meanwhile. They then travel on the table stream, so the server must not use it. */
 static bool fetches_late(const gl_token_step *self) {
     const gl_worker_context *ctx = self->ctx;
-    return ctx->tables.count > 0 && ctx->device->kind == GL_DEVICE_CUDA && !can_replay(self) &&
-           !self->shard->gathered &&
+    return ctx->tables.count > 0 && ctx->device->kind == GL_DEVICE_CUDA &&
+           !self->input.shape.padded && !self->shard->gathered &&
            ctx->model->info.table_layers[ctx->tables.first] > ctx->plan.first_layer;
 }
 
@@ -195,7 +188,7 @@ gl_status gl_token_step_run(gl_token_step *self, const gl_step_message *step,
     GL_TRY(gl_table_shard_await_gather(self->shard, err));
     gl_stage_io_receive(self->stage_io, self->x, self->input.shape.rows);
     late_fetch late = {self, step, .failure.status = GL_OK};
-    if (can_replay(self))
+    if (self->input.shape.padded)
         replay_compute(self, lane);
     else
         queue_compute(self, lane, fetches_late(self) ? &late : NULL);

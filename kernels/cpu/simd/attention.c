@@ -10,6 +10,10 @@
 
 enum { KEY_BLOCK = 128, WAVE_ROWS = 96, SHARED_BLOCKS_PER_THREAD = 4, MIXED_HEADS = 32 };
 
+/* This many rows of a sequence are shared out together, so that they read its keys from memory
+ * once. */
+enum { SHARED_ROWS = 1 + GL_MAX_DRAFTS };
+
 /* A summary is the attention over some keys, not yet divided by `total`. Heads are padded to whole
  * panels. */
 typedef struct {
@@ -27,11 +31,12 @@ typedef struct {
     size_t first_row, rows;
     void *absorbed; /* act [rows, heads, key_width]: the queries, and later the mixed latents */
     gl_product *products;
-    char *queries;   /* panels, for each thread */
-    char *summaries; /* two for each thread, or those of the row that is shared out */
+    char *queries;   /* panels, for each thread or each row that is shared out */
+    char *summaries; /* two for each thread, or those of the rows that are shared out */
     size_t query_bytes, summary_bytes;
     size_t shared_from; /* rows with this many blocks are shared out */
     size_t shared_row, first_block;
+    size_t member; /* the place of shared_row among the rows that are shared out together */
 } attention;
 
 static size_t lay_out(attention *job, gl_arena arena, const gl_cpu *cpu, gl_mla_shape shape,
@@ -49,8 +54,9 @@ static size_t lay_out(attention *job, gl_arena arena, const gl_cpu *cpu, gl_mla_
     job->absorbed = gl_take(&arena, GL_MIN(rows, WAVE_ROWS) * shape.heads * job->key_width,
                             gl_dtype_size(job->act));
     job->products = gl_take(&arena, shape.heads, sizeof(gl_product));
-    job->queries = gl_take(&arena, threads, job->query_bytes);
-    job->summaries = gl_take(&arena, 1 + threads * SHARED_BLOCKS_PER_THREAD, job->summary_bytes);
+    job->queries = gl_take(&arena, GL_MAX(threads, SHARED_ROWS), job->query_bytes);
+    job->summaries =
+        gl_take(&arena, SHARED_ROWS + threads * SHARED_BLOCKS_PER_THREAD, job->summary_bytes);
     return arena.used;
 }
 
@@ -292,7 +298,8 @@ static void attend_whole_row(void *context, size_t task, uint32_t thread) {
     write_latents(job, row, all);
 }
 
-/* Summary 0 is the first block's and then the row's. The rest hold one round of later blocks. */
+/* A row's own summary is its first block's at the start. Those after the rows' hold one round of
+ * later blocks. */
 static size_t round_blocks(const attention *job) {
     return (size_t)gl_pool_threads(job->cpu->pool) * SHARED_BLOCKS_PER_THREAD;
 }
@@ -304,25 +311,37 @@ static size_t blocks_in_round(const attention *job) {
 static void summarize_shared(void *context, size_t task, uint32_t thread) {
     const attention *job = context;
     size_t block = job->first_block + task;
-    summarize(job, job->shared_row, block, job->queries, summary_at(job, block ? 1 + task : 0),
-              workspace_of(job, thread));
+    summarize(job, job->shared_row, block, job->queries + job->member * job->query_bytes,
+              summary_at(job, block ? SHARED_ROWS + task : job->member), workspace_of(job, thread));
 }
 
 static void merge_shared(void *context, size_t task, uint32_t thread) {
     const attention *job = context;
     for (size_t i = job->first_block ? 0 : 1; i < blocks_in_round(job); i++)
-        merge(job, summary_at(job, 0), summary_at(job, 1 + i), task * LANES);
+        merge(job, summary_at(job, job->member), summary_at(job, SHARED_ROWS + i), task * LANES);
 }
 
-static void attend_shared_row(attention *job, size_t row) {
-    job->shared_row = row;
-    pack_queries(job, row, job->queries, workspace_of(job, 0));
-    for (job->first_block = 0; job->first_block < block_count(job, row);
-         job->first_block += round_blocks(job)) {
-        gl_pool_run(job->cpu->pool, blocks_in_round(job), summarize_shared, job);
-        gl_pool_run(job->cpu->pool, GL_CEIL_DIV(job->shape.heads, LANES), merge_shared, job);
-    }
-    write_latents(job, row, summary_at(job, 0));
+/* Takes a row and some that follow it, and returns how many. They take turns in each round, whose
+ * keys meanwhile stay in the cache. */
+static size_t attend_shared_rows(attention *job, size_t first) {
+    size_t rows = 1;
+    while (rows < SHARED_ROWS && first + rows < job->rows &&
+           follows_last_row(&job->op->batch, job->first_row + first + rows))
+        rows++;
+    for (size_t i = 0; i < rows; i++)
+        pack_queries(job, first + i, job->queries + i * job->query_bytes, workspace_of(job, 0));
+    for (job->first_block = 0; job->first_block < block_count(job, first + rows - 1);
+         job->first_block += round_blocks(job))
+        for (job->member = 0; job->member < rows; job->member++) {
+            job->shared_row = first + job->member;
+            if (job->first_block >= block_count(job, job->shared_row))
+                continue;
+            gl_pool_run(job->cpu->pool, blocks_in_round(job), summarize_shared, job);
+            gl_pool_run(job->cpu->pool, GL_CEIL_DIV(job->shape.heads, LANES), merge_shared, job);
+        }
+    for (size_t i = 0; i < rows; i++)
+        write_latents(job, first + i, summary_at(job, i));
+    return rows;
 }
 
 /* Multiplies each head of the wave by its group. The widths are those of one head in the arrays. */
@@ -353,9 +372,8 @@ static void attend_wave(attention *job) {
         blocks += block_count(job, row);
     job->shared_from = GL_MAX(blocks / (2 * threads), GL_MIN(job->rows, threads)) + 1;
     gl_pool_run(job->cpu->pool, job->rows, attend_whole_row, job);
-    for (size_t row = 0; row < job->rows; row++)
-        if (block_count(job, row) >= job->shared_from)
-            attend_shared_row(job, row);
+    for (size_t row = 0; row < job->rows;)
+        row += block_count(job, row) >= job->shared_from ? attend_shared_rows(job, row) : 1;
 
     project_heads(job, op->value_up, element_at(op->out, job->act, first_head * shape.v_dim),
                   shape.v_dim, job->absorbed, job->key_width);

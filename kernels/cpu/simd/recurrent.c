@@ -11,7 +11,7 @@ enum {
 
 static const float UNIT_EPS = 1e-6F;
 
-/* In a decode step each row is a sequence. */
+/* A decode step has no spans, so each row counts. Only a sequence's first then has any rows. */
 static size_t sequence_count(const gl_batch *batch) {
     return batch->span_count ? batch->span_count : batch->rows;
 }
@@ -19,17 +19,21 @@ static size_t sequence_count(const gl_batch *batch) {
 static gl_span sequence_at(const gl_batch *batch, size_t index) {
     if (batch->span_count)
         return batch->spans[index];
-    return (gl_span){(uint32_t)index, 1, (uint32_t)batch->positions[index], 0};
+    gl_span span = {(uint32_t)index, 0, (uint32_t)batch->positions[index], 0};
+    if (!gl_batch_has(batch, span.first_row, -1))
+        for (span.rows = 1; gl_batch_has(batch, span.first_row, (int32_t)span.rows);)
+            span.rows++;
+    return span;
 }
 
 static float *state_of(gl_state state, const gl_batch *batch, size_t row) {
     return state.values + (size_t)batch->state_slots[row] * state.slot_stride;
 }
 
-/* The history is a ring: position t's input is its row t % depth. */
 static void convolve_row(const gl_convolve_op *op, gl_span span, size_t token, size_t col,
                          size_t cols) {
     size_t depth = (size_t)(op->taps - 1) * op->dilation, position = span.first_position + token;
+    size_t ring_rows = gl_history_rows(op->taps, op->dilation);
     const float *ring = state_of(op->history, &op->batch, span.first_row) + col;
     const float *in = op->in + (span.first_row + token) * op->in_stride + col;
     const float *weights = op->weights + col;
@@ -39,7 +43,7 @@ static void convolve_row(const gl_convolve_op *op, gl_span span, size_t token, s
         if (back > position)
             continue;
         const float *earlier = back <= token ? in - back * op->in_stride
-                                             : ring + (position - back) % depth * op->width;
+                                             : ring + (position - back) % ring_rows * op->width;
         for (size_t i = 0; i < cols; i += LANES)
             sums[i / LANES] = vec_fma(vec_read(weights, GL_F32, i, cols),
                                       vec_read(earlier, GL_F32, i, cols), sums[i / LANES]);
@@ -60,7 +64,8 @@ static void convolve_row(const gl_convolve_op *op, gl_span span, size_t token, s
 static void convolve_columns(void *context, size_t task, uint32_t thread) {
     const gl_convolve_op *op = ((const gl_job *)context)->op;
     size_t parts = GL_CEIL_DIV(op->width, TASK_COLS), col = task % parts * TASK_COLS;
-    size_t cols = GL_MIN(TASK_COLS, op->width - col), depth = (size_t)(op->taps - 1) * op->dilation;
+    size_t cols = GL_MIN(TASK_COLS, op->width - col),
+           ring_rows = gl_history_rows(op->taps, op->dilation);
     gl_span span = sequence_at(&op->batch, task / parts);
     if (op->batch.positions[span.first_row] < 0) {
         if (!op->add)
@@ -69,11 +74,9 @@ static void convolve_columns(void *context, size_t task, uint32_t thread) {
     }
     for (size_t token = 0; token < span.rows; token++)
         convolve_row(op, span, token, col, cols);
-    if (!depth)
-        return;
     float *ring = state_of(op->history, &op->batch, span.first_row) + col;
-    for (size_t token = span.rows - GL_MIN(depth, span.rows); token < span.rows; token++)
-        memcpy(ring + (span.first_position + token) % depth * op->width,
+    for (size_t token = span.rows - GL_MIN(ring_rows, span.rows); token < span.rows; token++)
+        memcpy(ring + (span.first_position + token) % ring_rows * op->width,
                op->in + (span.first_row + token) * op->in_stride + col, cols * sizeof(float));
 }
 
@@ -87,6 +90,7 @@ typedef struct {
     float *query, *key; /* of unit length */
     float *value;       /* and then what the query read */
     float decay, strength, agreement;
+    float *entry; /* in the log, if the token is a draft: its key, its change and its decay */
 } token_inputs;
 
 static size_t take_chunk(token_inputs *chunk, gl_arena arena, gl_delta_shape shape, size_t tokens) {
@@ -96,6 +100,10 @@ static size_t take_chunk(token_inputs *chunk, gl_arena arena, gl_delta_shape sha
         token->value = gl_take(&arena, shape.value_dim, sizeof(float));
     }
     return arena.used;
+}
+
+static float *take_strip(gl_arena *arena, gl_delta_shape shape) {
+    return gl_take(arena, (size_t)shape.key_dim * STRIP, sizeof(float));
 }
 
 static void prepare_token(token_inputs *token, const gl_delta_op *op, size_t row, size_t head) {
@@ -123,12 +131,36 @@ static void prepare_token(token_inputs *token, const gl_delta_op *op, size_t row
     token->agreement = vec_sum(agreement);
 }
 
-/* A head's state is stored as strips of [key_dim, cols], so that one stays in the L1 cache for a
- * chunk of tokens. The query reads the old state beside the key, and adds its share of the change.
- * `vectors` is a constant wherever this is inlined, and so is `cols` for a whole strip. */
-INLINE void advance_strip(float *strip, const token_inputs *token, size_t key_dim, size_t col,
-                          size_t cols, size_t vectors) {
-    vec recalled[STRIP_VECTORS] = {{0}}, read[STRIP_VECTORS] = {{0}}, change[STRIP_VECTORS];
+/* One head's part of a span. Its state is stored as strips of [key_dim, cols], so that one stays in
+ * the L1 cache for a chunk of tokens. */
+typedef struct {
+    gl_delta_shape shape;
+    float *state;
+    float *drafted; /* one strip, as the drafts so far leave it */
+    const float *entries;
+    size_t kept; /* entries that are still to be applied */
+    const token_inputs *chunk;
+    size_t tokens; /* in the chunk */
+} head_work;
+
+/* `vectors` is a constant wherever the next three are inlined, and so is `cols` for a whole strip.
+ */
+INLINE void update_strip(float *to, const float *from, const float *keys, const vec *change,
+                         float decay, size_t key_dim, size_t cols, size_t vectors) {
+    for (size_t i = 0; i < key_dim; i++) {
+        vec key = vec_of(keys[i]);
+#pragma GCC unroll 4
+        for (size_t v = 0; v < vectors; v++) {
+            vec old = vec_read(from + i * cols, GL_F32, v * LANES, cols);
+            vec_write(to + i * cols, GL_F32, v * LANES, cols, vec_fma(key, change[v], decay * old));
+        }
+    }
+}
+
+/* The query reads the old state beside the key, and adds its share of the change. */
+INLINE void read_strip(vec *change, const float *strip, const token_inputs *token, size_t key_dim,
+                       size_t col, size_t cols, size_t vectors) {
+    vec recalled[STRIP_VECTORS] = {{0}}, read[STRIP_VECTORS] = {{0}};
     const float *keys = token->key, *queries = token->query;
     for (size_t i = 0; i < key_dim; i++) {
 #pragma GCC unroll 4
@@ -145,31 +177,50 @@ INLINE void advance_strip(float *strip, const token_inputs *token, size_t key_di
         change[v] =
             token->strength * (vec_read(value, GL_F32, v * LANES, cols) - decay * recalled[v]);
         vec_store(value + v * LANES, vec_fma(vec_of(token->agreement), change[v], decay * read[v]));
-    }
-    for (size_t i = 0; i < key_dim; i++) {
-        vec key = vec_of(keys[i]);
-#pragma GCC unroll 4
-        for (size_t v = 0; v < vectors; v++) {
-            float *row = strip + i * cols;
-            vec_write(row, GL_F32, v * LANES, cols,
-                      vec_fma(key, change[v], decay * vec_read(row, GL_F32, v * LANES, cols)));
-        }
+        if (token->entry)
+            vec_write(token->entry + key_dim + col, GL_F32, v * LANES, cols, change[v]);
     }
 }
 
-static void advance_chunk(float *state, gl_delta_shape shape, const token_inputs *chunk,
-                          size_t tokens) {
+INLINE void advance_strip(const head_work *work, size_t col, size_t cols, size_t vectors) {
+    size_t key_dim = work->shape.key_dim;
+    float *strip = work->state + col * key_dim;
+    vec change[STRIP_VECTORS];
+    for (size_t i = 0; i < work->kept; i++) {
+        const float *entry = work->entries + i * gl_delta_entry_floats(work->shape);
+#pragma GCC unroll 4
+        for (size_t v = 0; v < vectors; v++)
+            change[v] = vec_read(entry + key_dim + col, GL_F32, v * LANES, cols);
+        update_strip(strip, strip, entry, change, entry[key_dim + work->shape.value_dim], key_dim,
+                     cols, vectors);
+    }
+    for (size_t i = 0; i < work->tokens; i++) {
+        const token_inputs *token = &work->chunk[i];
+        read_strip(change, strip, token, key_dim, col, cols, vectors);
+        if (token->entry && i + 1 == work->tokens)
+            break;
+        float *to = token->entry ? work->drafted : strip;
+        update_strip(to, strip, token->key, change, token->decay, key_dim, cols, vectors);
+        strip = to;
+    }
+}
+
+/* All strips need the old entries' keys and decays, so the new ones are logged last. */
+static void advance_chunk(const head_work *work) {
+    gl_delta_shape shape = work->shape;
     for (size_t col = 0, cols = 0; col < shape.value_dim; col += cols) {
         size_t left = shape.value_dim - col;
         cols = left >= STRIP ? STRIP : GL_MIN(left, LANES);
-        float *strip = state + col * shape.key_dim;
-        for (const token_inputs *token = chunk; token < chunk + tokens; token++) {
-            if (cols == STRIP)
-                advance_strip(strip, token, shape.key_dim, col, STRIP, STRIP_VECTORS);
-            else
-                advance_strip(strip, token, shape.key_dim, col, cols, 1);
-        }
+        if (cols == STRIP)
+            advance_strip(work, col, STRIP, STRIP_VECTORS);
+        else
+            advance_strip(work, col, cols, 1);
     }
+    for (const token_inputs *token = work->chunk; token < work->chunk + work->tokens; token++)
+        if (token->entry) {
+            memcpy(token->entry, token->key, shape.key_dim * sizeof(float));
+            token->entry[shape.key_dim + shape.value_dim] = token->decay;
+        }
 }
 
 static void write_head(void *out, gl_dtype act, const gl_delta_op *op, const float *read,
@@ -195,24 +246,44 @@ static void advance_head(void *context, size_t task, uint32_t thread) {
                dim * gl_dtype_size(job->act));
         return;
     }
-    float *state = state_of(op->state, &op->batch, row) + head * size;
+    if (span.rows == 0)
+        return;
+    float *slot = state_of(op->state, &op->batch, row);
+    float *log = slot + gl_delta_log_start(op->shape, head), *entries = log + GL_DELTA_LOG_HEADER;
+    uint32_t tokens_in_state = 0, settled = gl_delta_settled_rows(span.rows);
     if (span.first_position == 0)
-        memset(state, 0, size * sizeof *state);
+        memset(slot + head * size, 0, size * sizeof *slot);
+    else
+        memcpy(&tokens_in_state, log, sizeof tokens_in_state);
     token_inputs chunk[CHUNK_TOKENS];
-    take_chunk(chunk, thread_arena(job, thread), op->shape, GL_MIN(CHUNK_TOKENS, span.rows));
-    while (row < end) {
-        size_t tokens = GL_MIN(CHUNK_TOKENS, end - row);
-        for (size_t i = 0; i < tokens; i++)
+    gl_arena arena = thread_arena(job, thread);
+    head_work work = {.shape = op->shape,
+                      .state = slot + head * size,
+                      .drafted = take_strip(&arena, op->shape),
+                      .entries = entries,
+                      .kept = gl_delta_kept_entries(tokens_in_state, span.first_position),
+                      .chunk = chunk};
+    take_chunk(chunk, arena, op->shape, GL_MIN(CHUNK_TOKENS, span.rows));
+    for (; row < end; work.kept = 0) {
+        work.tokens = GL_MIN(CHUNK_TOKENS, end - row);
+        for (size_t i = 0; i < work.tokens; i++) {
             prepare_token(&chunk[i], op, row + i, head);
-        advance_chunk(state, op->shape, chunk, tokens);
-        for (size_t i = 0; i < tokens; i++, row++)
+            chunk[i].entry =
+                i >= settled ? entries + (i - settled) * gl_delta_entry_floats(op->shape) : NULL;
+        }
+        advance_chunk(&work);
+        for (size_t i = 0; i < work.tokens; i++, row++)
             write_head(element_at(op->out, job->act, (row * heads + head) * dim), job->act, op,
                        chunk[i].value, op->gates + row * op->gate_stride + head * dim);
     }
+    tokens_in_state = span.first_position + settled;
+    memcpy(log, &tokens_in_state, sizeof tokens_in_state);
 }
 
 static size_t chunk_bytes(gl_delta_shape shape) {
-    return CHUNK_TOKENS * take_chunk(&(token_inputs){0}, (gl_arena){0}, shape, 1);
+    gl_arena arena = {0};
+    take_strip(&arena, shape);
+    return arena.used + CHUNK_TOKENS * take_chunk(&(token_inputs){0}, (gl_arena){0}, shape, 1);
 }
 
 size_t GL_PATH(delta_scratch)(const gl_cpu *cpu, const gl_work_limits *limits) {

@@ -12,9 +12,7 @@ static uint32_t dilation(const gl_qwen4_config *config) {
 }
 
 gl_context_cost gl_ple_cost(const gl_qwen4_config *config) {
-    size_t history = (size_t)(config->ple_taps - 1) * dilation(config) * stream_width(config);
-    return (gl_context_cost){.state_bytes = gl_state_room(history) * sizeof(float),
-                             .state_flops = 2.0 * config->ple_taps * stream_width(config)};
+    return gl_convolve_cost(stream_width(config), config->ple_taps, dilation(config));
 }
 
 gl_ple_work gl_load_ple_work(gl_loader *loader, const gl_qwen4_config *config, uint32_t rows) {

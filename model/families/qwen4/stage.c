@@ -80,6 +80,8 @@ static void load_layer(qwen4_stage *stage, gl_loader *loader, uint32_t number) {
         layer->attention =
             gl_load_gqa(loader, in_layer(config, number, "self_attn").text, &config->attention);
         layer->attention_index = stage->attentions++;
+        layer->attention.state_offset =
+            take_state(stage, gl_gqa_context_cost(&config->attention, loader->act, loader->tp));
     } else {
         layer->delta =
             gl_load_delta(loader, in_layer(config, number, "linear_attn").text, &config->delta);
@@ -193,6 +195,7 @@ static gl_context_cost count_context(const void *opaque, uint32_t layer, gl_dtyp
     gl_context_cost cost = gl_delta_cost(&config->delta, tp);
     if (gl_qwen4_table_of(config, layer)) {
         cost.state_bytes += gl_ple_cost(config).state_bytes;
+        cost.rewind_bytes += gl_ple_cost(config).rewind_bytes;
         cost.state_flops += gl_ple_cost(config).state_flops;
     }
     return cost;

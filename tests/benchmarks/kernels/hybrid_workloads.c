@@ -84,11 +84,15 @@ timing time_gqa_store(stopwatch *w, const hybrid_shape *m, step_shape step) {
     return (timing){stopwatch_time(w, queue_gqa_store, NULL, ops), bytes, 0};
 }
 
+static gl_state random_state(stopwatch *w, step_shape step, size_t size) {
+    return (gl_state){stopwatch_random(w, GL_F32, step.sequences * size), size};
+}
+
 timing time_gqa_select(stopwatch *w, const hybrid_shape *m, step_shape step) {
     gl_index_shape shape = m->index;
     size_t rows = rows_of(step), keys = cached_tokens(step) / shape.block_tokens * shape.head_dim;
     double bytes = ACT_BYTES * (double)keys;
-    open_for(w, m, step, F32_BYTES * (double)keys);
+    open_for(w, m, step, bytes);
     gl_span span;
     gl_gqa_select_op op = {.row_stride = (shape.heads + 1) * shape.head_dim, .eps = 1e-6F};
     op.blocks = stopwatch_random(w, GL_F32, rows * shape.most_blocks);
@@ -97,9 +101,10 @@ timing time_gqa_select(stopwatch *w, const hybrid_shape *m, step_shape step) {
     op.rotation = random_rotation(w, m);
     op.shape = shape;
     op.batch = make_step(w, step, &span);
+    op.raw_keys = random_state(w, step, (size_t)gl_raw_key_rows(shape) * shape.head_dim);
     gl_gqa_select_op ops[MAX_SETS];
     for (uint32_t set = 0; set < w->sets; set++) {
-        op.pages = stopwatch_random(w, GL_BF16, 2 * keys);
+        op.pages = stopwatch_random(w, GL_BF16, keys);
         ops[set] = op;
     }
     return (timing){stopwatch_time(w, queue_gqa_select, NULL, ops), bytes,
@@ -165,10 +170,6 @@ static uint32_t qkv_width(gl_delta_shape shape) {
     return 2 * shape.key_heads * shape.key_dim + shape.value_heads * shape.value_dim;
 }
 
-static gl_state random_state(stopwatch *w, step_shape step, size_t size) {
-    return (gl_state){stopwatch_random(w, GL_F32, step.sequences * size), size};
-}
-
 timing time_convolve(stopwatch *w, const hybrid_shape *m, step_shape step) {
     uint32_t width = qkv_width(m->delta);
     size_t count = (size_t)rows_of(step) * width;
@@ -182,7 +183,7 @@ timing time_convolve(stopwatch *w, const hybrid_shape *m, step_shape step) {
         op.out = stopwatch_random(w, GL_F32, count);
         op.in = stopwatch_random(w, GL_F32, count);
         op.weights = stopwatch_random(w, GL_F32, (size_t)m->taps * width);
-        op.history = random_state(w, step, (size_t)(m->taps - 1) * width);
+        op.history = random_state(w, step, (size_t)gl_history_rows(m->taps, 1) * width);
         ops[set] = op;
     }
     return (timing){stopwatch_time(w, queue_convolve, NULL, ops), bytes, 0};
@@ -207,7 +208,7 @@ timing time_delta(stopwatch *w, const hybrid_shape *m, step_shape step) {
     op.batch = make_step(w, step, &span);
     gl_delta_op ops[MAX_SETS];
     for (uint32_t set = 0; set < w->sets; set++) {
-        op.state = random_state(w, step, state);
+        op.state = random_state(w, step, GL_ROUND_UP(gl_delta_state_floats(shape), 16));
         ops[set] = op;
     }
     /* Each entry decays, is read twice and is added to. */

@@ -1,8 +1,9 @@
 /* attend.c: shares out grouped-query attention among the threads.
  *
- * A tile is a few neighbouring tokens, whose heads share the keys that they read. Its keys fall
- * into segments that depend on its position alone. Each segment gives a summary, and summaries are
- * merged in order. So the bits are the same whether one thread takes them all or many share them.
+ * A tile is a few neighbouring tokens of one key block, whose heads share the keys that they read.
+ * Its keys fall into segments that depend on its position alone. Each segment gives a summary, and
+ * summaries are merged in order. So the bits are the same whether one thread takes them all or many
+ * share them.
  */
 #include <assert.h>
 #include <stdatomic.h>
@@ -35,7 +36,7 @@ typedef struct {
     /* Where segments are shared out, each has a summary, and each tile and head counts those
      * done. */
     char *summaries;
-    size_t summary_bytes, shared_segments;
+    size_t summary_bytes, shared_segments, shared_tokens;
     atomic_uint *finished;
     size_t parts;
     _Alignas(GL_CACHE_LINE) atomic_size_t claimed;
@@ -95,9 +96,10 @@ static size_t lay_out(attention *job, gl_arena arena, const gl_cpu *cpu, gl_gqa_
     job->tile_tokens = TILE_TOKENS;
     while (job->tile_tokens > 1 && job->tile_tokens * job->group > TILE_HEADS)
         job->tile_tokens /= 2;
+    job->shared_tokens = GL_MIN(job->tile_tokens, 1 + GL_MAX_DRAFTS);
     gl_arena one_room = {0}, one_summary = {0};
     take_room(job, &one_room);
-    take_summary(job, &one_summary, job->group);
+    take_summary(job, &one_summary, job->shared_tokens * job->group);
     job->room_bytes = one_room.used;
     job->summary_bytes = one_summary.used;
     job->rooms = gl_take(&arena, gl_pool_threads(cpu->pool), job->room_bytes);
@@ -122,8 +124,9 @@ static tile plan_tile(const attention *job, uint32_t row) {
     const gl_gqa_attend_op *op = job->op;
     const gl_batch *batch = &op->batch;
     tile t = {.row = row, .tokens = 1, .piece_tokens = QUAD};
-    for (size_t next = row + 1; next < batch->rows && follows_last_row(batch, next) &&
-                                batch->positions[next] % job->tile_tokens && !is_sparse(op, next);
+    for (size_t next = row + 1;
+         t.tokens < job->tile_tokens && next < batch->rows && follows_last_row(batch, next) &&
+         batch->positions[next] % (BLOCK_QUADS * QUAD) && !is_sparse(op, next);
          next++)
         t.tokens++;
     uint32_t keys = (uint32_t)batch->positions[row] + t.tokens;
@@ -260,7 +263,7 @@ static void attend_all_segments(attention *job, room *r, const part *p, part *up
 static gl_summary shared_summary(const attention *job, const part *p, size_t segment) {
     size_t index = p->unit * job->shared_segments + segment;
     gl_arena arena = arena_at(job->summaries, index, job->summary_bytes);
-    return take_summary(job, &arena, job->group);
+    return take_summary(job, &arena, job->shared_tokens * job->group);
 }
 
 /* Whichever thread ends a head's last segment merges them. */
@@ -312,7 +315,7 @@ void GL_PATH(gqa_attend)(gl_device *device, gl_stream stream, const gl_gqa_atten
     size_t units = job.tile_count * shape.kv_heads;
     bool shares = segments > 1 && units < most_shared(cpu);
     for (size_t i = 0; shares && i < job.tile_count; i++)
-        shares = job.tiles[i].tokens == 1;
+        shares = job.tiles[i].tokens <= job.shared_tokens;
     for (size_t unit = 0; shares && unit < units; unit++)
         atomic_init(&job.finished[unit], 0);
     job.shared_segments = shares ? segments : 0;

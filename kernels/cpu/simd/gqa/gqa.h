@@ -41,7 +41,7 @@ typedef struct {
 
 gl_head_maker GL_PATH(head_maker)(gl_arena *, size_t dim, float eps, gl_rotation);
 void GL_PATH(turn_to)(const gl_head_maker *, int32_t position);
-/* `norm` may be NULL, and `out` may be `in`. */
+/* `norm` may be NULL, `in` may be the maker's own `head`, and `out` may be `in`. */
 void GL_PATH(make_head)(const gl_head_maker *, void *out, gl_dtype, const float *in,
                         const float *norm);
 

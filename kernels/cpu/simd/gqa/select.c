@@ -1,7 +1,4 @@
-/* select.c: the indexer of sparse attention.
- *
- * A page starts with its blocks' keys in act, close together. The sum of the open block is in f32
- * at the page's end, where only the last block's own key can overwrite it. */
+/* select.c: the indexer of sparse attention. */
 #include <assert.h>
 
 #include "kernels/cpu/simd/gqa/gqa.h"
@@ -48,48 +45,69 @@ static gl_head_maker maker_of(const indexer *job, uint32_t thread) {
     return GL_PATH(head_maker)(&arena, job->dim, job->op->eps, job->op->rotation);
 }
 
-static float *page_at(const indexer *job, size_t row, size_t page) {
+static char *page_at(const indexer *job, size_t row, size_t page) {
     size_t id = page_of(&job->op->batch, row, page * GL_PAGE_TOKENS);
-    return (float *)job->op->pages + id * job->page_blocks * job->dim;
+    return element_at(job->op->pages, job->act, id * job->page_blocks * job->dim);
 }
 
 static size_t complete_blocks(const gl_gqa_select_op *op, size_t row) {
     return (uint32_t)(op->batch.positions[row] + 1) / op->shape.block_tokens;
 }
 
-static void add_raw_key(const indexer *job, const gl_head_maker *maker, size_t row) {
-    const gl_gqa_select_op *op = job->op;
-    size_t dim = job->dim, position = (size_t)op->batch.positions[row];
-    size_t tokens = op->shape.block_tokens, place = position % tokens;
-    const float *raw = op->projected + row * op->row_stride + op->shape.heads * dim;
-    float *page = page_at(job, row, position / GL_PAGE_TOKENS);
-    float *sum = page + (job->page_blocks - 1) * dim;
-    bool completes = place + 1 == tokens;
-    for (size_t i = 0; i < dim; i += LANES) {
-        vec total = vec_read(raw, GL_F32, i, dim);
-        if (place)
-            total += vec_read(sum, GL_F32, i, dim);
-        vec_write(sum, GL_F32, i, dim, completes ? total / (float)tokens : total);
-    }
-    if (!completes)
-        return;
-    void *key = element_at(page, job->act, position % GL_PAGE_TOKENS / tokens * dim);
-    GL_PATH(turn_to)(maker, (int32_t)(position - place));
-    GL_PATH(make_head)(maker, key, job->act, sum, op->k_norm);
+static const float *raw_key_in_step(const gl_gqa_select_op *op, size_t row) {
+    return op->projected + row * op->row_stride + (size_t)op->shape.heads * op->shape.head_dim;
 }
 
-/* Caches the rows' keys. A row with few enough blocks to keep them all gets its list here too. */
+static float *raw_key_in_ring(const gl_gqa_select_op *op, size_t row, size_t position) {
+    return op->raw_keys.values + (size_t)op->batch.state_slots[row] * op->raw_keys.slot_stride +
+           position % gl_raw_key_rows(op->shape) * op->shape.head_dim;
+}
+
+/* Makes the key of the block that ends with this row. */
+static void complete_block(const indexer *job, const gl_head_maker *maker, uint32_t row) {
+    const gl_gqa_select_op *op = job->op;
+    size_t dim = job->dim, position = (size_t)op->batch.positions[row];
+    size_t tokens = op->shape.block_tokens;
+    for (size_t place = 0; place < tokens; place++) {
+        size_t back = tokens - 1 - place;
+        const float *raw = back == 0 || gl_batch_has(&op->batch, row, -(int32_t)back)
+                               ? raw_key_in_step(op, row - back)
+                               : raw_key_in_ring(op, row, position - back);
+        for (size_t i = 0; i < dim; i += LANES) {
+            vec total = vec_read(raw, GL_F32, i, dim);
+            if (place)
+                total += vec_read(maker->head, GL_F32, i, dim);
+            vec_write(maker->head, GL_F32, i, dim, back ? total : total / (float)tokens);
+        }
+    }
+    void *key = element_at(page_at(job, row, position / GL_PAGE_TOKENS), job->act,
+                           position % GL_PAGE_TOKENS / tokens * dim);
+    GL_PATH(turn_to)(maker, (int32_t)(position + 1 - tokens));
+    GL_PATH(make_head)(maker, key, job->act, maker->head, op->k_norm);
+}
+
+/* A long span's last rows replace what its first rows read, so this comes after all tasks. */
+static void remember_raw_keys(const gl_gqa_select_op *op) {
+    for (uint32_t row = 0; row < op->batch.rows; row++)
+        if (op->batch.positions[row] >= 0 &&
+            !gl_batch_has(&op->batch, row, (int32_t)gl_raw_key_rows(op->shape)))
+            memcpy(raw_key_in_ring(op, row, (size_t)op->batch.positions[row]),
+                   raw_key_in_step(op, row), op->shape.head_dim * sizeof(float));
+}
+
+/* Caches the blocks' keys. A row with few enough blocks to keep them all gets its list here too. */
 static void cache_keys(void *context, size_t task, uint32_t thread) {
     const indexer *job = context;
     const gl_gqa_select_op *op = job->op;
     gl_head_maker maker = maker_of(job, thread);
-    size_t first = group_start(&op->batch, task * GL_PAGE_TOKENS, GL_PAGE_TOKENS);
-    size_t end = group_start(&op->batch, (task + 1) * GL_PAGE_TOKENS, GL_PAGE_TOKENS);
-    for (size_t row = first; row < end; row++) {
-        if (op->batch.positions[row] >= 0)
-            add_raw_key(job, &maker, row);
+    size_t end = GL_MIN((task + 1) * GL_PAGE_TOKENS, op->batch.rows);
+    for (size_t row = task * GL_PAGE_TOKENS; row < end; row++) {
+        uint32_t keys = (uint32_t)(op->batch.positions[row] + 1);
+        if (keys > 0 && keys % op->shape.block_tokens == 0)
+            complete_block(job, &maker, (uint32_t)row);
         size_t blocks = complete_blocks(op, row);
-        for (size_t block = 0; blocks <= op->shape.most_blocks && block < blocks; block++)
+        for (size_t block = 0; op->blocks && blocks <= op->shape.most_blocks && block < blocks;
+             block++)
             op->blocks[row * op->shape.most_blocks + block] = (int32_t)block;
     }
 }
@@ -150,8 +168,8 @@ INLINE void score_pages(const indexer *job, size_t member, size_t first, size_t 
     float *scores = job->scores + member * job->score_stride;
     size_t last_page = (end - 1) / job->page_blocks;
     for (size_t page = first / job->page_blocks; page <= last_page; page++) {
-        const char *keys = (const char *)page_at(job, row, page);
-        const char *later = (const char *)page_at(job, row, GL_MIN(page + PAGES_AHEAD, last_page));
+        const char *keys = page_at(job, row, page);
+        const char *later = page_at(job, row, GL_MIN(page + PAGES_AHEAD, last_page));
         size_t start = page * job->page_blocks, count = GL_MIN(job->page_blocks, end - start);
         for (size_t i = 0; i < count; i += TILE_KEYS) {
             for (size_t at = 0; at < TILE_KEYS * key_bytes; at += GL_CACHE_LINE)
@@ -223,7 +241,8 @@ void GL_PATH(gqa_select)(gl_device *device, gl_stream stream, const gl_gqa_selec
     size_t used = lay_out(&job, (gl_arena){cpu->scratch, 0}, cpu, op->shape, context);
     assert(used <= cpu->scratch_bytes);
     gl_pool_run(cpu->pool, GL_CEIL_DIV(rows, GL_PAGE_TOKENS), cache_keys, &job);
-    for (uint32_t row = 0; row < rows; job.row_count = 0) {
+    remember_raw_keys(op);
+    for (uint32_t row = 0; op->blocks && row < rows; job.row_count = 0) {
         size_t blocks = 0;
         for (; row < rows && job.row_count < WAVE_ROWS; row++)
             if (complete_blocks(op, row) > op->shape.most_blocks) {
