@@ -59,7 +59,8 @@ static double prefill_speed(const void *model, const gl_layout *layout) {
         gl_step_times times;
         gl_time_stage(&grid, &step, &times);
         if (step.stage > 0)
-            times.seconds += gl_hand_over_seconds(&grid, step.stage - 1, rows);
+            times.seconds +=
+                gl_cost_of_hand_over(&grid, (gl_grid_place){.stage = step.stage - 1}, rows).seconds;
         slowest = GL_MAX(slowest, times.seconds);
     }
     return rows * layout->lanes / slowest;

@@ -9,6 +9,7 @@
 
 enum {
     DEFAULT_TOKENS = 32,
+    DEFAULT_DECODE_TOKENS = 64,
     DEFAULT_PREFILL_TOKENS = 512,
     DEFAULT_ARRIVALS = 100,
     DEFAULT_CLIP_SECONDS = 30,
@@ -45,14 +46,18 @@ static uint32_t item_or(const gl_number_list *list, uint32_t index, uint32_t oth
 
 static gl_status count_cases(const gl_load_flags *flags, const rate_list *rates, uint32_t *count,
                              gl_error *err) {
-    uint32_t lengths[] = {flags->prompt_tokens.count, flags->output_tokens.count,
-                          flags->audio_seconds.count, flags->concurrency.count,
-                          flags->requests.count,      rates->count};
+    uint32_t lengths[] = {flags->prompt_tokens.count,
+                          flags->output_tokens.count,
+                          flags->audio_seconds.count,
+                          flags->concurrency.count,
+                          flags->requests.count,
+                          flags->context.count,
+                          rates->count};
     for (size_t i = 0; i < GL_COUNT(lengths); i++) {
         if (lengths[i] > 1 && *count > 1 && lengths[i] != *count)
             return gl_fail(
                 err, GL_INVALID_ARGUMENT,
-                "the lists of --prompt-tokens, --output-tokens, --audio-seconds, "
+                "the lists of --prompt-tokens, --output-tokens, --context, --audio-seconds, "
                 "--concurrency, --rate and --requests must have one length, or a single number");
         *count = GL_MAX(*count, lengths[i]);
     }
@@ -68,19 +73,33 @@ static gl_status check_size(const gl_bench_case *shape, const gl_request_list *f
         return gl_fail(err, GL_INVALID_ARGUMENT,
                        "--concurrency is %u, but there are only %u requests", shape->concurrency,
                        shape->requests);
+    uint64_t prompt = shape->decode_only ? 1 : shape->prompt_tokens;
     if (shape->requests > MOST_REQUESTS ||
-        shape->requests * ((uint64_t)shape->prompt_tokens + shape->output_tokens) > MOST_TOKENS)
+        shape->requests * (prompt + shape->output_tokens) > MOST_TOKENS)
         return gl_fail(err, GL_INVALID_ARGUMENT, "a run has at most %llu requests and %llu tokens",
                        (unsigned long long)MOST_REQUESTS, (unsigned long long)MOST_TOKENS);
     return GL_OK;
 }
 
-gl_status gl_list_cases(const gl_load_flags *flags, const gl_request_list *file,
-                        gl_case_list *cases, gl_error *err) {
-    rate_list rates = {0};
-    if (flags->rates)
-        GL_TRY(parse_rates(flags->rates, &rates, err));
-    if (rates.count && flags->concurrency.count)
+static gl_status check_context(const gl_load_flags *flags, bool has_file, gl_error *err) {
+    if (has_file || flags->prompt_tokens.count || flags->spread || flags->rates ||
+        flags->requests.count)
+        return gl_fail(
+            err, GL_INVALID_ARGUMENT,
+            "--context is steady decoding without prompts, so --prompt-tokens, --spread, "
+            "--input, --rate and --requests do not go with it");
+    for (uint32_t i = 0; i < flags->output_tokens.count; i++)
+        if (flags->output_tokens.items[i] < 2)
+            return gl_fail(err, GL_INVALID_ARGUMENT,
+                           "--context needs --output-tokens of 2 or more");
+    return GL_OK;
+}
+
+static gl_status check_flags(const gl_load_flags *flags, const gl_request_list *file,
+                             gl_error *err) {
+    if (flags->context.count)
+        GL_TRY(check_context(flags, file != NULL, err));
+    if (flags->rates && flags->concurrency.count)
         return gl_fail(err, GL_INVALID_ARGUMENT, "give --rate or --concurrency, not both");
     if (file && (flags->prompt_tokens.count || flags->output_tokens.count || flags->spread))
         return gl_fail(err, GL_INVALID_ARGUMENT,
@@ -96,8 +115,19 @@ gl_status gl_list_cases(const gl_load_flags *flags, const gl_request_list *file,
                        flags->attention);
     if (flags->spread > 100)
         return gl_fail(err, GL_INVALID_ARGUMENT, "--spread is a percentage, so at most 100");
+    return GL_OK;
+}
+
+gl_status gl_list_cases(const gl_load_flags *flags, const gl_request_list *file,
+                        gl_case_list *cases, gl_error *err) {
+    rate_list rates = {0};
+    if (flags->rates)
+        GL_TRY(parse_rates(flags->rates, &rates, err));
+    GL_TRY(check_flags(flags, file, err));
+    bool decode_only = flags->context.count > 0;
     *cases = (gl_case_list){.count = file || flags->spread,
                             .must_run_at_once = !file && !rates.count && !flags->requests.count,
+                            .sweeps = decode_only && !flags->concurrency.count,
                             .for_text = flags->prompt_tokens.count || flags->output_tokens.count,
                             .for_speech = flags->audio_seconds.count || flags->attention,
                             .attention = flags->attention};
@@ -105,15 +135,17 @@ gl_status gl_list_cases(const gl_load_flags *flags, const gl_request_list *file,
     for (uint32_t i = 0; i < cases->count; i++) {
         uint32_t concurrency = rates.count ? 0 : item_or(&flags->concurrency, i, 1);
         uint32_t requests = file ? file->count : rates.count ? DEFAULT_ARRIVALS : concurrency;
-        uint32_t length = file ? 0 : DEFAULT_TOKENS;
+        uint32_t length = file ? 0 : decode_only ? DEFAULT_DECODE_TOKENS : DEFAULT_TOKENS;
+        const gl_number_list *prompts = decode_only ? &flags->context : &flags->prompt_tokens;
         cases->items[i] =
-            (gl_bench_case){.prompt_tokens = item_or(&flags->prompt_tokens, i, length),
+            (gl_bench_case){.prompt_tokens = item_or(prompts, i, length),
                             .output_tokens = item_or(&flags->output_tokens, i, length),
                             .spread = flags->spread,
                             .audio_seconds = item_or(&flags->audio_seconds, i, 0),
                             .requests = item_or(&flags->requests, i, requests),
                             .concurrency = concurrency,
-                            .rate = rates.items[rates.count > 1 ? i : 0]};
+                            .rate = rates.items[rates.count > 1 ? i : 0],
+                            .decode_only = decode_only};
         GL_TRY(check_size(&cases->items[i], file, err));
     }
     return GL_OK;
@@ -129,18 +161,61 @@ static void list_defaults(gl_case_list *cases, uint32_t max_context) {
     cases->count = 2;
 }
 
-static gl_status check_room(const gl_bench_case *shape, uint32_t length, const gl_deployment *grid,
-                            gl_error *err) {
+/* Returns how many sequences of this length can run at once. */
+static uint32_t room_for(uint32_t length, const gl_deployment *grid) {
     uint64_t in_lane = GL_MIN(grid->kv_tokens / GL_ROUND_UP(length, GL_PAGE_TOKENS),
                               (uint64_t)grid->max_sequences * grid->stages);
     if (grid->state_slots > 0)
         in_lane = GL_MIN(in_lane, grid->state_slots);
-    if (shape->concurrency > in_lane * grid->lanes)
+    return (uint32_t)GL_MIN(in_lane * grid->lanes, UINT32_MAX);
+}
+
+static gl_status check_length(const gl_bench_case *shape, const gl_case_list *cases,
+                              const gl_bench_target *target, gl_error *err) {
+    uint64_t length = gl_bench_case_longest(shape);
+    if (length > target->max_context)
         return gl_fail(err, GL_INVALID_ARGUMENT,
-                       "--concurrency is %u, but only %u sequences of %u tokens can run at once; "
-                       "with --requests the others may queue",
-                       shape->concurrency, (uint32_t)in_lane * grid->lanes, length);
+                       "%s %u and --output-tokens %u%s exceed the context of %u tokens",
+                       shape->decode_only ? "--context" : "--prompt-tokens", shape->prompt_tokens,
+                       shape->output_tokens, shape->spread ? ", with their spread," : "",
+                       target->max_context);
+    uint32_t room = room_for((uint32_t)length, target->deployment);
+    if (cases->must_run_at_once && shape->concurrency > room)
+        return gl_fail(err, GL_INVALID_ARGUMENT,
+                       "--concurrency is %u, but only %u sequences of %u tokens can run at once%s",
+                       shape->concurrency, room, (uint32_t)length,
+                       shape->decode_only ? "" : "; with --requests the others may queue");
     return GL_OK;
+}
+
+static gl_status add_load(gl_case_list *cases, gl_bench_case shape, uint32_t load, gl_error *err) {
+    const gl_bench_case *last = &cases->items[GL_MAX(cases->count, 1) - 1];
+    if (cases->count > 0 && last->concurrency == load && last->prompt_tokens == shape.prompt_tokens)
+        return GL_OK;
+    if (cases->count == GL_MOST_CASES)
+        return gl_fail(err, GL_INVALID_ARGUMENT,
+                       "these contexts make over %d cases; give fewer, or --concurrency",
+                       GL_MOST_CASES);
+    shape.requests = shape.concurrency = load;
+    cases->items[cases->count++] = shape;
+    return check_size(&shape, NULL, err);
+}
+
+/* With a speed for each user, the loads are the most that get it in each prediction. Otherwise they
+ * are a lone user, one for each lane and stage, twice as many and so on, until there is no room. */
+static gl_status sweep(gl_case_list *cases, gl_bench_case shape, const gl_bench_target *target,
+                       gl_error *err) {
+    const gl_deployment *grid = target->deployment;
+    uint32_t room = room_for((uint32_t)gl_bench_case_longest(&shape), grid);
+    for (gl_prediction kind = 0; target->most_at_speed && kind < GL_PREDICTIONS; kind++) {
+        uint32_t most = target->most_at_speed(target, kind, shape.prompt_tokens, room);
+        GL_TRY(add_load(cases, shape, GL_MAX(most, 1), err));
+    }
+    if (target->most_at_speed)
+        return GL_OK;
+    for (uint64_t load = 1; load < room; load = GL_MAX(2 * load, grid->stages * grid->lanes))
+        GL_TRY(add_load(cases, shape, (uint32_t)load, err));
+    return add_load(cases, shape, room, err);
 }
 
 /* Cases are listed before the model is known, so one with no length has the default for text. */
@@ -177,17 +252,15 @@ gl_status gl_fit_cases(gl_case_list *cases, const gl_bench_target *target, gl_er
             "--audio-seconds and --attention need a speech model, but this is a text model");
     if (cases->count == 0)
         list_defaults(cases, target->max_context);
-    for (const gl_bench_case *shape = cases->items; shape < cases->items + cases->count; shape++) {
-        uint64_t length = shape->prompt_tokens ? gl_bench_case_longest(shape) : 0;
-        if (length > target->max_context)
-            return gl_fail(err, GL_INVALID_ARGUMENT,
-                           "--prompt-tokens %u and --output-tokens %u%s exceed the context of %u "
-                           "tokens",
-                           shape->prompt_tokens, shape->output_tokens,
-                           shape->spread ? ", with their spread," : "", target->max_context);
-        if (cases->must_run_at_once && length > 0)
-            GL_TRY(check_room(shape, (uint32_t)length, target->deployment, err));
-    }
+    for (const gl_bench_case *shape = cases->items; shape < cases->items + cases->count; shape++)
+        if (shape->prompt_tokens)
+            GL_TRY(check_length(shape, cases, target, err));
+    if (!cases->sweeps)
+        return GL_OK;
+    gl_case_list given = *cases;
+    cases->count = 0;
+    for (uint32_t i = 0; i < given.count; i++)
+        GL_TRY(sweep(cases, given.items[i], target, err));
     return GL_OK;
 }
 

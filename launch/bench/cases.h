@@ -2,12 +2,9 @@
 #ifndef GL_LAUNCH_BENCH_CASES_H
 #define GL_LAUNCH_BENCH_CASES_H
 #include "launch/bench/measure/target.h"
-#include "launch/cli/options.h"
-
-enum { GL_MOST_CASES = sizeof((gl_number_list){0}).items / sizeof(uint32_t) };
 
 typedef struct {
-    gl_number_list prompt_tokens, output_tokens, audio_seconds, concurrency, requests;
+    gl_number_list prompt_tokens, output_tokens, audio_seconds, concurrency, requests, context;
     const char *rates, *attention;
     uint32_t spread;
 } gl_load_flags;
@@ -17,6 +14,7 @@ typedef struct {
     uint32_t count;
     bool must_run_at_once;     /* so that their time parts into prefill and decode */
     bool for_text, for_speech; /* by the flags that were given */
+    bool sweeps;               /* the one case stands for each load that the target has room for */
     const char *attention;
 } gl_case_list;
 

@@ -38,12 +38,12 @@ static gl_status refresh_peaks(runner *self, gl_error *err) {
 
 /* A run is held to the higher of the limits just before and just after it, so that a moment's noise
  * cannot flatter it. Free `recording` and `figures` even after a failure. */
-static gl_status run_once(runner *self, const gl_workload *workload, gl_recording *recording,
-                          gl_figures *figures, gl_error *err) {
+static gl_status run_once(runner *self, bool design, const gl_workload *workload,
+                          gl_recording *recording, gl_figures *figures, gl_error *err) {
     gl_bench_target *target = self->target;
     GL_TRY(refresh_peaks(self, err));
     gl_peaks peaks = self->peaks;
-    GL_TRY(target->run(target, workload, recording, err));
+    GL_TRY((design ? target->run_design : target->run)(target, workload, recording, err));
     if (recording->failed == recording->request_count) {
         *err = recording->first_failure;
         return gl_fail_within(err, "every request failed");
@@ -60,7 +60,7 @@ static gl_status run_once(runner *self, const gl_workload *workload, gl_recordin
 static gl_status warm_up(runner *self, gl_series_plan *plan, gl_error *err) {
     gl_workload workload = gl_workload_make(&plan->source, &self->result.shape);
     gl_recording recording = {0};
-    gl_status status = run_once(self, &workload, &recording, &self->result.warm_up, err);
+    gl_status status = run_once(self, false, &workload, &recording, &self->result.warm_up, err);
     self->result.warmed = true;
     gl_recording_free(&recording);
     gl_workload_free(&workload);
@@ -69,7 +69,13 @@ static gl_status warm_up(runner *self, gl_series_plan *plan, gl_error *err) {
 
 static gl_status add_run(runner *self, const gl_workload *workload, gl_error *err) {
     uint32_t run = self->result.run_count++;
-    return run_once(self, workload, &self->recordings[run], &self->result.runs[run], err);
+    GL_TRY(run_once(self, false, workload, &self->recordings[run], &self->result.runs[run], err));
+    if (run > 0 || !self->target->run_design)
+        return GL_OK;
+    gl_recording recording = {0};
+    gl_status status = run_once(self, true, workload, &recording, &self->result.design, err);
+    gl_recording_free(&recording);
+    return status;
 }
 
 static gl_phase phase_at(const gl_figures *figures, size_t offset) {
@@ -104,7 +110,7 @@ static void summarise(runner *self) {
                    self->recordings[run].request_count,
                    self->recordings[run].first_failure.message);
     }
-    if (warm->cached_tokens > 0)
+    if (warm->cached_tokens > 0 && !result->shape.decode_only)
         gl_log("the prefix cache supplied %llu of %llu prompt tokens",
                (unsigned long long)warm->cached_tokens, (unsigned long long)warm->prompt_tokens);
     result->recording = self->recordings[median];
@@ -174,6 +180,8 @@ gl_status gl_run_series(gl_series_plan *plan, gl_bench_target *target, gl_bench_
             continue;
         }
         series[i].deployment = gl_message_copy(&runners[i].target->deployment->base);
+        series[i].has_design = runners[i].target->run_design != NULL;
+        memcpy(series[i].assumptions, runners[i].target->assumptions, sizeof series[i].assumptions);
         report->series_count++;
     }
     return status;

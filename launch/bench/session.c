@@ -42,7 +42,7 @@ static gl_status open_simulation(const gl_session *session, const gl_cluster *re
     flags.device.device = real->sizing.gpus ? GL_DEVICE_CUDA : GL_DEVICE_CPU;
     machine.host_memory = UINT64_C(1) << 50; /* it has been seen to fit */
     machine.memory = real->sizing.gpus ? machine.host_memory : 0;
-    return gl_simulator_open(&flags, &machine, out, err);
+    return gl_simulator_open(&flags, &machine, 0, out, err);
 }
 
 static int run_on_own_server(gl_session *session, const gl_cluster *cluster,
@@ -113,9 +113,11 @@ int gl_session_remote(gl_session *session, const gl_rpc_connection *server) {
 }
 
 int gl_session_simulated(gl_session *session) {
+    const gl_bench_case *first = session->cases.items;
+    uint32_t context = first->decode_only ? first->prompt_tokens : 0;
     gl_bench_target *target;
     gl_error err;
-    return gl_simulator_open(&session->cluster, &session->machine, &target, &err) == GL_OK
+    return gl_simulator_open(&session->cluster, &session->machine, context, &target, &err) == GL_OK
                ? run_and_close(session, target)
                : gl_failed_to_start(&err);
 }

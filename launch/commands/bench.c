@@ -42,6 +42,9 @@ static const char *find_conflict(const benchmark *b) {
     if (!b->simulate && !s->compare && !gl_flags_are_unset(&s->machine, sizeof s->machine))
         return "--gpu, --memory, --host-memory and --per-host describe a simulation; add "
                "--simulate";
+    if (b->load.context.count && !b->simulate)
+        return "--context skips the prompts, which only --simulate can do; to measure, read the "
+               "decode figures of --prompt-tokens";
     if (b->simulate && s->cluster.hostfile)
         return "--simulate asks no host; describe them with --per-host and --host-memory";
     if (b->layouts && (s->cluster.workers || s->cluster.stages || s->cluster.split.count ||
@@ -171,6 +174,8 @@ int gl_bench_main(int argc, char **argv) {
          .numbers = &b.load.prompt_tokens},
         {"--output-tokens", "N,...", "of each request (default: 32)", .least = 1,
          .numbers = &b.load.output_tokens},
+        {"--context", "N,...", "simulate steady decoding at this length, without the prompts' cost",
+         .least = 1, .numbers = &b.load.context},
         {"--audio-seconds", "N,...", "of each request to a speech model (default: 30)", .least = 1,
          .numbers = &b.load.audio_seconds},
         {"--attention", "MASK", "full, local:L,R or chunked:L,R (default: by the clip's length)",
@@ -218,7 +223,7 @@ int gl_bench_main(int argc, char **argv) {
         "report.html\n"
         "gramline bench --server 127.0.0.1:50051 --rate 2 --input batch.jsonl\n"
         "gramline bench model/longcat/configs/longcat-flash-chat.json --simulate --gpu h100 "
-        "--layouts 4x8 --concurrency 1024",
+        "--layouts 4x8,1x32 --context 5000",
         options, GL_COUNT(options)};
     int status;
     gl_error err;

@@ -147,6 +147,15 @@ static void set_kernels(gl_rates *rates, const gl_gpu *gpu, limits scaled, bool 
         rates->head[kind] = rates->dense[kind];
 }
 
+/* No latency is published for a kernel's own sends between hosts, so they keep NCCL's. */
+static void set_stores(gl_rates *rates) {
+    rates->store_reach = GL_STORES_IN_STAGE;
+    rates->peer_store =
+        (gl_link_rate){GL_DESIGN_SHARE * rates->peer.bytes_per_second, GL_PEER_STORE_SECONDS};
+    rates->network_store = (gl_link_rate){GL_DESIGN_SHARE * rates->network.bytes_per_second,
+                                          rates->network.latency_seconds};
+}
+
 gl_rates gl_gpu_rates(const gl_gpu *gpu, gl_device_traits device, gl_prediction prediction) {
     const gl_gpu *h100 = gl_measured_gpu();
     gpu = gpu ? gpu : h100;
@@ -168,9 +177,9 @@ gl_rates gl_gpu_rates(const gl_gpu *gpu, gl_device_traits device, gl_prediction 
         .network = {GL_NETWORK_RATE * gpu->network_rate / h100->network_rate, GL_NETWORK_SECONDS},
         .table_row_seconds = GL_TABLE_ROW_SECONDS};
     rates.device.gpu = true;
-    rates.peer_store = design ? (gl_link_rate){GL_DESIGN_SHARE * rates.peer.bytes_per_second,
-                                               GL_PEER_STORE_SECONDS}
-                              : rates.peer;
+    rates.peer_store = rates.peer;
+    if (design)
+        set_stores(&rates);
     snprintf(rates.name, sizeof rates.name, "%s", gpu->title);
     set_kernels(&rates, gpu, scaled, design);
     return rates;

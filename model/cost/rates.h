@@ -3,6 +3,7 @@
 #define GL_MODEL_COST_RATES_H
 #include "model/cost/costs.h"
 #include "parallel/planner/hardware.h"
+#include "parallel/transport/links.h"
 
 enum { GL_CURVE_POINTS = 16 };
 
@@ -48,8 +49,10 @@ typedef struct {
     uint32_t sampled_at_once;
 
     gl_link_rate peer, network; /* send and receive, within a host and between hosts */
-    gl_link_rate peer_store;    /* a gather or an exchange within a host */
-    double table_row_seconds;   /* fetching a table row from the host's memory */
+    /* These are for kernels that send by themselves. The first is that of a gather in any case. */
+    gl_link_rate peer_store, network_store;
+    gl_store_reach store_reach;
+    double table_row_seconds; /* fetching a table row from the host's memory */
 } gl_rates;
 
 /* Other GPUs than the H100 get its rates, scaled by the makers' peaks. NULL stands for a GPU that

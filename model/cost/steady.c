@@ -29,7 +29,8 @@ gl_steady_estimate gl_estimate_steady(const gl_timed_grid *grid, gl_steady_load 
             gl_table_seconds(grid, step.first_layer, step.end_layer, span.sequences);
         if (step.stage > 0)
             times.parts[GL_TIME_HAND_OVER] =
-                gl_hand_over_seconds(grid, step.stage - 1, span.sequences);
+                gl_cost_of_hand_over(grid, (gl_grid_place){.stage = step.stage - 1}, span.sequences)
+                    .seconds;
         slowest = fmax(slowest, times.seconds + times.parts[GL_TIME_HAND_OVER]);
         for (gl_time_part part = 0; part < GL_TIME_PARTS; part++)
             parts[part] += times.parts[part];

@@ -21,12 +21,18 @@ typedef struct {
     const gl_timed_grid *on;
     const gl_rates *rates;
     const gl_model_info *info;
-    uint32_t first_rank;
-    double rows, most_rows;           /* of all lanes, and of the fullest */
+    double rows;                      /* of all lanes */
     uint32_t padded_rows;             /* of every lane, or 0 */
     double experts_read, expert_rows; /* by the busiest worker, in a layer */
-    double exchange_seconds;          /* out and back, in a layer */
+    gl_exchange_cost exchange;        /* of a layer */
 } stage_load;
+
+/* This is a lane's time so far, and the bytes of its gathers. */
+typedef struct {
+    gl_grid_place place;
+    double parts[GL_TIME_PARTS];
+    gl_wire_bytes gathered;
+} lane_cost;
 
 static double rows_of(const gl_lane_shape *lane) {
     double rows = 0;
@@ -70,44 +76,23 @@ static void find_busiest(stage_load *load) {
                              mean_rows + sqrt(2 * log(workers) * mean_rows));
 }
 
-static double link_seconds(gl_link_rate link, double bytes) {
-    return bytes > 0 ? link.latency_seconds + bytes / link.bytes_per_second : 0;
-}
-
-static bool on_one_host(const gl_timed_grid *on, uint32_t rank, uint32_t count) {
-    return rank / on->per_host == (rank + count - 1) / on->per_host;
-}
-
-/* A row goes once to each other host, and there to the workers that hold its experts. */
-static double exchange_seconds(const stage_load *load) {
-    const gl_timed_grid *on = load->on;
-    uint32_t workers = gl_stage_workers(on->grid), hosts = GL_CEIL_DIV(workers, on->per_host);
-    double rows = (load->padded_rows ? load->padded_rows : load->most_rows) / on->grid.tp_size;
-    double out = rows * load->info->width * (double)gl_dtype_size(load->rates->device.dtype);
-    double back = rows * load->info->width * (load->rates->device.deterministic ? 8 : 4);
-    double peers = GL_MIN(workers, on->per_host) - 1;
-    double copies = fmin(hosts * peers, load->info->experts_per_token);
-    return link_seconds(load->rates->network, out * (hosts - 1)) +
-           link_seconds(load->rates->network, back * (hosts - 1)) +
-           link_seconds(load->rates->peer_store, out * copies) +
-           link_seconds(load->rates->peer_store, back * copies);
-}
-
 static stage_load find_load(const gl_timed_grid *on, const gl_stage_step *step) {
-    stage_load load = {on, on->rates, on->costs->info,
-                       .first_rank = step->stage * gl_stage_workers(on->grid)};
+    stage_load load = {.on = on, .rates = on->rates, .info = on->costs->info};
+    uint32_t lane_rows[GL_MAX_STAGE_WORKERS] = {0}, most_rows = 0;
     bool decode = true;
-    for (const gl_lane_shape *lane = step->lanes; lane < step->lanes + step->shapes; lane++) {
-        load.rows += step->copies * rows_of(lane);
-        load.most_rows = fmax(load.most_rows, rows_of(lane));
-        for (uint32_t i = 0; i < lane->span_count; i++)
-            decode &= lane->spans[i].tokens == 1;
+    for (uint32_t i = 0; i < step->shapes * step->copies; i++) {
+        const gl_lane_shape *lane = &step->lanes[i / step->copies];
+        lane_rows[i] = (uint32_t)rows_of(lane);
+        load.rows += lane_rows[i];
+        most_rows = GL_MAX(most_rows, lane_rows[i]);
+        for (uint32_t j = 0; j < lane->span_count; j++)
+            decode &= lane->spans[j].tokens == 1;
     }
     if (decode && on->graphs && on->rates->device.gpu)
-        load.padded_rows = graph_rows((uint32_t)load.most_rows);
+        load.padded_rows = graph_rows(most_rows);
     if (load.info->experts > 0) {
         find_busiest(&load);
-        load.exchange_seconds = exchange_seconds(&load);
+        load.exchange = gl_cost_of_exchange(on, step->stage, lane_rows, load.padded_rows);
     }
     return load;
 }
@@ -147,18 +132,17 @@ static double context_seconds(const gl_rates *rates, const gl_layer_cost *layer,
            span.sequences * rates->sequence_seconds;
 }
 
-/* Each worker of a lane sends its part of every row to the others. */
-static double gather_seconds(const stage_load *load, gl_part_cost part, double rows) {
-    uint32_t size = load->on->grid.tp_size;
-    if (size == 1 || rows <= 0)
-        return 0;
-    bool whole_lanes = load->on->per_host % size == 0;
-    gl_link_rate link =
-        whole_lanes || on_one_host(load->on, load->first_rank, gl_stage_workers(load->on->grid))
-            ? load->rates->peer_store
-            : load->rates->network;
-    return part.gathers * link.latency_seconds +
-           rows * part.gathered_bytes * (size - 1) / size / link.bytes_per_second;
+/* Counts their bytes, and returns their time. */
+static double gather(const stage_load *load, lane_cost *lane, double count, double bytes) {
+    gl_link_cost cost = gl_cost_of_gathers(load->on, lane->place, count, bytes);
+    gl_add_wire_bytes(&lane->gathered, cost.bytes, 1);
+    return cost.seconds;
+}
+
+static void add_gathers(const stage_load *load, lane_cost *lane, gl_part_cost part, double passes,
+                        double rows) {
+    lane->parts[GL_TIME_GATHERS] +=
+        gather(load, lane, passes * part.gathers, rows * (double)part.gathered_bytes);
 }
 
 static double fixed_seconds(const stage_load *load, const gl_layer_cost *layer, double rows) {
@@ -175,68 +159,79 @@ static double fixed_seconds(const stage_load *load, const gl_layer_cost *layer, 
            (rates->small_rate > 0 ? small_bytes / rates->small_rate : 0);
 }
 
-/* The experts have a stream of their own, on which a layer routes, sends, computes, sends back and
- * combines. The main stream meanwhile runs what the family queued beside them. The two share one
- * GPU's bandwidth, so overlap hides waits and fixed times, but no work: the main stream ends after
- * its own time and the experts' work, and the experts run at half speed while it has work too. */
+/* The experts have a stream of their own, on which a layer routes, sends, computes, sends back,
+ * combines and gathers. The main stream meanwhile runs what the family queued beside them. The two
+ * share one GPU's bandwidth, so overlap hides waits and fixed times, but no work. The main stream
+ * ends after its own time and the experts' work. It runs alone until the rows arrive, and what it
+ * has left then slows the experts to half their speed. */
 static void add_experts(const stage_load *load, const gl_layer_cost *layer, double rows,
-                        double *parts) {
+                        lane_cost *lane) {
     const gl_rates *rates = load->rates;
     const gl_layer_schedule *schedule = &layer->schedule;
+    double *parts = lane->parts, tp_size = load->on->grid.tp_size;
     double work =
         product_seconds(rates->experts, layer->expert, load->experts_read, load->expert_rows);
     double dense_share =
-        fmin(schedule->beside_part +
-                 2 * schedule->beside_weights / load->on->grid.tp_size / layer->dense.flops,
-             1);
-    double beside_work =
-        dense_share * parts[GL_TIME_DENSE] + schedule->beside_part * parts[GL_TIME_ATTENTION];
-    double beside_waits =
-        schedule->beside_part * (parts[GL_TIME_LAUNCHES] + parts[GL_TIME_GATHERS]);
-    double cover = beside_waits + fmax(beside_work - work, 0);
-    /* The router's product and the combining kernel are the two launches. */
-    double fixed =
-        rates->experts_seconds + (rows > 0 ? rates->route_seconds + 2 * rates->launch_seconds : 0);
-    if (!rates->device.gpu) /* one pool of threads runs both streams */
-        cover = beside_work + fixed;
-    parts[GL_TIME_EXPERTS] = work;
-    parts[GL_TIME_LAUNCHES] += fmax(fixed - cover, 0);
-    parts[GL_TIME_EXCHANGE] = fmax(load->exchange_seconds - fmax(cover - fixed, 0), 0);
-}
-
-static gl_step_times time_layer(const stage_load *load, const gl_layer_cost *layer,
-                                const gl_lane_shape *lane, double rows) {
-    gl_step_times times = {0};
-    double *parts = times.parts;
-    if (rows > 0) {
-        parts[GL_TIME_DENSE] = product_seconds(load->rates->dense, layer->dense, 1, rows);
-        parts[GL_TIME_LAUNCHES] = fixed_seconds(load, layer, rows);
-        parts[GL_TIME_GATHERS] = gather_seconds(load, layer->dense, rows);
+        schedule->beside_part + 2 * schedule->beside_weights / tp_size / layer->dense.flops;
+    double beside_work = fmin(dense_share, 1) * parts[GL_TIME_DENSE] +
+                         schedule->beside_part * parts[GL_TIME_ATTENTION];
+    double beside =
+        beside_work + schedule->beside_part * (parts[GL_TIME_LAUNCHES] + parts[GL_TIME_GATHERS]);
+    /* The router's product is one launch, and the combining kernel another. */
+    double routing = rows > 0 ? rates->route_seconds + rates->launch_seconds : 0;
+    double fixed = routing + rates->experts_seconds + (rows > 0 ? rates->launch_seconds : 0);
+    double out = load->exchange.out_seconds;
+    double back = load->exchange.back_seconds +
+                  gather(load, lane, 1, rows * load->info->width * sizeof(float));
+    double left = fmax(beside - routing - out, 0);
+    double shared = left > 0 ? fmin(work, left) * beside_work / beside : 0;
+    double hidden = beside - shared;
+    if (!rates->device.gpu) { /* one pool of threads runs both streams */
+        parts[GL_TIME_LAUNCHES] += fixed;
+        fixed = 0;
+        hidden = beside;
     }
-    for (uint32_t i = 0; i < lane->span_count; i++)
-        parts[GL_TIME_ATTENTION] += context_seconds(load->rates, layer, lane->spans[i]);
-    if (layer->expert.bytes > 0)
-        add_experts(load, layer, rows, parts);
-    return times;
+    double exposed = fmax(out + back - fmax(hidden - fixed, 0), 0);
+    /* NCCL runs its kernels in the order of the calls, so the way back follows the last gather. */
+    if (rates->device.gpu && tp_size > 1 && rates->store_reach == GL_STORES_NOWHERE)
+        exposed = fmax(exposed, back);
+    parts[GL_TIME_EXPERTS] = work;
+    parts[GL_TIME_LAUNCHES] += fmax(fixed - hidden, 0);
+    parts[GL_TIME_EXCHANGE] = exposed;
 }
 
-static void add_embedding(const stage_load *load, double rows, double *parts) {
+static lane_cost time_layer(const stage_load *load, const gl_layer_cost *layer,
+                            const gl_lane_shape *shape, gl_grid_place place, double rows) {
+    lane_cost lane = {.place = place};
+    if (rows > 0) {
+        lane.parts[GL_TIME_DENSE] = product_seconds(load->rates->dense, layer->dense, 1, rows);
+        lane.parts[GL_TIME_LAUNCHES] = fixed_seconds(load, layer, rows);
+        add_gathers(load, &lane, layer->dense, 1, rows);
+    }
+    for (uint32_t i = 0; i < shape->span_count; i++)
+        lane.parts[GL_TIME_ATTENTION] += context_seconds(load->rates, layer, shape->spans[i]);
+    if (layer->expert.bytes > 0)
+        add_experts(load, layer, rows, &lane);
+    return lane;
+}
+
+static void add_embedding(const stage_load *load, double rows, lane_cost *lane) {
     gl_part_cost projection = load->on->costs->embedding;
     projection.bytes -= load->on->costs->lookup_bytes;
-    parts[GL_TIME_HEAD] += product_seconds(load->rates->head, projection, 1, rows);
-    parts[GL_TIME_LAUNCHES] += load->rates->launch_seconds * (projection.flops > 0 ? 3 : 1);
-    parts[GL_TIME_GATHERS] += gather_seconds(load, projection, rows);
+    lane->parts[GL_TIME_HEAD] += product_seconds(load->rates->head, projection, 1, rows);
+    lane->parts[GL_TIME_LAUNCHES] += load->rates->launch_seconds * (projection.flops > 0 ? 3 : 1);
+    add_gathers(load, lane, projection, 1, rows);
 }
 
-static void add_head(const stage_load *load, double logits, double *parts) {
+static void add_head(const stage_load *load, double logits, lane_cost *lane) {
     const gl_rates *rates = load->rates;
     gl_part_cost head = load->on->costs->head;
     double passes = ceil(logits / GL_MAX_LOGIT_ROWS);
-    parts[GL_TIME_HEAD] +=
+    lane->parts[GL_TIME_HEAD] +=
         product_seconds(rates->head, head, passes, logits) +
         ceil(logits / rates->sampled_at_once) * load->info->vocab * rates->logit_seconds;
-    parts[GL_TIME_LAUNCHES] += passes * 2 * rates->launch_seconds;
-    parts[GL_TIME_GATHERS] += gather_seconds(load, head, logits);
+    lane->parts[GL_TIME_LAUNCHES] += passes * 2 * rates->launch_seconds;
+    add_gathers(load, lane, head, passes, logits);
 }
 
 static bool same_cost(const gl_layer_cost *a, const gl_layer_cost *b) {
@@ -245,54 +240,40 @@ static bool same_cost(const gl_layer_cost *a, const gl_layer_cost *b) {
            a->context.state_bytes == b->context.state_bytes;
 }
 
-static gl_step_times time_lane(const stage_load *load, const gl_stage_step *step,
-                               const gl_lane_shape *lane) {
-    double rows = load->padded_rows ? load->padded_rows : rows_of(lane), logits = 0;
-    for (uint32_t i = 0; i < lane->span_count; i++)
-        logits += (double)lane->spans[i].sequences * lane->spans[i].logits;
-    gl_step_times times = {.parts[GL_TIME_HOST] = GL_STEP_SECONDS + rows * GL_TOKEN_SECONDS};
-    gl_step_times of_layer = {0};
+static lane_cost time_lane(const stage_load *load, const gl_stage_step *step, uint32_t index) {
+    const gl_lane_shape *shape = &step->lanes[index];
+    double rows = load->padded_rows ? load->padded_rows : rows_of(shape), logits = 0;
+    for (uint32_t i = 0; i < shape->span_count; i++)
+        logits += (double)shape->spans[i].sequences * shape->spans[i].logits;
+    lane_cost lane = {.place = {.stage = step->stage, .lane = index * step->copies},
+                      .parts[GL_TIME_HOST] = GL_STEP_SECONDS + rows * GL_TOKEN_SECONDS};
+    lane_cost of_layer = {0};
     const gl_layer_cost *layers = load->on->costs->layers;
     for (uint32_t i = step->first_layer; i < step->end_layer; i++) {
         if (i == step->first_layer || !same_cost(&layers[i], &layers[i - 1]))
-            of_layer = time_layer(load, &layers[i], lane, rows);
+            of_layer = time_layer(load, &layers[i], shape, lane.place, rows);
         for (gl_time_part part = 0; part < GL_TIME_PARTS; part++)
-            times.parts[part] += of_layer.parts[part];
+            lane.parts[part] += of_layer.parts[part];
+        gl_add_wire_bytes(&lane.gathered, of_layer.gathered, 1);
     }
     if (step->first_layer == 0 && rows > 0)
-        add_embedding(load, rows, times.parts);
+        add_embedding(load, rows, &lane);
     if (step->end_layer == load->info->layers)
-        add_head(load, load->padded_rows ? rows : logits, times.parts);
-    for (gl_time_part part = 0; part < GL_TIME_PARTS; part++)
-        times.seconds += times.parts[part];
-    return times;
+        add_head(load, load->padded_rows ? rows : logits, &lane);
+    return lane;
 }
 
 void gl_time_stage(const gl_timed_grid *grid, const gl_stage_step *step, gl_step_times *times) {
     stage_load load = find_load(grid, step);
-    for (uint32_t i = 0; i < step->shapes; i++)
-        times[i] = time_lane(&load, step, &step->lanes[i]);
-}
-
-double gl_hand_over_seconds(const gl_timed_grid *grid, uint32_t stage, uint32_t rows) {
-    uint32_t workers = gl_stage_workers(grid->grid);
-    bool near = on_one_host(grid, stage * workers, 2 * workers);
-    return link_seconds(near ? grid->rates->peer : grid->rates->network,
-                        (double)rows * grid->costs->info->stream_width * sizeof(float));
-}
-
-double gl_table_seconds(const gl_timed_grid *grid, uint32_t first_layer, uint32_t end_layer,
-                        uint32_t rows) {
-    const gl_model_info *info = grid->costs->info;
-    double fetched = 0;
-    for (uint32_t i = 0; i < info->tables; i++)
-        if (info->table_layers[i] >= first_layer && info->table_layers[i] < end_layer)
-            fetched += rows;
-    /* Table rows travel between the hosts' memories, as a CPU's messages do. */
-    uint32_t workers = gl_grid_workers(grid->grid);
-    gl_link_rate link = on_one_host(grid, 0, workers)
-                            ? (gl_link_rate){GL_SHARED_MEMORY_RATE, GL_SHARED_MEMORY_SECONDS}
-                            : (gl_link_rate){GL_ETHERNET_RATE, GL_ETHERNET_SECONDS};
-    double bytes = fetched * (double)grid->costs->table_row_bytes * (workers - 1) / workers;
-    return fetched * grid->rates->table_row_seconds + link_seconds(link, bytes);
+    for (uint32_t i = 0; i < step->shapes; i++) {
+        lane_cost lane = time_lane(&load, step, i);
+        times[i].seconds = 0;
+        for (gl_time_part part = 0; part < GL_TIME_PARTS; part++)
+            times[i].seconds += times[i].parts[part] = lane.parts[part];
+        if (step->traffic)
+            gl_add_wire_bytes(&step->traffic->gathers, lane.gathered, step->copies);
+    }
+    for (uint32_t i = step->first_layer; step->traffic && i < step->end_layer; i++)
+        gl_add_wire_bytes(&step->traffic->exchange, load.exchange.bytes,
+                          grid->costs->layers[i].expert.bytes > 0);
 }

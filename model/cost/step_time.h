@@ -2,17 +2,7 @@
  * functions, which are pure and take microseconds. */
 #ifndef GL_MODEL_COST_STEP_TIME_H
 #define GL_MODEL_COST_STEP_TIME_H
-#include "model/cost/rates.h"
-#include "parallel/grid.h"
-
-/* This is a model on a grid of equal workers, whose ranks fill one host after another. */
-typedef struct {
-    const gl_model_costs *costs; /* from gl_model_count_share, for the grid's tp_size */
-    const gl_rates *rates;
-    gl_grid grid;
-    uint32_t per_host;
-    bool graphs; /* on GPUs, decode steps are padded to a graph's rows */
-} gl_timed_grid;
+#include "model/cost/traffic.h"
 
 typedef enum {
     GL_TIME_DENSE,
@@ -42,21 +32,20 @@ typedef struct {
 } gl_lane_shape;
 
 typedef struct {
+    gl_wire_bytes exchange, gathers, hand_over;
+} gl_step_traffic;
+
+typedef struct {
     uint32_t stage, first_layer, end_layer;
     const gl_lane_shape *lanes; /* the lanes that have rows, or may have */
     uint32_t shapes;            /* how many those are */
     uint32_t copies;            /* how many lanes have each shape */
+    gl_step_traffic *traffic;   /* gets what the step sends added to it; may be NULL */
 } gl_stage_step;
 
 /* Writes for each shape the time of a lane that has it, if no other lane held it up. Lanes that
  * share experts go at the pace of the slowest. Routing is taken to be uniform. The hand-over,
  * the tables and the coordinator are left to the caller. */
 void gl_time_stage(const gl_timed_grid *grid, const gl_stage_step *step, gl_step_times *times);
-
-/* Returns the time to send a lane's rows from `stage` to the next. */
-double gl_hand_over_seconds(const gl_timed_grid *grid, uint32_t stage, uint32_t rows);
-/* Returns the time to fetch the table rows that these layers read for a lane's rows. */
-double gl_table_seconds(const gl_timed_grid *grid, uint32_t first_layer, uint32_t end_layer,
-                        uint32_t rows);
 
 #endif

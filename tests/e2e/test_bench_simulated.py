@@ -95,8 +95,8 @@ def test_every_output_says_prediction_and_keeps_names_as_text(tmp_path):
     assert not re.search(r"<script|src=|href=|url\(|\bnan\b|\binf\b", html)
     drawings = [ElementTree.fromstring(svg) for svg in re.findall("<svg.*?</svg>", html, re.DOTALL)]
     assert len(drawings) == 1 + 4
-    # Two plots, each with a median and a p99 for four cases.
-    assert len(drawings[0].findall(".//{*}circle")) == 16
+    # Four cases have two predictions in one plot, and a median and a p99 in each of two others.
+    assert len(drawings[0].findall(".//{*}circle")) == 24
     text = "".join(ElementTree.parse(picture).getroot().itertext())
     assert f"PREDICTION for {model.name}" in text
 
@@ -150,6 +150,9 @@ def test_an_interruption_leaves_no_empty_report(tmp_path):
         (["--workers", 257], "", "at most 256"),
         (["--gpu", "h1000"], "", "the known ones"),
         (["--layouts", "2x"], "", "STAGESxLANES"),
+        (["--layouts", "1x1x"], "", "STAGESxLANESxT"),
+        (["--layouts", "1x1x2x2"], "", "STAGESxLANESxT"),
+        (["--layouts", "1x2", "--tensor-parallel", 2], "", "takes the place"),
         (["--layouts", "2x1", "--stages", 2], "", "takes the place"),
         (["--rate", "nan"], "", "--rate takes"),
         (["--rate", "1,"], "", "--rate takes"),

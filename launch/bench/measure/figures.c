@@ -10,16 +10,20 @@ static int compare_values(const void *a, const void *b) {
     return (left > right) - (left < right);
 }
 
+static size_t rank_of(size_t count, uint32_t percent) {
+    return GL_CEIL_DIV(percent * count, 100) - 1;
+}
+
 double gl_percentile(double *values, size_t count, uint32_t percent) {
     qsort(values, count, sizeof *values, compare_values);
-    return values[GL_CEIL_DIV(percent * count, 100) - 1];
+    return values[rank_of(count, percent)];
 }
 
 static gl_latency latency_of(double *seconds, size_t count) {
     if (count == 0)
         return (gl_latency){0};
-    double median = gl_percentile(seconds, count, 50);
-    return (gl_latency){count, median, gl_percentile(seconds, count, 99)};
+    double median = gl_percentile(seconds, count, 50); /* which sorts them */
+    return (gl_latency){count, median, seconds[rank_of(count, 99)]};
 }
 
 static bool succeeded(const gl_recording *recording, uint32_t request) {
@@ -44,6 +48,14 @@ static void find_latencies(const gl_recording *recording, gl_figures *figures) {
         if (succeeded(recording, recording->tokens[i].request))
             seconds[count++] = recording->tokens[i].gap;
     figures->between_tokens = latency_of(seconds, count);
+    count = 0;
+    for (uint32_t i = 0; i < recording->request_count; i++) {
+        const gl_request_record *request = &recording->requests[i];
+        if (succeeded(recording, i) && request->last_token > request->first_token)
+            seconds[count++] =
+                (request->last_token - request->first_token) / (request->tokens.output - 1);
+    }
+    figures->user_rate = count ? 1 / gl_percentile(seconds, count, 50) : 0;
     free(seconds);
 }
 
@@ -82,7 +94,8 @@ gl_figures gl_figures_of(const gl_recording *recording) {
                           .steps = recording->steps_lost + recording->workers[0].count,
                           .minor_faults = recording->minor_faults,
                           .major_faults = recording->major_faults,
-                          .peak_resident_bytes = recording->peak_resident_bytes};
+                          .peak_resident_bytes = recording->peak_resident_bytes,
+                          .forecast = recording->forecast};
     double first_end = INFINITY, last_end = 0, last_sent = 0, prefilled = 0;
     for (uint32_t i = 0; i < recording->request_count; i++) {
         const gl_request_record *request = &recording->requests[i];
@@ -109,8 +122,10 @@ gl_figures gl_figures_of(const gl_recording *recording) {
                        .tokens = count_output(recording, (gl_interval){prefilled, last_end})};
     }
     figures.whole = window_of(recording, (gl_interval){0, last_end});
+    if (recording->context > 0)
+        figures.steady = window_of(recording, (gl_interval){prefilled, first_end});
     /* A steady stretch under a tenth of the run would show only noise. */
-    if (last_sent - first_end > last_end / 10)
+    else if (last_sent - first_end > last_end / 10)
         figures.steady = window_of(recording, (gl_interval){first_end, last_sent});
     return figures;
 }

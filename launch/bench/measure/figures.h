@@ -28,13 +28,16 @@ typedef struct {
     uint64_t prompt_tokens, cached_tokens, output_tokens; /* prompt tokens include the cached */
     double audio_seconds;
     gl_latency first_token, between_tokens, request;
+    double user_rate; /* the median request's tokens a second after its first, or 0 */
     /* Only requests that are all sent at once have the first two. Prefill lasts until every one has
      * a token, and decode from then to the end. `total` has the tokens computed, in and out. */
     gl_phase prefill, decode, total;
-    /* The load is steady from the end of the first request to the sending of the last. */
+    /* The load is steady from the end of the first request to the sending of the last. One that
+     * only decodes is steady for as long as every request is decoding. */
     gl_window whole, steady;
     double bytes_per_second, flops, fp8_flops; /* the limits beside this run, or 0 */
     uint64_t steps, minor_faults, major_faults, peak_resident_bytes;
+    gl_forecast forecast;
 } gl_figures;
 
 /* Sorts the values, of which there are some. It goes by nearest rank, so it is one of them. */

@@ -6,7 +6,7 @@
 
 #include "base/status.h"
 #include "kernels/key_mask.h"
-#include "parallel/grid.h"
+#include "model/cost/step_time.h"
 #include "proto/profiler.h"
 
 /* A server from before tensor parallelism leaves that field 0. */
@@ -41,10 +41,17 @@ typedef struct {
     size_t count;
 } gl_worker_record;
 
+/* Only a simulation knows these. They are sums over its steps. */
+typedef struct {
+    double seconds[GL_TIME_PARTS]; /* of each stage's slowest lane */
+    gl_step_traffic traffic;
+} gl_forecast;
+
 typedef struct {
     gl_request_record *requests;
     uint32_t request_count, ended, failed;
     bool all_at_once; /* every request was sent at the start */
+    uint32_t context; /* as in gl_workload */
     gl_error first_failure;
     gl_token_record *tokens;
     size_t token_count;
@@ -53,6 +60,7 @@ typedef struct {
     gl_worker_record *workers; /* by rank */
     uint64_t steps_lost;       /* before the first that the workers still had */
     uint64_t minor_faults, major_faults, peak_resident_bytes; /* summed over the workers */
+    gl_forecast forecast;
 } gl_recording;
 
 gl_recording gl_recording_create(uint32_t requests, gl_grid grid);

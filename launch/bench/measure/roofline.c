@@ -96,7 +96,9 @@ static gl_status add_decode(accountant *self, double from, work *sum, gl_error *
         }
         if (sequences == 0)
             break;
-        span_shape span = shape_of(sequences, 1, context / sequences + (steps - 1) / 2.0);
+        context =
+            recording->context ? recording->context - 1 : context / sequences + (steps - 1) / 2.0;
+        span_shape span = shape_of(sequences, 1, context);
         status = add_steps(self, steps, &span, 1, sum, err);
         for (uint32_t i = 0; i < recording->request_count; i++)
             left[i] -= GL_MIN(left[i], steps);

@@ -62,6 +62,8 @@ static uint32_t vary(uint32_t length, uint32_t spread, uint64_t random) {
 }
 
 uint64_t gl_bench_case_longest(const gl_bench_case *shape) {
+    if (shape->decode_only)
+        return GL_MAX(shape->prompt_tokens, (uint64_t)shape->output_tokens + 1);
     return (uint64_t)shape->prompt_tokens + reach(shape->prompt_tokens, shape->spread) +
            shape->output_tokens + reach(shape->output_tokens, shape->spread);
 }
@@ -83,8 +85,9 @@ static gl_api_request *make_request(gl_request_source *source, const gl_bench_ca
         gl_bench_add_clip(request, samples, shape->attention, key);
         return request;
     }
-    request->n_prompt_ids =
-        vary(shape->prompt_tokens, shape->spread, draw(source, PROMPT_LENGTHS, index));
+    request->n_prompt_ids = shape->decode_only ? 1
+                                               : vary(shape->prompt_tokens, shape->spread,
+                                                      draw(source, PROMPT_LENGTHS, index));
     request->prompt_ids = gl_alloc(request->n_prompt_ids, sizeof *request->prompt_ids);
     for (size_t i = 0; i < request->n_prompt_ids; i++)
         request->prompt_ids[i] = (int32_t)(gl_random(key, i) % source->vocab);
@@ -115,6 +118,7 @@ gl_workload gl_workload_make(gl_request_source *source, const gl_bench_case *sha
     return (gl_workload){.list = {requests, shape->requests},
                          .owns_requests = !source->file,
                          .concurrency = shape->concurrency,
+                         .context = shape->decode_only ? shape->prompt_tokens : 0,
                          .arrivals = shape->rate > 0 ? draw_arrivals(source, shape) : NULL};
 }
 

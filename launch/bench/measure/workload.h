@@ -4,7 +4,10 @@
 #include <stdbool.h>
 
 #include "base/status.h"
+#include "launch/cli/options.h"
 #include "proto/inference.h"
+
+enum { GL_MOST_CASES = sizeof((gl_number_list){0}).items / sizeof(uint32_t) };
 
 /* One load, as the user asks for it. */
 typedef struct {
@@ -15,6 +18,8 @@ typedef struct {
     uint32_t requests;
     uint32_t concurrency; /* requests kept open; 0 with a rate */
     double rate;          /* Poisson arrivals a second; 0 with a concurrency */
+    /* Only a simulation takes this: the prompts cost nothing, and every step is at their length. */
+    bool decode_only;
 } gl_bench_case;
 
 typedef struct {
@@ -38,6 +43,7 @@ typedef struct {
     gl_request_list list;
     bool owns_requests;
     uint32_t concurrency;
+    uint32_t context; /* of every step of a case that only decodes, whose prompts are stand-ins */
     double *arrivals; /* with a rate: seconds from the start, rising from 0 */
 } gl_workload;
 

@@ -1,12 +1,16 @@
 /* charts.h: a report's pictures, as parts of an SVG. Each starts at `top`. */
 #ifndef GL_LAUNCH_BENCH_REPORT_CHARTS_H
 #define GL_LAUNCH_BENCH_REPORT_CHARTS_H
-#include "launch/bench/report/report.h"
-#include "launch/bench/report/svg.h"
+#include "launch/bench/report/plot.h"
 
 enum { GL_CHART_WIDTH = 960 };
 
-/* Throughput against both latencies: a curve for each layout and each choice of lengths. */
+/* Throughput for each worker against each user's speed. Speech has none. */
+double gl_speed_height(const gl_bench_report *report);
+void gl_draw_speed(FILE *to, const gl_bench_report *report, const gl_curve_list *curves,
+                   double top);
+
+/* That, and throughput against both latencies: a curve for each layout and choice of lengths. */
 double gl_curves_height(const gl_bench_report *report);
 void gl_draw_curves(FILE *to, const gl_bench_report *report, double top);
 

@@ -22,16 +22,21 @@ static const char STYLE[] =
 typedef struct {
     const gl_series *series;
     const gl_case_result *result;
+    bool design; /* it stands for that prediction of the case */
 } entry;
+
+static const gl_figures *figures_of(entry row) {
+    return row.design ? &row.result->design : &row.result->warm;
+}
 
 /* A measurement goes before its prediction. */
 static entry find_fastest(const gl_bench_report *report) {
-    entry best = {report->series, report->series->cases};
+    entry best = {report->series, report->series->cases, false};
     for (const gl_series *s = report->series; s < report->series + report->series_count; s++)
         for (const gl_case_result *result = s->cases; result < s->cases + s->case_count; result++)
             if (!s->predicts_previous &&
                 gl_throughput(&result->warm) > gl_throughput(&best.result->warm))
-                best = (entry){s, result};
+                best = (entry){s, result, false};
     return best;
 }
 
@@ -44,7 +49,7 @@ static void write_cards(FILE *to, entry best) {
     const gl_figures *warm = &best.result->warm;
     fprintf(to, "<div class=\"cards\"><div><b>%.1f</b>%s</div>", gl_throughput(warm),
             gl_throughput_unit(best.series));
-    if (warm->first_token.count)
+    if (warm->first_token.count && !best.result->shape.decode_only)
         fprintf(to, "<div><b>%.1f ms</b>median first token</div>", 1e3 * warm->first_token.median);
     if (warm->between_tokens.count)
         fprintf(to, "<div><b>%.1f ms</b>median between tokens</div>",
@@ -69,8 +74,13 @@ static void write_cell(FILE *to, bool known, double value, const char *unit) {
 
 static void write_lead_cells(FILE *to, entry row) {
     const gl_bench_case *shape = &row.result->shape;
-    fprintf(to, "<tr><td class=\"l\">%s</td><td class=\"l\">", gl_series_label(row.series).text);
-    if (shape->prompt_tokens)
+    fprintf(to, "<tr><td class=\"l\">%s%s</td><td class=\"l\">", gl_series_label(row.series).text,
+            row.design               ? " for the design"
+            : row.series->has_design ? " from measured rates"
+                                     : "");
+    if (shape->decode_only)
+        fprintf(to, "decoding at %u", shape->prompt_tokens);
+    else if (shape->prompt_tokens)
         fprintf(to, "%u + %u", shape->prompt_tokens, shape->output_tokens);
     else if (shape->audio_seconds)
         fprintf(to, "%u s", shape->audio_seconds);
@@ -80,7 +90,7 @@ static void write_lead_cells(FILE *to, entry row) {
 }
 
 static void write_request_cells(FILE *to, entry row) {
-    const gl_figures *warm = &row.result->warm;
+    const gl_figures *warm = figures_of(row);
     write_lead_cells(to, row);
     fprintf(to, "<td>%u", warm->requests);
     if (warm->failed)
@@ -89,7 +99,7 @@ static void write_request_cells(FILE *to, entry row) {
 }
 
 static void write_total_row(FILE *to, entry row) {
-    const gl_figures *warm = &row.result->warm;
+    const gl_figures *warm = figures_of(row);
     write_request_cells(to, row);
     write_cell(to, true, gl_window_rate(&warm->whole), "");
     write_cell(to, true, gl_phase_rate(warm->total), "");
@@ -103,7 +113,7 @@ static void write_total_row(FILE *to, entry row) {
 }
 
 static void write_clip_row(FILE *to, entry row) {
-    const gl_figures *warm = &row.result->warm;
+    const gl_figures *warm = figures_of(row);
     write_request_cells(to, row);
     write_cell(to, true, gl_times_real_time(warm), "");
     write_cell(to, true, 1e3 * warm->request.median, "");
@@ -116,13 +126,21 @@ static void write_phase_row(FILE *to, entry row) {
     if (!row.result->recording.all_at_once)
         return;
     write_lead_cells(to, row);
-    const gl_phase phases[] = {row.result->warm.prefill, row.result->warm.decode};
+    const gl_phase phases[] = {figures_of(row)->prefill, figures_of(row)->decode};
     for (const gl_phase *phase = phases; phase < phases + 2; phase++) {
         write_cell(to, phase->tokens > 0, gl_phase_rate(*phase), "");
         write_cell(to, phase->limit_share > 0, 100 * phase->bandwidth_share, "%");
         write_cell(to, phase->limit_share > 0, 100 * phase->arithmetic_share, "%");
         write_cell(to, phase->limit_share > 0, 100 * phase->limit_share, "%");
     }
+    fputs("</tr>\n", to);
+}
+
+static void write_speed_row(FILE *to, entry row) {
+    const gl_figures *figures = figures_of(row);
+    write_lead_cells(to, row);
+    write_cell(to, true, gl_rate_per_worker(row.series, figures), "");
+    write_cell(to, figures->user_rate > 0, figures->user_rate, "");
     fputs("</tr>\n", to);
 }
 
@@ -170,7 +188,8 @@ static void write_table(FILE *to, const gl_bench_report *report, const char *gro
             groups, gl_is_speech(report->series) ? "clips" : "in + out", columns);
     for (const gl_series *s = report->series; s < report->series + report->series_count; s++)
         for (const gl_case_result *result = s->cases; result < s->cases + s->case_count; result++)
-            write_row(to, (entry){s, result});
+            for (int design = 0; design <= s->has_design; design++)
+                write_row(to, (entry){s, result, design});
     fputs("</table></div>\n", to);
 }
 
@@ -183,6 +202,12 @@ static void write_results(FILE *to, const gl_bench_report *report) {
                     write_clip_row);
         return;
     }
+    write_table(to, report, "<th colspan=\"3\"></th><th colspan=\"2\">output tokens/s</th>",
+                report->series->deployment->gpus ? "<th>a GPU</th><th>a user</th>"
+                                                 : "<th>a worker</th><th>a user</th>",
+                write_speed_row);
+    if (report->series->cases->shape.decode_only)
+        return;
     write_table(to, report,
                 "<th colspan=\"4\"></th><th colspan=\"2\">tokens/s</th><th colspan=\"2\">first "
                 "token, ms</th><th colspan=\"2\">between tokens, ms</th><th></th>",
@@ -230,6 +255,20 @@ static void write_setup(FILE *to, const gl_bench_report *report) {
     fputs("</ul>\n", to);
 }
 
+/* Every layout of a report has the same. */
+static void write_assumptions(FILE *to, const gl_series *series) {
+    fputs("<h2>Assumptions</h2>\n", to);
+    for (gl_prediction kind = 0; kind < GL_PREDICTIONS; kind++) {
+        fprintf(to, "<p>%s</p>\n<ul>", GL_PREDICTION_TITLES[kind]);
+        for (uint32_t i = 0; i < series->assumptions[kind].count; i++) {
+            fputs("<li>", to);
+            gl_write_escaped(to, series->assumptions[kind].items[i]);
+            fputs("</li>\n", to);
+        }
+        fputs("</ul>\n", to);
+    }
+}
+
 static const char *kind_of(const gl_bench_report *report) {
     return report->series->predicted ? "prediction" : "benchmark";
 }
@@ -248,7 +287,8 @@ void gl_write_html(const gl_bench_report *report, FILE *to) {
     fputs("</p>\n", to);
     if (report->series->predicted)
         fputs("<p class=\"predicted\"><b>Prediction.</b> The real scheduler and planner ran on a "
-              "cost model of the devices and links. No model ran.</p>\n",
+              "cost model of the devices and links. No model ran. A figure is from measured rates "
+              "unless it says that it is for the design.</p>\n",
               to);
     entry best = find_fastest(report);
     write_cards(to, best);
@@ -260,8 +300,10 @@ void gl_write_html(const gl_bench_report *report, FILE *to) {
     fputs("<h2>Where the time goes</h2>\n", to);
     for (const gl_series *s = report->series; s < report->series + report->series_count; s++)
         for (const gl_case_result *result = s->cases; result < s->cases + s->case_count; result++)
-            write_stages(to, (entry){s, result}, result == best.result);
+            write_stages(to, (entry){s, result, false}, result == best.result);
     write_setup(to, report);
+    if (report->series[report->series_count - 1].has_design)
+        write_assumptions(to, &report->series[report->series_count - 1]);
     fputs("</body></html>\n", to);
 }
 

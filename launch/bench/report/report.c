@@ -8,10 +8,15 @@
 
 #define LABEL(label, ...) snprintf((label).text, sizeof(label).text, __VA_ARGS__)
 
+const char *const GL_PREDICTION_TITLES[GL_PREDICTIONS] = {
+    "The prediction from measured rates assumes:",
+    "The prediction for the design assumes instead, none of it measured:"};
+
 void gl_case_result_free(gl_case_result *result) {
     for (uint32_t run = 0; run < result->run_count; run++)
         gl_figures_free(&result->runs[run]);
     gl_figures_free(&result->warm_up);
+    gl_figures_free(&result->design);
     gl_recording_free(&result->recording);
     free(result->runs);
 }
@@ -75,6 +80,8 @@ gl_label gl_lengths_label(const gl_bench_case *shape) {
         snprintf(spread, sizeof spread, " (±%u%%)", shape->spread);
     if (shape->prompt_tokens)
         LABEL(label, "%u + %u tokens%s", shape->prompt_tokens, shape->output_tokens, spread);
+    if (shape->decode_only)
+        LABEL(label, "decoding alone at a context of %u", shape->prompt_tokens);
     if (shape->audio_seconds)
         LABEL(label, "%u s%s", shape->audio_seconds, spread);
     return label;
@@ -82,8 +89,12 @@ gl_label gl_lengths_label(const gl_bench_case *shape) {
 
 gl_label gl_case_label(const gl_bench_case *shape) {
     gl_label label;
-    LABEL(label, "%u request%s of %.64s, %.32s", shape->requests, shape->requests == 1 ? "" : "s",
-          gl_lengths_label(shape).text, gl_load_label(shape).text);
+    if (shape->decode_only)
+        LABEL(label, "%.64s, %.32s", gl_lengths_label(shape).text, gl_load_label(shape).text);
+    else
+        LABEL(label, "%u request%s of %.64s, %.32s", shape->requests,
+              shape->requests == 1 ? "" : "s", gl_lengths_label(shape).text,
+              gl_load_label(shape).text);
     return label;
 }
 

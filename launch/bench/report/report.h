@@ -4,7 +4,7 @@
 #include <stdio.h>
 
 #include "launch/bench/measure/figures.h"
-#include "launch/bench/measure/workload.h"
+#include "launch/bench/measure/target.h"
 
 /* One load on one layout. */
 typedef struct {
@@ -17,6 +17,7 @@ typedef struct {
      * It points into `runs`. */
     gl_figures warm;
     gl_recording recording; /* of that run */
+    gl_figures design; /* if the series has that prediction; the others are from measured rates */
 } gl_case_result;
 
 /* All the loads on one layout, measured or predicted. */
@@ -24,6 +25,8 @@ typedef struct {
     gl_deployment *deployment;
     bool predicted;
     bool predicts_previous; /* it simulates the series before it, run for run */
+    bool has_design;
+    gl_assumptions assumptions[GL_PREDICTIONS];
     /* Seconds from the start to the first token, and to copy the model's bytes once; or 0. */
     double startup_seconds, copy_seconds;
     gl_case_result *cases;
@@ -47,6 +50,24 @@ static inline bool gl_is_speech(const gl_series *series) {
 static inline const char *gl_throughput_unit(const gl_series *series) {
     return gl_is_speech(series) ? "times real time" : "output tokens/s";
 }
+
+static inline const char *gl_worker_word(const gl_series *series) {
+    return series->deployment->gpus ? "GPU" : "worker";
+}
+
+/* Returns one worker's share of the output tokens a second, under steady load if there was any. */
+static inline double gl_rate_per_worker(const gl_series *series, const gl_figures *figures) {
+    return gl_window_rate(gl_telling_window(figures)) /
+           gl_grid_workers(gl_deployment_grid(series->deployment));
+}
+
+/* Returns a simulated run's mean seconds in one part of a step, through all stages. */
+static inline double gl_step_part(const gl_figures *figures, gl_time_part part) {
+    return figures->forecast.seconds[part] / (double)figures->steps;
+}
+
+/* These head the assumptions of each prediction. */
+extern const char *const GL_PREDICTION_TITLES[GL_PREDICTIONS];
 
 typedef struct {
     char text[200];

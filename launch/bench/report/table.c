@@ -1,4 +1,5 @@
 /* table.c: the report for a terminal. */
+#include "base/memory.h"
 #include "launch/bench/report/report.h"
 
 static const char *run_name(const gl_series *series) {
@@ -58,6 +59,8 @@ static void print_phases(FILE *to, const gl_series *series) {
         if (result->warmed)
             print_phase_row(to, &result->shape, "warm-up", &result->warm_up);
         print_phase_row(to, &result->shape, run_name(series), &result->warm);
+        if (series->has_design)
+            print_phase_row(to, &result->shape, "design", &result->design);
     }
 }
 
@@ -68,6 +71,19 @@ static void print_latency(FILE *to, gl_latency latency) {
         fprintf(to, " | %9s %9s", "-", "-");
 }
 
+static void print_total_row(FILE *to, const gl_bench_case *shape, const gl_figures *run,
+                            const char *note) {
+    print_lengths(to, shape);
+    fprintf(to, " %8u %13s | %9.1f %9.1f", shape->requests, gl_load_label(shape).text,
+            gl_window_rate(&run->whole), gl_phase_rate(run->total));
+    print_share(to, run->total.limit_share);
+    print_latency(to, run->first_token);
+    print_latency(to, run->between_tokens);
+    if (run->failed)
+        fprintf(to, "  (%u failed)", run->failed);
+    fprintf(to, "%s\n", note);
+}
+
 static void print_totals(FILE *to, const gl_series *series) {
     fprintf(to,
             "\n%36s | %-26s | %-19s | between tokens, ms\n"
@@ -76,16 +92,54 @@ static void print_totals(FILE *to, const gl_series *series) {
             "", "end to end, tokens/s", "first token, ms");
     for (uint32_t i = 0; i < series->case_count; i++) {
         const gl_case_result *result = &series->cases[i];
-        print_lengths(to, &result->shape);
-        fprintf(to, " %8u %13s | %9.1f %9.1f", result->shape.requests,
-                gl_load_label(&result->shape).text, gl_window_rate(&result->warm.whole),
-                gl_phase_rate(result->warm.total));
-        print_share(to, result->warm.total.limit_share);
-        print_latency(to, result->warm.first_token);
-        print_latency(to, result->warm.between_tokens);
-        if (result->warm.failed)
-            fprintf(to, "  (%u failed)", result->warm.failed);
-        fprintf(to, "\n");
+        print_total_row(to, &result->shape, &result->warm, "");
+        if (series->has_design)
+            print_total_row(to, &result->shape, &result->design, "  design");
+    }
+}
+
+static void print_speed(FILE *to, const gl_series *series, const gl_figures *run) {
+    fprintf(to, " | %9.1f %9.1f %9.1f", gl_window_rate(gl_telling_window(run)),
+            gl_rate_per_worker(series, run), run->user_rate);
+}
+
+static void print_speeds(FILE *to, const gl_series *series) {
+    fprintf(to, "\nSteady decoding, with no prompts; output tokens/s\n");
+    if (series->has_design)
+        fprintf(to, "%13s | %-29s | for the design\n", "", "from measured rates");
+    fprintf(to, "context  seqs");
+    for (int i = 0; i <= series->has_design; i++)
+        fprintf(to, " | %9s %9s %9s", "all", series->deployment->gpus ? "a GPU" : "a worker",
+                "a user");
+    for (uint32_t i = 0; i < series->case_count; i++) {
+        const gl_case_result *result = &series->cases[i];
+        fprintf(to, "\n%7u %5u", result->shape.prompt_tokens, result->shape.concurrency);
+        print_speed(to, series, &result->warm);
+        if (series->has_design)
+            print_speed(to, series, &result->design);
+    }
+    fprintf(to, "\n");
+}
+
+static void print_step_row(FILE *to, const gl_bench_case *shape, const char *name,
+                           const gl_figures *run) {
+    fprintf(to, "%5u %-9s", shape->concurrency, name);
+    for (gl_time_part part = 0; part < GL_TIME_PARTS; part++)
+        fprintf(to, " %*.2f", (int)GL_MAX(strlen(gl_time_part_name(part)), 6),
+                1e3 * gl_step_part(run, part));
+    fprintf(to, "\n");
+}
+
+static void print_steps(FILE *to, const gl_series *series) {
+    fprintf(to, "\nOne step through all stages, ms\n seqs %-9s", "run");
+    for (gl_time_part part = 0; part < GL_TIME_PARTS; part++)
+        fprintf(to, " %6s", gl_time_part_name(part));
+    fprintf(to, "\n");
+    for (uint32_t i = 0; i < series->case_count; i++) {
+        const gl_case_result *result = &series->cases[i];
+        print_step_row(to, &result->shape, run_name(series), &result->warm);
+        if (series->has_design)
+            print_step_row(to, &result->shape, "design", &result->design);
     }
 }
 
@@ -157,17 +211,32 @@ static void print_series(FILE *to, const gl_series *series) {
     if (series->startup_seconds > 0)
         fprintf(to, "Start to first token: %.2f s; one copy of the model's bytes: %.2f s\n",
                 series->startup_seconds, series->copy_seconds);
+    bool decode_only = series->cases->shape.decode_only;
     if (gl_is_speech(series)) {
         print_clips(to, series);
+    } else if (decode_only) {
+        print_speeds(to, series);
+        print_steps(to, series);
     } else {
         print_phases(to, series);
         print_totals(to, series);
     }
-    for (uint32_t i = 0; i < series->case_count; i++)
+    for (uint32_t i = 0; i < series->case_count && !decode_only; i++)
         print_stages(to, series, &series->cases[i]);
     if (series->predicts_previous)
         print_errors(to, series, series - 1);
     fprintf(to, "\n");
+}
+
+/* Every layout of a report has the same. */
+static void print_assumptions(FILE *to, const gl_series *series) {
+    fprintf(to, "Rows that say \"design\" are the design's prediction. The others are from "
+                "measured rates.\n");
+    for (gl_prediction kind = 0; kind < GL_PREDICTIONS; kind++) {
+        fprintf(to, "%s\n", GL_PREDICTION_TITLES[kind]);
+        for (uint32_t i = 0; i < series->assumptions[kind].count; i++)
+            fprintf(to, "- %s\n", series->assumptions[kind].items[i]);
+    }
 }
 
 void gl_write_table(const gl_bench_report *report, FILE *to) {
@@ -180,7 +249,11 @@ void gl_write_table(const gl_bench_report *report, FILE *to) {
                 report->series[0].cases[0].run_count);
         return;
     }
-    fprintf(to,
+    if (report->series[report->series_count - 1].has_design)
+        print_assumptions(to, &report->series[report->series_count - 1]);
+    if (!report->series->cases->shape.decode_only)
+        fprintf(
+            to,
             "\"limit\" is the least time that the work could take, over the time that it took.\n");
     if (report->series[0].predicted)
         fprintf(to, "All of these are predictions from a cost model. No model ran.\n");

@@ -40,9 +40,10 @@ static void on_update(void *context, const gl_update *update) {
     simulation *self = ((open_request *)context)->owner;
     uint32_t request = (uint32_t)((open_request *)context - self->requests);
     gl_record_tokens(self->recording, request, update->generated != NULL, self->now);
+    uint32_t given = self->workload->context;
     if (update->finish != GL_UNFINISHED)
-        gl_record_end(self->recording, request, update->prompt_tokens, update->cached_tokens,
-                      update->error, self->now);
+        gl_record_end(self->recording, request, given ? given : update->prompt_tokens,
+                      given ? given : update->cached_tokens, update->error, self->now);
 }
 
 static void submit(simulation *self, uint32_t index) {
@@ -77,6 +78,7 @@ static double submit_due(simulation *self) {
 static void post(simulation *self, const gl_step_message *step) {
     step_in_flight *fresh = gl_alloc(1, sizeof *fresh + step->n_lanes * sizeof *fresh->lanes);
     fresh->id = step->id;
+    double planning = 0;
     for (size_t lane = 0; lane < step->n_lanes; lane++)
         for (size_t i = 0; i < step->lanes[lane]->n_spans; i++) {
             const gl_span_message *span = step->lanes[lane]->spans[i];
@@ -85,8 +87,10 @@ static void post(simulation *self, const gl_step_message *step) {
             fresh->lanes[lane].tops +=
                 span->n_scored_tokens * span->scored_top_logprobs +
                 (span->sampling ? gl_sampled_rows(span) * span->sampling->top_logprobs : 0);
-            self->now += GL_SPAN_SECONDS;
+            planning += GL_SPAN_SECONDS;
         }
+    self->now += planning;
+    self->recording->forecast.seconds[GL_TIME_HOST] += planning + 2 * GL_MESSAGE_SECONDS;
     fresh->completed =
         gl_pipeline_run(self->pipeline, step, self->now + GL_MESSAGE_SECONDS, self->recording) +
         GL_MESSAGE_SECONDS;

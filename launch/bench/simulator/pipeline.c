@@ -11,6 +11,7 @@ typedef struct {
     gl_span_shape *spans;
     uint32_t rows, sequences;
     double handed_over; /* when the stage before started to send */
+    double transfer;    /* how long that took */
     double ready;       /* when it has all that it needs to compute on this stage */
     gl_step_time time;
 } lane_step;
@@ -22,7 +23,7 @@ typedef struct {
 struct gl_pipeline {
     const gl_cluster *cluster;
     const gl_timed_grid *on;
-    uint32_t cached;
+    uint32_t context;
     lane_step *lanes;
     gl_lane_shape *shapes;
     gl_step_times *times;
@@ -30,13 +31,13 @@ struct gl_pipeline {
 };
 
 gl_pipeline *gl_pipeline_create(const gl_cluster *cluster, const gl_timed_grid *grid,
-                                uint32_t cached) {
+                                uint32_t context) {
     uint32_t lanes = grid->grid.lanes;
     gl_pipeline *self = gl_alloc(1, sizeof *self);
     *self =
         (gl_pipeline){.cluster = cluster,
                       .on = grid,
-                      .cached = cached,
+                      .context = context,
                       .lanes = gl_alloc(lanes, sizeof(lane_step)),
                       .shapes = gl_alloc(lanes, sizeof(gl_lane_shape)),
                       .times = gl_alloc(lanes, sizeof(gl_step_times)),
@@ -58,24 +59,25 @@ void gl_pipeline_destroy(gl_pipeline *self) {
 
 /* Sequences that decode become one shape, at their mean context. */
 static gl_lane_shape read_lane(lane_step *lane, const Gramline__Control__Lane *message,
-                               uint32_t cached) {
+                               uint32_t context) {
     *lane = (lane_step){.spans = lane->spans, .sequences = (uint32_t)message->n_spans};
     uint32_t count = 0, decoding = 0;
-    uint64_t context = 0;
+    uint64_t cached = 0;
     for (size_t i = 0; i < message->n_spans; i++) {
         const gl_span_message *span = message->spans[i];
-        uint32_t tokens = (uint32_t)span->n_tokens, before = cached + span->first_position;
+        uint32_t tokens = (uint32_t)span->n_tokens;
+        uint32_t before = context ? context - GL_MIN(tokens, context) : span->first_position;
         uint32_t logits = (uint32_t)span->n_scored_tokens + (span->sampling != NULL);
         lane->rows += tokens;
         if (tokens == 1 && logits == 1) {
             decoding++;
-            context += before;
+            cached += before;
         } else {
             lane->spans[count++] = (gl_span_shape){1, tokens, before, logits};
         }
     }
     if (decoding > 0)
-        lane->spans[count++] = (gl_span_shape){decoding, 1, (uint32_t)(context / decoding), 1};
+        lane->spans[count++] = (gl_span_shape){decoding, 1, (uint32_t)(cached / decoding), 1};
     return (gl_lane_shape){lane->spans, count};
 }
 
@@ -110,23 +112,38 @@ static void await_inputs(gl_pipeline *self, const gl_stage_step *step, uint32_t 
     double ready = lane->ready = time->began + time->table;
     if (step->stage == 0 || lane->rows == 0)
         return;
-    double transfer = gl_hand_over_seconds(self->on, step->stage - 1, lane->rows);
+    gl_link_cost sent =
+        gl_cost_of_hand_over(self->on, (gl_grid_place){step->stage - 1, index, 0}, lane->rows);
+    gl_add_wire_bytes(&step->traffic->hand_over, sent.bytes, 1);
+    lane->transfer = sent.seconds;
     lane->ready = clock_of(self, step->stage - 1, index)->sent =
-        fmax(ready, lane->handed_over) + transfer;
+        fmax(ready, lane->handed_over) + sent.seconds;
     time->receive = (float)(lane->ready - ready);
+}
+
+static void add_times(const gl_pipeline *self, uint32_t lane, double *sums) {
+    for (gl_time_part part = 0; part < GL_TIME_PARTS; part++)
+        sums[part] += self->times[lane].parts[part];
+    sums[GL_TIME_TABLES] += self->lanes[lane].time.table;
+    sums[GL_TIME_HAND_OVER] += self->lanes[lane].transfer;
 }
 
 static void run_stage(gl_pipeline *self, uint32_t stage, double posted, gl_recording *recording) {
     gl_grid grid = self->on->grid;
     const gl_layout_share *held = &self->cluster->layout.shares[stage * gl_stage_workers(grid)];
-    gl_stage_step step = {stage, held->first_layer, held->end_layer, self->shapes, grid.lanes, 1};
+    gl_stage_step step = {
+        stage, held->first_layer,           held->end_layer, self->shapes, grid.lanes,
+        1,     &recording->forecast.traffic};
     gl_time_stage(self->on, &step, self->times);
-    double all_ready = 0, longest = 0;
+    double all_ready = 0;
+    uint32_t slowest = 0;
     for (uint32_t i = 0; i < grid.lanes; i++) {
         await_inputs(self, &step, i, posted);
         all_ready = fmax(all_ready, self->lanes[i].ready);
-        longest = fmax(longest, self->times[i].seconds);
+        slowest = self->times[i].seconds > self->times[slowest].seconds ? i : slowest;
     }
+    double longest = self->times[slowest].seconds;
+    add_times(self, slowest, recording->forecast.seconds);
     /* Lanes that share experts meet twice a layer, so each goes at the pace of the slowest. */
     bool in_step = self->on->costs->info->experts > 0;
     for (uint32_t i = 0; i < grid.lanes; i++) {
@@ -150,7 +167,7 @@ double gl_pipeline_run(gl_pipeline *self, const gl_step_message *step, double po
                        gl_recording *recording) {
     gl_grid grid = self->on->grid;
     for (uint32_t i = 0; i < grid.lanes; i++)
-        self->shapes[i] = read_lane(&self->lanes[i], step->lanes[i], self->cached);
+        self->shapes[i] = read_lane(&self->lanes[i], step->lanes[i], self->context);
     for (uint32_t stage = 0; stage < grid.stages; stage++)
         run_stage(self, stage, posted, recording);
     double answered = 0;

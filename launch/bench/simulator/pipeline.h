@@ -8,10 +8,10 @@
 
 typedef struct gl_pipeline gl_pipeline;
 
-/* The cluster and the grid must outlive the pipeline. Every sequence is taken to have `cached`
- * tokens before those that the scheduler knows of. */
+/* The cluster and the grid must outlive the pipeline. Unless `context` is 0, every span is taken
+ * to end at that length, wherever the scheduler has it. */
 gl_pipeline *gl_pipeline_create(const gl_cluster *cluster, const gl_timed_grid *grid,
-                                uint32_t cached);
+                                uint32_t context);
 void gl_pipeline_destroy(gl_pipeline *self);
 /* Runs a step that reaches the workers at `posted`, behind those before it, and records each
  * worker's times. Returns when the last lane has its result. */

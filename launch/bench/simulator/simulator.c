@@ -7,10 +7,12 @@
 #include "coordinator/api/deployment.h"
 #include "launch/bench/simulator/cpu_rates.h"
 #include "launch/bench/simulator/event_loop.h"
+#include "model/cost/steady.h"
 
 typedef struct {
     gl_bench_target base;
     gl_cluster_flags flags;
+    uint32_t context;
     gl_machine machine;
     gl_model *model;
     gl_tokenizer *tokenizer;
@@ -35,22 +37,57 @@ static gl_status measure_cpu(simulator *self, const gl_workload *workload, gl_er
     return gl_time_cpu_rates(&self->cluster->sizing, &device, at_once, self->rates, err);
 }
 
-static gl_status run(gl_bench_target *target, const gl_workload *workload, gl_recording *recording,
-                     gl_error *err) {
-    simulator *self = (simulator *)target;
+static gl_timed_grid timed_grid(const simulator *self, const gl_rates *rates) {
+    return (gl_timed_grid){.costs = self->share,
+                           .rates = rates,
+                           .grid = gl_layout_grid(&self->cluster->layout),
+                           .per_host = self->machine.per_host,
+                           .graphs = self->cluster->sizing.options.graphs};
+}
+
+static uint32_t most_at_speed(const gl_bench_target *target, gl_prediction prediction,
+                              uint32_t context, uint32_t room) {
+    const simulator *self = (const simulator *)target;
+    gl_timed_grid grid = timed_grid(self, &self->rates[prediction]);
+    uint32_t *split = gl_alloc(grid.grid.stages, sizeof *split);
+    for (uint32_t stage = 0; stage < grid.grid.stages; stage++) {
+        const gl_layout_share *held =
+            &self->cluster->layout.shares[stage * gl_stage_workers(grid.grid)];
+        split[stage] = held->end_layer - held->first_layer;
+    }
+    gl_steady_load load = {.sequences = room, .context = context, .split = split};
+    uint32_t most = gl_most_sequences_at(&grid, load, self->flags.sizes.user_speed);
+    free(split);
+    return most;
+}
+
+static gl_status run_at(simulator *self, const gl_rates *rates, const gl_workload *workload,
+                        gl_recording *recording, gl_error *err) {
     const gl_layout *layout = &self->cluster->layout;
     *recording = gl_recording_create(workload->list.count, gl_layout_grid(layout));
+    recording->context = workload->context;
     if (!self->machine.gpus)
         GL_TRY(measure_cpu(self, workload, err));
-    gl_timed_grid grid = {self->share, self->rates, gl_layout_grid(layout), self->machine.per_host,
-                          self->cluster->sizing.options.graphs};
+    gl_timed_grid grid = timed_grid(self, rates);
     gl_scheduler *scheduler =
         gl_engine_create_scheduler(self->cluster, NULL, !self->flags.no_prefix_cache);
-    gl_pipeline *pipeline = gl_pipeline_create(self->cluster, &grid, 0);
+    gl_pipeline *pipeline = gl_pipeline_create(self->cluster, &grid, workload->context);
     gl_status status = gl_simulate(scheduler, pipeline, &self->rules, workload, recording, err);
     gl_pipeline_destroy(pipeline);
     gl_scheduler_destroy(scheduler);
     return status;
+}
+
+static gl_status run(gl_bench_target *target, const gl_workload *workload, gl_recording *recording,
+                     gl_error *err) {
+    simulator *self = (simulator *)target;
+    return run_at(self, &self->rates[GL_FROM_MEASURED_RATES], workload, recording, err);
+}
+
+static gl_status run_design(gl_bench_target *target, const gl_workload *workload,
+                            gl_recording *recording, gl_error *err) {
+    simulator *self = (simulator *)target;
+    return run_at(self, &self->rates[GL_FOR_THE_DESIGN], workload, recording, err);
 }
 
 static gl_status measure_peaks(gl_bench_target *target, gl_peaks *peaks, gl_error *err) {
@@ -89,6 +126,9 @@ static gl_status plan(simulator *self, gl_error *err) {
     gl_cluster *cluster = self->cluster = gl_cluster_create(flags->workers, (gl_watch){0});
     cluster->sizing = gl_fit_sizing(self->model, self->machine.gpus, &options,
                                     self->machine.workers, flags->workers);
+    if (self->context > 0 && !options.typical_context)
+        cluster->sizing.typical_context =
+            GL_MIN(self->context, gl_sizing_longest(&cluster->sizing));
     gl_planned_workers workers =
         gl_machine_workers(&self->machine, flags->workers, flags->device.threads);
     GL_TRY(gl_plan_layout(&cluster->sizing, workers, &cluster->layout, err));
@@ -132,8 +172,6 @@ static gl_status open_simulator(simulator *self, const gl_machine_flags *machine
     gl_device_traits device = {(gl_dtype)flags->device.dtype, self->machine.gpus,
                                self->cluster->sizing.options.deterministic};
     self->share = gl_model_count_share(self->model, device.dtype, self->cluster->layout.tp_size);
-    for (gl_prediction kind = 0; kind < GL_PREDICTIONS && self->machine.gpus; kind++)
-        self->rates[kind] = gl_gpu_rates(self->machine.gpu, device, kind);
     self->deployment = gl_describe_deployment(self->cluster);
     self->deployment.device = self->rates->name;
     self->engine = (gl_engine_info){.model = info,
@@ -142,23 +180,30 @@ static gl_status open_simulator(simulator *self, const gl_machine_flags *machine
                                     .max_context = self->cluster->sizing.max_context,
                                     .kv_tokens = self->deployment.kv_tokens};
     self->rules.engine = &self->engine;
-    self->base =
-        (gl_bench_target){.deployment = &self->deployment,
-                          .model = info->path,
-                          .vocab = info->vocab,
-                          .max_context = GL_MIN(self->engine.max_context, self->engine.kv_tokens),
-                          .predicted = true,
-                          .run = run,
-                          .measure_peaks = measure_peaks,
-                          .step_limit = step_limit,
-                          .close = close_simulator};
+    self->base = (gl_bench_target){
+        .deployment = &self->deployment,
+        .model = info->path,
+        .vocab = info->vocab,
+        .max_context = GL_MIN(self->engine.max_context, self->engine.kv_tokens),
+        .predicted = true,
+        .run = run,
+        .most_at_speed = self->machine.gpus && flags->sizes.user_speed ? most_at_speed : NULL,
+        .run_design = self->machine.gpus ? run_design : NULL,
+        .measure_peaks = measure_peaks,
+        .step_limit = step_limit,
+        .close = close_simulator};
+    for (gl_prediction kind = 0; kind < GL_PREDICTIONS && self->machine.gpus; kind++) {
+        self->rates[kind] = gl_gpu_rates(self->machine.gpu, device, kind);
+        self->base.assumptions[kind] = gl_list_assumptions(self->machine.gpu, device, kind);
+    }
     return GL_OK;
 }
 
 gl_status gl_simulator_open(const gl_cluster_flags *flags, const gl_machine_flags *machine,
-                            gl_bench_target **out, gl_error *err) {
+                            uint32_t context, gl_bench_target **out, gl_error *err) {
     simulator *self = gl_alloc(1, sizeof *self);
     self->flags = *flags;
+    self->context = context;
     gl_status status = open_simulator(self, machine, err);
     *out = status == GL_OK ? &self->base : NULL;
     if (status != GL_OK)

@@ -7,8 +7,9 @@
 
 enum { GL_MOST_SIMULATED_WORKERS = 256 };
 
-/* Without a GPU's name, the workers have this host's CPU, which each run measures anew. */
+/* Without a GPU's name, the workers have this host's CPU, which each run measures anew. Unless
+ * `context` is 0, the grid is planned for sequences of that length. */
 gl_status gl_simulator_open(const gl_cluster_flags *flags, const gl_machine_flags *machine,
-                            gl_bench_target **out, gl_error *err);
+                            uint32_t context, gl_bench_target **out, gl_error *err);
 
 #endif

@@ -1,0 +1,141 @@
+"""What the simulator predicts for GPUs, against measured figures and plain arithmetic."""
+
+import json
+import random
+
+import pytest
+from harness import ROOT, gramline, start
+
+FLASH = ROOT / "model/longcat/configs/longcat-flash-chat.json"
+LITE = ROOT / "model/longcat/configs/longcat-flash-lite.json"
+FP8 = ["--quantize", "fp8"]
+
+
+def simulate(model, *flags, gpu="h100"):
+    done = start("bench", model, "--simulate", "--gpu", gpu, "--json", "--draft", "off", *flags)
+    return json.loads(done.succeed().stdout)
+
+
+def decode(model, layout, users, *flags):
+    load = ["--context", 5000, "--concurrency", users, "--output-tokens", 16]
+    return simulate(model, "--layouts", layout, *load, *flags)["cases"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "measured"), [([], [266, 1271, 38951]), (FP8, [373, 1992, 20025])]
+)
+def test_measured_rates_give_what_an_h100_did(flags, measured):
+    lengths = ["--prompt-tokens", "32,32,4096", "--output-tokens", "128,64,1"]
+    load = ["--workers", 1, "--tables", "host", "--concurrency", "1,16,1"]
+    one, sixteen, prompt = (c["warm"] for c in simulate(LITE, *flags, *lengths, *load)["cases"])
+    phases = [one["decode"], sixteen["decode"], prompt["prefill"]]
+    assert [phase["tokens_per_second"] for phase in phases] == pytest.approx(measured, rel=0.2)
+
+
+def test_the_design_differs_only_where_it_says_so():
+    report = simulate(LITE, *FP8, "--prompt-tokens", 4096, "--output-tokens", 1)
+    case = report["cases"][0]
+    rates = [case[key]["prefill"]["tokens_per_second"] for key in ("warm", "design")]
+    assert rates[1] > 2 * rates[0]
+    listed = " ".join(report["assumptions"]["design"])
+    assert all(word in listed for word in ("DeepGEMM", "FlashMLA", "FlashAttention-3", "10 us"))
+    assert {row["kind"] for row in report["constants"].values()} == {
+        "measured",
+        "published",
+        "assumed",
+    }
+
+    report = simulate(LITE, *FP8, "--prompt-tokens", 4096, "--output-tokens", 1, gpu="a100")
+    assert report["cases"][0]["warm"]["prefill"] == report["cases"][0]["design"]["prefill"]
+    assert "DeepGEMM" not in " ".join(report["assumptions"]["design"])
+    assert any("scaled" in line for line in report["assumptions"]["measured_rates"])
+
+
+def test_a_lone_token_waits_for_the_worker_with_most_of_its_experts():
+    dice = random.Random(0)
+
+    def busiest():
+        chosen = [expert // 32 for expert in dice.sample(range(384), 12) if expert < 256]
+        return max(chosen.count(worker) for worker in range(8))
+
+    share = sum(busiest() for _ in range(2000)) / 2000 / 8
+    alone, spread = (case["warm"]["step_seconds"] for case in decode(LITE, "1x1,1x8", 1))
+    assert spread["experts"] / alone["experts"] == pytest.approx(share, rel=0.05)
+
+
+def test_padding_and_determinism_are_charged():
+    fewer, full = (case["warm"]["step_seconds"] for case in decode(LITE, "1x2", "66,96"))
+    assert fewer["dense"] == pytest.approx(full["dense"], rel=0.02)
+    assert fewer["attention"] == pytest.approx(full["attention"] * 66 / 96, rel=0.02)
+    prompt = ["--prompt-tokens", 4096, "--output-tokens", 1]
+    fast, fixed = (
+        simulate(LITE, *prompt, *flags)["cases"][0]["design"]["step_seconds"]
+        for flags in ([], ["--deterministic"])
+    )
+    assert fixed["dense"] > 3 * fast["dense"]
+    assert fixed["attention"] > 3.4 * fast["attention"]
+
+
+def test_a_split_lane_reads_less_and_pays_for_gathers():
+    whole, split = decode(LITE, "1x1,1x1x4", 1)
+    one, four = whole["warm"]["step_seconds"], split["warm"]["step_seconds"]
+    assert one["dense"] / 4 < four["dense"] < one["dense"] / 2.5
+    assert four["launches"] >= one["launches"]
+    assert one["gathers"] == 0 < split["design"]["step_seconds"]["gathers"] < four["gathers"]
+    # Each of three peers gets the logits, the embedding, and two of each in a layer: attention's
+    # heads and output, and a network's hidden values and output. The experts' sums come last.
+    layer = 2 * (4096 * 2 + 3072 * 4 + 6144 * 2 + 3072 * 4) + 3072 * 4
+    sent = 16 * 3 * (131072 * 4 + 3072 * 4 + 14 * layer)
+    gathers = split["warm"]["wire_bytes"]["gathers"]
+    assert gathers == {"within_hosts": pytest.approx(sent, rel=0.01), "between_hosts": 0}
+
+
+def test_a_context_is_swept_until_the_cache_is_full():
+    report = simulate(LITE, "--layouts", "2x2", "--context", 5000, "--kv-tokens", 64000)
+    assert [case["concurrency"] for case in report["cases"]] == [1, 4, 8, 16, 24]
+    runs = [case["warm"] for case in report["cases"]]
+    assert all(case["decode_only"] for case in report["cases"])
+    assert all(run["prefill"] is None for run in runs)
+    speeds = [run["user_tokens_per_second"] for run in runs]
+    assert speeds == sorted(speeds, reverse=True)
+    for case, run in zip(report["cases"], runs):
+        total = case["concurrency"] * run["user_tokens_per_second"]
+        assert 4 * run["worker_tokens_per_second"] == pytest.approx(total, rel=0.03)
+    assert sum(runs[0]["step_seconds"].values()) == pytest.approx(1 / speeds[0], rel=1e-3)
+
+
+def test_the_estimate_finds_the_load_at_which_the_scheduler_gives_a_speed():
+    flags = ["--layouts", "2x32", "--context", 5000, "--user-speed", 30, "--output-tokens", 16]
+    measured, design = simulate(FLASH, *FP8, *flags)["cases"]
+    assert measured["concurrency"] < design["concurrency"]
+    assert 30 * 0.98 < measured["warm"]["user_tokens_per_second"] < 30 * 1.1
+    assert 30 * 0.98 < design["design"]["user_tokens_per_second"] < 30 * 1.1
+    assert min(design["warm"]["wire_bytes"]["exchange"].values()) > 0
+
+
+def test_steady_decoding_is_labelled(tmp_path):
+    page, picture = tmp_path / "r.html", tmp_path / "r.svg"
+    flags = ["--simulate", "--gpu", "h100", "--context", 100, "--concurrency", "1,2"]
+    table = start("bench", LITE, *flags, "--html", page, "--svg", picture).succeed().stdout
+    assert "Steady decoding, with no prompts" in table
+    for text in (table, page.read_text(), picture.read_text()):
+        assert "from measured rates" in text
+        assert "for the design" in text
+    assert all("FlashMLA" in text for text in (table, page.read_text()))
+    assert "without prompts" in picture.read_text()
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ([], "only --simulate"),
+        (["--simulate", "--prompt-tokens", 4], "do not go with it"),
+        (["--simulate", "--output-tokens", 1], "2 or more"),
+        (["--simulate", "--gpu", "h100", "--concurrency", 5000], "can run at once"),
+        (["--simulate", "--gpu", "h100", "--max-context", 4096], "--context 5000"),
+    ],
+)
+def test_a_context_that_cannot_be_simulated(flags, cause):
+    done = gramline("bench", LITE, "--context", 5000, *flags)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert cause in done.stderr
