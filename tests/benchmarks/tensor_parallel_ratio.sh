@@ -25,7 +25,7 @@ serve() {
     local name=$1
     : >"$scratch/$name.log"
     "$gramline" serve "${@:2}" --device cpu --stages 1 --kv-tokens 4096 --no-prefix-cache \
-        --listen 127.0.0.1:0 2>"$scratch/$name.log" &
+        --draft off --listen 127.0.0.1:0 2>"$scratch/$name.log" &
     servers+=($!)
     until address[$name]=$(grep -oP 'listening on \K\S+' "$scratch/$name.log"); do
         kill -0 $! 2>/dev/null || { cat "$scratch/$name.log" >&2 && exit 2; }
