@@ -7,6 +7,8 @@
 #include "kernels/cuda/ops.h"
 
 enum { SMALLEST_TILE_ROWS = 8 };
+/* A kernel that wants a block for each tile of a wave must find room for them in its grid. */
+enum { MOST_SLOTS = 1 << 21 };
 
 static size_t most_tiles(size_t slots, uint32_t experts, uint32_t tile_rows) {
     return GL_MIN(slots, experts + slots / tile_rows);
@@ -48,6 +50,7 @@ static size_t plan_waves(const gl_cuda *cuda, const gl_experts_op *op, gl_wave *
     uint32_t rows = records ? op->records.total : op->rows, groups = GL_MAX(op->down->groups, 1);
     size_t of_row = GL_MAX(records ? GL_MIN(op->top_k, groups) : op->top_k, 1);
     size_t choices = rows * of_row, room = gl_wave_choices(&cuda->limits, cuda->device.dtype);
+    room = GL_MIN(room, MOST_SLOTS);
     uint32_t slots = (uint32_t)GL_MIN(choices, room);
     uint32_t likely = (uint32_t)GL_MIN((rows_per_expert(cuda, op) + 1ULL) * groups, slots);
     wave->slots = (gl_row_list){NULL, scratch->counts + GL_WAVE_SLOTS, slots, slots};

@@ -15,8 +15,8 @@ inline dim3 gemm_grid(const gl_gemm &gemm, uint32_t weight_rows, uint32_t tile_r
 }
 
 // Calls multiply(tile) for this block's tiles. Blocks take turns with listed tiles, which are
-// inputs and so are awaited.
-template <typename Multiply>
+// inputs and so are awaited. Without `Turns` there must be a block for each of `most_tiles`.
+template <bool Turns = true, typename Multiply>
 __device__ inline void each_tile(const gl_gemm &gemm, uint32_t tile_rows, Multiply multiply) {
 #pragma unroll 1
     for (uint32_t index = blockIdx.y;; index += gridDim.y) {
@@ -30,7 +30,7 @@ __device__ inline void each_tile(const gl_gemm &gemm, uint32_t tile_rows, Multip
                 return;
         }
         multiply(tile);
-        if (index + gridDim.y >= gemm.most_tiles)
+        if (!Turns || index + gridDim.y >= gemm.most_tiles)
             return;
         __syncthreads();
     }

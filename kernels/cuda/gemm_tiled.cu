@@ -244,19 +244,23 @@ __device__ inline void multiply_tile(const gl_gemm &gemm, const gl_row_tile &til
         store_two_runs(gemm, tile, first_row + 16 * m, first_output, Leaves ? totals[m] : sums[m]);
 }
 
+// With leaves there are no registers left for a loop over tiles.
 template <int Fragments, int Stages, gl_dtype Dtype, bool Leaves>
 __global__ void __launch_bounds__(threads, 2) gemm_tiled(gl_gemm gemm) {
     begin_kernel();
-    each_tile(gemm, tiling<Fragments, Stages, Dtype>::tile_rows, [&](const gl_row_tile &tile) {
-        multiply_tile<Fragments, Stages, Dtype, Leaves>(gemm, tile);
-    });
+    each_tile<!Leaves>(gemm, tiling<Fragments, Stages, Dtype>::tile_rows,
+                       [&](const gl_row_tile &tile) {
+                           multiply_tile<Fragments, Stages, Dtype, Leaves>(gemm, tile);
+                       });
 }
 
 template <int Fragments, int Stages, gl_dtype Dtype, bool Leaves = false>
 void run(gl_cuda *cuda, gl_stream stream, const gl_gemm *gemm) {
     using shape = tiling<Fragments, Stages, Dtype>;
+    gl_gemm sized = *gemm;
+    sized.likely_tiles = Leaves ? gemm->most_tiles : gemm->likely_tiles;
     launch(cuda, stream, gemm_tiled<Fragments, Stages, Dtype, Leaves>,
-           gemm_grid(*gemm, weight_rows, shape::tile_rows), threads, shape::bytes, *gemm);
+           gemm_grid(sized, weight_rows, shape::tile_rows), threads, shape::bytes, *gemm);
 }
 
 template <gl_dtype Dtype>
