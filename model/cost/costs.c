@@ -70,16 +70,22 @@ gl_model_costs *gl_model_count_costs(const gl_model *model, gl_dtype dtype) {
     return gl_model_count_share(model, dtype, 1);
 }
 
-gl_cache_cost gl_model_cache_cost(const gl_model *model, gl_dtype dtype, uint32_t first_layer,
-                                  uint32_t end_layer) {
+gl_cache_cost gl_worker_cache_cost(const gl_model *model, gl_dtype dtype,
+                                   const gl_stage_plan *plan) {
     gl_cache_cost sum = {0};
-    for (uint32_t i = first_layer; i < end_layer; i++) {
+    for (uint32_t i = plan->first_layer; i < plan->end_layer; i++) {
         gl_context_cost layer =
-            model->family->count_context(model->config, i, dtype, (gl_tp){0, 1});
+            model->family->count_context(model->config, i, dtype, gl_plan_tp(plan));
         sum.kv_bytes += layer.kv_bytes;
         sum.state_bytes += layer.state_bytes;
     }
     return sum;
+}
+
+gl_cache_cost gl_model_cache_cost(const gl_model *model, gl_dtype dtype, uint32_t first_layer,
+                                  uint32_t end_layer) {
+    gl_stage_plan plan = {.first_layer = first_layer, .end_layer = end_layer, .tp_size = 1};
+    return gl_worker_cache_cost(model, dtype, &plan);
 }
 
 static gl_status add_tensor(void *context, const gl_tensor *tensor, gl_error *err) {

@@ -51,6 +51,9 @@ typedef struct {
 /* Returns the sums over layers [first_layer, end_layer). Either may be 0. */
 gl_cache_cost gl_model_cache_cost(const gl_model *model, gl_dtype dtype, uint32_t first_layer,
                                   uint32_t end_layer);
+/* Returns the same for one worker, which keeps only what its own heads need. */
+gl_cache_cost gl_worker_cache_cost(const gl_model *model, gl_dtype dtype,
+                                   const gl_stage_plan *plan);
 
 /* This counts the tensors that are loaded from a release of the model's config. */
 typedef struct {

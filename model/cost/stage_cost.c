@@ -80,5 +80,5 @@ gl_stage_cost gl_model_stage_cost(const gl_model *model, gl_device_traits device
                          x_buffers * tokens * info->stream_width * sizeof(float) + mirrored,
         .host_bytes = mirrored + loader.pinned_bytes + 2 * tokens * info->tables * LOOKUP_BYTES,
         .frame_bytes = per_frame,
-        .cache = gl_model_cache_cost(model, device.dtype, plan->first_layer, plan->end_layer)};
+        .cache = gl_worker_cache_cost(model, device.dtype, plan)};
 }

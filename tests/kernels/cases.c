@@ -84,6 +84,11 @@ const kernel_case kernel_cases[] = {
     CASE(matmul, PLAIN, .rows=17, .outs=96, .cols=320, .gated=1),
     CASE(matmul, SPLIT | REPLAY, .rows=65, .outs=288, .cols=128, .gated=1),
     CASE(matmul, PLAIN, .rows=130, .outs=80, .cols=64, .gated=1),
+    /* Some columns of wider rows, as under tensor parallelism. */
+    CASE(matmul, PLAIN, .rows=3, .outs=16, .cols=64, .spare=5, .epilogue=GL_ADD_F32),
+    CASE(matmul, BF16_ONLY | SPLIT, .rows=40, .outs=48, .cols=64, .spare=16, .gated=1),
+    CASE(matmul, BF16_ONLY, .rows=33, .outs=24, .cols=64, .spare=3, .bias=1, .epilogue=GL_ADD_F32),
+    CASE(matmul, BF16_ONLY | SPLIT, .rows=130, .outs=520, .cols=128, .spare=8, .epilogue=GL_ADD_F32, .weights=GL_FP8),
     /* The router. */
     CASE(matmul, REPLAY, .rows=1, .outs=48, .cols=3072, .weights=GL_F32, .epilogue=GL_STORE_F32, .stream=GL_STREAM_EXPERTS),
     CASE(matmul, SPLIT | REPLAY, .rows=65, .outs=24, .cols=320, .weights=GL_F32, .epilogue=GL_STORE_F32, .stream=GL_STREAM_EXPERTS),

@@ -57,6 +57,7 @@ typedef struct {
     bool bias;
     gl_activation activation;
     bool fp8_inputs;
+    uint32_t spare; /* columns after each row of outputs, which must stay as they are */
 } matmul_case;
 
 enum { MAX_SPANS = 6 };

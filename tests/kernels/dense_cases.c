@@ -141,7 +141,8 @@ static const void *uneven_groups(trial *t, uint32_t rows, uint32_t cols) {
 void run_matmul(trial *t, const void *parameters) {
     const matmul_case *c = parameters;
     gl_device *device = t->device;
-    size_t width = c->gated ? c->outs / 2 : c->outs, count = c->rows * width;
+    size_t width = c->gated ? c->outs / 2 : c->outs, stride = width + c->spare;
+    size_t count = c->rows * stride;
     gl_dtype out_dtype = c->epilogue == GL_STORE_ACT ? t->act : GL_F32;
     trial_reserve(t, (gl_work_limits){.rows = c->rows,
                                       .cols = c->cols,
@@ -153,18 +154,20 @@ void run_matmul(trial *t, const void *parameters) {
                                     100, c->randomized);
     const void *in = c->fp8_inputs ? uneven_groups(t, c->rows, c->cols)
                                    : trial_random_input(t, t->act, (size_t)c->rows * c->cols, 2);
-    const void *residual = c->epilogue == GL_ADD_F32 ? trial_random(t, GL_F32, count, 1) : NULL;
+    const void *residual =
+        c->epilogue == GL_ADD_F32 || c->spare ? trial_random(t, out_dtype, count, 1) : NULL;
     void *out = trial_output(t, residual, count * gl_dtype_size(out_dtype));
     const float *bias = c->bias ? trial_random_input(t, GL_F32, width, 1) : NULL;
     for (trial_piece p = {0}; trial_next(t, c->rows, &p);) {
-        gl_matmul_op op = {.out = element_at(out, out_dtype, p.first * width),
+        gl_matmul_op op = {.out = element_at(out, out_dtype, p.first * stride),
                            .in = element_at(in, t->act, (size_t)p.first * c->cols),
                            .matrix = &matrix,
                            .rows = p.rows,
                            .epilogue = c->epilogue,
                            .add_scale = 0.75F, /* which a plain store must not heed */
                            .bias = bias,
-                           .activation = c->activation};
+                           .activation = c->activation,
+                           .out_stride = c->spare ? (uint32_t)stride : 0};
         if (c->stream != GL_STREAM_MAIN)
             device->order(device, GL_STREAM_MAIN, c->stream);
         device->matmul(device, c->stream, &op);
@@ -178,5 +181,5 @@ void run_matmul(trial *t, const void *parameters) {
     if (c->fp8_inputs)
         tolerance = fp8_product_tolerance(t) + (out_dtype == GL_BF16 ? tolerance : 0);
     bool twice = c->gated || (out_dtype == GL_BF16 && (c->bias || c->activation == GL_SILU));
-    trial_record_array(t, "out", out, out_dtype, c->rows, width, tolerance * (twice ? 2 : 1));
+    trial_record_array(t, "out", out, out_dtype, c->rows, stride, tolerance * (twice ? 2 : 1));
 }

@@ -24,8 +24,7 @@ gl_status gl_token_step_allocate(gl_token_step *self, const gl_start_message *si
                                  gl_error *err) {
     const gl_worker_context *ctx = self->ctx;
     self->cache_pages = sizes->kv_pages;
-    gl_cache_cost cost = gl_model_cache_cost(ctx->model, ctx->device->dtype, ctx->plan.first_layer,
-                                             ctx->plan.end_layer);
+    gl_cache_cost cost = gl_worker_cache_cost(ctx->model, ctx->device->dtype, &ctx->plan);
     if ((cost.kv_bytes > 0 && sizes->kv_pages == 0) ||
         (cost.state_bytes > 0 && sizes->state_slots == 0))
         return gl_fail(err, GL_INTERNAL, "a stage cannot start with %u pages and %u state slots",
