@@ -9,3 +9,8 @@ file(GLOB kernel_sources CONFIGURE_DEPENDS kernels/*.c)
 gramline_test_program(kernel_bench "${kernel_sources}" gl_kernels m)
 add_test(NAME kernel_bench_runs COMMAND kernel_bench --device cpu --small)
 set_tests_properties(kernel_bench_runs PROPERTIES TIMEOUT 300)
+
+gramline_test_program(verify_bench verify_bench.c gl_launch)
+add_test(NAME verify_bench_runs
+         COMMAND verify_bench ${PROJECT_SOURCE_DIR}/tests/fixtures/longcat-odd --context 9 --rounds 1)
+set_tests_properties(verify_bench_runs PROPERTIES TIMEOUT 300)
