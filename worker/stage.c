@@ -47,8 +47,8 @@ gl_status gl_stage_load(const gl_worker_context *ctx, gl_stage **out, gl_error *
     gl_stage *stage = *out = gl_alloc(1, sizeof *stage);
     stage->ctx = ctx;
     GL_TRY(gl_check_own_gpu(ctx, err));
-    GL_TRY(gl_links_open(ctx->job, ctx->device, ctx->grid, GL_PEER_TIMEOUT_SECONDS, &stage->links,
-                         err));
+    GL_TRY(gl_links_open(ctx->job, ctx->device, ctx->grid, ctx->model->info.experts > 0,
+                         GL_PEER_TIMEOUT_SECONDS, &stage->links, err));
     stage->links = gl_step_timer_watch(ctx->timer, stage->links);
     GL_TRY(load_weights(stage, err));
     if (!ctx->model->family->speech)

@@ -67,6 +67,8 @@ typedef struct {
 typedef struct gl_links gl_links;
 struct gl_links {
     gl_store_reach store_reach;
+    char choice[640]; /* a line for the log, on one of the workers that have chosen how to exchange
+                       */
 
     /* Starts the transfers together, after what `stream` has got so far. A channel carries one
      * exchange at a time. Only GL_AMONG_LANES may be recorded in a graph. */
@@ -91,14 +93,21 @@ struct gl_links {
     void (*close)(gl_links *);
 };
 
+/* These are the workers `first + i * stride`, for each i below `count`. */
+typedef struct {
+    uint32_t first, stride, count;
+} gl_ranks;
+
 typedef struct {
     gl_device *device;
     uint32_t rank;
     gl_grid grid;
+    bool experts;           /* without which GL_AMONG_LANES is never used */
     const uint32_t *hosts;  /* by rank: the first worker of that worker's host */
     double timeout_seconds; /* for connecting, and from then on for any wait on the device */
-    /* `all` has an entry of `bytes` for each worker. This gives every worker the others' own. */
-    gl_status (*share)(void *context, void *all, size_t bytes, gl_error *);
+    /* `all` has an entry of `bytes` for each of the workers, who call this together. It gives each
+     * the others' own entries. It is used only while the links are being opened. */
+    gl_status (*share)(void *context, gl_ranks workers, void *all, size_t bytes, gl_error *);
     void *context;
 } gl_links_options;
 

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/clock.h"
+#include "base/log.h"
 #include "base/memory.h"
 #include "kernels/backends.h"
 #include "parallel/transport/mpi_progress.h"
@@ -135,16 +136,16 @@ typedef struct {
     double timeout_seconds;
 } sharer;
 
-static gl_status share(void *context, void *all, size_t bytes, gl_error *err) {
+static gl_status share(void *context, gl_ranks workers, void *all, size_t bytes, gl_error *err) {
     const sharer *from = context;
-    gl_worker_place place = gl_job_place(from->job);
+    uint32_t own = (gl_job_place(from->job).rank - workers.first) / workers.stride;
     gl_exchange *exchange = gl_exchange_create(from->job, GL_TRAFFIC_START_UP);
     gl_status status = GL_OK;
-    for (uint32_t i = 0; i < 2 * place.workers && status == GL_OK; i++) {
-        uint32_t peer = i / 2;
+    for (uint32_t i = 0; i < 2 * workers.count && status == GL_OK; i++) {
+        uint32_t member = i / 2, peer = workers.first + member * workers.stride;
         bool send = i % 2;
-        char *entry = (char *)all + (send ? place.rank : peer) * bytes;
-        if (peer != place.rank)
+        char *entry = (char *)all + (send ? own : member) * bytes;
+        if (member != own)
             status = gl_exchange_add(exchange, (gl_transfer){peer, send, entry, bytes}, err);
     }
     if (status == GL_OK)
@@ -153,8 +154,8 @@ static gl_status share(void *context, void *all, size_t bytes, gl_error *err) {
     return status;
 }
 
-gl_status gl_links_open(gl_job *job, gl_device *device, gl_grid grid, double timeout_seconds,
-                        gl_links **out, gl_error *err) {
+gl_status gl_links_open(gl_job *job, gl_device *device, gl_grid grid, bool experts,
+                        double timeout_seconds, gl_links **out, gl_error *err) {
     if (device->kind != GL_DEVICE_CUDA) {
         *out = open_mpi_links(job, device, grid, timeout_seconds);
         return GL_OK;
@@ -164,9 +165,13 @@ gl_status gl_links_open(gl_job *job, gl_device *device, gl_grid grid, double tim
     gl_links_options options = {.device = device,
                                 .rank = gl_job_place(job).rank,
                                 .grid = grid,
+                                .experts = experts,
                                 .hosts = gl_job_hosts(job),
                                 .timeout_seconds = timeout_seconds,
                                 .share = share,
                                 .context = &(sharer){job, timeout_seconds}};
-    return ((gl_open_links_fn *)open_nccl)(&options, out, err);
+    GL_TRY(((gl_open_links_fn *)open_nccl)(&options, out, err));
+    if (*(*out)->choice)
+        gl_log("%s", (*out)->choice);
+    return GL_OK;
 }

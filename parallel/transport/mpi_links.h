@@ -6,7 +6,7 @@
 
 /* Opens NCCL links for a GPU, which find each other through MPI, or MPI links for a device whose
  * memory is the host's. All workers call it together. `job` is NULL for a single worker. */
-gl_status gl_links_open(gl_job *job, gl_device *device, gl_grid grid, double timeout_seconds,
-                        gl_links **out, gl_error *err);
+gl_status gl_links_open(gl_job *job, gl_device *device, gl_grid grid, bool experts,
+                        double timeout_seconds, gl_links **out, gl_error *err);
 
 #endif

@@ -2,6 +2,7 @@
 #ifndef GL_PARALLEL_TRANSPORT_NCCL_COPY_CUH
 #define GL_PARALLEL_TRANSPORT_NCCL_COPY_CUH
 #include "kernels/cuda/common.cuh"
+#include "parallel/transport/nccl_ptx.cuh"
 
 // All the rows together have less than 4 GiB.
 struct row_copy {
@@ -11,16 +12,27 @@ struct row_copy {
     uint32_t width, rows;
 };
 
-// The loads pass the L1 cache by, which does not see what another GPU writes.
+// The loads pass the L1 cache by, which does not see what another GPU writes. Several are made
+// before the first store, so that their latencies overlap.
 template <typename Unit>
 __device__ inline void copy_units(const row_copy &copy, uint32_t thread, uint32_t threads) {
+    constexpr uint32_t depth = 4;
     uint32_t across = copy.width / (uint32_t)sizeof(Unit);
-#pragma unroll 4
-    for (uint32_t at = thread; at < across * copy.rows; at += threads) {
-        uint32_t row = at / across;
-        uint32_t col = at % across;
-        reinterpret_cast<Unit *>(copy.to + row * copy.to_stride)[col] =
-            __ldcg(reinterpret_cast<const Unit *>(copy.from + row * copy.from_stride) + col);
+    uint32_t units = across * copy.rows;
+    for (uint32_t first = thread; first < units; first += depth * threads) {
+        Unit values[depth] = {};
+#pragma unroll
+        for (uint32_t i = 0; i < depth; i++)
+            if (uint32_t at = first + i * threads; at < units)
+                values[i] = __ldcg(
+                    reinterpret_cast<const Unit *>(copy.from + at / across * copy.from_stride) +
+                    at % across);
+#pragma unroll
+        for (uint32_t i = 0; i < depth; i++)
+            if (uint32_t at = first + i * threads; at < units)
+                store_anywhere(reinterpret_cast<Unit *>(copy.to + at / across * copy.to_stride) +
+                                   at % across,
+                               values[i]);
     }
 }
 

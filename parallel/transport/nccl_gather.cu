@@ -1,69 +1,109 @@
-// One kernel packs this worker's columns into its slot of the staging buffer, NCCL sends that slot
-// to the others, and a second kernel spreads their slots over the rows.
+// A staging buffer has a slot for each worker's columns. One kernel packs this worker's into its
+// slot, and a second spreads the slots over the rows. Between them NCCL sends the slot to the
+// others, unless the first kernel can store it into their windows.
+//
+// With stores, a buffer is free again after two pieces: a worker pushes a piece only when it has
+// had every peer's last one, which each pushed after it had spread the one before.
 #include "parallel/transport/nccl_gather.h"
 
 #include "parallel/transport/nccl_copy.cuh"
-#include "parallel/transport/nccl_ptx.cuh"
+#include "parallel/transport/nccl_wait.cuh"
 
 namespace {
 
-constexpr unsigned threads = 256;
-constexpr size_t block_bytes = 16384;
+constexpr unsigned threads = 512;
+constexpr size_t block_bytes = 32768;
+static_assert(threads >= GL_MAX_TP_SIZE * GL_GATHER_BLOCKS, "a thread waits for each flag");
+static_assert(threads >= GL_MAX_TP_SIZE * 32, "a warp copies for each worker");
 
 // A piece is some rows of a gather, and at most a slot's bytes of each worker's columns.
 struct gather_args {
     char *whole;
     const char *own;
-    char *slots;
-    gl_gather_clock *clock;
+    gl_gather_state *state;
     size_t stride, own_stride, slot_bytes;
-    uint32_t rows, own_part;
+    uint32_t rows, own_part, parts, first_rank;
     size_t starts[GL_MAX_TP_SIZE];
     uint32_t widths[GL_MAX_TP_SIZE];
+    char *slots[GL_MAX_TP_SIZE];     // each worker's staging; only one's own without stores
+    uint64_t *flags[GL_MAX_TP_SIZE]; // each worker's: [sender, block], the last piece stored
+    gl_wait_limit limit;
 };
 
 __device__ bool first_thread() {
-    return blockIdx.x == 0 && blockIdx.y == 0 && threadIdx.x == 0;
+    return blockIdx.x == 0 && threadIdx.x == 0;
 }
 
-__device__ void copy_by_blocks(const row_copy &copy) {
-    copy_rows(copy, blockIdx.x * threads + threadIdx.x, gridDim.x * threads);
+// The grid's warps are dealt out to the parts in turn, so that all parts move at once.
+struct share_of_part {
+    uint32_t part, thread, threads;
+};
+
+__device__ share_of_part deal_warps(uint32_t parts) {
+    uint32_t warp = blockIdx.x * (threads / 32) + warp_id();
+    uint32_t warps = gridDim.x * (threads / 32);
+    uint32_t part = warp % parts;
+    return {part, warp / parts * 32 + lane_id(), (warps - part + parts - 1) / parts * 32};
 }
 
-__global__ __launch_bounds__(threads) void pack_part(gather_args args) {
+__global__ __launch_bounds__(threads) void push_part(gather_args args) {
     begin_kernel();
-    if (first_thread())
-        args.clock->began = global_nanoseconds();
+    bool stores = args.flags[0] != nullptr;
+    uint64_t piece = stores ? args.state->gathered + 1 : 0;
+    if (first_thread()) {
+        args.state->began = global_nanoseconds();
+        args.state->pushed = piece;
+    }
+    share_of_part share = deal_warps(stores ? args.parts : 1);
+    char *slots = args.slots[stores ? share.part : args.own_part];
     uint32_t width = args.widths[args.own_part];
-    copy_by_blocks({args.slots + args.own_part * args.slot_bytes, args.own, width, args.own_stride,
-                    width, args.rows});
+    copy_rows({slots + piece % 2 * GL_GATHER_STAGING_BYTES + args.own_part * args.slot_bytes,
+               args.own, width, args.own_stride, width, args.rows},
+              share.thread, share.threads);
+    __syncthreads();
+    if (stores && threadIdx.x < args.parts && threadIdx.x != args.own_part)
+        store_release(args.flags[threadIdx.x] + args.own_part * GL_GATHER_BLOCKS + blockIdx.x,
+                      piece);
 }
 
-// Blocks go down the grid by part.
 __global__ __launch_bounds__(threads) void spread_parts(gather_args args) {
-    begin_kernel();
-    uint32_t part = blockIdx.y;
-    uint32_t width = args.widths[part];
-    copy_by_blocks({args.whole + args.starts[part], args.slots + part * args.slot_bytes,
-                    args.stride, width, width, args.rows});
-    if (first_thread())
-        args.clock->total += global_nanoseconds() - args.clock->began;
+    await_inputs();
+    uint64_t piece = args.state->pushed;
+    uint32_t sender = threadIdx.x / GL_GATHER_BLOCKS;
+    if (piece && sender < args.parts && sender != args.own_part &&
+        threadIdx.x % GL_GATHER_BLOCKS < gridDim.x) {
+        const uint64_t *flag = args.flags[args.own_part] + threadIdx.x;
+        await_peer(args.limit, args.first_rank + sender,
+                   [=] { return load_acquire(flag) >= piece; });
+    }
+    __syncthreads();
+    start_next_kernel();
+    share_of_part share = deal_warps(args.parts);
+    const char *slots = args.slots[args.own_part] + piece % 2 * GL_GATHER_STAGING_BYTES;
+    uint32_t width = args.widths[share.part];
+    copy_rows({args.whole + args.starts[share.part], slots + share.part * args.slot_bytes,
+               args.stride, width, width, args.rows},
+              share.thread, share.threads);
+    if (first_thread()) {
+        args.state->gathered = piece;
+        args.state->total += global_nanoseconds() - args.state->began;
+    }
 }
 
 void send_slots(const gl_nccl_gather *gather, gl_stream stream, const gather_args &args) {
-    const gl_nccl_group *lane = gather->lane;
     gl_transfer transfers[2 * GL_MAX_TP_SIZE];
     size_t count = 0;
-    for (uint32_t peer = 0; peer < lane->size; peer++)
-        for (uint32_t part : {lane->own, peer})
-            if (peer != lane->own)
-                transfers[count++] = {lane->first + peer, part == lane->own,
-                                      args.slots + part * args.slot_bytes,
+    for (uint32_t peer = 0; peer < args.parts; peer++)
+        for (uint32_t part : {args.own_part, peer})
+            if (peer != args.own_part)
+                transfers[count++] = {args.first_rank + peer, part == args.own_part,
+                                      args.slots[args.own_part] + part * args.slot_bytes,
                                       (size_t)args.rows * args.widths[part]};
-    gl_device *device = &lane->cuda->device;
+    gl_device *device = &gather->lane->cuda->device;
     if (gather->on_link_stream)
         device->order(device, stream, GL_STREAM_LINK);
-    gl_nccl_transfer(lane, gather->on_link_stream ? GL_STREAM_LINK : stream, transfers, count);
+    gl_nccl_transfer(gather->lane, gather->on_link_stream ? GL_STREAM_LINK : stream, transfers,
+                     count);
     if (gather->on_link_stream)
         device->order(device, GL_STREAM_LINK, stream);
 }
@@ -71,51 +111,73 @@ void send_slots(const gl_nccl_gather *gather, gl_stream stream, const gather_arg
 void gather_piece(const gl_nccl_gather *gather, gl_stream stream, const gather_args &args,
                   size_t widest) {
     gl_cuda *cuda = gather->lane->cuda;
-    auto blocks = (unsigned)GL_CEIL_DIV(args.rows * widest, block_bytes);
-    launch(cuda, stream, pack_part, dim3(blocks), threads, 0, args);
-    send_slots(gather, stream, args);
-    launch(cuda, stream, spread_parts, dim3(blocks, gather->lane->size), threads, 0, args);
+    size_t blocks = GL_CEIL_DIV(args.rows * widest * args.parts, block_bytes);
+    if (gather->stores) // whose blocks wait, and so must leave most of the GPU to the others
+        blocks = GL_MIN(blocks, (size_t)gather->waiting_blocks);
+    launch(cuda, stream, push_part, dim3((unsigned)blocks), threads, 0, args);
+    if (!gather->stores)
+        send_slots(gather, stream, args);
+    launch(cuda, stream, spread_parts, dim3((unsigned)blocks), threads, 0, args);
 }
+
+gather_args describe(const gl_nccl_gather *gather, gl_stream stream) {
+    size_t which = stream == GL_STREAM_MAIN ? 0 : 1;
+    gather_args args = {};
+    args.state = gather->states + which;
+    args.own_part = gather->lane->own;
+    args.parts = gather->lane->members.count;
+    args.first_rank = gather->lane->members.first;
+    args.slot_bytes = (size_t)GL_GATHER_STAGING_BYTES / args.parts / 256 * 256;
+    if (!gather->stores) {
+        args.slots[args.own_part] = gather->staging + which * GL_GATHER_STAGING_BYTES;
+        return args;
+    }
+    args.limit = gather->stores->limit;
+    for (uint32_t part = 0; part < args.parts; part++) {
+        char *window = gather->windows[part];
+        args.flags[part] =
+            reinterpret_cast<uint64_t *>(window) + which * GL_MAX_TP_SIZE * GL_GATHER_BLOCKS;
+        args.slots[part] = window + GL_GATHER_FLAG_BYTES + which * 2 * GL_GATHER_STAGING_BYTES;
+    }
+    return args;
+}
+
+constexpr size_t state_bytes = GL_GATHER_STREAMS * sizeof(gl_gather_state);
 
 } // namespace
 
 void gl_nccl_gather_open(gl_nccl_gather *gather) {
     gl_cuda *cuda = gather->lane->cuda;
     gl_device *device = &cuda->device;
-    size_t clock_bytes = GL_GATHER_STREAMS * sizeof(gl_gather_clock);
-    void *pinned = nullptr;
-    gather->staging = (char *)gl_cuda_scratch(cuda, GL_GATHER_STREAMS, GL_GATHER_STAGING_BYTES);
-    gather->clocks = (gl_gather_clock *)gl_cuda_scratch(cuda, 1, clock_bytes);
-    if (device->allocate_pinned(device, clock_bytes, &pinned, nullptr) != GL_OK)
+    void *states = nullptr;
+    void *windows = nullptr;
+    gather->states = static_cast<gl_gather_state *>(gl_cuda_scratch(cuda, 1, state_bytes));
+    if (device->allocate_pinned(device, state_bytes, &states, nullptr) != GL_OK ||
+        device->allocate_pinned(device, GL_MAX_TP_SIZE * sizeof(char *), &windows, nullptr) !=
+            GL_OK)
         return;
-    gather->pinned_clocks = (gl_gather_clock *)memset(pinned, 0, clock_bytes);
-    device->upload(device, GL_STREAM_MAIN, gather->clocks, pinned, clock_bytes);
+    gather->pinned_states = static_cast<gl_gather_state *>(memset(states, 0, state_bytes));
+    gather->windows = static_cast<char **>(windows);
+    device->upload(device, GL_STREAM_MAIN, gather->states, states, state_bytes);
 }
 
 void gl_nccl_gather_run(const gl_nccl_gather *gather, gl_stream stream, const gl_all_gather *op) {
-    const gl_nccl_group *lane = gather->lane;
-    size_t slot_bytes = (size_t)GL_GATHER_STAGING_BYTES / lane->size / 256 * 256;
-    size_t widest = 0;
-    for (uint32_t part = 0; part < lane->size; part++)
-        widest = GL_MAX(widest, op->starts[part + 1] - op->starts[part]);
-    size_t which = stream == GL_STREAM_MAIN ? 0 : 1;
-    gather_args args = {};
-    args.slots = gather->staging + which * GL_GATHER_STAGING_BYTES;
-    args.clock = gather->clocks + which;
-    args.stride = op->starts[lane->size];
+    gather_args args = describe(gather, stream);
+    args.stride = op->starts[args.parts];
     args.own_stride = op->own_stride;
-    args.slot_bytes = slot_bytes;
-    args.own_part = lane->own;
-    for (size_t col = 0; col < widest; col += slot_bytes) {
-        size_t width = GL_MIN(widest - col, slot_bytes);
-        for (uint32_t part = 0; part < lane->size; part++) {
+    size_t widest = 0;
+    for (uint32_t part = 0; part < args.parts; part++)
+        widest = GL_MAX(widest, op->starts[part + 1] - op->starts[part]);
+    for (size_t col = 0; col < widest; col += args.slot_bytes) {
+        size_t width = GL_MIN(widest - col, args.slot_bytes);
+        for (uint32_t part = 0; part < args.parts; part++) {
             args.starts[part] = GL_MIN(op->starts[part] + col, op->starts[part + 1]);
             args.widths[part] = (uint32_t)GL_MIN(op->starts[part + 1] - args.starts[part], width);
         }
         for (size_t row = 0; row < op->rows; row += args.rows) {
-            args.rows = (uint32_t)GL_MIN(op->rows - row, slot_bytes / width);
-            args.whole = (char *)op->whole + row * args.stride;
-            args.own = (const char *)op->own + row * op->own_stride + col;
+            args.rows = (uint32_t)GL_MIN(op->rows - row, args.slot_bytes / width);
+            args.whole = static_cast<char *>(op->whole) + row * args.stride;
+            args.own = static_cast<const char *>(op->own) + row * op->own_stride + col;
             gather_piece(gather, stream, args, width);
         }
     }
@@ -123,12 +185,11 @@ void gl_nccl_gather_run(const gl_nccl_gather *gather, gl_stream stream, const gl
 
 void gl_nccl_gather_read_clocks(const gl_nccl_gather *gather, gl_stream stream) {
     gl_device *device = &gather->lane->cuda->device;
-    if (gather->pinned_clocks)
-        device->download(device, stream, gather->pinned_clocks, gather->clocks,
-                         GL_GATHER_STREAMS * sizeof(gl_gather_clock));
+    if (gather->pinned_states)
+        device->download(device, stream, gather->pinned_states, gather->states, state_bytes);
 }
 
 double gl_nccl_gather_seconds(const gl_nccl_gather *gather) {
-    const gl_gather_clock *clocks = gather->pinned_clocks;
-    return clocks ? 1e-9 * (double)(clocks[0].total + clocks[1].total) : 0;
+    const gl_gather_state *states = gather->pinned_states;
+    return states ? 1e-9 * (double)(states[0].total + states[1].total) : 0;
 }

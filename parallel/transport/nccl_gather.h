@@ -1,28 +1,43 @@
 /* nccl_gather.h: a lane's all-gather between GPUs, in pieces that fit a fixed staging buffer. */
 #ifndef GL_PARALLEL_TRANSPORT_NCCL_GATHER_H
 #define GL_PARALLEL_TRANSPORT_NCCL_GATHER_H
-#include "parallel/transport/nccl_group.h"
+#include "parallel/transport/nccl_stores.h"
 
 #ifdef __cplusplus
 extern "C" {
 #endif
 
-/* MAIN and EXPERTS may both be gathering, so each has its own staging and clock. */
-enum { GL_GATHER_STREAMS = 2, GL_GATHER_STAGING_BYTES = 8 << 20 };
+/* MAIN and EXPERTS may both be gathering, so each has its own staging, flags and state. */
+enum { GL_GATHER_STREAMS = 2, GL_GATHER_STAGING_BYTES = 8 << 20, GL_GATHER_BLOCKS = 32 };
+/* GL_WINDOW_GATHERS begins with flags, which must be zero at first. Each stream then has two
+ * staging buffers there, which it uses in turn. */
+enum {
+    GL_GATHER_FLAG_BYTES = GL_GATHER_STREAMS * GL_MAX_TP_SIZE * GL_GATHER_BLOCKS * 8,
+    GL_GATHER_WINDOW_BYTES = GL_GATHER_FLAG_BYTES + 2 * GL_GATHER_STREAMS * GL_GATHER_STAGING_BYTES,
+};
 
-/* The kernels time the gathers, since marks between them would slow a graph. */
+/* This is on the device, where a graph's replay advances it. The kernels time the gathers, since
+ * marks between them would slow a graph. */
 typedef struct {
-    uint64_t began, total; /* in nanoseconds */
-} gl_gather_clock;
+    uint64_t began, total;     /* in nanoseconds */
+    uint64_t pushed, gathered; /* pieces, by peer stores */
+} gl_gather_state;
 
 typedef struct {
     const gl_nccl_group *lane;
-    bool on_link_stream; /* where NCCL cannot order two communicators by itself */
+    gl_gather_state *states, *pinned_states; /* by stream */
+
+    /* These three are set for gathers by peer stores. */
+    const gl_nccl_stores *stores;
+    uint32_t waiting_blocks; /* the same on all the lane's workers, and GL_GATHER_BLOCKS at most */
+    char **windows; /* pinned: where each of the lane's workers has its GL_WINDOW_GATHERS */
+
+    /* These two are for gathers by NCCL's send and receive. */
     char *staging;
-    gl_gather_clock *clocks, *pinned_clocks;
+    bool on_link_stream; /* where NCCL cannot order two communicators by itself */
 } gl_nccl_gather;
 
-/* Allocates what a lane of several workers needs. */
+/* Allocates the states and `windows`. The caller provides `stores` or `staging`. */
 void gl_nccl_gather_open(gl_nccl_gather *);
 void gl_nccl_gather_run(const gl_nccl_gather *, gl_stream, const gl_all_gather *);
 /* Queues a reading of the clocks, which gl_nccl_gather_seconds returns once `stream` is idle. */

@@ -75,12 +75,16 @@ target_link_libraries(test_emulator PRIVATE gl_cuda_doubles)
 add_test(NAME test_emulator COMMAND test_emulator)
 set_tests_properties(test_emulator PROPERTIES TIMEOUT 300)
 
-gramline_unit_test(checks/test_nccl_links.c gl_kernels)
+add_library(gl_thread_workers STATIC checks/thread_workers.c)
+target_link_libraries(gl_thread_workers PUBLIC gl_kernels)
+gramline_unit_test(checks/test_nccl_links.c gl_thread_workers)
+gramline_unit_test(checks/test_nccl_exchanges.c gl_thread_workers)
 set(emulated GRAMLINE_CUDA_MODULE=$<TARGET_FILE:gramline-cuda-emulated> GRAMLINE_CUDA_WGMMA=1)
-set_tests_properties(test_nccl_links PROPERTIES ENVIRONMENT "${emulated}")
+set_tests_properties(test_nccl_exchanges PROPERTIES ENVIRONMENT "${emulated}")
+set_tests_properties(test_nccl_links PROPERTIES ENVIRONMENT "${emulated};GRAMLINE_NCCL_DEVICE=0")
 add_test(NAME test_nccl_abort_hangs COMMAND test_nccl_links names_the_stage_before)
 set_tests_properties(test_nccl_abort_hangs PROPERTIES
-  ENVIRONMENT "${emulated};GRAMLINE_EMU_HANGING_RANK=3" TIMEOUT 300)
+  ENVIRONMENT "${emulated};GRAMLINE_NCCL_DEVICE=0;GRAMLINE_EMU_HANGING_RANK=3" TIMEOUT 300)
 
 gramline_unit_test(checks/test_cuda_scratch.c gl_kernels)
 set_tests_properties(test_cuda_scratch PROPERTIES

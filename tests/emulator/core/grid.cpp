@@ -37,7 +37,7 @@ struct Arrival {
 
 // Each lane that is not running has its bit in one of the masks.
 struct Warp {
-    uint32_t ready, at_instruction, at_barrier, at_inputs, at_signal, giving_way, exited;
+    uint32_t ready, at_instruction, at_barrier, at_inputs, at_signal, at_peer, giving_way, exited;
     unsigned first_thread;
     WarpInstruction *instruction; // null for __syncwarp
     void *operands[warp_size];
@@ -104,12 +104,16 @@ void run_thread() {
     stop_at(warp->exited);
 }
 
+size_t count_blocks(const Kernel &kernel) {
+    return size_t(kernel.grid.x) * kernel.grid.y * kernel.grid.z;
+}
+
 void reset(Block &block, size_t order) {
     const Kernel &kernel = block.grid->kernel;
     static uint64_t blocks_begun = 0;
     block.serial = ++blocks_begun;
     dim3 grid = kernel.grid;
-    size_t at = settings().reversed ? size_t(grid.x) * grid.y * grid.z - 1 - order : order;
+    size_t at = settings().reversed ? count_blocks(kernel) - 1 - order : order;
     block.index = {unsigned(at % grid.x), unsigned(at / grid.x % grid.y),
                    unsigned(at / grid.x / grid.y)};
     block.warps.assign(round_up(kernel.threads, warp_size) / warp_size, Warp{});
@@ -145,7 +149,7 @@ bool wake(Block &block) {
     if ((std::exchange(block.signalled, false) && release(block, &Warp::at_signal)) ||
         release(block, &Warp::giving_way))
         return true;
-    if (any_at(block, &Warp::at_inputs))
+    if (any_at(block, &Warp::at_inputs) || any_at(block, &Warp::at_peer))
         return false;
     for (const Warp &each : block.warps)
         if (each.at_signal) {
@@ -155,7 +159,7 @@ bool wake(Block &block) {
     return release(block, &Warp::at_barrier);
 }
 
-// Returns when the block has ended, or can go no further without its inputs.
+// Returns when the block has ended, or can go no further without its inputs or a peer.
 void run(Block &block) {
     const Kernel &kernel = block.grid->kernel;
     running = &block;
@@ -169,7 +173,8 @@ void run(Block &block) {
             warp = &block.warps[reversed ? count - 1 - i : i];
             if (warp->ready)
                 switch_from(&scheduler);
-            if (warp->at_instruction && !(warp->at_inputs | warp->at_signal | warp->giving_way))
+            if (warp->at_instruction &&
+                !(warp->at_inputs | warp->at_signal | warp->at_peer | warp->giving_way))
                 fault("a warp-wide instruction is reached by only part of its warp");
         }
     } while (wake(block));
@@ -222,20 +227,23 @@ void Grid::start() {
     run(*block);
 }
 
-void Grid::finish() {
+bool Grid::finish() {
     start();
     block->inputs_ready = true;
     release(*block, &Warp::at_inputs);
-    run(*block);
-    size_t blocks = size_t(kernel.grid.x) * kernel.grid.y * kernel.grid.z;
-    for (size_t order = 1; order < blocks; order++) {
-        reset(*block, order);
-        run(*block);
+    release(*block, &Warp::at_peer);
+    for (run(*block);; run(*block)) {
+        if (any_at(*block, &Warp::at_peer))
+            return false;
+        if (++blocks_done == count_blocks(kernel))
+            break;
+        reset(*block, blocks_done);
     }
     // Otherwise the next kernel's wait would end before the work ahead of this one has.
     if (!awaited_inputs)
         fatal("no thread of the kernel of %s calls await_inputs", name_of(kernel));
     give_back(block);
+    return true;
 }
 
 void report_from_thread(const char *what) {
@@ -292,6 +300,15 @@ void signal_block() {
 
 void give_way() {
     stop_at(warp->giving_way);
+}
+
+// Either mistake can keep off the GPU a kernel of another stream, for which the peer is waiting.
+void pause_for_peer() {
+    if (running->grid->started_next)
+        fault("it waits for a peer after letting the next kernel start");
+    if (count_blocks(running->grid->kernel) > size_t(std::max(settings().sms / 2, 1)))
+        fault("it waits for a peer with blocks for more than half of the multiprocessors");
+    stop_at(warp->at_peer);
 }
 
 uint32_t shared_address(const void *pointer, size_t bytes, size_t alignment) {

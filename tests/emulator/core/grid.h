@@ -33,7 +33,8 @@ class Grid {
     explicit Grid(Kernel launched) : kernel(std::move(launched)) {}
     // Runs the first block until its threads stop at await_inputs. Later calls do nothing.
     void start();
-    void finish();
+    // Returns false while a thread waits for another GPU. Until then, call it again.
+    bool finish();
 
     const Kernel kernel;
     bool awaited_inputs = false, started_next = false;
@@ -41,6 +42,7 @@ class Grid {
 
   private:
     Block *block = nullptr;
+    size_t blocks_done = 0;
 };
 
 // Says which thread of which kernel is running, if any, and what it did.
@@ -61,6 +63,8 @@ void await_signal();
 void signal_block();
 // Lets the block's other warps run as far as they can first.
 void give_way();
+// Sleeps until the grid is tried again, so that other streams and processes can move.
+void pause_for_peer();
 
 // Waits for the whole warp, then calls `instruction` once with each lane's operands.
 using WarpInstruction = void(void *const *operands);

@@ -78,7 +78,11 @@ Settings read_settings() {
     read.patience = int(number("GRAMLINE_EMU_PATIENCE", "60", 1, 3600));
     read.hanging_rank = int(number("GRAMLINE_EMU_HANGING_RANK", "1M", 0, 1 << 20));
     read.sms = int(number("GRAMLINE_EMU_SMS", "4", 1, 256));
-    read.faulty_wgmma = choice("GRAMLINE_EMU_FAULT", {"none", "wgmma"});
+    read.host_gpus = int(number("GRAMLINE_EMU_HOST_GPUS", "64", 1, 64));
+    read.nccl_version = int(number("GRAMLINE_EMU_NCCL", "0", 0, 99999));
+    read.defect =
+        Defect(choice("GRAMLINE_EMU_FAULT", {"none", "wgmma", "wrong_stores", "lost_stores",
+                                             "wrong_puts", "lost_puts", "stuck_window"}));
     read.reversed = choice("GRAMLINE_EMU_THREADS", {"forward", "reversed"});
     read.eager_streams = choice("GRAMLINE_EMU_STREAMS", {"lazy", "eager"});
     return read;

@@ -6,6 +6,16 @@
 
 namespace emu {
 
+enum class Defect {
+    none,
+    wgmma, // it reads its second operand as if that were not swizzled
+    wrong_stores,
+    lost_stores,
+    wrong_puts,
+    lost_puts,
+    stuck_window,
+};
+
 struct Settings {
     bool no_driver;
     std::vector<int> gpus; // the host's number of each visible device
@@ -17,7 +27,9 @@ struct Settings {
     int patience;       // seconds until a blocked thread is taken for a deadlock
     int hanging_rank;   // whose ncclCommAbort never returns
     int sms;
-    bool faulty_wgmma;  // it reads its second operand as if that were not swizzled
+    int host_gpus;    // how many NCCL takes to be on one host
+    int nccl_version; // 0 for that of the header
+    Defect defect;
     bool reversed;      // blocks, warps and lanes run from the last to the first
     bool eager_streams; // streams that nobody awaits run first instead of last
 

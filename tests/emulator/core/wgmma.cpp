@@ -181,7 +181,7 @@ void issue(void *const *lanes) {
     else
         started.a.read(first.a, threadIdx.x / warp_size % warps_in_group * warp_rows, warp_rows,
                        false);
-    started.b.swizzled = !settings().faulty_wgmma;
+    started.b.swizzled = !(settings().defect == Defect::wgmma);
     started.b.read(first.b, 0, first.columns, first.b_transposed);
     if (!first.add)
         memset(sums.values, 0, sizeof sums.values);

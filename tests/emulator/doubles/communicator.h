@@ -4,6 +4,7 @@
 // NCCL's, a send never ends before its receive has begun. Callers hold the lock.
 #ifndef GL_EMU_COMMUNICATOR_H
 #define GL_EMU_COMMUNICATOR_H
+#include <cstring>
 #include <nccl.h>
 
 #include "tests/emulator/doubles/mesh.h"
@@ -11,12 +12,22 @@
 
 namespace emu {
 
+constexpr unsigned nccl_poll_microseconds = 600;
+
 struct Transfer {
     int peer;
     bool send;
     unsigned char *data;
     size_t bytes;
     bool matched = false, moved = false;
+};
+
+struct Identity {
+    int worker; // its rank in the MPI job, or without one the number of its GPU
+    int gpu;
+    char host[128];
+
+    bool shares_host(const Identity &other) const { return strcmp(host, other.host) == 0; }
 };
 
 class Communicator {
@@ -30,21 +41,33 @@ class Communicator {
     bool move(std::vector<Transfer> &);
 
     // Tells the peers of a group that is starting.
-    void announce(const std::vector<Transfer> &);
+    void announce(const std::vector<Transfer> &, bool captured);
+    // Fails if a peer that the running group awaits is in a group of `other` that awaits this rank.
+    void check_order(const std::vector<Transfer> &, Communicator &other);
+    // Blocks until it has every rank's text, or has failed.
+    std::vector<std::string> gather(const std::string &own);
+
+    int size() const { return int(peers.size()); }
+    const Identity &identity(int rank) const { return peers[rank].identity; }
 
     Mesh mesh;
     const int device;
     ncclResult_t error = ncclSuccess;
     bool aborted = false;
-    uint64_t groups_queued = 0, groups_done = 0;
 
   private:
+    struct Announcement {
+        size_t bytes;
+        bool send, captured;
+    };
+
     // The arrays are indexed by whether this rank is the sender.
     struct Peer {
-        std::string identity;
+        Identity identity = {};
+        bool met = false;
         bool asked[2] = {}, agreed[2] = {};
-        std::deque<size_t> unmatched_sizes[2];
-        std::deque<std::string> data;
+        std::deque<Announcement> unmatched[2];
+        std::deque<std::string> data, gathered;
     };
 
     void read_messages();
@@ -54,11 +77,12 @@ class Communicator {
     void fail(ncclResult_t, const std::string &why);
 
     std::vector<Peer> peers;
-    bool introduced = false;
+    bool introduced = false, group_captured = false;
 };
 
-// Keeps the text for ncclGetLastError and prints it. Returns `result`.
-ncclResult_t nccl_failure(ncclResult_t result, const std::string &why);
+Communicator &communicator_of(ncclComm_t);
+// Keeps the text for ncclGetLastError, and reports it if it is a `mistake`. Returns `result`.
+ncclResult_t nccl_failure(ncclResult_t result, const std::string &why, bool mistake = true);
 
 } // namespace emu
 #endif

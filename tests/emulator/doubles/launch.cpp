@@ -7,6 +7,7 @@
 #include "tests/emulator/doubles/log.h"
 #include "tests/emulator/doubles/memory.h"
 #include "tests/emulator/doubles/stream.h"
+#include "tests/emulator/doubles/windows.h"
 
 namespace emu {
 namespace {
@@ -18,12 +19,15 @@ constexpr size_t most_kernels_ahead = 3;
 struct KernelWork : Work {
     const void *function;
     Grid grid;
-    bool early;
+    bool early, has_peers;
     std::vector<Allocation> guarded;
 
-    KernelWork(const void *code, const Kernel &kernel, bool starts_early,
+    KernelWork(const void *code, const Kernel &kernel, bool starts_early, bool reaches_peers,
                std::vector<Allocation> memory)
-        : function(code), grid(kernel), early(starts_early), guarded(std::move(memory)) {}
+        : function(code), grid(kernel), early(starts_early), has_peers(reaches_peers),
+          guarded(std::move(memory)) {}
+
+    bool communicates() const override { return has_peers; }
 
     void start() {
         for (const Allocation &memory : guarded)
@@ -46,7 +50,9 @@ struct KernelWork : Work {
             if (!next->grid.started_next)
                 break;
         }
-        grid.finish();
+        if (!grid.finish())
+            return false;
+        log_stores();
         log_busy_blocks(&stream, function, grid);
         return true;
     }
@@ -76,12 +82,16 @@ cudaError_t check_shape(const Launch &asked) {
 }
 
 // Returns the device memory that the arguments point into.
-std::vector<Allocation> rewrite_pointers(const Launch &asked) {
+std::vector<Allocation> rewrite_pointers(const Launch &asked, bool &has_peers) {
     std::vector<Allocation> reached;
     for (size_t offset : asked.pointer_offsets) {
         char *field = static_cast<char *>(asked.arguments) + offset;
         void *pointer = nullptr;
         memcpy(&pointer, field, sizeof pointer);
+        if (reaches_peers(pointer)) {
+            has_peers = true;
+            continue;
+        }
         const Allocation *held = allocation_of(pointer, 0);
         if (held && held->device >= 0)
             reached.push_back(*held);
@@ -100,10 +110,12 @@ cudaError_t launch(const Launch &asked) {
     load_on_first_use(uintptr_t(asked.function), "a kernel's first launch");
     log_kernel(asked.stream, asked.function, asked.kernel);
     static auto &launches = *new std::map<const void *, uint64_t>;
-    return submit(asked.stream, [kernel = asked.kernel, early = asked.early,
-                                 reached = rewrite_pointers(asked), function = asked.function] {
+    bool has_peers = false;
+    std::vector<Allocation> reached = rewrite_pointers(asked, has_peers);
+    return submit(asked.stream, [kernel = asked.kernel, early = asked.early, reached, has_peers,
+                                 function = asked.function] {
         bool guard = launches[function]++ < guarded_launches;
-        return std::make_unique<KernelWork>(function, kernel, early,
+        return std::make_unique<KernelWork>(function, kernel, early, has_peers,
                                             guard ? reached : std::vector<Allocation>());
     });
 }

@@ -12,24 +12,25 @@
 #include <vector>
 
 #include "tests/emulator/core/settings.h"
+#include "tests/emulator/doubles/communicator.h"
 #include "tests/emulator/doubles/graph.h"
 
 namespace emu {
 namespace {
 
 // Workers share the file, which each appends to a whole line at a time.
-FILE *open_log() {
-    const char *path = getenv("GRAMLINE_EMU_LOG");
+FILE *open_log(const char *variable) {
+    const char *path = getenv(variable);
     if (!path || !*path)
         return nullptr;
     FILE *file = fopen(path, "ae");
     if (!file)
-        fatal("GRAMLINE_EMU_LOG names %s, which cannot be written", path);
+        fatal("%s names %s, which cannot be written", variable, path);
     return file;
 }
 
 FILE *log_file() {
-    static FILE *file = open_log();
+    static FILE *file = open_log("GRAMLINE_EMU_LOG");
     return file;
 }
 
@@ -104,6 +105,18 @@ void log_busy_blocks(const Stream *stream, const void *function, const Grid &gri
 void log_work(const Stream *stream, const char *kind, uint64_t size) {
     if (log_file())
         write_line(stream, kind, graph_recorded_on(stream), R"(, "size": )" + std::to_string(size));
+}
+
+void log_traffic(const Identity &from, const Identity &to, const char *way, uint64_t bytes) {
+    static FILE *file = open_log("GRAMLINE_EMU_TRAFFIC");
+    if (!file)
+        return;
+    fprintf(
+        file,
+        R"({"from": %d, "to": %d, "from_host": "%s", "to_host": "%s", "way": "%s", "bytes": %zu})"
+        "\n",
+        from.worker, to.worker, from.host, to.host, way, size_t(bytes));
+    fflush(file);
 }
 
 void log_replay(const Stream *stream, uint64_t graph) {

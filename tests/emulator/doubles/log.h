@@ -15,5 +15,9 @@ void log_busy_blocks(const Stream *, const void *function, const Grid &);
 void log_work(const Stream *, const char *kind, uint64_t size = 0);
 void log_replay(const Stream *, uint64_t graph);
 
+// Writes a line to the file that GRAMLINE_EMU_TRAFFIC names, if any.
+struct Identity;
+void log_traffic(const Identity &from, const Identity &to, const char *way, uint64_t bytes);
+
 } // namespace emu
 #endif

@@ -14,16 +14,32 @@ namespace {
 
 constexpr size_t header_bytes = 1 + sizeof(size_t);
 
-// In the abstract namespace, which leaves no file behind. Returns -1 on failure.
-int open_socket(const std::string &name, int rank, decltype(connect) *bind_or_connect) {
+// The sockets are files, so that hosts in network namespaces of their own can reach them.
+sockaddr_un address_of(const std::string &name, int rank) {
     sockaddr_un address = {AF_UNIX, {}};
-    snprintf(address.sun_path + 1, sizeof address.sun_path - 1, "%s-%d", name.c_str(), rank);
+    snprintf(address.sun_path, sizeof address.sun_path, "/tmp/%s-%d", name.c_str(), rank);
+    return address;
+}
+
+// Returns -1 on failure.
+int open_socket(const std::string &name, int rank, decltype(connect) *bind_or_connect) {
+    sockaddr_un address = address_of(name, rank);
     int opened = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
     if (!bind_or_connect(opened, reinterpret_cast<sockaddr *>(&address), sizeof address))
         return opened;
     close(opened);
     return -1;
 }
+
+// A communicator that is still connecting at the end of its process would leave its file.
+struct Leftovers {
+    std::vector<sockaddr_un> addresses;
+
+    ~Leftovers() {
+        for (const sockaddr_un &address : addresses)
+            unlink(address.sun_path);
+    }
+};
 
 } // namespace
 
@@ -66,6 +82,8 @@ Mesh::Mesh(std::string shared_name, int own_rank, int ranks)
       listener(open_socket(name, rank, bind)) {
     if (listener < 0 || listen(listener, ranks))
         fatal("two processes claim NCCL rank %d", rank);
+    static Leftovers leftovers;
+    leftovers.addresses.push_back(address_of(name, rank));
 }
 
 // Each rank calls the lower ones, and says who it is.
@@ -88,6 +106,8 @@ bool Mesh::connect() {
         }
         complete &= peer == rank || link.socket >= 0 || link.closed;
     }
+    if (complete)
+        unlink(address_of(name, rank).sun_path);
     return complete;
 }
 
@@ -97,6 +117,7 @@ void Mesh::close() {
     if (listener >= 0)
         ::close(listener);
     listener = -1;
+    unlink(address_of(name, rank).sun_path);
 }
 
 } // namespace emu

@@ -1,6 +1,7 @@
 // NCCL's calls, for blocking and non-blocking communicators.
 #include <algorithm>
 #include <cstring>
+#include <list>
 #include <random>
 #include <set>
 #include <utility>
@@ -25,7 +26,7 @@ struct ncclComm {
 namespace {
 
 constexpr char id_prefix[] = "gramline-emulated-nccl-";
-constexpr unsigned poll_microseconds = 600;
+constexpr int first_with_launch_order = 22602;
 
 struct Group {
     ncclComm_t comm;
@@ -37,28 +38,66 @@ char last_failure[512];
 thread_local int group_depth;
 thread_local std::vector<Group> open_groups;
 
+// These two are of all devices. The groups are those not yet done, in the order of their launches.
+struct GroupWork;
+std::list<GroupWork *> &pending_groups() {
+    static auto &kept = *new std::list<GroupWork *>;
+    return kept;
+}
+
+std::set<Communicator *> &communicators() {
+    static auto &kept = *new std::set<Communicator *>;
+    return kept;
+}
+
+int version() {
+    return settings().nccl_version ? settings().nccl_version : NCCL_VERSION_CODE;
+}
+
+bool orders_launches() {
+    const char *value = getenv("NCCL_LAUNCH_ORDER_IMPLICIT");
+    return value && strcmp(value, "1") == 0 && version() >= first_with_launch_order;
+}
+
 struct GroupWork : Work {
     std::shared_ptr<Communicator> state;
     std::vector<Transfer> transfers;
-    uint64_t turn;
-    bool announced = false;
+    bool captured, announced = false;
 
-    GroupWork(std::shared_ptr<Communicator> of, std::vector<Transfer> given)
-        : state(std::move(of)), transfers(std::move(given)), turn(state->groups_queued++) {}
+    GroupWork(std::shared_ptr<Communicator> of, std::vector<Transfer> given, bool in_graph)
+        : state(std::move(of)), transfers(std::move(given)), captured(in_graph) {
+        pending_groups().push_back(this);
+    }
+    GroupWork(const GroupWork &) = delete;
+    ~GroupWork() override { pending_groups().remove(this); }
 
     bool communicates() const override { return true; }
+
+    // A GPU runs one group at a time, as NCCL may even where it orders their launches.
+    bool has_turn() const {
+        const GroupWork *first = *std::find_if(
+            pending_groups().begin(), pending_groups().end(), [this](const GroupWork *work) {
+                return work->state->device == state->device && !work->state->aborted;
+            });
+        if (first->state != state && !orders_launches())
+            fatal("two communicators may run at once, which can deadlock unless NCCL 2.26 or later "
+                  "has NCCL_LAUNCH_ORDER_IMPLICIT=1");
+        return first == this;
+    }
 
     bool run(Stream &) override {
         if (state->aborted)
             return true;
-        if (state->groups_done != turn)
+        if (!has_turn())
             return false;
         if (!std::exchange(announced, true))
-            state->announce(transfers);
-        if (!state->move(transfers))
-            return false;
-        state->groups_done++;
-        return true;
+            state->announce(transfers, captured);
+        if (state->move(transfers))
+            return true;
+        for (Communicator *other : communicators())
+            if (other != state.get() && other->device == state->device)
+                state->check_order(transfers, *other);
+        return false;
     }
 };
 
@@ -68,7 +107,7 @@ ncclResult_t begin_call(ncclComm_t comm, std::function<bool()> call) {
         return ncclInProgress;
     }
     while (!call())
-        yield_lock(poll_microseconds);
+        yield_lock(nccl_poll_microseconds);
     return comm->state->error;
 }
 
@@ -81,8 +120,9 @@ ncclResult_t begin_group(const Group &group) {
         std::shared_ptr<Communicator> state = group.comm->state;
         if (!state->open_connections(group.transfers))
             return false;
-        Recipe recipe = [state, transfers = group.transfers, kept = group.comm->captures] {
-            return std::make_unique<GroupWork>(state, transfers);
+        Recipe recipe = [state, transfers = group.transfers, kept = group.comm->captures,
+                         captured = group.stream->capture != nullptr] {
+            return std::make_unique<GroupWork>(state, transfers, captured);
         };
         log_work(group.stream, "nccl");
         if (!state->error && submit(group.stream, recipe))
@@ -135,6 +175,7 @@ void end_communicator(ncclComm_t comm, const char *call) {
     if (comm->captures.use_count() > 1)
         fatal("%s would hang: NCCL waits until the graphs that use the communicator are destroyed",
               call);
+    communicators().erase(comm->state.get());
     comm->state->aborted = true;
     comm->state->mesh.close();
     delete comm;
@@ -142,14 +183,21 @@ void end_communicator(ncclComm_t comm, const char *call) {
 
 } // namespace
 
-ncclResult_t emu::nccl_failure(ncclResult_t result, const std::string &why) {
+Communicator &emu::communicator_of(ncclComm_t comm) {
+    if (!comm)
+        fatal("a null communicator is used");
+    return *comm->state;
+}
+
+ncclResult_t emu::nccl_failure(ncclResult_t result, const std::string &why, bool mistake) {
     snprintf(last_failure, sizeof last_failure, "%s", why.c_str());
-    report("NCCL: %s", last_failure);
+    if (mistake)
+        report("NCCL: %s", last_failure);
     return result;
 }
 
 ncclResult_t ncclGetVersion(int *version) {
-    *version = NCCL_VERSION_CODE;
+    *version = ::version();
     return ncclSuccess;
 }
 
@@ -175,6 +223,8 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId c
     ncclResult_t result = begin_call(*comm, [state] { return state->meet_peers(); });
     if (result != ncclSuccess && result != ncclInProgress)
         delete std::exchange(*comm, nullptr);
+    else
+        communicators().insert(state.get());
     return result;
 }
 
@@ -212,14 +262,14 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError) {
         comm->unfinished_call = nullptr;
     *asyncError = comm->unfinished_call ? ncclInProgress : comm->state->error;
     if (comm->unfinished_call)
-        yield_lock(poll_microseconds);
+        yield_lock(nccl_poll_microseconds);
     return ncclSuccess;
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
     Lock lock(false);
-    while (comm && comm->state->mesh.rank == settings().hanging_rank)
-        yield_lock(1000 * poll_microseconds);
+    while (comm && comm->state->identity(comm->state->mesh.rank).worker == settings().hanging_rank)
+        yield_lock(1000 * nccl_poll_microseconds);
     if (comm) {
         comm->unfinished_call = nullptr;
         end_communicator(comm, "ncclCommAbort");
@@ -233,8 +283,9 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
         return ncclSuccess;
     if (comm->unfinished_call)
         return nccl_failure(ncclInvalidArgument, "a communicator in progress is destroyed");
-    while (comm->state->groups_done != comm->state->groups_queued)
-        yield_lock(poll_microseconds);
+    while (std::any_of(pending_groups().begin(), pending_groups().end(),
+                       [=](const GroupWork *work) { return work->state == comm->state; }))
+        yield_lock(nccl_poll_microseconds);
     end_communicator(comm, "ncclCommDestroy");
     return ncclSuccess;
 }
