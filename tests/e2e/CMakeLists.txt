@@ -1,5 +1,10 @@
-# Preloaded into mpirun too, which has no sanitizer's library.
-add_library(tripwire MODULE tripwire.c)
-target_compile_options(tripwire PRIVATE -fno-sanitize=all)
-target_link_options(tripwire PRIVATE -fno-sanitize=all)
-set_target_properties(tripwire PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+# These may be preloaded into mpirun too, which has no sanitizer's library.
+foreach(name tripwire mpi_traffic)
+  add_library(${name} MODULE ${name}.c)
+  target_compile_options(${name} PRIVATE -fno-sanitize=all)
+  target_link_options(${name} PRIVATE -fno-sanitize=all)
+  set_target_properties(${name} PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+endforeach()
+find_package(MPI REQUIRED COMPONENTS C)
+target_include_directories(mpi_traffic PRIVATE ${PROJECT_SOURCE_DIR})
+target_link_libraries(mpi_traffic PRIVATE MPI::MPI_C)
