@@ -8,6 +8,7 @@ typedef struct {
     float *sums;
     uintptr_t next;
     size_t next_stride; /* for each step */
+    size_t next_flip;   /* is XORed into the stride, so that two streams can take turns */
 } tile;
 
 /* These are constants wherever a tile's loop is inlined, so each kind compiles to its own loop. */
@@ -81,6 +82,7 @@ INLINE void add_steps(tile_sums sums, tile *at, const char *step, size_t steps, 
         if (kind.panels == 1) {
             fetch_step(at->next, false);
             at->next += at->next_stride;
+            at->next_stride ^= at->next_flip;
         }
 #pragma GCC unroll 4
         for (int part = 0; part < parts_of_step(kind); part++) {
@@ -171,7 +173,7 @@ INLINE void multiply_tile(const gl_block *block, tile at, uint32_t rows, tile_ki
 }
 
 INLINE void multiply_tiles(const gl_block *block, gl_dtype in, gl_dtype weights, bool vnni) {
-    tile at = {block->in, block->sums, (uintptr_t)block->next, 0};
+    tile at = {block->in, block->sums, (uintptr_t)block->next, 0, 0};
     if (block->more_panels == 3) {
         multiply_tile(block, at, block->rows, (tile_kind){0, 4, in, weights, vnni});
         return;
@@ -182,6 +184,10 @@ INLINE void multiply_tiles(const gl_block *block, gl_dtype in, gl_dtype weights,
     }
     uint32_t tiles = GL_CEIL_DIV(block->rows, TILE_ROWS);
     at.next_stride = GL_CEIL_DIV(block->next_bytes, (size_t)tiles * block->steps);
+    if (block->next_spacing) {
+        at.next_flip = block->next_spacing ^ (at.next_stride - block->next_spacing);
+        at.next_stride = block->next_spacing;
+    }
     /* Tiles are of even height, since a low one would wait on the latency of its few sums. */
     for (uint32_t left = block->rows; tiles; tiles--) {
         uint32_t rows = GL_CEIL_DIV(left, tiles);

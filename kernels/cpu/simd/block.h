@@ -50,6 +50,9 @@ typedef struct {
      * arithmetic. */
     const char *next;
     size_t next_bytes;
+    /* Unless this is 0, half of those bytes lie this far after `next`. The rows must be one tile.
+     */
+    size_t next_spacing;
     /* The same rows may meet more panels: none, 1 or 3, as streams_panels allows. */
     uint32_t more_panels;
     size_t panel_spacing, sums_spacing; /* in bytes and in floats */

@@ -87,8 +87,53 @@ static void multiply_panels(const multiplication *job, const slab *part, size_t 
     }
 }
 
+/* AMX's bands are sized for a whole L2 cache. */
+static size_t most_whole_rows(const multiplication *job) {
+    return (HAS_AMX && job->cpu->shares_caches ? STAGED_ROWS / 2 : STAGED_ROWS) / job->blocks;
+}
+
+static bool fits_whole(const multiplication *job, const gl_product *band) {
+    return band->rows <= most_whole_rows(job);
+}
+
+/* Rows that are too many to meet two panels at once, as those of a span with drafts, may still be
+ * bound by memory. So two distant panels take turns, and each turn fetches half of both their next
+ * blocks. It returns how many panels it has done. */
+static size_t multiply_in_turns(const multiplication *job, const slab *part) {
+    const gl_matrix *matrix = job->matrix;
+    size_t rows = part->band->rows, rounds = part->panel_count / 2;
+    if (rows >= TILE_ROWS || uses_amx(job->operand, matrix->dtype) ||
+        streams_panels(job->operand, matrix->dtype, rows, 2) || !fits_whole(job, part->band))
+        return 0;
+    gl_block block = {.in_dtype = job->operand,
+                      .panel_dtype = matrix->dtype,
+                      .rows = rows,
+                      .sums_stride = sums_stride(part->panel_count),
+                      .next_spacing = rounds * job->panel_bytes};
+    for (size_t round = 0; round < rounds; round++) {
+        const char *weights = part->panels + round * job->panel_bytes;
+        block.in = part->staged;
+        for (size_t col = 0; col < matrix->cols; col += job->depth) {
+            size_t cols = GL_MIN(job->depth, matrix->cols - col);
+            block.steps = words_in(cols, matrix->dtype);
+            block.resume = col > 0;
+            block.next_bytes = packed_bytes(matrix->dtype, cols);
+            for (size_t turn = 0; turn < 2; turn++) {
+                block.panel = weights + turn * block.next_spacing;
+                block.sums = part->sums + (round + turn * rounds) * PANEL;
+                block.next =
+                    weights + packed_bytes(matrix->dtype, job->depth) + turn * block.next_bytes / 2;
+                multiply_block(&block);
+            }
+            block.in += rows * STAGED_STRIDE;
+            weights += block.next_bytes;
+        }
+    }
+    return 2 * rounds;
+}
+
 static void multiply_slab(const multiplication *job, const slab *part) {
-    size_t done = 0;
+    size_t done = multiply_in_turns(job, part);
     for (size_t together = MOST_PANELS; together; together /= 2) {
         if (together > 1 &&
             !streams_panels(job->operand, job->matrix->dtype, part->band->rows, together))
@@ -98,15 +143,6 @@ static void multiply_slab(const multiplication *job, const slab *part) {
             multiply_panels(job, part, done + round, together, rounds);
         done += rounds * together;
     }
-}
-
-/* AMX's bands are sized for a whole L2 cache. */
-static size_t most_whole_rows(const multiplication *job) {
-    return (HAS_AMX && job->cpu->shares_caches ? STAGED_ROWS / 2 : STAGED_ROWS) / job->blocks;
-}
-
-static bool fits_whole(const multiplication *job, const gl_product *band) {
-    return band->rows <= most_whole_rows(job);
 }
 
 static char *shared_band(const multiplication *job, size_t band) {
