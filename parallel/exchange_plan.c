@@ -4,10 +4,9 @@
 
 #include "base/memory.h"
 
-/* The regions of a path take at most this much memory. A narrow stage gets less, since its workers
- * hold more weights, and its passes have as many rows in less room. */
-enum { MIB_FOR_EACH_WORKER = 96, MOST_MIB = 2048, WINDOW_MIB_FOR_EACH = 24, MOST_WINDOW_MIB = 768 };
-enum { MOST_PADDED_PASS_ROWS = 512 };
+/* The regions of a path take at most this much memory, or the second if peers store into them. Each
+ * pass reads the experts' weights again, so it needs some 300 rows an expert to hide that. */
+enum { MOST_MIB = 2048, MOST_WINDOW_MIB = 768 };
 
 static void find_hosts(gl_exchange_plan *plan) {
     const uint32_t *hosts = plan->shape.hosts;
@@ -107,11 +106,8 @@ static void add_hops(gl_exchange_plan *plan, bool padded) {
 }
 
 static uint32_t rows_that_fit(const gl_exchange_plan *plan) {
-    uint32_t workers = plan->shape.workers;
     const gl_hop_plan *last = &plan->hops[plan->hop_count - 1];
-    uint64_t mib = last->way == GL_COUNTED_ON_DEVICE
-                       ? GL_MIN(workers * WINDOW_MIB_FOR_EACH, MOST_WINDOW_MIB)
-                       : GL_MIN(workers * MIB_FOR_EACH_WORKER, MOST_MIB);
+    uint64_t mib = last->way == GL_COUNTED_ON_DEVICE ? MOST_WINDOW_MIB : MOST_MIB;
     uint64_t records = (uint64_t)last->regions * last->most_senders;
     if (plan->hop_count > 1)
         records += plan->hops[0].regions;
@@ -128,8 +124,6 @@ gl_exchange_plan gl_plan_exchange(gl_exchange_shape shape, bool padded) {
         return plan;
     add_hops(&plan, padded);
     uint32_t rows = GL_MIN(shape.rows, rows_that_fit(&plan));
-    if (padded)
-        rows = GL_MIN(rows, MOST_PADDED_PASS_ROWS);
     if (shape.most_pass_rows)
         rows = GL_MIN(rows, shape.most_pass_rows);
     plan.pass_rows = GL_MAX(rows, 1);

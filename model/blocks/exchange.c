@@ -3,6 +3,8 @@
 #include "base/memory.h"
 
 enum { ALIGNMENT = 256 };
+/* A padded step seldom has more rows than this in a lane. One that has takes several passes. */
+enum { PADDED_ROWS = 1024 };
 
 /* Returns how many of the workers before `end`, other than `worker`, it sends to or hears from. */
 static uint32_t peers_before(const gl_exchange_plan *plan, gl_hop_kind kind, uint32_t worker,
@@ -82,10 +84,13 @@ static size_t lay_out(gl_path *path, bool stored, char *memory) {
 
 void gl_load_paths(gl_loader *loader, const gl_stage_plan *plan, gl_exchange_shape shape,
                    gl_path paths[2]) {
-    bool pads = !loader->device || loader->device->begin_graph;
+    bool pads = loader->device ? loader->device->begin_graph != NULL
+                               : loader->planned.kind == GL_DEVICE_CUDA;
     size_t bytes = 0;
     for (int padded = 0; padded <= pads; padded++) {
         gl_path *path = &paths[padded];
+        if (padded)
+            shape.rows = GL_MIN(shape.rows, PADDED_ROWS / plan->tp_size);
         path->plan = gl_plan_exchange(shape, padded);
         path->worker = gl_plan_worker(plan);
         path->first_rank = plan->first_rank;

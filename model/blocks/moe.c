@@ -29,23 +29,48 @@ static bool is_alone(const gl_moe_work *work) {
     return gl_plan_workers(&work->plan) == 1;
 }
 
-/* Without a device, this takes the cases that need the most memory. */
-static gl_exchange_shape exchange_shape(const gl_loader *loader, const gl_moe_work *work,
-                                        uint32_t rows) {
+static bool has_exact_sums(const gl_loader *loader) {
+    return loader->device ? loader->device->deterministic
+                          : loader->planned.kind != GL_DEVICE_CUDA || loader->planned.deterministic;
+}
+
+static uint32_t most_pass_rows(gl_loader *loader) {
+    const char *text = getenv("GRAMLINE_EXCHANGE_ROWS");
+    char *end = NULL;
+    unsigned long rows = text ? strtoul(text, &end, 10) : 0;
+    if (text && (*end || rows == 0 || rows > UINT32_MAX) && gl_loader_ok(loader))
+        gl_fail(&loader->error, GL_INVALID_ARGUMENT,
+                "GRAMLINE_EXCHANGE_ROWS must be a positive whole number, not \"%s\"", text);
+    return (uint32_t)rows;
+}
+
+/* Without a device it counts a window too, since only the self-test can tell if one is needed. */
+static gl_exchange_shape exchange_shape(gl_loader *loader, const gl_moe_work *work, uint32_t rows) {
     const gl_moe_config *config = &work->config;
-    const char *pass_rows = getenv("GRAMLINE_EXCHANGE_ROWS");
-    return (gl_exchange_shape){
-        .workers = gl_plan_workers(&work->plan),
-        .hosts = work->plan.hosts,
-        .rows = rows,
-        .width = config->width,
-        .top_k = config->top_k,
-        .experts = config->experts,
-        .identity_experts = config->identity_experts,
-        .act = loader->act,
-        .deterministic = !loader->device || loader->device->deterministic,
-        .store_reach = loader->device ? work->plan.links->store_reach : GL_STORES_IN_STAGE,
-        .most_pass_rows = pass_rows ? (uint32_t)strtoul(pass_rows, NULL, 10) : 0};
+    return (gl_exchange_shape){.workers = gl_plan_workers(&work->plan),
+                               .hosts = work->plan.hosts,
+                               .rows = rows,
+                               .width = config->width,
+                               .top_k = config->top_k,
+                               .experts = config->experts,
+                               .identity_experts = config->identity_experts,
+                               .act = loader->act,
+                               .deterministic = has_exact_sums(loader),
+                               .store_reach = loader->device ? work->plan.links->store_reach
+                                                             : GL_STORES_IN_STAGE,
+                               .most_pass_rows = most_pass_rows(loader)};
+}
+
+/* A wave of the experts needs room only for twice what even routing brings in a pass, or for all
+ * that a padded step may bring, whose graph would otherwise launch empty waves. */
+static void bound_waves(gl_loader *loader, const gl_moe_work *work) {
+    const gl_moe_config *config = &work->config;
+    uint64_t even = (uint64_t)work->paths[0].plan.pass_rows * config->top_k * config->experts /
+                    options_of(config);
+    uint64_t padded =
+        (uint64_t)work->paths[1].plan.pass_rows * gl_plan_workers(&work->plan) * config->top_k;
+    loader->limits.wave_choices =
+        (uint32_t)GL_MIN(GL_MAX(2 * even, padded), gl_wave_choices(&loader->limits, loader->act));
 }
 
 gl_moe_work gl_load_moe_work(gl_loader *loader, const gl_moe_config *config,
@@ -64,17 +89,18 @@ gl_moe_work gl_load_moe_work(gl_loader *loader, const gl_moe_config *config,
     }
 
     gl_work_limits *limits = &loader->limits;
-    if (is_alone(&work)) {
-        size_t size = loader->device ? gl_partial_size(loader->device) : sizeof(double);
-        work.partials = gl_load_buffer(loader, rows, config->width * size);
-        limits->expert_rows = rows;
-    } else {
-        gl_load_paths(loader, plan, exchange_shape(loader, &work, rows), work.paths);
-    }
     limits->top_k = config->top_k;
     limits->width = config->width;
     limits->expert_width = config->expert_width;
     limits->route_options = options_of(config);
+    if (is_alone(&work)) {
+        size_t size = has_exact_sums(loader) ? sizeof(double) : sizeof(float);
+        work.partials = gl_load_buffer(loader, rows, config->width * size);
+        limits->expert_rows = rows;
+    } else {
+        gl_load_paths(loader, plan, exchange_shape(loader, &work, rows), work.paths);
+        bound_waves(loader, &work);
+    }
     return work;
 }
 

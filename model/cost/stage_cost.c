@@ -58,15 +58,15 @@ gl_stage_cost gl_model_stage_cost(const gl_model *model, gl_device_traits device
                                   gl_step_limits limits, const gl_stage_plan *plan) {
     const gl_model_info *info = &model->info;
     gl_loader loader = gl_model_loader(model, device.dtype);
+    loader.planned = (gl_device_options){.kind = device.gpu ? GL_DEVICE_CUDA : GL_DEVICE_CPU,
+                                         .dtype = device.dtype,
+                                         .deterministic = device.deterministic};
     loader.limits.rows = plan->rows;
     loader.limits.context = limits.context;
     void *stage = model->family->load_stage(model->config, plan, &loader);
     bool speech = gl_is_speech_model(info);
     uint64_t per_frame = speech ? frame_bytes(model, device.dtype, stage) : 0;
     free(stage);
-    gl_device_options options = {.kind = device.gpu ? GL_DEVICE_CUDA : GL_DEVICE_CPU,
-                                 .dtype = device.dtype,
-                                 .deterministic = device.deterministic};
     uint64_t tokens = plan->rows, x_buffers = !speech + !(device.gpu || plan->head);
     uint64_t mirrored =
         speech ? 0
@@ -76,7 +76,8 @@ gl_stage_cost gl_model_stage_cost(const gl_model *model, gl_device_traits device
         device.gpu && device.dtype == GL_BF16 ? loader.f32_elements * sizeof(gl_bf16) : 0;
     return (gl_stage_cost){
         .weight_bytes = loader.weight_bytes + split,
-        .working_bytes = loader.buffer_bytes + gl_estimate_scratch(&options, &loader.limits) +
+        .working_bytes = loader.buffer_bytes +
+                         gl_estimate_scratch(&loader.planned, &loader.limits) +
                          x_buffers * tokens * info->stream_width * sizeof(float) + mirrored,
         .host_bytes = mirrored + loader.pinned_bytes + 2 * tokens * info->tables * LOOKUP_BYTES,
         .frame_bytes = per_frame,

@@ -32,6 +32,7 @@ typedef struct {
     gl_source source;
     gl_dtype act, weight_dtype;
     gl_tp tp; /* a family sets it from its plan, and the blocks split themselves by it */
+    gl_device_options planned; /* without a device, the one whose buffers are to be counted */
     gl_visit_tensor_fn *visit; /* may be NULL */
     void *context;
 
