@@ -5,6 +5,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "model/cost/costs.h"
 #include "parallel/control/control.h"
 #include "tests/fuzz/fuzzer.h"
 #include "tests/fuzz/mutate.h"
@@ -196,18 +197,72 @@ static void drop_fixtures_folder(char *path) {
     free(folder);
 }
 
-/* With paths from the fixtures' folder, so that a kept input works in any checkout. */
-static void add_coordinator_seed(gl_text rest, bool tables_on_disk) {
+static void append_request(gl_text_buffer *seed, const gl_to_worker *request) {
+    uint8_t packed[4096];
+    assert(protobuf_c_message_get_packed_size(&request->base) <= sizeof packed);
+    append_frame(seed, (gl_text){(char *)packed, protobuf_c_message_pack(&request->base, packed)});
+}
+
+/* No recorded request drafts or has a mask. This step verifies two drafts, with masks, a penalty
+ * and a snapshot. */
+static void append_verifying_step(gl_text_buffer *seed, const gl_model_info *info,
+                                  const gl_start_message *start, uint32_t position) {
+    int32_t tokens[] = {1, 2, 1}, history[] = {1, 2};
+    gl_sampling_params params = gl_neutral_sampling();
+    params.presence_penalty = 1;
+    gl_sampling_message sampling = GRAMLINE__CONTROL__SAMPLING__INIT;
+    sampling.params = (ProtobufCBinaryData){sizeof params, (uint8_t *)&params};
+    sampling.n_seen_tokens = sampling.n_seen_generated = 1;
+    sampling.seen_tokens = tokens;
+    sampling.seen_generated = &(uint32_t){1};
+    sampling.n_masks = GL_COUNT(tokens) * gl_mask_words(info);
+    sampling.masks = gl_alloc(sampling.n_masks, sizeof *sampling.masks);
+    memset(sampling.masks, 0x55, sampling.n_masks * sizeof *sampling.masks);
+    Gramline__Control__Snapshot snapshot = GRAMLINE__CONTROL__SNAPSHOT__INIT;
+    snapshot.tokens = 2;
+    snapshot.slot = 1;
+    gl_span_message span = GRAMLINE__CONTROL__SPAN__INIT;
+    span.first_position = (uint32_t)(span.n_history = position);
+    span.history = history;
+    span.n_tokens = 1 + (span.drafts = 2);
+    span.tokens = tokens;
+    span.n_pages = 1;
+    span.pages = &(int32_t){0};
+    span.sampling = &sampling;
+    span.n_snapshots = start->state_slots > 1;
+    span.snapshots = &(Gramline__Control__Snapshot *){&snapshot};
+    gl_lane_message lane = GRAMLINE__CONTROL__LANE__INIT;
+    lane.n_spans = 1;
+    lane.spans = &(gl_span_message *){&span};
+    gl_step_message step = GRAMLINE__CONTROL__STEP__INIT;
+    step.n_lanes = 1;
+    step.lanes = &(gl_lane_message *){&lane};
+    append_request(seed, GL_TO_WORKER(STEP, step, &step));
+    free(sampling.masks);
+}
+
+/* With paths from the fixtures' folder, so that a kept input works in any checkout. With `drafts`,
+ * the steps are two that verify, of which the second goes back into the first. */
+static void add_coordinator_seed(gl_text rest, bool tables_on_disk, const gl_model_info *drafts) {
     gl_to_worker *first = unpack_request(next_message(&rest));
     drop_fixtures_folder(first->setup->model);
     for (size_t i = 0; i < first->setup->n_loras; i++)
         drop_fixtures_folder(first->setup->loras[i]->folder);
     first->setup->tables_on_disk = tables_on_disk;
-    uint8_t packed[4096];
+    first->setup->max_drafts = drafts ? 2 : first->setup->max_drafts;
     gl_text_buffer seed = {0};
     gl_text_append(&seed, fuzz_text("C"));
-    append_frame(&seed, (gl_text){(char *)packed, protobuf_c_message_pack(&first->base, packed)});
-    gl_text_append(&seed, rest);
+    append_request(&seed, first);
+    if (drafts) {
+        gl_to_worker *second = unpack_request(next_message(&rest));
+        assert(second->kind_case == GL_FOR_WORKER(START));
+        append_request(&seed, second);
+        append_verifying_step(&seed, drafts, second->start, 0);
+        append_verifying_step(&seed, drafts, second->start, 2);
+        gl_control_free(second);
+    } else {
+        gl_text_append(&seed, rest);
+    }
     fuzz_add_seed(gl_text_of(&seed));
     free(seed.bytes);
     gl_control_free(first);
@@ -217,9 +272,15 @@ static void record(const char *fixture, const char *lora) {
     gl_model_options options = {.lora_count = lora != NULL, .loras = {{"adapter", lora}}};
     gl_text_append(&recorded[1], fuzz_text("W"));
     assert(run_fixture(fixture, &options, work_and_record) == FUZZ_SERVED);
-    add_coordinator_seed(gl_text_of(&recorded[0]), false);
+    add_coordinator_seed(gl_text_of(&recorded[0]), false, NULL);
+    gl_model *model;
+    gl_error err;
+    assert(gl_model_open(fixture, &options, &model, &err) == GL_OK);
+    if (!gl_is_speech_model(gl_model_describe(model)))
+        add_coordinator_seed(gl_text_of(&recorded[0]), false, gl_model_describe(model));
+    gl_model_close(model);
     if (strcmp(fixture, ENGINE_MODEL) == 0) {
-        add_coordinator_seed(gl_text_of(&recorded[0]), true);
+        add_coordinator_seed(gl_text_of(&recorded[0]), true, NULL);
         fuzz_add_seed(gl_text_of(&recorded[1]));
     }
     recorded[0].size = recorded[1].size = 0;
