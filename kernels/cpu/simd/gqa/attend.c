@@ -36,7 +36,8 @@ typedef struct {
     /* Where segments are shared out, each has a summary, and each tile and head counts those
      * done. */
     char *summaries;
-    size_t summary_bytes, shared_segments, shared_tokens;
+    size_t summary_bytes, shared_segments; /* the first is for one token */
+    size_t shared_tokens;                  /* of the largest tile */
     atomic_uint *finished;
     size_t parts;
     _Alignas(GL_CACHE_LINE) atomic_size_t claimed;
@@ -96,10 +97,9 @@ static size_t lay_out(attention *job, gl_arena arena, const gl_cpu *cpu, gl_gqa_
     job->tile_tokens = TILE_TOKENS;
     while (job->tile_tokens > 1 && job->tile_tokens * job->group > TILE_HEADS)
         job->tile_tokens /= 2;
-    job->shared_tokens = GL_MIN(job->tile_tokens, 1 + GL_MAX_DRAFTS);
     gl_arena one_room = {0}, one_summary = {0};
     take_room(job, &one_room);
-    take_summary(job, &one_summary, job->shared_tokens * job->group);
+    take_summary(job, &one_summary, job->group);
     job->room_bytes = one_room.used;
     job->summary_bytes = one_summary.used;
     job->rooms = gl_take(&arena, gl_pool_threads(cpu->pool), job->room_bytes);
@@ -262,7 +262,7 @@ static void attend_all_segments(attention *job, room *r, const part *p, part *up
 
 static gl_summary shared_summary(const attention *job, const part *p, size_t segment) {
     size_t index = p->unit * job->shared_segments + segment;
-    gl_arena arena = arena_at(job->summaries, index, job->summary_bytes);
+    gl_arena arena = arena_at(job->summaries, index, job->shared_tokens * job->summary_bytes);
     return take_summary(job, &arena, job->shared_tokens * job->group);
 }
 
@@ -310,12 +310,12 @@ void GL_PATH(gqa_attend)(gl_device *device, gl_stream stream, const gl_gqa_atten
         else
             memset((char *)op->out + row * row_bytes, 0, row_bytes);
         segments = GL_MAX(segments, t.segments);
+        job.shared_tokens = GL_MAX(job.shared_tokens, t.tokens);
         row += t.tokens;
     }
     size_t units = job.tile_count * shape.kv_heads;
-    bool shares = segments > 1 && units < most_shared(cpu);
-    for (size_t i = 0; shares && i < job.tile_count; i++)
-        shares = job.tiles[i].tokens <= job.shared_tokens;
+    bool shares = segments > 1 && units < most_shared(cpu) &&
+                  units * segments * job.shared_tokens <= most_shared(cpu) * MOST_SEGMENTS;
     for (size_t unit = 0; shares && unit < units; unit++)
         atomic_init(&job.finished[unit], 0);
     job.shared_segments = shares ? segments : 0;
