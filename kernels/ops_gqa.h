@@ -50,7 +50,7 @@ typedef struct {
  * `most_blocks` best, or all, in rising order. The lower block wins a tie, and blocks stay in range
  * even if scores are NaN. The rest of the row, and a padding row, may hold anything. */
 typedef struct {
-    int32_t *blocks;        /* [rows, most_blocks] */
+    int32_t *blocks;        /* [rows, most_blocks]; NULL only caches the keys */
     const float *projected; /* a row has the query heads, then one raw key */
     uint32_t row_stride;
     const float *q_norm, *k_norm; /* [head_dim] */
