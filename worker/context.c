@@ -15,13 +15,25 @@ static bool shares_are_valid(const gl_setup_message *setup, const gl_model_info 
             end_layer = share->end_layer;
         }
         if (share->first_layer != first_layer || share->end_layer != end_layer ||
-            first_layer > end_layer || share->first_expert > share->end_expert ||
-            share->end_expert > info->experts || share->first_table_row != next_row ||
+            first_layer > end_layer || share->first_table_row != next_row ||
             share->end_table_row < next_row)
             return false;
         next_row = share->end_table_row;
     }
     return next_row == info->table_rows && end_layer == info->layers;
+}
+
+static bool experts_are_valid(const gl_setup_message *setup, const gl_model_info *info) {
+    bool valid = setup->expert_slots <= info->experts &&
+                 (uint64_t)setup->expert_slots * setup->lanes * setup->tp_size >= info->experts &&
+                 setup->n_experts ==
+                     (size_t)info->layers * setup->lanes * setup->tp_size * setup->expert_slots;
+    for (size_t i = 0; valid && i < setup->n_experts; i++) {
+        int32_t expert = setup->experts[i];
+        bool after_unused = i % setup->expert_slots > 0 && setup->experts[i - 1] < 0;
+        valid = expert == -1 || ((uint32_t)expert < info->experts && !after_unused);
+    }
+    return valid;
 }
 
 gl_status gl_context_plan(gl_worker_context *ctx, gl_error *err) {
@@ -30,7 +42,7 @@ gl_status gl_context_plan(gl_worker_context *ctx, gl_error *err) {
     if (grid.tp_size > GL_MAX_TP_SIZE || gl_stage_workers(grid) > GL_MAX_STAGE_WORKERS ||
         setup->n_hosts != setup->n_shares || setup->n_shares != gl_job_place(ctx->job).workers ||
         setup->n_shares != gl_grid_workers(grid) || setup->max_batch_tokens == 0 ||
-        !shares_are_valid(setup, &ctx->model->info))
+        !shares_are_valid(setup, &ctx->model->info) || !experts_are_valid(setup, &ctx->model->info))
         return gl_fail(err, GL_FAILED_PRECONDITION,
                        "the layout does not match this job, or this host's copy of %s",
                        setup->model);
@@ -38,12 +50,14 @@ gl_status gl_context_plan(gl_worker_context *ctx, gl_error *err) {
     ctx->tables = gl_tables_of_layers(&ctx->model->info, share->first_layer, share->end_layer);
     gl_grid_place place = gl_grid_place_of(grid, ctx->rank);
     uint32_t first_rank = place.stage * gl_stage_workers(grid);
+    size_t earlier_slots =
+        (size_t)share->first_layer * gl_stage_workers(grid) * setup->expert_slots;
     ctx->plan = (gl_stage_plan){.embedding = place.stage == 0,
                                 .head = place.stage == setup->stages - 1,
                                 .first_layer = share->first_layer,
                                 .end_layer = share->end_layer,
-                                .expert_slots =
-                                    GL_CEIL_DIV(ctx->model->info.experts, gl_stage_workers(grid)),
+                                .experts = setup->n_experts ? setup->experts + earlier_slots : NULL,
+                                .expert_slots = setup->expert_slots,
                                 .first_rank = first_rank,
                                 .lane = place.lane,
                                 .lanes = setup->lanes,

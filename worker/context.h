@@ -15,6 +15,7 @@ typedef struct {
     gl_job *job;
     gl_device *device;
     gl_step_timer *timer;
+    uint64_t *expert_loads; /* on the device; see expert_counter.h */
     const gl_model *model;
     const gl_setup_message *setup;
     uint32_t rank, threads;

@@ -113,9 +113,11 @@ static void pass_entry(gl_inbox *inbox, gl_reader reader) {
     }
 }
 
-static gl_status receive_directly(gl_inbox *inbox, const gl_to_worker **out, gl_error *err) {
+static gl_status receive_directly(gl_inbox *inbox, double timeout_seconds, const gl_to_worker **out,
+                                  gl_error *err) {
     gl_control_free(inbox->newest->message);
-    gl_status status = gl_control_receive(inbox->control, &inbox->newest->message, err);
+    int timeout_ms = isinf(timeout_seconds) ? -1 : (int)ceil(timeout_seconds * 1000);
+    gl_status status = gl_control_receive(inbox->control, timeout_ms, &inbox->newest->message, err);
     *out = inbox->newest->message;
     return status;
 }
@@ -123,7 +125,7 @@ static gl_status receive_directly(gl_inbox *inbox, const gl_to_worker **out, gl_
 gl_status gl_inbox_next(gl_inbox *inbox, gl_reader reader, double timeout_seconds,
                         const gl_to_worker **out, gl_error *err) {
     if (!inbox->threaded)
-        return receive_directly(inbox, out, err);
+        return receive_directly(inbox, timeout_seconds, out, err);
     *out = NULL;
     gl_status status = GL_OK;
     double deadline = gl_seconds() + timeout_seconds;

@@ -13,8 +13,8 @@ typedef struct gl_inbox gl_inbox;
 gl_status gl_inbox_open(gl_control *control, bool threaded, gl_inbox **out, gl_error *err);
 /* Lets the table's reader see the messages that come from now on. The inbox must be threaded. */
 void gl_inbox_add_table_reader(gl_inbox *inbox);
-/* Gives the reader's next message, which lives until its next call. On a threaded inbox, *out is
- * NULL if none comes within a finite `timeout_seconds`. Fails when no more will come. */
+/* Gives the reader's next message, which lives until its next call. *out is NULL if none comes
+ * within a finite `timeout_seconds`. Fails when no more will come. */
 gl_status gl_inbox_next(gl_inbox *inbox, gl_reader reader, double timeout_seconds,
                         const gl_to_worker **out, gl_error *err);
 /* Makes every reader's next call fail, even if messages have come already. */

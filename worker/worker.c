@@ -1,6 +1,5 @@
 #include "worker/worker.h"
 
-#include <math.h>
 #include <stdlib.h>
 
 #include "base/clock.h"
@@ -9,6 +8,7 @@
 #include "base/memory.h"
 #include "model/fingerprint.h"
 #include "proto/rpc/rpc.h"
+#include "worker/expert_counter.h"
 #include "worker/stage.h"
 #include "worker/step/followers.h"
 #include "worker/tables/server.h"
@@ -22,6 +22,7 @@ typedef struct {
     gl_model *model;
     gl_fingerprint files;
     gl_worker_context ctx;
+    gl_expert_counter experts;
     gl_stage *stage;
     gl_table_server *table_server;
     gl_followers followers;
@@ -118,6 +119,8 @@ static gl_status load(worker *self, const gl_setup_message *setup, gl_error *err
     ctx->setup = self->setup = gl_message_copy(&setup->base);
     GL_TRY(gl_context_plan(ctx, err));
     ctx->timer = gl_step_timer_create(ctx->device, gl_stage_workers(ctx->grid));
+    GL_TRY(gl_expert_counter_init(&self->experts, ctx, err));
+    ctx->expert_loads = self->experts.on_device;
     GL_TRY(gl_stage_load(ctx, &self->stage, err));
     GL_TRY(gl_table_server_start(ctx, gl_stage_shard(self->stage), self->inbox, self->control,
                                  &self->table_server, err));
@@ -170,6 +173,7 @@ static gl_status run_step(worker *self, const gl_step_message *step, gl_error *e
         GL_TRY(gl_control_send(self->control, GL_TO_COORDINATOR(RESULT, result, result), err));
     const gl_step_time *time = gl_step_timer_end(self->ctx.timer, step, self->ctx.plan.lane, ended);
     record_usage(self, time);
+    gl_expert_counter_note_step(&self->experts);
     gl_followers_remember(&self->followers, &self->ctx, step, result);
     return GL_OK;
 }
@@ -221,7 +225,13 @@ static gl_status serve(worker *self, const gl_worker_options *options, gl_error 
     GL_TRY(open_device(self, options->device, err));
     for (;;) {
         const gl_to_worker *message = NULL;
-        GL_TRY(gl_inbox_next(self->inbox, GL_READER_STAGE, INFINITY, &message, err));
+        double wait = gl_expert_counter_wait(&self->experts);
+        if (wait > 0)
+            GL_TRY(gl_inbox_next(self->inbox, GL_READER_STAGE, wait, &message, err));
+        if (!message || message->kind_case == GL_FOR_WORKER(STOP))
+            GL_TRY(gl_expert_counter_report(&self->experts, self->control, err));
+        if (!message)
+            continue;
         if (message->kind_case == GL_FOR_WORKER(STOP))
             return self->started ? gl_stage_finish_sending(self->stage, err) : GL_OK;
         GL_TRY(handle_message(self, message, err));
@@ -240,6 +250,7 @@ gl_status gl_worker_run(const gl_worker_options *options, gl_error *err) {
     gl_inbox_close(self.inbox);
     gl_followers_free(&self.followers);
     gl_stage_destroy(self.stage);
+    gl_expert_counter_free(&self.experts);
     gl_step_timer_destroy(self.ctx.timer);
     if (self.ctx.device)
         self.ctx.device->close(self.ctx.device);

@@ -58,6 +58,7 @@ void gl_cluster_release(gl_cluster *cluster) {
     free(cluster->usage);
     gl_sizing_free(&cluster->sizing);
     free(cluster->layout.shares);
+    free(cluster->experts);
     free(cluster);
 }
 
@@ -253,6 +254,15 @@ static bool take_heartbeat(gl_cluster *cluster, uint32_t rank, const gl_from_wor
     return true;
 }
 
+static bool take_expert_loads(gl_cluster *cluster, uint32_t rank, const gl_from_worker *message) {
+    if (message->kind_case != GL_FROM_WORKER(EXPERT_LOADS))
+        return false;
+    if (cluster->expert_loads)
+        gl_expert_loads_add(cluster->expert_loads, cluster->workers[rank].first_layer,
+                            message->expert_loads->counts, message->expert_loads->n_counts);
+    return true;
+}
+
 gl_status gl_cluster_collect(gl_cluster *cluster, uint32_t rank, int expected_kind,
                              gl_from_worker **out, gl_error *err) {
     gl_from_worker *message = NULL;
@@ -261,7 +271,8 @@ gl_status gl_cluster_collect(gl_cluster *cluster, uint32_t rank, int expected_ki
         if (gl_control_collect(cluster->links[rank], out, err) != GL_OK)
             return blame_link(cluster, rank, err);
         message = *out;
-    } while (message && take_heartbeat(cluster, rank, message));
+    } while (message &&
+             (take_heartbeat(cluster, rank, message) || take_expert_loads(cluster, rank, message)));
     if (!message || (int)message->kind_case == expected_kind)
         return GL_OK;
     if (message->kind_case == GL_FROM_WORKER(FAILURE))
@@ -377,6 +388,8 @@ bool gl_cluster_stop(gl_cluster *cluster, double seconds) {
         for (uint32_t rank = 0; rank < cluster->worker_count; rank++) {
             gl_from_worker *late;
             open += gl_control_collect(cluster->links[rank], &late, &closed) == GL_OK;
+            if (late)
+                take_expert_loads(cluster, rank, late);
             gl_control_free(late);
         }
         if (open == 0)

@@ -6,6 +6,7 @@
 #ifndef GL_COORDINATOR_CLUSTER_CLUSTER_H
 #define GL_COORDINATOR_CLUSTER_CLUSTER_H
 #include "coordinator/cluster/baseline.h"
+#include "coordinator/cluster/expert_loads.h"
 #include "coordinator/cluster/sizing.h"
 #include "parallel/control/rendezvous.h"
 #include "parallel/control/step_pack.h"
@@ -63,12 +64,15 @@ typedef struct gl_cluster {
 
     /* Its owner may set these before the workers join. */
     gl_timeouts timeouts;
-    bool replaceable;  /* its owner starts new workers if it fails; see engine.h */
-    uint64_t restarts; /* of the workers, before this cluster */
+    bool replaceable;              /* its owner starts new workers if it fails; see engine.h */
+    uint64_t restarts;             /* of the workers, before this cluster */
+    gl_expert_loads *expert_loads; /* its owner's; may be NULL */
 
     /* Set by deploy.c. */
     gl_sizing sizing;
     gl_layout layout;
+    gl_expert_room expert_room;
+    int32_t *experts;            /* a table for each layer */
     uint32_t pages, state_slots; /* of one lane */
 } gl_cluster;
 
@@ -92,8 +96,8 @@ gl_status gl_cluster_check_heartbeats(gl_cluster *cluster, gl_error *err);
 /* Sends each worker its view of a step, without waiting. A step of clips goes only to the workers
  * of its lane. */
 gl_status gl_cluster_post_step(gl_cluster *cluster, const gl_step_message *step, gl_error *err);
-/* Gives a worker's next message if it has come, and otherwise NULL. It passes over heartbeats. A
- * Failure, a closed link and any kind but the expected one are errors. */
+/* Gives a worker's next message if it has come, and otherwise NULL. It takes in heartbeats and the
+ * experts' loads. A Failure, a closed link and any kind but the expected one are errors. */
 gl_status gl_cluster_collect(gl_cluster *cluster, uint32_t rank, int expected_kind,
                              gl_from_worker **out, gl_error *err);
 /* Sends `request` to every worker, unless it is NULL, and waits for one reply from each. It fails

@@ -84,6 +84,22 @@ static const gl_gpu *find_common_gpu(const gl_cluster *cluster) {
     return gl_recognize_gpu(cluster->workers[0].device);
 }
 
+static void place_experts(gl_cluster *cluster) {
+    const gl_model_info *info = cluster->sizing.costs->info;
+    gl_expert_room room = cluster->expert_room =
+        gl_room_for_experts(info->experts, cluster->sizing.options.redundant_experts,
+                            gl_stage_workers(gl_layout_grid(&cluster->layout)));
+    cluster->experts = gl_expert_loads_place(cluster->expert_loads, info->layers, room);
+    for (uint32_t rank = 0; rank < cluster->worker_count; rank++) {
+        gl_worker_info *worker = &cluster->workers[rank];
+        for (size_t layer = worker->first_layer; layer < worker->end_layer; layer++) {
+            size_t first = (layer * room.workers + rank % room.workers) * room.slots;
+            for (size_t slot = first; slot < first + room.slots; slot++)
+                worker->experts += cluster->experts[slot] >= 0;
+        }
+    }
+}
+
 static gl_status plan(gl_cluster *cluster, const gl_model *model, const gl_deploy_options *options,
                       gl_layout_worker *memories, gl_error *err) {
     bool gpus;
@@ -112,10 +128,9 @@ static gl_status plan(gl_cluster *cluster, const gl_model *model, const gl_deplo
         worker->tp_rank = place.tp_rank;
         worker->first_layer = share->first_layer;
         worker->end_layer = share->end_layer;
-        worker->experts =
-            (share->end_expert - share->first_expert) * (share->end_layer - share->first_layer);
         worker->table_rows = share->end_table_row - share->first_table_row;
     }
+    place_experts(cluster);
     return GL_OK;
 }
 
@@ -151,8 +166,6 @@ static gl_status load(gl_cluster *cluster, gl_from_worker ***replies, gl_error *
         setup.hosts[rank] = planned->host;
         share->first_layer = planned->first_layer;
         share->end_layer = planned->end_layer;
-        share->first_expert = planned->first_expert;
-        share->end_expert = planned->end_expert;
         share->first_table_row = planned->first_table_row;
         share->end_table_row = planned->end_table_row;
     }
@@ -172,6 +185,10 @@ static gl_status load(gl_cluster *cluster, gl_from_worker ***replies, gl_error *
     setup.stages = cluster->layout.stages;
     setup.lanes = cluster->layout.lanes;
     setup.tp_size = cluster->layout.tp_size;
+    setup.experts = cluster->experts;
+    setup.expert_slots = cluster->expert_room.slots;
+    setup.n_experts =
+        (size_t)sizing->costs->info->layers * cluster->expert_room.workers * setup.expert_slots;
     setup.tables_on_device = cluster->layout.tables == GL_TABLES_DEVICE;
     setup.tables_on_disk = cluster->layout.tables == GL_TABLES_DISK;
     setup.table_cache_bytes = sizing->table_cache_bytes;

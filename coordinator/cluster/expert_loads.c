@@ -23,12 +23,12 @@ void gl_expert_loads_add(gl_expert_loads *loads, uint32_t first_layer, const uin
         loads->counted[first + i] += counts[i];
 }
 
-int32_t *gl_expert_loads_place(const gl_expert_loads *loads, gl_expert_room room) {
+int32_t *gl_expert_loads_place(const gl_expert_loads *loads, uint32_t layers, gl_expert_room room) {
     size_t size = (size_t)room.workers * room.slots;
-    int32_t *tables = gl_alloc(loads->layers * size, sizeof *tables);
-    uint64_t *known = gl_alloc(loads->experts, sizeof *known);
-    for (size_t layer = 0; layer < loads->layers; layer++) {
-        for (size_t i = 0, at = layer * loads->experts; i < loads->experts; i++, at++)
+    int32_t *tables = gl_alloc(layers * size, sizeof *tables);
+    uint64_t *known = gl_alloc(room.experts, sizeof *known);
+    for (size_t layer = 0; layer < layers; layer++) {
+        for (size_t i = 0, at = layer * room.experts; loads && i < room.experts; i++, at++)
             known[i] = loads->given[at] + loads->counted[at];
         gl_place_experts(room, known, tables + layer * size);
     }

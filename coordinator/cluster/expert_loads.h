@@ -23,9 +23,9 @@ void gl_expert_loads_free(gl_expert_loads *loads);
 void gl_expert_loads_add(gl_expert_loads *loads, uint32_t first_layer, const uint64_t *counts,
                          size_t count);
 
-/* Returns a table for each layer, as experts.h has them, by all that is known. The caller frees
- * it. */
-int32_t *gl_expert_loads_place(const gl_expert_loads *loads, gl_expert_room room);
+/* Returns a table for each layer, as experts.h has them, by all that is known. `loads` may be
+ * NULL. The caller frees the result. */
+int32_t *gl_expert_loads_place(const gl_expert_loads *loads, uint32_t layers, gl_expert_room room);
 /* Returns what the busiest worker of each layer in [first, end) has had to do in this run under
  * such tables, over what an even share would have been. It is 1 before anything is counted. */
 double gl_expert_imbalance(const gl_expert_loads *loads, gl_expert_room room, const int32_t *tables,

@@ -73,6 +73,8 @@ gl_status gl_check_options(const gl_model *model, const gl_deploy_options *optio
     if (gl_is_speech_model(info))
         GL_TRY(check_speech(options, err));
     GL_TRY(check_drafts(info, options, err));
+    if (options->redundant_experts && info->experts == 0)
+        return gl_fail(err, GL_INVALID_ARGUMENT, "--redundant-experts: the model has no experts");
     if (options->max_context > info->max_context)
         return gl_fail(err, GL_INVALID_ARGUMENT,
                        "--max-context is %u, but the model has only %u positions",
@@ -250,6 +252,7 @@ gl_layout_request gl_sizing_request(const gl_sizing *sizing) {
     return (gl_layout_request){
         .model = {.layers = info->layers,
                   .experts = info->experts,
+                  .redundant_experts = options->redundant_experts,
                   .table_rows = info->table_rows,
                   .table_row_bytes = row_bytes,
                   .step_row_bytes = row_bytes * info->tables * sizing->max_batch_tokens,

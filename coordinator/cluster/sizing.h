@@ -20,6 +20,7 @@ typedef struct {
     uint32_t split_count;
     uint64_t table_cache_bytes;
     uint32_t user_speed, typical_context; /* for the choice of a layout */
+    uint32_t redundant_experts;
 } gl_deploy_options;
 
 typedef struct {

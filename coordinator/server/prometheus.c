@@ -196,6 +196,22 @@ static void write_workers(page *p, const gl_cluster *cluster) {
     }
 }
 
+/* The counts of single experts stay out of the page, since routing tells something of the text. */
+static void write_experts(page *p, const gl_cluster *cluster) {
+    gl_expert_room room = cluster->expert_room;
+    if (room.experts == 0 || !cluster->expert_loads)
+        return;
+    begin(p, "gauge", "expert_imbalance_ratio",
+          "Load of the experts on each layer's busiest worker, over an even share.");
+    for (uint32_t rank = 0; rank < cluster->worker_count; rank += room.workers) {
+        const gl_worker_info *worker = &cluster->workers[rank];
+        number_label(p, "stage", worker->stage);
+        sample(p, "",
+               gl_expert_imbalance(cluster->expert_loads, room, cluster->experts,
+                                   worker->first_layer, worker->end_layer));
+    }
+}
+
 static void write_engine(page *p, gl_engine *engine) {
     gl_engine_status status = gl_engine_get_status(engine);
     write_scheduler(p, &status);
@@ -206,6 +222,7 @@ static void write_engine(page *p, gl_engine *engine) {
         write_histogram(p, measure, &metrics.histograms[measure]);
     gl_cluster *cluster = gl_engine_hold_cluster(engine);
     write_workers(p, cluster);
+    write_experts(p, cluster);
     gl_cluster_release(cluster);
 }
 

@@ -44,8 +44,7 @@ static uint64_t kv_capacity(const gl_layout_share *share, gl_cache_size caches) 
 }
 
 static uint64_t experts_of(const gl_layout_share *share) {
-    return (uint64_t)(share->end_expert - share->first_expert) *
-           (share->end_layer - share->first_layer);
+    return (uint64_t)share->experts * (share->end_layer - share->first_layer);
 }
 
 static uint64_t fullest_host_bytes(const gl_plan *plan) {

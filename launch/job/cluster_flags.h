@@ -9,6 +9,7 @@
 /* A member that is zero takes its default. */
 typedef struct {
     const char *model, *hostfile;
+    const char *expert_loads, *save_expert_loads;
     const char *max_restarts, *grace; /* numbers, kept as text because 0 is not their default */
     const char *tensor_parallel;      /* as typed, which tells a 0 in `sizes` from no flag */
     uint32_t step_seconds;
@@ -39,6 +40,12 @@ typedef struct {
      .least = 1, .number = &(flags).sizes.user_speed},                                             \
     {"--typical-context", "N", "tokens of a sequence, when speeds are predicted (default: 2048)",  \
      .least = 1, .number = &(flags).sizes.typical_context},                                        \
+    {"--expert-loads", "FILE", "place experts by these counts (default: in order)",                \
+     .text = &(flags).expert_loads},                                                               \
+    {"--save-expert-loads", "FILE", "add to this file how often each expert is chosen",            \
+     .text = &(flags).save_expert_loads},                                                          \
+    {"--redundant-experts", "N", "further copies of each layer's busiest experts (default: 0)",    \
+     .number = &(flags).sizes.redundant_experts},                                                  \
     {"--hostfile", "FILE", "Open MPI hostfile for the workers; needs --workers",                   \
      .text = &(flags).hostfile},                                                                   \
     GL_DEVICE_OPTIONS((flags).device),                                                             \

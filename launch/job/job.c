@@ -11,6 +11,7 @@
 #include "coordinator/audio/audio.h"
 #include "kernels/device.h"
 #include "launch/cli/exit_status.h"
+#include "launch/job/expert_file.h"
 #include "launch/job/signals.h"
 #include "launch/job/supervisor.h"
 
@@ -25,6 +26,8 @@ struct gl_launch {
     gl_chat *chat;
     gl_api_request defaults;
     gl_baseline baseline;
+    gl_expert_loads expert_loads;
+    gl_expert_saver *expert_saver;
     gl_supervisor *supervisor;
     gl_cluster *cluster;
     gl_engine *engine;
@@ -87,6 +90,10 @@ gl_status gl_launch_open(gl_launch *launch, gl_error *err) {
     GL_TRY(gl_check_workers(flags, err));
     GL_TRY(gl_check_options(launch->model, &options, err));
     GL_TRY(gl_check_grid(launch->model, flags->workers, &options, err));
+    const gl_model_info *info = gl_model_describe(launch->model);
+    launch->expert_loads = gl_expert_loads_create(info->layers, info->experts);
+    if (flags->expert_loads)
+        GL_TRY(gl_read_expert_loads(flags->expert_loads, &launch->expert_loads, err));
     return gl_baseline_take(flags->model, launch->model, launch->tokenizer, launch->chat,
                             &launch->defaults, options.dtype, &launch->baseline, err);
 }
@@ -99,9 +106,13 @@ gl_status gl_launch_start(gl_launch *launch, gl_error *err) {
     const gl_cluster_flags *flags = &launch->flags;
     if (!launch->model)
         GL_TRY(gl_launch_open(launch, err));
+    if (flags->save_expert_loads)
+        GL_TRY(gl_expert_saver_start(flags->save_expert_loads, &launch->expert_loads,
+                                     &launch->expert_saver, err));
     launch->supervisor = gl_supervisor_create(&(gl_supervisor_options){
         .model = launch->model,
         .baseline = &launch->baseline,
+        .expert_loads = &launch->expert_loads,
         .options = gl_deploy_options_of(flags),
         .device = flags->device,
         .workers = flags->workers,
@@ -139,8 +150,14 @@ static int end_launch(gl_launch *launch, int status) {
         status = gl_supervisor_end(launch->supervisor, status);
     else if (launch->job)
         gl_job_abort(launch->job, status);
+    gl_error err;
+    if (gl_expert_saver_stop(launch->expert_saver, &err) != GL_OK) {
+        gl_log("%s", err.message);
+        status = status == GL_EXIT_OK ? GL_EXIT_FAILED : status;
+    }
     gl_engine_destroy(launch->engine);
     gl_cluster_release(launch->cluster);
+    gl_expert_loads_free(&launch->expert_loads);
     gl_baseline_clear(&launch->baseline);
     gl_chat_destroy(launch->chat);
     gl_tokenizer_destroy(launch->tokenizer);

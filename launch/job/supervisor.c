@@ -128,6 +128,7 @@ static gl_status launch_workers(gl_supervisor *supervisor, uint32_t workers, gl_
     cluster->replaceable = given->max_restarts > 0;
     cluster->restarts = supervisor->restarts;
     cluster->baseline = given->baseline;
+    cluster->expert_loads = given->expert_loads;
     gl_status status = given->job ? gl_job_broadcast(given->job, &ticket, sizeof ticket, err)
                                   : gl_child_start(&supervisor->child, workers, &supervisor->hosts,
                                                    &given->device, &ticket, err);

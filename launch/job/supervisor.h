@@ -11,6 +11,7 @@ enum { GL_DEFAULT_RESTARTS = 10 };
 /* What it points at must outlive the supervisor. */
 typedef struct {
     const gl_model *model;
+    gl_expert_loads *expert_loads;
     gl_baseline *baseline;
     gl_deploy_options options;
     gl_device_flags device;

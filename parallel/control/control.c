@@ -221,13 +221,12 @@ gl_status gl_control_try_receive(gl_control *link, gl_to_worker **out, gl_error 
     return status;
 }
 
-gl_status gl_control_receive(gl_control *link, gl_to_worker **out, gl_error *err) {
+gl_status gl_control_receive(gl_control *link, int timeout_ms, gl_to_worker **out, gl_error *err) {
     for (;;) {
         GL_TRY(gl_control_try_receive(link, out, err));
-        if (*out)
+        struct pollfd wait = {.fd = link->socket, .events = POLLIN};
+        if (*out || gl_control_poll(&wait, 1, SPIN_SECONDS, timeout_ms) == 0)
             return GL_OK;
-        gl_control_poll(&(struct pollfd){.fd = link->socket, .events = POLLIN}, 1, SPIN_SECONDS,
-                        -1);
     }
 }
 

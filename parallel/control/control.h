@@ -28,9 +28,10 @@ enum { GL_START_TIMEOUTS = 30 };
 gl_status gl_control_send(gl_control *link, const gl_from_worker *message, gl_error *err);
 /* Sends `failure` as a Failure. Returns whether it went. */
 bool gl_control_send_failure(gl_control *link, const gl_error *failure);
-/* Blocks until a message comes, spinning briefly first. A closed link is GL_UNAVAILABLE.
- * Release the message with gl_control_free. */
-gl_status gl_control_receive(gl_control *link, gl_to_worker **out, gl_error *err);
+/* Blocks until a message comes, spinning briefly first. *out is NULL if nothing comes for
+ * `timeout_ms`, unless that is -1. A closed link is GL_UNAVAILABLE. Release the message with
+ * gl_control_free. */
+gl_status gl_control_receive(gl_control *link, int timeout_ms, gl_to_worker **out, gl_error *err);
 /* Receives without waiting: *out is NULL unless a whole message has come. */
 gl_status gl_control_try_receive(gl_control *link, gl_to_worker **out, gl_error *err);
 /* Sends a short message only if that needs no wait and nothing else is being sent. */

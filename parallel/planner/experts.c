@@ -26,6 +26,10 @@ static uint32_t first_copy(gl_expert_room room, uint32_t worker) {
     return (uint32_t)gl_part_start(room.copies, room.workers, worker);
 }
 
+uint32_t gl_room_of_worker(gl_expert_room room, uint32_t worker) {
+    return first_copy(room, worker + 1) - first_copy(room, worker);
+}
+
 /* Neighbours in a checkpoint stay together, so that a worker reads long runs of the file. */
 static void place_in_order(gl_expert_room room, int32_t *table) {
     for (uint32_t worker = 0; worker < room.workers; worker++)
@@ -79,7 +83,7 @@ static void place_by_load(gl_expert_room room, const uint64_t *loads, int32_t *t
     expert *experts = gl_alloc(room.experts, sizeof *experts);
     holder holders[GL_MAX_STAGE_WORKERS] = {0};
     for (uint32_t worker = 0; worker < room.workers; worker++)
-        holders[worker].most = first_copy(room, worker + 1) - first_copy(room, worker);
+        holders[worker].most = gl_room_of_worker(room, worker);
     count_copies(room, loads, experts);
     qsort(experts, room.experts, sizeof *experts, busiest_first);
     for (const expert *next = experts; next < experts + room.experts; next++)

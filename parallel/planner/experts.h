@@ -13,6 +13,7 @@ typedef struct {
 
 /* `redundant` is how many more copies than experts are wanted. No worker holds an expert twice. */
 gl_expert_room gl_room_for_experts(uint32_t experts, uint32_t redundant, uint32_t workers);
+uint32_t gl_room_of_worker(gl_expert_room room, uint32_t worker);
 /* Fills a table so that the workers' loads are even, with the spare copies given to the busiest
  * experts. `loads` has how often each expert was chosen, or is NULL if that is not known. */
 void gl_place_experts(gl_expert_room room, const uint64_t *loads, int32_t *table);

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "base/memory.h"
+#include "parallel/planner/experts.h"
 #include "parallel/planner/split.h"
 
 /* Of a host's free memory, the part that is left for the processes themselves. */
@@ -34,25 +35,24 @@ static void place_stage(const gl_layout_request *request, const gl_layout_layer 
     for (uint32_t w = 0; w < count; w++)
         hosts[w] = workers[w].host;
     part.hosts = hosts;
+    gl_expert_room room = gl_room_for_experts(model->experts, model->redundant_experts, count);
     gl_stage_memory memories[GL_MAX_TP_SIZE];
     for (part.tp_rank = 0; part.tp_rank < part.grid.tp_size; part.tp_rank++)
         memories[part.tp_rank] = model->count_stage(model->context, part);
     for (uint32_t w = 0; w < count; w++) {
         const gl_stage_memory *memory = &memories[w % part.grid.tp_size];
         gl_layout_share *share = &shares[w];
-        *share =
-            (gl_layout_share){.first_layer = part.first_layer,
-                              .end_layer = part.end_layer,
-                              .first_expert = (uint32_t)gl_part_start(model->experts, count, w),
-                              .end_expert = (uint32_t)gl_part_start(model->experts, count, w + 1),
-                              .bytes = memory->weight_bytes,
-                              .working_bytes = memory->working_bytes,
-                              .host_bytes = memory->host_bytes,
-                              .kv_bytes = memory->kv_bytes,
-                              .state_bytes = memory->state_bytes,
-                              .host = hosts[w]};
+        *share = (gl_layout_share){.first_layer = part.first_layer,
+                                   .end_layer = part.end_layer,
+                                   .experts = gl_room_of_worker(room, w),
+                                   .bytes = memory->weight_bytes,
+                                   .working_bytes = memory->working_bytes,
+                                   .host_bytes = memory->host_bytes,
+                                   .kv_bytes = memory->kv_bytes,
+                                   .state_bytes = memory->state_bytes,
+                                   .host = hosts[w]};
         for (uint32_t i = part.first_layer; i < part.end_layer; i++) {
-            share->bytes += (share->end_expert - share->first_expert) * layers[i].expert_bytes;
+            share->bytes += share->experts * layers[i].expert_bytes;
             share->time += layers[i].time;
         }
     }

@@ -18,7 +18,8 @@ typedef struct {
 
 /* What one worker holds. Each range is [first, end). */
 typedef struct {
-    uint32_t first_layer, end_layer, first_expert, end_expert;
+    uint32_t first_layer, end_layer;
+    uint32_t experts; /* that it has room for in each layer; experts.h says which */
     uint64_t first_table_row, end_table_row;
     uint64_t bytes;                 /* of weights on the device, table rows included */
     uint64_t working_bytes;         /* on the device */

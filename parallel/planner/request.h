@@ -35,7 +35,8 @@ typedef struct {
 } gl_stage_part;
 
 typedef struct {
-    uint32_t layers, experts; /* experts of one layer */
+    uint32_t layers, experts;   /* experts of one layer */
+    uint32_t redundant_experts; /* further copies of them */
     uint64_t table_rows, table_row_bytes;
     uint64_t step_row_bytes;  /* the table rows that one lane's largest step reads */
     uint64_t disk_bytes;      /* of host memory that a worker takes to read rows from disk */

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "base/memory.h"
+#include "parallel/planner/experts.h"
 
 /* Sums over the layers before some layer. */
 typedef struct {
@@ -28,12 +29,12 @@ static double shortfall(const problem *p, uint32_t stage, uint32_t first, uint32
     const gl_layout_request *request = p->request;
     double fixed = p->before[end].bytes - p->before[first].bytes + p->working_bytes;
     double per_expert = p->before[end].expert_bytes - p->before[first].expert_bytes;
-    uint32_t fewest = request->model.experts / p->stage_workers,
-             extra = request->model.experts % p->stage_workers;
+    gl_expert_room room = gl_room_for_experts(request->model.experts,
+                                              request->model.redundant_experts, p->stage_workers);
     double worst = 0;
     for (uint32_t w = 0; request->gpus && w < p->stage_workers; w++)
         worst =
-            fmax(worst, fixed + per_expert * (fewest + (w < extra)) -
+            fmax(worst, fixed + per_expert * gl_room_of_worker(room, w) -
                             (double)request->workers[stage * p->stage_workers + w].device_bytes);
     return worst;
 }

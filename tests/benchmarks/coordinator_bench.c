@@ -63,7 +63,7 @@ static void *be_worker(void *context) {
     gl_control *link;
     gl_error closed;
     require(gl_control_connect(&ticket, rank, &link, &err));
-    for (gl_to_worker *message; gl_control_receive(link, &message, &closed) == GL_OK;) {
+    for (gl_to_worker *message; gl_control_receive(link, -1, &message, &closed) == GL_OK;) {
         if (rank / lanes == stages - 1)
             answer(link, message->step->id, message->step->lanes[rank % lanes]);
         gl_control_free(message);

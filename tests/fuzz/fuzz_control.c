@@ -123,7 +123,7 @@ static void play_worker(int socket) {
         send_all(socket, frame_of(message));
         if (is_heartbeat(message))
             continue;
-        if (gl_control_receive(link, &request, &closed) != GL_OK)
+        if (gl_control_receive(link, -1, &request, &closed) != GL_OK)
             break;
         gl_control_free(request);
     }

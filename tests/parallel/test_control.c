@@ -50,7 +50,7 @@ static void only_the_right_ticket_opens_a_link(void **state) {
 
     gl_to_worker *message;
     assert_null(meet(place, &wrong_secret));
-    assert_int_equal(gl_control_receive(wrong_secret.link, &message, &err), GL_UNAVAILABLE);
+    assert_int_equal(gl_control_receive(wrong_secret.link, -1, &message, &err), GL_UNAVAILABLE);
     assert_null(meet(place, &wrong_job));
     assert_contains(wrong_job.err.message, "cannot reach the coordinator");
 
@@ -77,7 +77,7 @@ static void *talk_before_listening(void *context) {
     gl_to_worker *received = NULL;
     gl_error err;
     if (gl_control_send(link, &message, &err) == GL_OK &&
-        gl_control_receive(link, &received, &err) == GL_OK)
+        gl_control_receive(link, -1, &received, &err) == GL_OK)
         gl_fail(&err, GL_NOT_FOUND, "%zu", strlen(received->setup->model));
     gl_control_send_failure(link, &err);
     gl_control_free(received);

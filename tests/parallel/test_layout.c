@@ -66,9 +66,7 @@ static gl_layout plan(gl_layout_request request) {
         uint32_t layers = share->end_layer - share->first_layer;
         assert_true(layers > 0);
         assert_int_equal(share->first_layer, rank < lanes ? 0 : (share - lanes)->end_layer);
-        assert_int_equal(share->first_expert, rank % lanes ? share[-1].end_expert : 0);
-        assert_in_range(share->end_expert - share->first_expert, model->experts / lanes,
-                        GL_CEIL_DIV(model->experts, lanes));
+        assert_in_range(share->experts, model->experts / lanes, GL_CEIL_DIV(model->experts, lanes));
         assert_int_equal(share->first_table_row, rows);
         assert_true(!request.gpus ||
                     share->bytes + share->working_bytes + caches_of(share, caches) <=

@@ -128,6 +128,7 @@ static void queue_compute(gl_token_step *self, const gl_lane_message *lane, late
                               .span_rows = input->shape.span_rows},
                     .lane_rows = input->shape.lane_rows,
                     .padded = input->shape.padded,
+                    .expert_loads = ctx->expert_loads,
                     .x = self->x,
                     .cache = self->cache,
                     .cache_pages = self->cache_pages,
