@@ -10,6 +10,7 @@ usage: gpu-check.sh [--emulated] [--report FILE] [STEP...]
 All steps take at most 14 minutes. Each of these two names its group, which takes under 10:
   checks         table ptx demo goldens families sanitizer nccl
   speeds         targets kernel-bench bench
+With several GPUs, the step `gpus` follows, and takes at most 5 minutes more.
   --emulated     rehearses on the emulated GPU, at small sizes
   --report FILE  default gpu-report.txt
   --exec         runs one command with the bundle's programs and libraries
@@ -23,7 +24,7 @@ checks=(table ptx demo goldens families sanitizer nccl)
 speeds=(targets kernel-bench bench)
 # Seconds. What one step leaves goes to the next, and all together end at `most_seconds`.
 declare -A allowance=([table]=135 [ptx]=10 [demo]=20 [goldens]=60 [families]=90 [sanitizer]=95
-    [nccl]=170 [targets]=380 [kernel-bench]=120 [bench]=70)
+    [nccl]=185 [targets]=380 [kernel-bench]=120 [bench]=70 [gpus]=300)
 most_seconds=830
 bundle=$(realpath "$(dirname "$0")")
 report=gpu-report.txt
@@ -231,37 +232,105 @@ for seed, line in enumerate(open(sys.argv[1])):
 END
 }
 
+# grid_flags GRID: sets `layout` for STAGESxLANESxT.
+grid_flags() {
+    local stages lanes tp
+    IFS=x read -r stages lanes tp <<<"$1"
+    layout=(--workers $((stages * lanes * tp)) --stages "$stages" --tensor-parallel "$tp")
+}
+
 # same_bits FIXTURE GRID...
 same_bits() {
-    local grid stages lanes files=$scratch/$1
+    local grid layout files=$scratch/$1
     local run=(gramline run "$models/$1" --device cuda --deterministic --kv-tokens 4096
         --input "$files.batch")
-    write_sampled_batch "$1" "$files.batch"
-    check 15 "sampled batch of $1 on 1x1" "${run[@]}" --workers 1 --output "$files.1x1"
+    if [[ ! -f $files.batch ]]; then
+        write_sampled_batch "$1" "$files.batch"
+        check 15 "sampled batch of $1 on one worker" "${run[@]}" --workers 1 --output "$files.alone"
+    fi
     for grid in "${@:2}"; do
-        stages=${grid%x*} lanes=${grid#*x}
+        grid_flags "$grid"
+        rm -f "$files.grid"
         # shellcheck disable=SC2016 # the inner shell expands these
-        check 25 "same bits of $1 on $grid, in small steps" bash -c \
-            '"${@:3}" --output "$2" && test -s "$1" && cmp "$1" "$2"' - "$files.1x1" "$files.$grid" \
-            "${run[@]}" --workers $((stages * lanes)) --stages "$stages" --max-batch-tokens 37
+        check 25 "same bits of $1 on $grid, in small steps${label:-}" bash -c \
+            '"${@:3}" --output "$2" && test -s "$1" && cmp "$1" "$2"' - "$files.alone" "$files.grid" \
+            "${run[@]}" "${layout[@]}" --max-batch-tokens 37
     done
 }
 
-# Workers share GPUs only where there are too few. The emulator runs a double of NCCL.
+# Prints the visible GPUs, one a line, as CUDA_VISIBLE_DEVICES names them.
+list_gpus() {
+    if [[ -n ${CUDA_VISIBLE_DEVICES:-} ]]; then
+        tr , '\n' <<<"$CUDA_VISIBLE_DEVICES"
+    elif $emulated; then
+        seq 0 $((${GRAMLINE_EMU_DEVICES:-8} - 1))
+    else
+        timeout 10 nvidia-smi --query-gpu=index --format=csv,noheader 2>/dev/null | grep -x '[0-9]*'
+    fi
+}
+
+# All workers share the first GPU, and so use NCCL's send and receive. The emulator runs a double.
 step_nccl() {
-    local -x GRAMLINE_SHARE_GPU=1
-    goldens longcat-tiny f32 --workers 2 --stages 2 --kv-tokens 4096
+    local -x GRAMLINE_SHARE_GPU=1 CUDA_VISIBLE_DEVICES=${gpus[0]:-0}
     goldens longcat-tiny f32 --workers 2 --stages 1 --kv-tokens 4096
     goldens longcat-tiny f32 --workers 4 --stages 2 --kv-tokens 4096
     goldens longcat-aligned bf16 --workers 4 --stages 2 --kv-tokens 4096
     goldens qwen4-exp-tiny f32 --workers 4 --stages 2 --kv-tokens 4096
+    goldens llama-tiny f32 --workers 2 --stages 1 --tensor-parallel 2 --kv-tokens 4096
+    goldens longcat-aligned bf16 --workers 2 --stages 1 --tensor-parallel 2 --kv-tokens 4096
     # A later stage serves table rows from its GPU while it loads kernels and awaits a receive.
     local -x CUDA_MODULE_LOADING=LAZY
     goldens longcat-aligned bf16 --workers 2 --stages 2 --kv-tokens 4096 --tables device
     goldens longcat-tiny f32 --workers 4 --stages 2 --kv-tokens 4096 --tables device
     goldens qwen4-exp-tiny f32 --workers 4 --stages 2 --kv-tokens 4096 --tables device
-    same_bits longcat-aligned 2x1 1x2 2x2
-    same_bits qwen4-exp-aligned 2x2
+    same_bits longcat-aligned 2x1x1 1x2x1 1x2x2
+    same_bits qwen4-exp-aligned 2x1x2
+}
+
+# Sets `ways` to the values of GRAMLINE_NCCL_DEVICE that can be checked. GPUs or an NCCL that lack
+# the device API are no fault of ours, but a self-test that has run and failed may be.
+find_ways() {
+    local log=$scratch/ways.log choice
+    echo '{"prompt_ids": [5, 9, 2], "max_tokens": 2}' >"$scratch/ways.batch"
+    # shellcheck disable=SC2016 # the inner shell expands these
+    GRAMLINE_NCCL_DEVICE=auto check 60 "choosing the exchange on $1 GPUs" bash -c \
+        '"${@:2}" 2>"$1"; status=$?; cat "$1"; ((status == 0)) && grep -q "exchange by" "$1" &&
+            ! grep -Eq "self-test (waited|received)" "$1"' - "$log" \
+        gramline run "$models/longcat-tiny" --device cuda --input "$scratch/ways.batch" \
+        --workers "$1" --stages 1 --kv-tokens 4096
+    choice=$(grep -o 'exchange by.*' "$log")
+    if [[ $choice == *"the self-test has passed" ]]; then
+        ways=(0 1)
+    else
+        ways=(0)
+        verdict skipped "NCCL's device API: the workers ${choice:-have not started}"
+    fi
+}
+
+# Each worker has a GPU of its own. Both exchanges must give one worker's bits, and are timed.
+step_gpus() {
+    local count=$((${#gpus[@]} < 4 ? 2 : 4)) model=lite-slice.json ways way label grid layout
+    if ((${#gpus[@]} < 2)); then
+        verdict skipped "both exchanges between GPUs: this host shows fewer than two"
+        return
+    fi
+    local grids=("1x${count}x1" "1x$((count / 2))x2")
+    ! $emulated || model=longcat-tiny
+    find_ways "$count"
+    for way in "${ways[@]}"; do
+        local -x GRAMLINE_NCCL_DEVICE=$way
+        label=", GRAMLINE_NCCL_DEVICE=$way"
+        grid_flags "${grids[1]}"
+        goldens longcat-aligned bf16 "${layout[@]}" --kv-tokens 4096
+        same_bits longcat-aligned "${grids[@]}" "2x1x$((count / 2))"
+        same_bits qwen4-exp-aligned "${grids[1]}"
+    done
+    for grid in "${grids[@]}"; do
+        grid_flags "$grid"
+        for way in "${ways[@]}"; do
+            GRAMLINE_NCCL_DEVICE=$way label=", GRAMLINE_NCCL_DEVICE=$way" bench "$model" "${layout[@]}"
+        done
+    done
 }
 
 # against_old FLAG... PATTERN...: times kernels with wgmma, and then those that run without it.
@@ -325,7 +394,7 @@ step_targets() {
 bench() {
     local cases=(--prompt-tokens '32,32,4096' --output-tokens '128,64,1' --concurrency '1,16,1')
     ! $emulated || cases=(--prompt-tokens '8,16' --output-tokens '4,1' --runs 1)
-    check 60 "bench of $*${label:-}" gramline bench "$models/$1" --device cuda --workers 1 \
+    check 60 "bench of $*${label:-}" gramline bench "$models/$1" --device cuda \
         --random-weights --tables host "${cases[@]}" "${@:2}"
 }
 
@@ -334,11 +403,11 @@ step_bench() {
     local model list=(llama-tiny qwen4-exp-tiny longcat-tiny)
     $emulated || list=(smollm2-135m.json qwen-slice.json lite-slice.json)
     for model in "${list[@]:1}"; do
-        bench "$model"
-        GRAMLINE_CUDA_FUSIONS=0 label=", GRAMLINE_CUDA_FUSIONS=0" bench "$model"
+        bench "$model" --workers 1
+        GRAMLINE_CUDA_FUSIONS=0 label=", GRAMLINE_CUDA_FUSIONS=0" bench "$model" --workers 1
     done
-    bench "${list[0]}"
-    bench "${list[1]}" --deterministic
+    bench "${list[0]}" --workers 1
+    bench "${list[1]}" --workers 1 --deterministic
 }
 
 describe_host() {
@@ -368,7 +437,7 @@ while (($#)); do
     checks) chosen+=("${checks[@]}") ;;
     speeds) chosen+=("${speeds[@]}") ;;
     *)
-        [[ " ${checks[*]} ${speeds[*]} " == *" $1 "* && $1 != *" "* ]] || usage
+        [[ " ${checks[*]} ${speeds[*]} gpus " == *" $1 "* && $1 != *" "* ]] || usage
         chosen+=("$1")
         ;;
     esac
@@ -380,7 +449,7 @@ if [[ ! -d $bundle/lib/openmpi ]]; then
 fi
 enter_bundle
 (($# == 0)) || exec "${@:2}"
-((${#chosen[@]})) || chosen=("${checks[@]}" "${speeds[@]}")
+((${#chosen[@]})) || chosen=("${checks[@]}" "${speeds[@]}" gpus)
 
 : >"$report" || exit 2
 scratch=$(mktemp -d) || exit 2
@@ -388,9 +457,11 @@ trap 'rm -rf "$scratch"' EXIT
 find_models
 # Without this, a kernel that failed the self-test would be replaced, and its checks would pass.
 export GRAMLINE_CUDA_WGMMA=${GRAMLINE_CUDA_WGMMA:-1}
+mapfile -t gpus < <(list_gpus)
 describe_host
 deadline=0
 for step in "${chosen[@]}"; do
+    [[ $step != gpus ]] || ((most_seconds += allowance[gpus]))
     deadline=$((deadline + allowance[$step] * patience))
     ((deadline < most_seconds * patience)) || deadline=$((most_seconds * patience))
     "step_$step"

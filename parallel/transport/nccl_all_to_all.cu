@@ -30,7 +30,7 @@ __device__ uint64_t *tally_flag(ncclWindow_t flags, uint32_t near_member, uint32
     return static_cast<uint64_t *>(ncclGetLsaPointer(flags, 0, (int)near_member)) + tally;
 }
 
-// Blocks go down the grid by leg.
+// Blocks go down the grid by leg. With no bound on the blocks, GIN's code would spill.
 __global__ __launch_bounds__(threads, 1) void send_records(all_to_all_args args) {
     begin_kernel();
     gl_short_leg leg = args.legs.at[blockIdx.y];
@@ -106,8 +106,8 @@ __global__ __launch_bounds__(threads) void await_records(all_to_all_args args) {
 all_to_all_args describe(const gl_nccl_all_to_all *exchange) {
     const gl_nccl_stores *stores = exchange->stores;
     all_to_all_args args = {};
-    if (stores->gin)
-        args.gin = *stores->gin;
+    if (stores->device_comm)
+        args.gin = *stores->device_comm;
     args.flags = stores->windows[GL_WINDOW_FLAGS].handle;
     args.state = exchange->state;
     args.counts = exchange->counts;

@@ -231,7 +231,8 @@ static void describe_choice(nccl_links *self) {
         [GL_STORES_NOWHERE] = "NCCL's send and receive; its device API is unused",
         [GL_STORES_IN_HOST] = "peer stores within a host, and NCCL's send and receive between "
                               "hosts; GIN is unused",
-        [GL_STORES_IN_STAGE] = self->stores.gin ? "peer stores and GIN" : "peer stores"};
+        [GL_STORES_IN_STAGE] =
+            gl_nccl_stores_use_gin(&self->stores) ? "peer stores and GIN" : "peer stores"};
     if (test->workers->own == 0)
         snprintf(self->links.choice, sizeof self->links.choice,
                  "workers %u to %u exchange by %s: %s", workers.first,

@@ -33,25 +33,6 @@ __global__ void locate_windows(locate_args args) {
         static_cast<char *>(ncclGetLsaPointer(args.window, 0, (int)(args.first + threadIdx.x)));
 }
 
-gl_status start_gin(gl_nccl_stores *stores, gl_error *err) {
-#ifdef NCCL_DEV_COMM_REQUIREMENTS_INITIALIZER
-    ncclDevCommRequirements needs = NCCL_DEV_COMM_REQUIREMENTS_INITIALIZER;
-#else
-    ncclDevCommRequirements needs = {};
-#endif
-    needs.ginForceEnable = true;
-    needs.ginContextCount = 1;
-    needs.ginSignalCount = 2 * (int)stores->group.members.count;
-    needs.ginCounterCount = 1;
-    ncclDevComm made = {};
-    GL_TRY(gl_nccl_status(ncclDevCommCreate(stores->group.comm, &needs, &made),
-                          "letting kernels use the network (GIN)", err));
-    stores->gin = static_cast<ncclDevComm *>(gl_duplicate(&made, 1, sizeof made));
-    if (made.ginContextCount == 0)
-        return gl_fail(err, GL_UNAVAILABLE, "NCCL cannot let kernels use this network (GIN)");
-    return GL_OK;
-}
-
 } // namespace
 
 gl_status gl_nccl_stores_supported(gl_error *err) {
@@ -70,7 +51,30 @@ gl_status gl_nccl_stores_open(gl_nccl_stores *stores, gl_error *err) {
     ncclTeam_t near = ncclTeamLsa(stores->group.comm);
     stores->near = (uint32_t)near.nRanks;
     stores->first_near = stores->group.own - (uint32_t)near.rank;
-    return stores->near < stores->group.members.count ? start_gin(stores, err) : GL_OK;
+#ifdef NCCL_DEV_COMM_REQUIREMENTS_INITIALIZER
+    ncclDevCommRequirements needs = NCCL_DEV_COMM_REQUIREMENTS_INITIALIZER;
+#else
+    ncclDevCommRequirements needs = {};
+#endif
+    needs.lsaBarrierCount = 1; // unused, but NCCL's own examples never ask for nothing at all
+    bool gin = gl_nccl_stores_use_gin(stores);
+    if (gin) {
+        needs.ginForceEnable = true;
+        needs.ginContextCount = 1;
+        needs.ginSignalCount = 2 * (int)stores->group.members.count;
+        needs.ginCounterCount = 1;
+    }
+    // Stores need no device communicator, but only this call fails where GPUs cannot map each
+    // other's memory. Registering a window succeeds there, and gives one that faults.
+    ncclDevComm made = {};
+    GL_TRY(gl_nccl_status(ncclDevCommCreate(stores->group.comm, &needs, &made),
+                          gin ? "letting kernels use the network (GIN)"
+                              : "letting the GPUs map each other's memory",
+                          err));
+    stores->device_comm = static_cast<ncclDevComm *>(gl_duplicate(&made, 1, sizeof made));
+    if (gin && made.ginContextCount == 0)
+        return gl_fail(err, GL_UNAVAILABLE, "NCCL cannot let kernels use this network (GIN)");
+    return GL_OK;
 }
 
 gl_status gl_nccl_window_allocate(gl_nccl_window *window, size_t bytes, gl_error *err) {
@@ -83,12 +87,9 @@ gl_status gl_nccl_window_allocate(gl_nccl_window *window, size_t bytes, gl_error
 
 gl_status gl_nccl_window_register(const gl_nccl_stores *stores, gl_nccl_window *window,
                                   size_t bytes, gl_error *err) {
-    GL_TRY(gl_nccl_status(ncclCommWindowRegister(stores->group.comm, window->memory, bytes,
+    return gl_nccl_status(ncclCommWindowRegister(stores->group.comm, window->memory, bytes,
                                                  &window->handle, NCCL_WIN_DEFAULT),
-                          "registering a window", err));
-    if (!window->handle) // which NCCL counts as a success
-        return gl_fail(err, GL_UNAVAILABLE, "NCCL has no symmetric memory between these GPUs");
-    return GL_OK;
+                          "registering a window", err);
 }
 
 void gl_nccl_window_locate(const gl_nccl_stores *stores, const gl_nccl_window *window,
@@ -108,12 +109,12 @@ void gl_nccl_stores_close(gl_nccl_stores *stores) {
             ncclMemFree(window.memory);
         window = {};
     }
-    if (stores->gin)
-        ncclDevCommDestroy(comm, stores->gin);
+    if (stores->device_comm)
+        ncclDevCommDestroy(comm, stores->device_comm);
     if (comm)
         ncclCommAbort(comm);
-    free(stores->gin);
-    stores->gin = nullptr;
+    free(stores->device_comm);
+    stores->device_comm = nullptr;
     stores->group.comm = nullptr;
 }
 

@@ -46,10 +46,14 @@ typedef enum {
 typedef struct {
     gl_nccl_group group;
     uint32_t first_near, near; /* among the members */
-    struct ncclDevComm *gin;   /* NULL if all members are near */
+    struct ncclDevComm *device_comm;
     gl_nccl_window windows[GL_WINDOW_COUNT];
     gl_wait_limit limit;
 } gl_nccl_stores;
+
+static inline bool gl_nccl_stores_use_gin(const gl_nccl_stores *stores) {
+    return stores->near < stores->group.members.count;
+}
 
 /* Fails, and says why, unless this build and the NCCL that it has loaded can do the rest. */
 gl_status gl_nccl_stores_supported(gl_error *);

@@ -39,12 +39,15 @@ struct Rank : Bench {
         finish();
     }
 
+    void check() const {
+        ncclResult_t state = ncclSuccess;
+        must(ncclCommGetAsyncError(comm, &state));
+        must(state);
+    }
+
     void finish() {
-        while (cudaStreamQuery(stream) == cudaErrorNotReady) {
-            ncclResult_t state = ncclSuccess;
-            must(ncclCommGetAsyncError(comm, &state));
-            must(state);
-        }
+        while (cudaStreamQuery(stream) == cudaErrorNotReady)
+            check();
     }
 };
 
@@ -125,19 +128,61 @@ bool reads_before_arrival(bool planted) {
     });
 }
 
+cudaGraphExec_t launch_exchanges(Rank &self, int count) {
+    cudaGraph_t graph = nullptr;
+    cudaGraphExec_t exec = nullptr;
+    must(cudaStreamBeginCapture(self.stream, cudaStreamCaptureModeThreadLocal));
+    self.exchange();
+    must(cudaStreamEndCapture(self.stream, &graph));
+    must(cudaGraphInstantiate(&exec, graph, 0));
+    must(cudaGraphDestroy(graph));
+    for (int launch = 0; launch < count; launch++)
+        must(cudaGraphLaunch(exec, self.stream));
+    return exec;
+}
+
 bool keeps_a_graph(bool planted) {
     return on_two_ranks([=](Rank &self) {
-        cudaGraph_t graph = nullptr;
-        cudaGraphExec_t exec = nullptr;
-        must(cudaStreamBeginCapture(self.stream, cudaStreamCaptureModeThreadLocal));
-        self.exchange();
-        must(cudaStreamEndCapture(self.stream, &graph));
-        must(cudaGraphInstantiate(&exec, graph, 0));
-        must(cudaGraphDestroy(graph));
-        for (int launch = 0; launch < 2; launch++)
-            must(cudaGraphLaunch(exec, self.stream));
+        cudaGraphExec_t exec = launch_exchanges(self, 2);
         if (!planted)
             must(cudaGraphExecDestroy(exec));
+        return self.gives_input();
+    });
+}
+
+// Each rank exchanges on two communicators, which have a stream each.
+bool uses_two_communicators(bool orders_launches, bool same_order) {
+    setenv("NCCL_LAUNCH_ORDER_IMPLICIT", orders_launches ? "1" : "0", 1);
+    ncclUniqueId id;
+    must(ncclGetUniqueId(&id));
+    std::atomic<bool> first_has_begun = false;
+    return on_two_ranks([&](Rank &self) {
+        Rank second(id, self.rank);
+        self.greet();
+        second.greet();
+        while (self.rank == 1 && !first_has_begun)
+            usleep(1000);
+        bool swapped = self.rank == 1 && !same_order;
+        (swapped ? second : self).exchange();
+        (swapped ? self : second).exchange();
+        for (Rank *each : {&second, &self})
+            while (cudaStreamQuery(each->stream) == cudaErrorNotReady) {
+                first_has_begun = true;
+                self.check();
+                second.check();
+            }
+        return self.gives_input() && second.gives_input();
+    });
+}
+
+bool captures_at_both_ends(bool planted) {
+    return on_two_ranks([=](Rank &self) {
+        self.greet();
+        if (planted && self.rank == 1)
+            self.exchange();
+        else
+            must(cudaGraphExecDestroy(launch_exchanges(self, 1)));
+        self.finish();
         return self.gives_input();
     });
 }
@@ -148,6 +193,25 @@ struct Nothing {
 
 void idle_kernel(Nothing) {
     await_inputs();
+}
+
+struct Waiting {
+    bool starts_next_first;
+};
+
+void waiting_kernel(Waiting args) {
+    await_inputs();
+    if (args.starts_next_first)
+        start_next_kernel();
+    emu::pause_for_peer();
+}
+
+bool waits_in_a_kernel(bool starts_next_first, unsigned blocks) {
+    Bench bench;
+    must(launch_kernel(waiting_kernel, {blocks, 32, 0, bench.stream, false},
+                       Waiting{starts_next_first}));
+    copy(bench.out, bench.in, bench.stream);
+    return bench.gives_input();
 }
 
 void launch_idle_kernel(Rank &self) {
@@ -213,6 +277,19 @@ std::vector<Fault> nccl_faults() {
         {"a peer has gone", loses_a_peer, "rank 1 has gone"},
         {"no wait for a receive", reads_before_arrival, nullptr, "GRAMLINE_EMU_STREAMS=lazy"},
         {"an abort before its graphs are destroyed", keeps_a_graph, "ncclCommAbort would hang"},
+        {"a graph at only one end", captures_at_both_ends, "only one end .* is in a graph"},
+        {"two communicators at once",
+         [](bool planted) { return uses_two_communicators(!planted, true); },
+         "two communicators may run at once"},
+        {"two communicators in different orders",
+         [](bool planted) { return uses_two_communicators(true, !planted); },
+         "deadlock: .* in different orders"},
+        {"a kernel lets the next start, and then waits",
+         [](bool planted) { return waits_in_a_kernel(planted, 1); },
+         "after letting the next kernel start"},
+        {"a kernel waits on every multiprocessor",
+         [](bool planted) { return waits_in_a_kernel(false, planted ? 4 : 2); },
+         "more than half of the multiprocessors"},
         {"a kernel loads during a receive", loads_during_a_receive<launch_idle_kernel>,
          "deadlock: a kernel's first launch", "GRAMLINE_EMU_PATIENCE=1"},
         {"cuBLAS loads during a receive", loads_during_a_receive<multiply>,

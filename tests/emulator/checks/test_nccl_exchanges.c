@@ -243,7 +243,8 @@ static void by_send_and_receive(void **state) {
     expect_steps(one_lane, "GRAMLINE_NCCL_DEVICE=0", GL_STORES_NOWHERE,
                  "GRAMLINE_NCCL_DEVICE is 0");
     expect_steps(one_host, "NCCL_WIN_ENABLE=0 GRAMLINE_EMU_STREAMS=eager", GL_STORES_NOWHERE,
-                 "send and receive; its device API is unused: on worker 0: NCCL has no symmetric");
+                 "send and receive; its device API is unused: on worker 0: NCCL failed while"
+                 " letting the GPUs map");
 }
 
 static void with_an_old_nccl(void **state) {

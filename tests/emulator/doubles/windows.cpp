@@ -231,7 +231,6 @@ void ncclGin::signal(ncclTeam_t team, int peer, ncclGin_SignalAdd signal, ncclCo
 }
 
 uint64_t ncclGin::readSignal(uint32_t signal) const {
-    deliver(*comm.signals);
     return __atomic_load_n(signal_of(comm.signals, comm.rank, signal), __ATOMIC_ACQUIRE);
 }
 
@@ -266,7 +265,7 @@ ncclResult_t ncclMemFree(void *ptr) {
 ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void *buff, size_t size, Window **win, int) {
     Lock lock;
     Communicator &state = communicator_of(comm);
-    *win = nullptr;
+    *win = static_cast<Window *>(buff); // as in NCCL, this is no window if there can be none
     if (!registry().files.count(buff) || !on_device(buff, size, state.device))
         return nccl_failure(ncclInvalidArgument, "a window's memory is not from ncclMemAlloc");
     while (settings().defect == Defect::stuck_window)
@@ -292,8 +291,8 @@ ncclResult_t ncclDevCommCreate(ncclComm_t comm, const ncclDevCommRequirements *n
     Communicator &state = communicator_of(comm);
     if (lacks_symmetric_memory(state))
         return nccl_failure(ncclInvalidUsage, "there is no symmetric memory, or no GIN", false);
-    *out = {state.mesh.rank, state.size(), 1, needs->ginSignalCount, nullptr};
-    size_t bytes = needs->ginSignalCount * sizeof(uint64_t);
+    *out = {state.mesh.rank, state.size(), needs->ginForceEnable, needs->ginSignalCount, nullptr};
+    size_t bytes = std::max(needs->ginSignalCount, 1) * sizeof(uint64_t);
     int file = make_file(bytes);
     ncclResult_t result = share_file(state, file, bytes, &out->signals);
     close(file);

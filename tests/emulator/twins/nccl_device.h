@@ -12,7 +12,7 @@ struct ncclTeam_t {
 
 struct ncclDevCommRequirements {
     bool ginForceEnable;
-    int ginContextCount, ginSignalCount, ginCounterCount;
+    int lsaBarrierCount, ginContextCount, ginSignalCount, ginCounterCount;
 };
 
 struct ncclDevComm {
@@ -52,7 +52,7 @@ struct ncclGin_CounterInc {
     uint32_t counter;
 };
 
-// A put reads its source as late as it may: when this GPU next reads a signal or its one counter.
+// A put reads its source as late as it may: when this GPU next reads its one counter.
 class ncclGin {
   public:
     ncclGin(const ncclDevComm &, int context);
