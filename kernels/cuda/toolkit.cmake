@@ -69,8 +69,9 @@ list(TRANSFORM wanted REPLACE "^90-real$" "90a-real")
 set(CMAKE_CUDA_ARCHITECTURES ${wanted})
 
 if(GRAMLINE_WERROR)
+  set(no_stack "$<$<NOT:$<BOOL:$<TARGET_PROPERTY:MAY_USE_STACK>>>:,-warn-lmem-usage>")
   add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--Werror=all-warnings>"
-    "$<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=-warn-spills,-warn-lmem-usage,-Werror>")
+    "$<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=-warn-spills${no_stack},-Werror>")
 endif()
 if(CUDAToolkit_VERSION VERSION_LESS 13) # it calls a variable unused that a braced list uses
   add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-diag-suppress=177>")
