@@ -262,6 +262,7 @@ ncclResult_t ncclMemFree(void *ptr) {
     return cudaFree(ptr) ? ncclUnhandledCudaError : ncclSuccess;
 }
 
+#if NCCL_VERSION_CODE >= 22807 // earlier headers have another type of window
 ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void *buff, size_t size, Window **win, int) {
     Lock lock;
     Communicator &state = communicator_of(comm);
@@ -279,6 +280,7 @@ ncclResult_t ncclCommWindowDeregister(ncclComm_t, Window *win) {
     destroy(win);
     return ncclSuccess;
 }
+#endif
 
 ncclTeam_t ncclTeamLsa(ncclComm_t comm) {
     Lock lock;
