@@ -45,4 +45,4 @@ def test_same_bits_alone_and_in_chunks_on_a_grid(name, weights):
 
     whole = bits(*grid(1, 1), "--threads", 2)
     assert bits(*grid(1, 1), "--threads", 1, "--max-batch-tokens", 1) == whole
-    assert bits(*grid(2, 2), "--max-batch-tokens", 23) == whole
+    assert bits(*grid(1, 2, 2), "--max-batch-tokens", 23) == whole

@@ -4,6 +4,7 @@ GRAMLINE_TP_SWEEP=1 adds every fixture at each size from 2 to 4, with each kind 
 """
 
 import itertools
+import json
 import os
 import random
 import struct
@@ -11,12 +12,13 @@ import struct
 import pytest
 import test_emulated_gpu as emulated
 from faults import bits, make_requests, workers_of
-from harness import FIXTURES, grid, run_batch, wait_until
+from harness import FIXTURES, config_of, grid, run_batch, wait_until
 from tensor_files import edited_copy, read_raw
 
 INT8, FP8 = ["--quantize", "int8"], ["--quantize", "fp8"]
 ROUNDED = ["--activations", "fp8"]
 F32, RANDOM = ["--dtype", "f32"], ["--random-weights"]
+DRAFTS = ["--draft", "lookup", "--draft-tokens", 3]
 ADAPTERS = ["broad", "", "narrow"]
 ADAPTED = ["llama-tiny", "longcat-aligned", "qwen4-exp-tiny"]
 ODD = ["llama-odd", "longcat-odd", "qwen4-exp-odd"]
@@ -74,7 +76,7 @@ def on_gpu(model, order):
         ("longcat-fp8", (1, 1, 3), ROUNDED),  # the cuts fall inside blocks of scales
         ("qwen4-exp-tiny", (1, 2, 2), []),
         ("qwen4-exp-tiny", (1, 1, 3), INT8),
-        ("qwen4-exp-odd", (1, 1, 4), []),  # a worker has no heads, and no columns of x
+        ("qwen4-exp-odd", (1, 1, 4), DRAFTS),  # a worker has no heads, and no columns of x
         *sweep(ADAPTED + ODD + OTHERS),
     ],
     ids=name_of,
@@ -99,6 +101,15 @@ def test_the_same_bits_on_emulated_gpus(model, layout, flags):
     requests, adapters = workload(model, 2, 12, 3)
     order = emulated.LAZY if layout[2] % 2 else emulated.EAGER
     assert_same_bits(on_gpu(FIXTURES / model, order), requests, layout, *adapters, *flags)
+
+
+@emulated.pytestmark
+def test_a_part_may_take_another_kernel_than_the_whole(tmp_path):
+    """A prompt takes the tiled kernel through 640 outputs, and the few-row one through 320."""
+    sizes = {"hidden_size": 256, "intermediate_size": 640, "num_hidden_layers": 1}
+    (tmp_path / "config.json").write_text(json.dumps(config_of(FIXTURES / "llama-tiny") | sizes))
+    request = make_requests(1, 3, 2)[0] | {"prompt_ids": list(range(40))}
+    assert_same_bits(on_gpu(tmp_path / "config.json", emulated.LAZY), [request], (1, 1, 2), *RANDOM)
 
 
 @pytest.fixture(scope="module")
