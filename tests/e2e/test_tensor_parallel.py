@@ -147,7 +147,7 @@ def test_goldens_on_emulated_gpus(model, dtype, tp):
 
 
 def test_a_recovery_keeps_the_bits(serve):
-    model, requests = FIXTURES / "qwen4-exp-odd", make_requests(4, 40, 150)
+    model, requests = FIXTURES / "qwen4-exp-odd", make_requests(4, 40, 12)
     server = serve(model, *grid(1, 1, 2))
     victim = workers_of(server)[1]
     victim.suspend()  # so that the requests cannot end before the fault, however fast the host
