@@ -136,7 +136,7 @@ static void size_regions(const gl_exchange_pass *pass, const gl_hop *hop, bool c
  * sender has no rows. */
 static void start(const gl_exchange_pass *pass, const gl_hop *hop, unsigned carried) {
     const gl_exchange_plan *plan = &pass->path->plan;
-    uint32_t rows[GL_MAX_STAGE_WORKERS], sizes[2 * GL_MAX_STAGE_WORKERS];
+    uint32_t rows[GL_MAX_STAGE_WORKERS], sizes[2 * GL_MAX_STAGE_WORKERS] = {0};
     size_regions(pass, hop, hop->plan.way == GL_COUNTED_ON_HOST && carried != COUNTS, rows, sizes);
     bool back = carried == PARTIALS;
     size_t record_bytes = back ? plan->partial_bytes : plan->record_bytes;
@@ -212,7 +212,8 @@ static void send(const gl_exchange_pass *pass, const gl_hop *hop, const gl_exper
 /* Describes the incoming regions. */
 static gl_experts_op arrivals(const gl_exchange_pass *pass, const gl_hop *hop) {
     const gl_exchange_plan *plan = &pass->path->plan;
-    uint32_t rows[GL_MAX_STAGE_WORKERS], sizes[2 * GL_MAX_STAGE_WORKERS], own = hop->outgoing - 1;
+    uint32_t rows[GL_MAX_STAGE_WORKERS], sizes[2 * GL_MAX_STAGE_WORKERS] = {0},
+                                                   own = hop->outgoing - 1;
     size_regions(pass, hop, hop->plan.way == GL_COUNTED_ON_HOST, rows, sizes);
     const char *first = hop->records + (size_t)own * hop->capacity * plan->record_bytes;
     gl_experts_op op = {

@@ -137,7 +137,7 @@ static gl_ffn_tensors name_expert(const char *name, const gl_moe_config *config,
 static int32_t expert_with(const gl_moe *moe, const gl_moe_work *work, uint32_t id) {
     const gl_stage_plan *plan = &work->plan;
     uint32_t workers = gl_plan_workers(plan), worker = id / moe->slots;
-    if (plan->experts && workers > 1 && moe->layer < plan->end_layer)
+    if (plan->experts && !is_alone(work) && moe->layer < plan->end_layer)
         return plan->experts[(size_t)(moe->layer - plan->first_layer) * workers * moe->slots + id];
     uint64_t expert = gl_part_start(work->config.experts, workers, worker) + id % moe->slots;
     return expert < gl_part_start(work->config.experts, workers, worker + 1) ? (int32_t)expert : -1;

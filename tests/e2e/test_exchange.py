@@ -140,16 +140,17 @@ def test_every_row_goes_to_one_expert_in_several_passes(cluster, tmp_path):
     assert max(message["bytes"] for message in rows) == 3 * 8 * config_of(TINY)["hidden_size"]
 
 
-def test_identity_experts_cost_only_the_counts(cluster, tmp_path):
-    model = routed_copy(tmp_path / "model", 2, [8, 11])
-    results, messages = cluster(model, [2]).generate(REQUESTS)
+def test_identity_experts_and_a_workers_own_copies_cost_only_the_counts(cluster, tmp_path):
+    model = routed_copy(tmp_path / "model", 3, [5, 8, 11])
+    results, messages = cluster(model, [2], "--redundant-experts", 8).generate(REQUESTS)
     assert bits(results) == bits(run_batch(model, REQUESTS, *grid(1, 1)))
     assert {message["bytes"] for message in messages} == {4}
 
 
 @pytest.mark.parametrize(("hosts", "tp"), [([3, 1, 2], 1), ([4, 2], 2)], ids=str)
 def test_unequal_hosts_relay_rows(cluster, many_choices, hosts, tp):
-    on = cluster(many_choices, hosts, "--tensor-parallel", tp, env=SMALL_PASSES)
+    flags = ["--tensor-parallel", tp, "--redundant-experts", 3]
+    on = cluster(many_choices, hosts, *flags, env=SMALL_PASSES)
     results, messages = on.generate(REQUESTS)
     assert bits(results) == bits(run_batch(many_choices, REQUESTS, *grid(1, 1)))
     assert {on.is_relayed(message) for message in messages if on.crosses(message)} == {True}
