@@ -409,6 +409,7 @@ const kernel_case kernel_cases[] = {
     CASE(dispatch, REPLAY, .rows=9, .width=64, .inner=64, .options=12, .first=2, .held=6, .top_k=4, .weights=GL_BF16, .hops=2, .wave_choices=24),
     CASE(dispatch, PLAIN, .rows=320, .width=8, .inner=4, .options=12, .first=2, .held=2, .top_k=2, .crowded=1, .weights=GL_BF16, .hops=1, .wave_choices=200),
     CASE(dispatch, PLAIN, .rows=40, .width=64, .inner=64, .options=24, .first=2, .held=2, .top_k=6, .crowded=1, .weights=GL_BF16, .hops=1),
+    CASE(dispatch, BF16_ONLY, .rows=60, .width=64, .inner=64, .options=24, .first=2, .held=2, .top_k=6, .crowded=1, .weights=GL_BF16, .hops=1),
     CASE(dispatch, PLAIN, .rows=12, .width=128, .inner=128, .options=24, .first=2, .held=2, .top_k=4, .crowded=1, .weights=GL_FP8, .fp8_inputs=1, .hops=1),
     CASE(dispatch, PLAIN, .rows=36, .width=128, .inner=128, .options=6, .first=0, .held=2, .top_k=2, .weights=GL_FP8, .fp8_inputs=1, .hops=1, .wave_choices=48),
 
