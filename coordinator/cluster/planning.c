@@ -4,7 +4,6 @@
 #include <stdlib.h>
 
 #include "base/memory.h"
-#include "model/cost/steady.h"
 
 static gl_timed_grid timed_grid(const gl_planning *planning, const gl_layout *layout) {
     return (gl_timed_grid){.costs = planning->shares[layout->tp_size],
@@ -18,6 +17,14 @@ static const gl_layout_share *first_share(const gl_layout *layout, uint32_t stag
     return &layout->shares[gl_grid_rank(gl_layout_grid(layout), (gl_grid_place){.stage = stage})];
 }
 
+gl_steady_load gl_steady_load_of(const gl_sizing *sizing, uint32_t users) {
+    const gl_deploy_options *options = &sizing->options;
+    return (gl_steady_load){.sequences = users,
+                            .context = sizing->typical_context,
+                            .drafts = options->acceptance ? options->draft_tokens : 0,
+                            .acceptance = options->acceptance / 100.0};
+}
+
 static double decode_speed(const void *model, const gl_layout *layout, uint32_t users) {
     const gl_planning *planning = model;
     uint32_t *split = gl_alloc(layout->stages, sizeof *split);
@@ -25,8 +32,8 @@ static double decode_speed(const void *model, const gl_layout *layout, uint32_t 
         split[stage] =
             first_share(layout, stage)->end_layer - first_share(layout, stage)->first_layer;
     gl_timed_grid grid = timed_grid(planning, layout);
-    gl_steady_load load = {
-        .sequences = users, .context = planning->sizing->typical_context, .split = split};
+    gl_steady_load load = gl_steady_load_of(planning->sizing, users);
+    load.split = split;
     double speed = gl_estimate_steady(&grid, load).user_tokens_per_second;
     free(split);
     return speed;
@@ -50,8 +57,9 @@ static double prefill_speed(const void *model, const gl_layout *layout) {
     gl_span_shape span = {rows / tokens, tokens, (context - tokens) / 2, 1};
     rows = span.sequences * tokens;
     gl_timed_grid grid = timed_grid(planning, layout);
-    gl_stage_step step = {
-        .lanes = &(gl_lane_shape){&span, 1}, .shapes = 1, .copies = layout->lanes};
+    gl_stage_step step = {.lanes = &(gl_lane_shape){.spans = &span, .span_count = 1},
+                          .shapes = 1,
+                          .copies = layout->lanes};
     double slowest = 0;
     for (; step.stage < layout->stages; step.stage++) {
         step.first_layer = step.end_layer;
@@ -82,8 +90,14 @@ static void add_speeds(gl_planning *planning, gl_planned_workers workers) {
     gl_layout_speeds *speeds = &planning->request.speeds;
     *speeds = (gl_layout_speeds){planning, most_users, decode_speed, prefill_speed,
                                  .user_speed = options->user_speed};
-    snprintf(speeds->basis, sizeof speeds->basis, "at a context of %u tokens, %s%s",
-             sizing->typical_context,
+    char drafts[64] = "";
+    if (options->acceptance)
+        snprintf(drafts, sizeof drafts, "if %u%% of %u draft%s a step are kept, ",
+                 options->acceptance, options->draft_tokens, options->draft_tokens > 1 ? "s" : "");
+    else if (sizing->costs->info->draft_layer)
+        snprintf(drafts, sizeof drafts, "without drafts, ");
+    snprintf(speeds->basis, sizeof speeds->basis, "at a context of %u tokens, %s%s%s",
+             sizing->typical_context, drafts,
              workers.gpu    ? "on the "
              : sizing->gpus ? "taking the GPU to be an H100"
                             : "with nominal rates for a CPU",

@@ -3,7 +3,7 @@
 #ifndef GL_COORDINATOR_CLUSTER_PLANNING_H
 #define GL_COORDINATOR_CLUSTER_PLANNING_H
 #include "coordinator/cluster/sizing.h"
-#include "model/cost/rates.h"
+#include "model/cost/steady.h"
 
 typedef struct {
     const gl_layout_worker *items;
@@ -27,5 +27,7 @@ void gl_planning_destroy(gl_planning *planning);
 /* Does gl_layout_plan with such a request. */
 gl_status gl_plan_layout(const gl_sizing *sizing, gl_planned_workers workers, gl_layout *out,
                          gl_error *err);
+/* Returns the load that speeds are predicted for. Drafts count only at a stated acceptance. */
+gl_steady_load gl_steady_load_of(const gl_sizing *sizing, uint32_t users);
 
 #endif

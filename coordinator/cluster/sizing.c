@@ -61,6 +61,12 @@ static gl_status check_drafts(const gl_model_info *info, const gl_deploy_options
                        options->draft_tokens, GL_MAX_DRAFTS);
     if (options->draft_tokens && options->draft == GL_DRAFT_OFF)
         return gl_fail(err, GL_INVALID_ARGUMENT, "--draft-tokens does not go with --draft off");
+    if (options->acceptance > 100)
+        return gl_fail(err, GL_INVALID_ARGUMENT, "--acceptance is a percentage, so at most 100");
+    if (options->acceptance && (options->draft != GL_DRAFT_MTP || !options->draft_tokens))
+        return gl_fail(err, GL_INVALID_ARGUMENT,
+                       "--acceptance is a share of the draft layer's guesses; add --draft mtp and "
+                       "--draft-tokens");
     if (options->draft == GL_DRAFT_MTP && !info->draft_layer)
         return gl_fail(err, GL_INVALID_ARGUMENT,
                        "--draft mtp needs a draft layer, but %s; --draft lookup needs none",

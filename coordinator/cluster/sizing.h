@@ -13,6 +13,7 @@ typedef struct {
     gl_table_place tables;
     gl_draft_mode draft;
     uint32_t draft_tokens;
+    uint32_t acceptance; /* the percentage of those that predictions take to be kept */
     bool graphs, deterministic;
     bool no_checkpoint; /* workers will make random weights */
     uint32_t stages, tp_size, max_batch_tokens, kv_tokens, state_slots, max_context;

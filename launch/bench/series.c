@@ -180,6 +180,7 @@ gl_status gl_run_series(gl_series_plan *plan, gl_bench_target *target, gl_bench_
             continue;
         }
         series[i].deployment = gl_message_copy(&runners[i].target->deployment->base);
+        series[i].stated_drafts = runners[i].target->stated_drafts;
         series[i].has_design = runners[i].target->run_design != NULL;
         memcpy(series[i].assumptions, runners[i].target->assumptions, sizeof series[i].assumptions);
         report->series_count++;

@@ -46,6 +46,8 @@ typedef struct {
      .text = &(flags).save_expert_loads},                                                          \
     {"--redundant-experts", "N", "further copies of each layer's busiest experts (default: 0)",    \
      .number = &(flags).sizes.redundant_experts},                                                  \
+    {"--acceptance", "PERCENT", "of the --draft-tokens that are kept, when speeds are predicted",  \
+     .least = 1, .number = &(flags).sizes.acceptance},                                             \
     {"--hostfile", "FILE", "Open MPI hostfile for the workers; needs --workers",                   \
      .text = &(flags).hostfile},                                                                   \
     GL_DEVICE_OPTIONS((flags).device),                                                             \

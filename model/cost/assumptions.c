@@ -34,6 +34,7 @@ static void add_measured(gl_assumptions *list, const gl_gpu *gpu, const gl_rates
         "GB/s between hosts, from figures that others published.",
         1e6 * rates->peer.latency_seconds, rates->peer.bytes_per_second / 1e9,
         1e6 * rates->network.latency_seconds, rates->network.bytes_per_second / 1e9);
+    add(list, "Every token, drafts too, is sampled with top-p, the one way that was timed.");
     add(list, "Routing is uniform, and lanes wait for the worker that reads the most experts.");
 }
 

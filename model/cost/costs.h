@@ -35,6 +35,11 @@ typedef struct {
     gl_part_cost head;      /* on the last stage */
     uint64_t lookup_bytes;  /* the part of the embedding of which a token reads just one row */
     uint64_t table_row_bytes;
+    /* These are zero without a draft layer. Each guess takes a row through `draft` and `head`, and
+     * every row of every step goes through `draft_fill`, the part that fills that layer's cache.
+     * The layer also needs `lookup_bytes` on the last stage, which `draft` leaves out. */
+    gl_layer_cost draft;
+    gl_part_cost draft_fill;
     gl_layer_cost layers[];
 } gl_model_costs;
 

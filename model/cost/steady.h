@@ -7,6 +7,8 @@ typedef struct {
     uint32_t sequences;    /* of the whole grid; at least 1 */
     uint32_t context;      /* of each */
     const uint32_t *split; /* the layers of each stage, or NULL for an even split */
+    uint32_t drafts;       /* that the draft layer makes for each sequence in each step */
+    double acceptance;     /* the share of those that are kept */
 } gl_steady_load;
 
 typedef struct {

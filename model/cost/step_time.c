@@ -6,13 +6,12 @@
 #include "model/cost/constants.h"
 #include "model/pass.h"
 
-/* A span of up to this many rows is a decode step's. */
-enum { MOST_DECODE_ROWS = 8, MOST_FUSED_ROWS = 4 };
+enum { MOST_FUSED_ROWS = 4 };
 
 const char *gl_time_part_name(gl_time_part part) {
-    static const char *const NAMES[GL_TIME_PARTS] = {"dense",  "attention", "experts",  "launches",
-                                                     "head",   "gathers",   "exchange", "hand_over",
-                                                     "tables", "host"};
+    static const char *const NAMES[GL_TIME_PARTS] = {
+        "dense",   "attention", "experts",   "launches", "head", "drafts",
+        "gathers", "exchange",  "hand_over", "tables",   "host"};
     return NAMES[part];
 }
 
@@ -33,6 +32,11 @@ typedef struct {
     double parts[GL_TIME_PARTS];
     gl_wire_bytes gathered;
 } lane_cost;
+
+/* A decode span samples every row: its newest token, and any drafts. */
+static bool decodes(gl_span_shape span) {
+    return span.tokens == 1 || (span.logits == span.tokens && span.tokens <= 1 + GL_MAX_DRAFTS);
+}
 
 static double rows_of(const gl_lane_shape *lane) {
     double rows = 0;
@@ -76,7 +80,7 @@ static void find_busiest(stage_load *load) {
                              mean_rows + sqrt(2 * log(workers) * mean_rows));
 }
 
-static stage_load find_load(const gl_timed_grid *on, const gl_stage_step *step) {
+static stage_load find_load(const gl_timed_grid *on, const gl_stage_step *step, bool experts) {
     stage_load load = {.on = on, .rates = on->rates, .info = on->costs->info};
     uint32_t lane_rows[GL_MAX_STAGE_WORKERS] = {0}, most_rows = 0;
     bool decode = true;
@@ -86,11 +90,11 @@ static stage_load find_load(const gl_timed_grid *on, const gl_stage_step *step) 
         load.rows += lane_rows[i];
         most_rows = GL_MAX(most_rows, lane_rows[i]);
         for (uint32_t j = 0; j < lane->span_count; j++)
-            decode &= lane->spans[j].tokens == 1;
+            decode &= decodes(lane->spans[j]);
     }
     if (decode && on->graphs && on->rates->device.gpu)
         load.padded_rows = graph_rows(most_rows);
-    if (load.info->experts > 0) {
+    if (experts) {
         find_busiest(&load);
         load.exchange = gl_cost_of_exchange(on, step->stage, lane_rows, load.padded_rows);
     }
@@ -113,7 +117,7 @@ static double product_seconds(const gl_rate_curve *curves, gl_part_cost part, do
 static double context_seconds(const gl_rates *rates, const gl_layer_cost *layer,
                               gl_span_shape span) {
     gl_context_cost context = layer->context;
-    const gl_rate_curve *curve = span.tokens > MOST_DECODE_ROWS ? &rates->prompt : &rates->gqa;
+    const gl_rate_curve *curve = decodes(span) ? &rates->gqa : &rates->prompt;
     bool absorbed = layer->absorbed_flops > 0 && span.tokens < rates->expanded_rows;
     if (absorbed) {
         context.key_flops = layer->absorbed_flops;
@@ -234,6 +238,17 @@ static void add_head(const stage_load *load, double logits, lane_cost *lane) {
     add_gathers(load, lane, head, passes, logits);
 }
 
+/* Every row of a step goes through the draft layer as far as its cache. That is two of its
+ * products, and about half of its small kernels. */
+static void add_draft_fill(const stage_load *load, double rows, lane_cost *lane) {
+    const gl_model_costs *costs = load->on->costs;
+    gl_part_cost fill = costs->draft_fill;
+    lane->parts[GL_TIME_DRAFTS] +=
+        product_seconds(load->rates->dense, fill, 1, rows) +
+        (2 + costs->draft.schedule.small_kernels / 2.0) * load->rates->launch_seconds +
+        gather(load, lane, fill.gathers, rows * (double)fill.gathered_bytes);
+}
+
 static bool same_cost(const gl_layer_cost *a, const gl_layer_cost *b) {
     return a->dense.bytes == b->dense.bytes && a->expert.bytes == b->expert.bytes &&
            a->context.kv_bytes == b->context.kv_bytes &&
@@ -260,20 +275,73 @@ static lane_cost time_lane(const stage_load *load, const gl_stage_step *step, ui
         add_embedding(load, rows, &lane);
     if (step->end_layer == load->info->layers)
         add_head(load, load->padded_rows ? rows : logits, &lane);
+    if (step->end_layer == load->info->layers && load->info->draft_layer && rows > 0)
+        add_draft_fill(load, rows, &lane);
     return lane;
 }
 
+static double sum_of(const lane_cost *lane) {
+    double seconds = 0;
+    for (gl_time_part part = 0; part < GL_TIME_PARTS; part++)
+        seconds += lane->parts[part];
+    return seconds;
+}
+
+static void count_traffic(const gl_stage_step *step, const lane_cost *lane) {
+    if (step->traffic)
+        gl_add_wire_bytes(&step->traffic->gathers, lane->gathered, step->copies);
+}
+
+/* Returns the rows of one pass of the draft layer, at the mean context of the lane's sequences. */
+static gl_span_shape chains_of(const gl_lane_shape *lane, uint32_t pass) {
+    double sequences = 0, context = 0;
+    for (const gl_span_shape *span = lane->spans; span < lane->spans + lane->span_count; span++) {
+        sequences += span->sequences;
+        context += (double)span->sequences * (span->cached + span->tokens - 1);
+    }
+    return (gl_span_shape){lane->chains[pass], 1, (uint32_t)(context / fmax(sequences, 1)), 1};
+}
+
+/* A pass is a decode step of a model that has only that layer and the head. Returns whether any
+ * lane has rows in it. */
+static bool add_draft_pass(const gl_timed_grid *on, const gl_stage_step *step, uint32_t pass,
+                           gl_step_times *times) {
+    gl_span_shape spans[GL_MAX_STAGE_WORKERS];
+    gl_lane_shape lanes[GL_MAX_STAGE_WORKERS];
+    gl_stage_step chains = *step;
+    chains.lanes = lanes;
+    for (uint32_t i = 0; i < step->shapes; i++) {
+        spans[i] = chains_of(&step->lanes[i], pass);
+        lanes[i] = (gl_lane_shape){.spans = &spans[i], .span_count = 1};
+    }
+    stage_load load = find_load(on, &chains, on->costs->draft.expert.bytes > 0);
+    for (uint32_t i = 0; i < step->shapes && load.rows > 0; i++) {
+        double rows = load.padded_rows ? load.padded_rows : spans[i].sequences;
+        gl_grid_place place = {.stage = step->stage, .lane = i * step->copies};
+        lane_cost lane = time_layer(&load, &on->costs->draft, &lanes[i], place, rows);
+        add_head(&load, rows, &lane);
+        times[i].parts[GL_TIME_DRAFTS] += sum_of(&lane);
+        times[i].seconds += sum_of(&lane);
+        count_traffic(step, &lane);
+    }
+    if (step->traffic)
+        gl_add_wire_bytes(&step->traffic->exchange, load.exchange.bytes, load.rows > 0);
+    return load.rows > 0;
+}
+
 void gl_time_stage(const gl_timed_grid *grid, const gl_stage_step *step, gl_step_times *times) {
-    stage_load load = find_load(grid, step);
+    const gl_model_info *info = grid->costs->info;
+    stage_load load = find_load(grid, step, info->experts > 0);
     for (uint32_t i = 0; i < step->shapes; i++) {
         lane_cost lane = time_lane(&load, step, i);
-        times[i].seconds = 0;
-        for (gl_time_part part = 0; part < GL_TIME_PARTS; part++)
-            times[i].seconds += times[i].parts[part] = lane.parts[part];
-        if (step->traffic)
-            gl_add_wire_bytes(&step->traffic->gathers, lane.gathered, step->copies);
+        times[i].seconds = sum_of(&lane);
+        memcpy(times[i].parts, lane.parts, sizeof lane.parts);
+        count_traffic(step, &lane);
     }
     for (uint32_t i = step->first_layer; step->traffic && i < step->end_layer; i++)
         gl_add_wire_bytes(&step->traffic->exchange, load.exchange.bytes,
                           grid->costs->layers[i].expert.bytes > 0);
+    bool drafts = info->draft_layer && step->end_layer == info->layers;
+    for (uint32_t pass = 0; drafts && pass < GL_MAX_DRAFTS; pass++)
+        drafts = add_draft_pass(grid, step, pass, times);
 }

@@ -2,6 +2,7 @@
  * functions, which are pure and take microseconds. */
 #ifndef GL_MODEL_COST_STEP_TIME_H
 #define GL_MODEL_COST_STEP_TIME_H
+#include "kernels/ops.h"
 #include "model/cost/traffic.h"
 
 typedef enum {
@@ -10,6 +11,7 @@ typedef enum {
     GL_TIME_EXPERTS,   /* of the stage's busiest worker */
     GL_TIME_LAUNCHES,  /* the fixed time of each kernel, and norms and stores */
     GL_TIME_HEAD,      /* with sampling and the embedding */
+    GL_TIME_DRAFTS,    /* all that the draft layer takes, with its own head and gathers */
     GL_TIME_GATHERS,   /* among a lane's workers */
     GL_TIME_EXCHANGE,  /* what the dense branch does not hide of the experts' exchange */
     GL_TIME_HAND_OVER, /* from one stage to the next */
@@ -29,6 +31,7 @@ typedef struct {
 typedef struct {
     const gl_span_shape *spans;
     uint32_t span_count;
+    uint32_t chains[GL_MAX_DRAFTS]; /* the rows of each pass of the draft layer */
 } gl_lane_shape;
 
 typedef struct {

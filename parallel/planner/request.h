@@ -65,7 +65,7 @@ typedef struct {
     /* Returns the prompt tokens a second of all workers together, in full steps. */
     double (*prefill)(const void *model, const gl_layout *layout);
     double user_speed; /* that each user is to get; 0 asks only for throughput */
-    char basis[96];    /* what the predictions assume, as in "at a context of 2048 tokens" */
+    char basis[160];   /* what the predictions assume, as in "at a context of 2048 tokens" */
 } gl_layout_speeds;
 
 typedef struct {

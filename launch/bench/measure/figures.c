@@ -95,6 +95,7 @@ gl_figures gl_figures_of(const gl_recording *recording) {
                           .minor_faults = recording->minor_faults,
                           .major_faults = recording->major_faults,
                           .peak_resident_bytes = recording->peak_resident_bytes,
+                          .drafts = recording->drafts,
                           .forecast = recording->forecast};
     double first_end = INFINITY, last_end = 0, last_sent = 0, prefilled = 0;
     for (uint32_t i = 0; i < recording->request_count; i++) {

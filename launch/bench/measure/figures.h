@@ -26,6 +26,7 @@ typedef struct {
 typedef struct {
     uint32_t requests, failed;
     uint64_t prompt_tokens, cached_tokens, output_tokens; /* prompt tokens include the cached */
+    gl_draft_counts drafts;
     double audio_seconds;
     gl_latency first_token, between_tokens, request;
     double user_rate; /* the median request's tokens a second after its first, or 0 */

@@ -41,6 +41,10 @@ typedef struct {
     size_t count;
 } gl_worker_record;
 
+typedef struct {
+    uint64_t drafted, accepted;
+} gl_draft_counts;
+
 /* Only a simulation knows these. They are sums over its steps. */
 typedef struct {
     double seconds[GL_TIME_PARTS]; /* of each stage's slowest lane */
@@ -55,6 +59,7 @@ typedef struct {
     gl_error first_failure;
     gl_token_record *tokens;
     size_t token_count;
+    gl_draft_counts drafts;
 
     gl_grid grid;
     gl_worker_record *workers; /* by rank */

@@ -91,24 +91,33 @@ static void record_steps(gl_recording *recording, const snapshot *before, const 
     even_out_steps(recording, after->count);
 }
 
-static gl_status count_restarts(remote *self, uint64_t *restarts, gl_error *err) {
+typedef struct {
+    uint64_t restarts;
+    gl_draft_counts drafts;
+} counters;
+
+static gl_status read_counters(remote *self, counters *out, gl_error *err) {
     Gramline__V1__GetStatusRequest request = GRAMLINE__V1__GET_STATUS_REQUEST__INIT;
     void *reply;
     GL_TRY(gl_rpc_unary(self->client, GL_GET_STATUS, &request.base,
                         &gramline__v1__status__descriptor, &reply, err));
-    const Gramline__V1__Status *status = reply;
-    *restarts = status->counters ? status->counters->restarts : 0;
+    const Gramline__V1__Counters *all = ((const Gramline__V1__Status *)reply)->counters;
+    *out = all ? (counters){all->restarts, {all->drafted_tokens, all->accepted_tokens}}
+               : (counters){0};
     gl_message_free(reply);
     return GL_OK;
 }
 
 /* New workers count their steps afresh, and may be another grid. */
-static gl_status check_same_workers(remote *self, gl_error *err) {
-    uint64_t restarts;
-    GL_TRY(count_restarts(self, &restarts, err));
-    if (restarts != self->restarts)
+static gl_status record_counters(remote *self, counters before, gl_recording *recording,
+                                 gl_error *err) {
+    counters now;
+    GL_TRY(read_counters(self, &now, err));
+    if (now.restarts != self->restarts)
         return gl_fail(err, GL_UNAVAILABLE,
                        "the server restarted its workers during the benchmark");
+    recording->drafts = (gl_draft_counts){now.drafts.drafted - before.drafts.drafted,
+                                          now.drafts.accepted - before.drafts.accepted};
     return GL_OK;
 }
 
@@ -116,6 +125,8 @@ static gl_status run(gl_bench_target *target, const gl_workload *workload, gl_re
                      gl_error *err) {
     remote *self = (remote *)target;
     *recording = gl_recording_create(workload->list.count, gl_deployment_grid(self->deployment));
+    counters counted;
+    GL_TRY(read_counters(self, &counted, err));
     snapshot before = {0}, after = {0};
     double began = 0;
     gl_status status = take_snapshot(self, UINT64_MAX, &before, err);
@@ -124,7 +135,7 @@ static gl_status run(gl_bench_target *target, const gl_workload *workload, gl_re
     if (status == GL_OK)
         status = take_snapshot(self, fewest_steps_run(&before), &after, err);
     if (status == GL_OK)
-        status = check_same_workers(self, err);
+        status = record_counters(self, counted, recording, err);
     if (status == GL_OK)
         record_steps(recording, &before, &after, began);
     free_snapshot(&before);
@@ -173,7 +184,9 @@ static gl_status introduce(remote *self, const gl_rpc_connection *server, gl_err
     GL_TRY(gl_rpc_unary(self->client, GL_GET_MODEL_INFO, &about_model.base,
                         &gramline__v1__model_info__descriptor, &reply, err));
     self->info = reply;
-    GL_TRY(count_restarts(self, &self->restarts, err));
+    counters counted;
+    GL_TRY(read_counters(self, &counted, err));
+    self->restarts = counted.restarts;
     GL_TRY(gl_rpc_unary(self->client, GL_GET_DEPLOYMENT, &about_grid.base,
                         &gramline__v1__deployment__descriptor, &reply, err));
     self->deployment = reply;

@@ -5,6 +5,7 @@
 
 #include "base/memory.h"
 #include "coordinator/api/request/clip_fields.h"
+#include "kernels/ops.h"
 #include "model/cost/costs.h"
 
 typedef Gramline__V1__SpanShape span_shape;
@@ -44,6 +45,27 @@ static gl_status add_steps(accountant *self, double steps, span_shape *spans, si
     return GL_OK;
 }
 
+/* Returns the mean of the tokens that a sequence got from one step. A server's counters include
+ * other clients' drafts, so this is held to what a span can have. */
+static double tokens_a_step(const gl_recording *recording) {
+    double tokens = (double)recording->token_count;
+    return tokens > 0 ? tokens / fmax(tokens - (double)recording->drafts.accepted,
+                                      tokens / (1 + GL_MAX_DRAFTS))
+                      : 1;
+}
+
+/* Counts the steps in which spans[0] decodes `tokens` tokens for each of its sequences. A step
+ * reads the weights once for all the tokens that it makes. The draft layer and rejected drafts are
+ * not work that the model needs. */
+static gl_status add_decoding(accountant *self, double tokens, span_shape *spans, size_t count,
+                              work *sum, gl_error *err) {
+    double each = tokens_a_step(self->recording), steps = tokens / each, longer = fmod(each, 1);
+    spans[0].tokens = (uint32_t)each;
+    GL_TRY(add_steps(self, steps * (1 - longer), spans, count, sum, err));
+    spans[0].tokens++;
+    return longer > 0 ? add_steps(self, steps * longer, spans, count, sum, err) : GL_OK;
+}
+
 /* Counts the prompts as one step, which reads each weight only once. */
 static gl_status add_prompts(accountant *self, work *sum, gl_error *err) {
     const gl_recording *recording = self->recording;
@@ -78,7 +100,7 @@ static uint32_t *count_tokens_after(const gl_recording *recording, double time) 
     return counts;
 }
 
-/* Counts decoding as if each step gave a token to every request that still lacked one. */
+/* Counts decoding as if each step gave tokens to every request that still lacked one. */
 static gl_status add_decode(accountant *self, double from, work *sum, gl_error *err) {
     const gl_recording *recording = self->recording;
     uint32_t *left = count_tokens_after(recording, from);
@@ -99,7 +121,7 @@ static gl_status add_decode(accountant *self, double from, work *sum, gl_error *
         context =
             recording->context ? recording->context - 1 : context / sequences + (steps - 1) / 2.0;
         span_shape span = shape_of(sequences, 1, context);
-        status = add_steps(self, steps, &span, 1, sum, err);
+        status = add_decoding(self, steps, &span, 1, sum, err);
         for (uint32_t i = 0; i < recording->request_count; i++)
             left[i] -= GL_MIN(left[i], steps);
     }
@@ -152,12 +174,13 @@ static gl_status add_mixed(accountant *self, work *sum, gl_error *err) {
     }
     if (decoded == 0)
         return add_prompts(self, sum, err);
-    double sequences = fmin(most_decoding_at_once(recording), decoded), steps = decoded / sequences;
+    double sequences = fmin(most_decoding_at_once(recording), decoded), each = decoded / sequences;
+    double steps = each / tokens_a_step(recording);
     double chunk = floor(prompt / steps), context = prompt_context / fmax(prompt, 1);
     double pieces = ceil(chunk / fmax(2 * context, 1)), piece = floor(chunk / fmax(pieces, 1));
     span_shape spans[] = {shape_of(sequences, 1, decode_context / decoded),
                           shape_of(pieces, piece, fmax(context - piece / 2, 0))};
-    return add_steps(self, steps, spans, GL_COUNT(spans), sum, err);
+    return add_decoding(self, each, spans, GL_COUNT(spans), sum, err);
 }
 
 static void set_shares(gl_phase *phase, work needed, gl_peaks peaks) {

@@ -5,6 +5,11 @@
 #include "launch/bench/measure/workload.h"
 #include "model/cost/assumptions.h"
 
+/* A simulation takes this percentage of so many drafts a step to be kept. Both may be 0. */
+typedef struct {
+    uint32_t tokens, acceptance;
+} gl_stated_drafts;
+
 /* An implementation embeds this as its first member. */
 typedef struct gl_bench_target gl_bench_target;
 struct gl_bench_target {
@@ -13,6 +18,7 @@ struct gl_bench_target {
     uint32_t vocab, max_context;
     double max_audio_seconds; /* 0 for a text model */
     bool predicted;
+    gl_stated_drafts stated_drafts;
     gl_assumptions assumptions[GL_PREDICTIONS]; /* of simulated GPUs */
 
     /* Fills a new recording, which the caller frees even after a failure. A request that fails is

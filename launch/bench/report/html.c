@@ -95,6 +95,8 @@ static void write_request_cells(FILE *to, entry row) {
     fprintf(to, "<td>%u", warm->requests);
     if (warm->failed)
         fprintf(to, " (%u failed)", warm->failed);
+    if (warm->drafts.drafted)
+        fprintf(to, " (%s)", gl_drafts_label(warm).text);
     fputs("</td>", to);
 }
 
@@ -284,7 +286,7 @@ void gl_write_html(const gl_bench_report *report, FILE *to) {
     gl_write_escaped(to, model_name(report));
     fprintf(to, "</h1>\n<p>Gramline %s: ", kind_of(report));
     gl_write_escaped(to, report->series->deployment->device);
-    fputs("</p>\n", to);
+    fprintf(to, "%s</p>\n", gl_stated_drafts_label(report->series).text);
     if (report->series->predicted)
         fputs("<p class=\"predicted\"><b>Prediction.</b> The real scheduler and planner ran on a "
               "cost model of the devices and links. No model ran. A figure is from measured rates "
@@ -313,9 +315,10 @@ void gl_write_svg(const gl_bench_report *report, FILE *to) {
     double timeline = HEADER + gl_curves_height(report);
     gl_svg_begin(to, GL_CHART_WIDTH, timeline + gl_close_up_height(best),
                  "Throughput against latency, and a stage timeline");
-    gl_svg_text(to, 8, 22, GL_TEXT_LEFT, "%s %.80s on %.40s: %s",
+    gl_svg_text(to, 8, 22, GL_TEXT_LEFT, "%s %.80s on %.40s: %s%s",
                 report->series->predicted ? "PREDICTION for" : "Measured:", model_name(report),
-                report->series->deployment->device, gl_lengths_label(&best->shape).text);
+                report->series->deployment->device, gl_lengths_label(&best->shape).text,
+                gl_stated_drafts_label(report->series).text);
     gl_svg_line(to, 8, HEADER - 3, GL_CHART_WIDTH - 8, HEADER - 3, "#e6e9ee");
     gl_draw_curves(to, report, HEADER);
     gl_draw_close_up(to, best, timeline);

@@ -86,6 +86,8 @@ static json_t *run_json(const gl_series *series, const gl_figures *run) {
         {"prompt_tokens", json_integer((json_int_t)run->prompt_tokens)},
         {"cached_tokens", json_integer((json_int_t)run->cached_tokens)},
         {"output_tokens", json_integer((json_int_t)run->output_tokens)},
+        {"drafted_tokens", json_integer((json_int_t)run->drafts.drafted)},
+        {"accepted_tokens", json_integer((json_int_t)run->drafts.accepted)},
         {"audio_seconds", positive(run->audio_seconds)},
         {"times_real_time", positive(gl_times_real_time(run))},
         {"first_token_seconds", latency_json(run->first_token)},
@@ -172,7 +174,7 @@ static json_t *layout_json(const gl_series *series) {
                           ? json_pack("{sf sf}", "first_token_seconds", series->startup_seconds,
                                       "copy_seconds", series->copy_seconds)
                           : json_null();
-    return json_pack("{sb so? so? so? ss sb si si si si so? si si sI so so so}", "predicted",
+    return json_pack("{sb so? so? so? ss sb si si si si so? si si sI so so so so}", "predicted",
                      series->predicted, "device", json_string(d->device), "dtype",
                      json_string(d->dtype), "quantize", json_string(d->quantize), "activations",
                      d->fp8_activations ? "fp8" : "auto", "deterministic", d->deterministic,
@@ -181,7 +183,8 @@ static json_t *layout_json(const gl_series *series) {
                      json_string(d->tables), "max_batch_tokens", d->max_batch_tokens, "kv_tokens",
                      d->kv_tokens, "weight_bytes", (json_int_t)d->weight_bytes, "limits",
                      limits_json(peaks.bytes_per_second, peaks.flops, peaks.fp8_flops), "startup",
-                     startup, "assumptions", assumptions_json(series));
+                     startup, "assumptions", assumptions_json(series), "stated_acceptance",
+                     positive(series->stated_drafts.acceptance / 100.0));
 }
 
 void gl_write_json(const gl_bench_report *report, FILE *to) {

@@ -64,6 +64,23 @@ gl_label gl_deployment_label(const gl_deployment *deployment) {
     return label;
 }
 
+gl_label gl_stated_drafts_label(const gl_series *series) {
+    gl_label label = {""};
+    gl_stated_drafts stated = series->stated_drafts;
+    if (stated.tokens > 0)
+        LABEL(label, ", if %u%% of %u draft%s a step are kept (stated, not measured)",
+              stated.acceptance, stated.tokens, stated.tokens > 1 ? "s" : "");
+    return label;
+}
+
+gl_label gl_drafts_label(const gl_figures *run) {
+    gl_label label = {""};
+    if (run->drafts.drafted > 0)
+        LABEL(label, "%llu of %llu drafts kept", (unsigned long long)run->drafts.accepted,
+              (unsigned long long)run->drafts.drafted);
+    return label;
+}
+
 gl_label gl_load_label(const gl_bench_case *shape) {
     gl_label label;
     if (shape->rate > 0)

@@ -26,6 +26,7 @@ typedef struct {
     bool predicted;
     bool predicts_previous; /* it simulates the series before it, run for run */
     bool has_design;
+    gl_stated_drafts stated_drafts;
     gl_assumptions assumptions[GL_PREDICTIONS];
     /* Seconds from the start to the first token, and to copy the model's bytes once; or 0. */
     double startup_seconds, copy_seconds;
@@ -79,6 +80,10 @@ gl_label gl_grid_label(gl_grid grid);
 gl_label gl_series_label(const gl_series *series);
 /* "H100 SXM, bf16, 2 x 4 (stages x lanes)". */
 gl_label gl_deployment_label(const gl_deployment *deployment);
+/* ", if 90% of 1 draft a step are kept (stated, not measured)", or nothing. */
+gl_label gl_stated_drafts_label(const gl_series *series);
+/* "85 of 100 drafts kept", or nothing if there were none. */
+gl_label gl_drafts_label(const gl_figures *run);
 /* "16 at once", or "2.5/s". */
 gl_label gl_load_label(const gl_bench_case *shape);
 /* "256 + 64 tokens (+-50%)", or "30 s". */

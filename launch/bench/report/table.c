@@ -81,6 +81,8 @@ static void print_total_row(FILE *to, const gl_bench_case *shape, const gl_figur
     print_latency(to, run->between_tokens);
     if (run->failed)
         fprintf(to, "  (%u failed)", run->failed);
+    if (run->drafts.drafted)
+        fprintf(to, "  (%s)", gl_drafts_label(run).text);
     fprintf(to, "%s\n", note);
 }
 
@@ -198,8 +200,8 @@ static void print_errors(FILE *to, const gl_series *predicted, const gl_series *
 }
 
 static void print_series(FILE *to, const gl_series *series) {
-    fprintf(to, "%s%s\n", series->predicted ? "PREDICTION for " : "",
-            gl_deployment_label(series->deployment).text);
+    fprintf(to, "%s%s%s\n", series->predicted ? "PREDICTION for " : "",
+            gl_deployment_label(series->deployment).text, gl_stated_drafts_label(series).text);
     gl_peaks peaks = gl_series_peaks(series);
     if (peaks.flops > 0)
         fprintf(to, "%s: memory %.1f GB/s, arithmetic %.0f GFLOP/s\n",

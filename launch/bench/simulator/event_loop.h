@@ -5,8 +5,10 @@
 #include "launch/bench/measure/workload.h"
 #include "launch/bench/simulator/pipeline.h"
 
-/* Nothing is computed, so no request stops before its max_tokens. */
+/* Nothing is computed, so no request stops before its max_tokens, and the share `acceptance` of
+ * each sequence's drafts is kept. */
 gl_status gl_simulate(gl_scheduler *scheduler, gl_pipeline *pipeline, const gl_request_rules *rules,
-                      const gl_workload *workload, gl_recording *recording, gl_error *err);
+                      const gl_workload *workload, double acceptance, gl_recording *recording,
+                      gl_error *err);
 
 #endif

@@ -24,6 +24,7 @@ struct gl_pipeline {
     const gl_cluster *cluster;
     const gl_timed_grid *on;
     uint32_t context;
+    bool follows; /* the step in hand does */
     lane_step *lanes;
     gl_lane_shape *shapes;
     gl_step_times *times;
@@ -57,31 +58,45 @@ void gl_pipeline_destroy(gl_pipeline *self) {
     free(self);
 }
 
-/* Sequences that decode become one shape, at their mean context. */
+/* Sequences that decode as many rows become one shape, at their mean context. */
 static gl_lane_shape read_lane(lane_step *lane, const Gramline__Control__Lane *message,
                                uint32_t context) {
     *lane = (lane_step){.spans = lane->spans, .sequences = (uint32_t)message->n_spans};
-    uint32_t count = 0, decoding = 0;
-    uint64_t cached = 0;
+    gl_lane_shape shape = {.spans = lane->spans};
+    uint32_t decoding[1 + GL_MAX_DRAFTS] = {0};
+    uint64_t cached[1 + GL_MAX_DRAFTS] = {0};
     for (size_t i = 0; i < message->n_spans; i++) {
         const gl_span_message *span = message->spans[i];
         uint32_t tokens = (uint32_t)span->n_tokens;
         uint32_t before = context ? context - GL_MIN(tokens, context) : span->first_position;
-        uint32_t logits = (uint32_t)span->n_scored_tokens + (span->sampling != NULL);
+        uint32_t logits = (uint32_t)(span->n_scored_tokens + gl_sampled_rows(span));
         lane->rows += tokens;
-        if (tokens == 1 && logits == 1) {
-            decoding++;
-            cached += before;
+        for (uint32_t pass = 0; pass < span->next_drafts; pass++)
+            shape.chains[pass]++;
+        if (tokens == 1 + span->drafts && logits == tokens) {
+            decoding[span->drafts]++;
+            cached[span->drafts] += before;
         } else {
-            lane->spans[count++] = (gl_span_shape){1, tokens, before, logits};
+            lane->spans[shape.span_count++] = (gl_span_shape){1, tokens, before, logits};
         }
     }
-    if (decoding > 0)
-        lane->spans[count++] = (gl_span_shape){decoding, 1, (uint32_t)(cached / decoding), 1};
-    return (gl_lane_shape){lane->spans, count};
+    for (uint32_t drafts = 0; drafts <= GL_MAX_DRAFTS; drafts++)
+        if (decoding[drafts] > 0)
+            lane->spans[shape.span_count++] =
+                (gl_span_shape){decoding[drafts], 1 + drafts,
+                                (uint32_t)(cached[drafts] / decoding[drafts]), 1 + drafts};
+    return shape;
 }
 
-/* Owners start on the rows once the step is posted, so a worker that is still busy loses less. */
+bool gl_step_follows(const gl_step_message *step) {
+    for (size_t i = 0; i < step->n_lanes; i++)
+        if (step->lanes[i]->n_spans > 0)
+            return step->lanes[i]->spans[0]->follows != 0;
+    return false;
+}
+
+/* Owners start on the rows once the step is posted, so a worker that is still busy loses less. A
+ * step that follows another has no tokens until that has ended. */
 static double table_wait(const gl_pipeline *self, const gl_stage_step *step, uint32_t rows,
                          double since_posted) {
     double fetch = gl_table_seconds(self->on, step->first_layer, step->end_layer, rows);
@@ -90,7 +105,7 @@ static double table_wait(const gl_pipeline *self, const gl_stage_step *step, uin
         double reads = (double)rows * self->on->grid.lanes * self->on->costs->info->tables;
         fetch += GL_DISK_SECONDS + reads * GL_DISK_ROW_SECONDS / hosts;
     }
-    return fmax(fetch - since_posted, 0);
+    return self->follows ? fetch : fmax(fetch - since_posted, 0);
 }
 
 static lane_clock *clock_of(gl_pipeline *self, uint32_t stage, uint32_t lane) {
@@ -166,6 +181,7 @@ static void run_stage(gl_pipeline *self, uint32_t stage, double posted, gl_recor
 double gl_pipeline_run(gl_pipeline *self, const gl_step_message *step, double posted,
                        gl_recording *recording) {
     gl_grid grid = self->on->grid;
+    self->follows = gl_step_follows(step);
     for (uint32_t i = 0; i < grid.lanes; i++)
         self->shapes[i] = read_lane(&self->lanes[i], step->lanes[i], self->context);
     for (uint32_t stage = 0; stage < grid.stages; stage++)

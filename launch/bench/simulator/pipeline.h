@@ -13,6 +13,8 @@ typedef struct gl_pipeline gl_pipeline;
 gl_pipeline *gl_pipeline_create(const gl_cluster *cluster, const gl_timed_grid *grid,
                                 uint32_t context);
 void gl_pipeline_destroy(gl_pipeline *self);
+/* Returns whether the step was planned before the result of the one before it. */
+bool gl_step_follows(const gl_step_message *step);
 /* Runs a step that reaches the workers at `posted`, behind those before it, and records each
  * worker's times. Returns when the last lane has its result. */
 double gl_pipeline_run(gl_pipeline *self, const gl_step_message *step, double posted,

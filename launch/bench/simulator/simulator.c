@@ -55,7 +55,9 @@ static uint32_t most_at_speed(const gl_bench_target *target, gl_prediction predi
             &self->cluster->layout.shares[stage * gl_stage_workers(grid.grid)];
         split[stage] = held->end_layer - held->first_layer;
     }
-    gl_steady_load load = {.sequences = room, .context = context, .split = split};
+    gl_steady_load load = gl_steady_load_of(&self->cluster->sizing, room);
+    load.context = context;
+    load.split = split;
     uint32_t most = gl_most_sequences_at(&grid, load, self->flags.sizes.user_speed);
     free(split);
     return most;
@@ -72,7 +74,8 @@ static gl_status run_at(simulator *self, const gl_rates *rates, const gl_workloa
     gl_scheduler *scheduler =
         gl_engine_create_scheduler(self->cluster, NULL, !self->flags.no_prefix_cache);
     gl_pipeline *pipeline = gl_pipeline_create(self->cluster, &grid, workload->context);
-    gl_status status = gl_simulate(scheduler, pipeline, &self->rules, workload, recording, err);
+    gl_status status = gl_simulate(scheduler, pipeline, &self->rules, workload,
+                                   self->flags.sizes.acceptance / 100.0, recording, err);
     gl_pipeline_destroy(pipeline);
     gl_scheduler_destroy(scheduler);
     return status;
@@ -123,6 +126,10 @@ static gl_status plan(simulator *self, gl_error *err) {
     const gl_cluster_flags *flags = &self->flags;
     gl_deploy_options options = gl_deploy_options_of(flags);
     GL_TRY(gl_check_options(self->model, &options, err));
+    if (options.draft >= GL_DRAFT_MTP && !options.acceptance)
+        return gl_fail(err, GL_INVALID_ARGUMENT,
+                       "a simulation cannot know which drafts are kept; give --draft mtp with "
+                       "--draft-tokens and --acceptance, or --draft off");
     gl_cluster *cluster = self->cluster = gl_cluster_create(flags->workers, (gl_watch){0});
     cluster->sizing = gl_fit_sizing(self->model, self->machine.gpus, &options,
                                     self->machine.workers, flags->workers);
@@ -135,6 +142,8 @@ static gl_status plan(simulator *self, gl_error *err) {
     gl_cache_size caches = gl_sizing_caches(&cluster->sizing, &cluster->layout);
     cluster->pages = caches.kv_tokens / GL_PAGE_TOKENS;
     cluster->state_slots = caches.state_slots;
+    if (!options.acceptance) /* what --draft auto would guess depends on the text */
+        cluster->sizing.max_drafts = 0;
     for (uint32_t rank = 0; rank < flags->workers; rank++) {
         cluster->workers[rank].bytes = cluster->layout.shares[rank].bytes;
         cluster->workers[rank].threads = flags->device.threads;
@@ -186,6 +195,8 @@ static gl_status open_simulator(simulator *self, const gl_machine_flags *machine
         .vocab = info->vocab,
         .max_context = GL_MIN(self->engine.max_context, self->engine.kv_tokens),
         .predicted = true,
+        .stated_drafts = {flags->sizes.acceptance ? flags->sizes.draft_tokens : 0,
+                          flags->sizes.acceptance},
         .run = run,
         .most_at_speed = self->machine.gpus && flags->sizes.user_speed ? most_at_speed : NULL,
         .run_design = self->machine.gpus ? run_design : NULL,
