@@ -11,6 +11,9 @@ static const double HIGHEST_LOOKUP_PRICE = 0.85;
 /* Lookup is expected to pay only if the token in flight is at least this likely to be its guess. */
 static const double LIKELY = 0.5;
 
+/* This step has no drafts, and nor has each one twice as late as the last such. */
+enum { FIRST_PLAIN_STEP = 16 };
+
 static bool adapts(const gl_draft_config *config) {
     return gl_most_drafts(config) > 0 && config->tokens == 0;
 }
@@ -148,7 +151,11 @@ void gl_plan_drafts(gl_scheduler *scheduler) {
     const gl_draft_config *config = &scheduler->config.drafts;
     if (gl_most_drafts(config) == 0)
         return;
-    gl_undrafted_step step = {.times = &scheduler->row_costs};
+    /* Steps that all have as many drafts would never show what those cost. */
+    uint64_t id = scheduler->planned;
+    if (adapts(config) && id >= FIRST_PLAIN_STEP && (id & (id - 1)) == 0)
+        return;
+    gl_undrafted_step step = {.costs = &scheduler->row_costs};
     for_each_span(scheduler, weigh_span, &step);
     if (step.decoding.rows == 0)
         return;

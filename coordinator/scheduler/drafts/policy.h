@@ -8,7 +8,7 @@
 
 /* A step before it has drafts. */
 typedef struct {
-    const gl_row_costs *times;
+    const gl_row_costs *costs;
     gl_step_load decoding; /* one row of each span that samples; there must be some */
     gl_step_load whole;    /* with the prompts, which make a row dearer or cheaper */
 } gl_undrafted_step;

@@ -7,11 +7,15 @@
 /* These err toward slow arithmetic, and so toward few drafts. */
 static const double CPU_FLOPS_PER_BYTE = 5, GPU_FLOPS_PER_BYTE = 150;
 
-/* These are on the scale of logarithms. A step that is further than SURPRISE from its estimate has
- * met something other than its load, such as a graph to record. */
-static const double SURPRISE = 1, MOST_ERROR = 0.4, MOST_SLOWNESS = 1.5, LEAST_SLOWNESS = -4;
-/* The part of an error that is learnt at once. */
-static const double LEARNING_RATE = 0.3;
+/* The guesses at the speed of arithmetic go from 32 times that to a sixth of it. */
+enum { LEAST_SLOWNESS = -16 };
+static const double GUESS_RATIO = 1.242;
+/* Like steps differ in time by about this part. */
+static const double NOISE = 0.1;
+/* The misfit that a guess starts with grows by this with the square of its slowness. */
+static const double DOUBT = 0.1;
+/* What is left of a misfit after one more step that tells guesses apart. */
+static const double MISFIT_KEPT = 0.98;
 
 gl_step_weights gl_weigh_steps(const gl_model_costs *costs, bool gpus) {
     const gl_model_info *info = costs->info;
@@ -46,53 +50,51 @@ void gl_step_load_add(gl_step_load *load, const gl_step_weights *weights, uint32
     load->keys_attended += rows * fmin(first_position + (rows + 1) / 2.0, most);
 }
 
-typedef struct {
-    double time, arithmetic; /* the second is the part of the first that slower arithmetic scales */
-    double flop_time;
-} estimate;
-
 /* Reading and computing overlap, but not fully where they take about as long. */
-static void add_part(estimate *sum, double bytes, double flops) {
-    double computing = flops * sum->flop_time, cube = computing * computing * computing;
-    double time = cbrt(bytes * bytes * bytes + cube);
-    sum->time += time;
-    sum->arithmetic += time > 0 ? cube / (time * time) : 0;
+static double part_time(double reading, double computing) {
+    return cbrt(reading * reading * reading + computing * computing * computing);
 }
 
 /* Each lane reads the dense weights, whereas the lanes share the reading of the experts. */
-static estimate estimate_step(const gl_row_costs *times, const gl_step_load *load) {
-    const gl_step_weights *w = &times->weights;
-    estimate sum = {.flop_time = exp(times->slowness) / w->flops_per_byte};
-    double lanes = times->lanes, experts_read = 1 - pow(1 - w->expert_chance, load->rows);
-    add_part(&sum, lanes * w->dense.bytes, load->rows * w->dense.flops);
-    add_part(&sum, load->logits > 0 ? lanes * w->head.bytes : 0, load->logits * w->head.flops);
-    add_part(&sum, experts_read * w->experts.bytes, load->rows * w->experts.flops);
-    add_part(&sum, load->keys_read * w->key.bytes, load->keys_attended * w->key.flops);
-    add_part(&sum, load->spans * w->state.bytes, load->rows * w->state.flops);
-    add_part(&sum, load->passes * lanes * w->pass.bytes, load->pass_rows * w->pass.flops);
-    return sum;
+static double estimate(const gl_row_costs *costs, const gl_step_load *load, int32_t slowness) {
+    const gl_step_weights *w = &costs->weights;
+    double flop = pow(GUESS_RATIO, slowness) / w->flops_per_byte, lanes = costs->lanes;
+    double experts_read = 1 - pow(1 - w->expert_chance, load->rows);
+    return part_time(lanes * w->dense.bytes, flop * load->rows * w->dense.flops) +
+           part_time(load->logits > 0 ? lanes * w->head.bytes : 0,
+                     flop * load->logits * w->head.flops) +
+           part_time(experts_read * w->experts.bytes, flop * load->rows * w->experts.flops) +
+           part_time(load->keys_read * w->key.bytes, flop * load->keys_attended * w->key.flops) +
+           part_time(load->spans * w->state.bytes, flop * load->rows * w->state.flops) +
+           part_time(load->passes * lanes * w->pass.bytes, flop * load->pass_rows * w->pass.flops);
 }
 
-double gl_load_time(const gl_row_costs *times, const gl_step_load *load) {
-    return estimate_step(times, load).time;
+double gl_load_time(const gl_row_costs *costs, const gl_step_load *load) {
+    return estimate(costs, load, costs->slowness);
 }
 
-/* An error that steps of every load share is one of scale, which no choice depends on. Only a step
- * with more or less arithmetic than usual tells of the speed of that. */
-void gl_row_costs_learn(gl_row_costs *times, const gl_step_load *load, double seconds) {
-    estimate expected = estimate_step(times, load);
-    if (!(seconds > 0 && expected.time > 0))
+/* A guess is judged by how well it explains the change from one step to the next, so neither the
+ * device's own speed nor a busy spell on it matters. A misfit grows only with the logarithm of an
+ * error, since some steps meet more than their load, such as a graph to record. The very first one
+ * always does. */
+void gl_row_costs_learn(gl_row_costs *costs, const gl_step_load *load, double seconds) {
+    if (!(seconds > 0))
         return;
-    double error = log(seconds / expected.time) - times->byte_time;
-    double share = expected.arithmetic / expected.time, unusual = share - times->usual_share;
-    if (fabs(error) > SURPRISE) {
-        times->byte_time += error;
-        times->usual_share = share;
-        return;
+    double changes[GL_SPEED_GUESSES];
+    for (int32_t i = 0; i < GL_SPEED_GUESSES; i++) {
+        double error = log(seconds / estimate(costs, load, LEAST_SLOWNESS + i));
+        changes[i] = (error - costs->last_errors[i]) / NOISE;
+        costs->last_errors[i] = error;
     }
-    double learnt = LEARNING_RATE * fmax(fmin(error, MOST_ERROR), -MOST_ERROR);
-    double slowness = fmax(fmin(times->slowness + learnt * unusual, MOST_SLOWNESS), LEAST_SLOWNESS);
-    times->byte_time += learnt - (slowness - times->slowness) * times->usual_share;
-    times->slowness = slowness;
-    times->usual_share += LEARNING_RATE * unusual;
+    if (costs->steps++ < 2 || !(fabs(changes[0] - changes[GL_SPEED_GUESSES - 1]) > 1))
+        return;
+    double least = INFINITY;
+    for (int32_t i = 0, slowness = LEAST_SLOWNESS; i < GL_SPEED_GUESSES; i++, slowness++) {
+        costs->misfits[i] = MISFIT_KEPT * costs->misfits[i] + log1p(changes[i] * changes[i]);
+        double misfit = costs->misfits[i] + DOUBT * slowness * slowness;
+        if (misfit < least) {
+            least = misfit;
+            costs->slowness = slowness;
+        }
+    }
 }

@@ -34,18 +34,21 @@ typedef struct {
 void gl_step_load_add(gl_step_load *load, const gl_step_weights *weights, uint32_t first_position,
                       uint32_t rows, uint32_t logits);
 
+enum { GL_SPEED_GUESSES = 25 };
+
 /* The owner sets the first two and zeroes the rest. */
 typedef struct {
     gl_step_weights weights;
     uint32_t lanes;
-    /* These are logarithms: of the seconds that a byte takes, and of how much slower arithmetic is
-     * than was taken at first. */
-    double byte_time, slowness;
-    double usual_share; /* of a step's time that arithmetic has had lately */
+    /* It tries several speeds of arithmetic on each step, and uses the one that has fitted best. */
+    double misfits[GL_SPEED_GUESSES];
+    double last_errors[GL_SPEED_GUESSES]; /* logarithms of the last step's time over its estimate */
+    int32_t slowness;                     /* of the best, in guesses from the first assumption */
+    uint64_t steps;
 } gl_row_costs;
 
 /* Returns the time in a unit of its own. */
-double gl_load_time(const gl_row_costs *times, const gl_step_load *load);
-void gl_row_costs_learn(gl_row_costs *times, const gl_step_load *load, double seconds);
+double gl_load_time(const gl_row_costs *costs, const gl_step_load *load);
+void gl_row_costs_learn(gl_row_costs *costs, const gl_step_load *load, double seconds);
 
 #endif
