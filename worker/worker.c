@@ -121,6 +121,9 @@ static gl_status load(worker *self, const gl_setup_message *setup, gl_error *err
     ctx->timer = gl_step_timer_create(ctx->device, gl_stage_workers(ctx->grid));
     GL_TRY(gl_expert_counter_init(&self->experts, ctx, err));
     ctx->expert_loads = self->experts.on_device;
+    self->followers = gl_followers_create(ctx->plan.lane, ctx->plan.lanes,
+                                          GL_MIN(setup->max_sequences, ctx->plan.rows),
+                                          self->model->info.history);
     GL_TRY(gl_stage_load(ctx, &self->stage, err));
     GL_TRY(gl_table_server_start(ctx, gl_stage_shard(self->stage), self->inbox, self->control,
                                  &self->table_server, err));
@@ -165,7 +168,7 @@ static void record_usage(worker *self, const gl_step_time *step) {
 /* The result is sent before the step's times are read, since the coordinator is waiting for it. */
 static gl_status run_step(worker *self, const gl_step_message *step, gl_error *err) {
     gl_step_result *result = NULL;
-    GL_TRY(gl_followers_complete(&self->followers, &self->ctx, &step, err));
+    GL_TRY(gl_followers_complete(&self->followers, &step, err));
     gl_step_timer_begin(self->ctx.timer);
     GL_TRY(gl_stage_run(self->stage, step, &result, err));
     double ended = gl_seconds();
@@ -174,7 +177,8 @@ static gl_status run_step(worker *self, const gl_step_message *step, gl_error *e
     const gl_step_time *time = gl_step_timer_end(self->ctx.timer, step, self->ctx.plan.lane, ended);
     record_usage(self, time);
     gl_expert_counter_note_step(&self->experts);
-    gl_followers_remember(&self->followers, &self->ctx, step, result);
+    if (self->setup->stages == 1 && !self->model->family->speech)
+        gl_followers_remember(&self->followers, step, result);
     return GL_OK;
 }
 

@@ -1,5 +1,6 @@
 /* tripwire.c: preloaded into workers, it makes certain prompts harmful. After four of the token
  * MARK, the next token says what becomes of the thread that receives them.
+ * KILL_ONCE does so only to the one that removes the file TRIPWIRE_FUSE.
  * TRIPWIRE_HANG_IN names a call in which a starting worker hangs. */
 #include <dlfcn.h>
 #include <signal.h>
@@ -9,7 +10,8 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-enum { MARK = 13, KILL = 1, HANG = 2, DAWDLE = 3, DAWDLE_MICROSECONDS = 1500000 };
+enum { MARK = 13, KILL = 1, HANG = 2, DAWDLE = 3, KILL_ONCE = 4 };
+enum { DAWDLE_MICROSECONDS = 1500000 };
 
 static int has_prompt(const void *bytes, ssize_t size, int32_t action) {
     const int32_t tokens[] = {MARK, MARK, MARK, MARK, action};
@@ -20,7 +22,8 @@ static int has_prompt(const void *bytes, ssize_t size, int32_t action) {
 ssize_t recv(int socket, void *bytes, size_t room, int flags) {
     ssize_t (*real)(int, void *, size_t, int) = dlsym(RTLD_NEXT, "recv");
     ssize_t size = real(socket, bytes, room, flags);
-    if (has_prompt(bytes, size, KILL))
+    const char *fuse = has_prompt(bytes, size, KILL_ONCE) ? getenv("TRIPWIRE_FUSE") : NULL;
+    if (has_prompt(bytes, size, KILL) || (fuse && unlink(fuse) == 0))
         raise(SIGKILL);
     while (has_prompt(bytes, size, HANG))
         pause();

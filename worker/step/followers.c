@@ -1,9 +1,10 @@
 #include "worker/step/followers.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/memory.h"
-#include "kernels/sampling_params.h"
+#include "model/info.h"
 
 enum { MOST_ROWS = 1 + GL_MAX_DRAFTS, RECENT = GL_MAX_HISTORY + 1 };
 _Static_assert(RECENT >= MOST_ROWS, "all that a span yields is among the recent tokens");
@@ -22,7 +23,19 @@ typedef struct gl_follower {
     outcome before; /* a copy, since this step's outcomes replace the last one's */
 } follower;
 
+gl_followers gl_followers_create(uint32_t lane, uint32_t lanes, uint32_t max_sequences,
+                                 uint32_t history) {
+    return (gl_followers){.own_lane = lane,
+                          .lane_count = lanes,
+                          .history = history,
+                          .outcomes = gl_alloc(max_sequences, sizeof(outcome)),
+                          .lane.spans = gl_alloc(max_sequences, sizeof(gl_span_message *)),
+                          .lanes = gl_alloc(lanes, sizeof(gl_lane_message *)),
+                          .spans = gl_alloc(max_sequences, sizeof(follower))};
+}
+
 void gl_followers_free(gl_followers *self) {
+    free(self->lanes);
     free(self->outcomes);
     free(self->spans);
     free(self->lane.spans);
@@ -43,16 +56,9 @@ static void find_outcome(outcome *out, const gl_span_message *span, const int32_
         *--id = span->history[--i];
 }
 
-void gl_followers_remember(gl_followers *self, const gl_worker_context *ctx,
-                           const gl_step_message *step, const gl_step_result *result) {
-    if (ctx->setup->stages > 1 || step->clips)
-        return;
-    if (!self->outcomes) {
-        self->outcomes = gl_alloc(ctx->setup->max_sequences, sizeof *self->outcomes);
-        self->spans = gl_alloc(ctx->setup->max_sequences, sizeof *self->spans);
-        self->lane.spans = gl_alloc(ctx->setup->max_sequences, sizeof(gl_span_message *));
-    }
-    const gl_lane_message *lane = step->lanes[ctx->plan.lane];
+void gl_followers_remember(gl_followers *self, const gl_step_message *step,
+                           const gl_step_result *result) {
+    const gl_lane_message *lane = step->lanes[self->own_lane];
     self->outcome_count = lane->n_spans;
     for (size_t i = 0, entry = 0, draft = 0; i < lane->n_spans; i++) {
         const gl_span_message *span = lane->spans[i];
@@ -126,10 +132,9 @@ static gl_span_message *complete_span(follower *out, const gl_span_message *give
     return span;
 }
 
-gl_status gl_followers_complete(gl_followers *self, const gl_worker_context *ctx,
-                                const gl_step_message **step, gl_error *err) {
+gl_status gl_followers_complete(gl_followers *self, const gl_step_message **step, gl_error *err) {
     const gl_lane_message *lane =
-        (*step)->n_lanes == ctx->plan.lanes ? (*step)->lanes[ctx->plan.lane] : NULL;
+        (*step)->n_lanes == self->lane_count ? (*step)->lanes[self->own_lane] : NULL;
     if (!lane || lane->n_spans == 0 || !lane->spans[0]->follows)
         return GL_OK;
     size_t room = 0;
@@ -146,15 +151,15 @@ gl_status gl_followers_complete(gl_followers *self, const gl_worker_context *ctx
     for (size_t i = 0; i < lane->n_spans; i++) {
         const gl_span_message *given = lane->spans[i];
         spans[i] = complete_span(&self->spans[i], given, &self->outcomes[given->follows - 1],
-                                 ctx->model->info.history, seen);
+                                 self->history, seen);
         seen += 2 * seen_room(given->sampling);
     }
     self->lane = *lane;
     self->lane.spans = spans;
     self->step = **step;
     self->step.lanes =
-        memcpy(self->lanes, (*step)->lanes, ctx->plan.lanes * sizeof(gl_lane_message *));
-    self->lanes[ctx->plan.lane] = &self->lane;
+        memcpy(self->lanes, (*step)->lanes, self->lane_count * sizeof(gl_lane_message *));
+    self->lanes[self->own_lane] = &self->lane;
     *step = &self->step;
     return GL_OK;
 }

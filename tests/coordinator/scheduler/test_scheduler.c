@@ -6,14 +6,14 @@
 #include "tests/coordinator/scheduler/world.h"
 #include "tests/support/testing.h"
 
-enum { SEEDS = 200 };
+enum { SEEDS = 200, MOST_TOKENS = 200 };
 
 static uint32_t below(uint64_t *dice, uint32_t limit) {
     return (uint32_t)(gl_random(++*dice, 0) % limit);
 }
 
 static void submit_at_random(world *w, uint64_t *dice, double now) {
-    uint32_t room = GL_MIN(w->config.pages * GL_PAGE_TOKENS, 200);
+    uint32_t room = GL_MIN(w->config.pages * GL_PAGE_TOKENS, MOST_TOKENS);
     uint32_t prompt_length = 1 + below(dice, room);
     if (below(dice, 3) == 0)
         prompt_length = GL_MAX(prompt_length / GL_PAGE_TOKENS * GL_PAGE_TOKENS, 1);
@@ -25,6 +25,8 @@ static void submit_at_random(world *w, uint64_t *dice, double now) {
     c->asked.prompt_logprobs = below(dice, 4) ? GL_NO_LOGPROBS : (int32_t)below(dice, 3);
     c->asked.sampling.repetition_penalty = below(dice, 4) ? 1 : 2;
     c->asked.sampling.frequency_penalty = below(dice, 4) ? 0 : 1;
+    c->asked.sampling.min_p = (float)below(dice, 3) / 2.1F;
+    c->asked.min_tokens = below(dice, 4) ? 0 : below(dice, max_tokens + 1);
     c->asked.lora = below(dice, 4) ? 0 : below(dice, 3);
     c->stop_token = (int32_t)below(dice, 4 * FAKE_VOCAB);
     c->asked.share = (gl_request_share){.ahead = below(dice, 6), .bulk = below(dice, 3) > 0};
@@ -59,9 +61,21 @@ static bool replace_workers(world *w, uint32_t stages, uint32_t lanes) {
     fake_grid_destroy(w->grid);
     w->config.stages = stages;
     w->config.lanes = lanes;
+    w->config.overlap &= stages == 1;
     w->grid = fake_grid_create(&w->config);
+    fake_grid_set_accuracy(w->grid, 70);
     gl_scheduler_regrid(w->scheduler, &w->config);
     return blamed;
+}
+
+/* A quarter of the lives have no drafts. */
+static gl_draft_config random_drafts(uint64_t *dice) {
+    uint32_t sources = below(dice, 4);
+    return (gl_draft_config){.lookup = sources & 1,
+                             .layer = sources & 2,
+                             .tokens = sources < 3 ? below(dice, 1 + GL_MAX_DRAFTS) : 0,
+                             .max_context = MOST_TOKENS,
+                             .weights = {.dense = {1, 1}, .flops_per_byte = 20}};
 }
 
 static gl_engine_status live_at_random(uint64_t seed, bool recurrent) {
@@ -77,7 +91,12 @@ static gl_engine_status live_at_random(uint64_t seed, bool recurrent) {
     config.max_seen_tokens = below(&dice, 2) ? FAKE_VOCAB : 0;
     config.read_ahead = below(&dice, 2);
     config.attention = (gl_attention_weights){below(&dice, 3) / 20.0, below(&dice, 3), 100};
+    config.drafts = random_drafts(&dice);
+    config.overlap = below(&dice, 3) == 0;
+    config.stages = config.overlap ? 1 : config.stages;
     world *w = make_world(config);
+    static const uint32_t perfect_wrong_and_random[] = {100, 0, 70};
+    fake_grid_set_accuracy(w->grid, perfect_wrong_and_random[below(&dice, 3)]);
     for (int tick = 1; tick < 4000; tick++) {
         if (w->client_count < MOST_CLIENTS && below(&dice, 60) == 0)
             submit_at_random(w, &dice, tick);
@@ -101,13 +120,16 @@ static gl_engine_status live_at_random(uint64_t seed, bool recurrent) {
 }
 
 static void live_many_lives(bool recurrent) {
-    uint64_t preemptions = 0, cached_tokens = 0;
+    uint64_t preemptions = 0, cached_tokens = 0, accepted = 0, rejected = 0;
     for (uint64_t seed = 0; seed < SEEDS; seed++) {
         gl_engine_status status = live_at_random(seed, recurrent);
         preemptions += status.preemptions;
         cached_tokens += status.cached_tokens;
+        accepted += status.accepted_tokens;
+        rejected += status.drafted_tokens - status.accepted_tokens;
     }
     assert_true(preemptions > SEEDS && cached_tokens > SEEDS * GL_PAGE_TOKENS);
+    assert_true(GL_MIN(accepted, rejected) > SEEDS * GL_PAGE_TOKENS);
 }
 
 static void every_request_ends_and_every_page_comes_back(void **state) {
@@ -133,8 +155,10 @@ static bool has_poison(const gl_step_message *step, uint32_t position) {
 /* Requests with an adapter kill the workers at one position, in the prompt or in the output. */
 static void a_request_that_keeps_killing_workers_fails_alone(void **state) {
     (void)state;
-    for (uint32_t position = 0; position < 400; position += 57) {
+    for (uint32_t position = 0; position < 410; position += position < 300 ? 57 : 11) {
         world *w = recurrent_world(1 + position % 3, 1 + position % 2, position % 4 ? 0 : 20);
+        w->config.drafts = (gl_draft_config){.layer = position % 5 > 0, 7, .max_context = LONGEST};
+        assert_false(replace_workers(w, w->config.stages, w->config.lanes));
         for (uint32_t i = 0; i < 12; i++) {
             client *c = new_client(w, i, 300, 120);
             c->asked.lora = i == 2 || i == 7;

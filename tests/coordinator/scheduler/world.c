@@ -22,13 +22,15 @@ static void check_scored(const client *c, uint32_t position, const gl_scored_tok
 static int32_t expected_sample(const client *c) {
     bool repetition = c->asked.sampling.repetition_penalty != 1;
     bool penalised = repetition || c->asked.sampling.frequency_penalty != 0;
-    int generated[FAKE_VOCAB];
-    memset(generated, -1, sizeof generated);
+    fake_row row = {fake_digest(c->asked.lora, c->tokens, c->length),
+                    (uint32_t)(gl_random(c->asked.seed, c->length) >> 32), c->tokens[c->length - 1],
+                    c->asked.sampling.min_p,
+                    .biased = c->length - c->asked.prompt_length < c->asked.min_tokens};
+    memset(row.generated, -1, sizeof row.generated);
     for (uint32_t i = repetition ? 0 : c->asked.prompt_length; penalised && i < c->length; i++)
-        generated[c->tokens[i]] =
-            GL_MAX(generated[c->tokens[i]], 0) + (i >= c->asked.prompt_length);
-    return fake_sample(fake_digest(c->asked.lora, c->tokens, c->length),
-                       (uint32_t)(gl_random(c->asked.seed, c->length) >> 32), generated);
+        row.generated[c->tokens[i]] =
+            GL_MAX(row.generated[c->tokens[i]], 0) + (i >= c->asked.prompt_length);
+    return fake_sample(&row);
 }
 
 static bool hit_stop_token(const client *c) {
@@ -105,6 +107,9 @@ client *submit(world *w, client *c) {
     submission.request.prompt = gl_duplicate(c->tokens, c->length, sizeof(int32_t));
     submission.request.stop_tokens = gl_duplicate(&c->stop_token, 1, sizeof(int32_t));
     submission.request.stop_token_count = 1;
+    submission.request.logit_rules = gl_duplicate(
+        &(gl_logit_rule){.forbidden_for = c->asked.min_tokens}, 1, sizeof(gl_logit_rule));
+    submission.request.logit_rule_count = 1;
     gl_scheduler_submit(w->scheduler, &submission);
     return c;
 }
