@@ -5,7 +5,7 @@
 #include "model/cost/costs.h"
 #include "parallel/planner/layout.h"
 
-typedef enum { GL_DRAFT_OFF, GL_DRAFT_AUTO, GL_DRAFT_MTP, GL_DRAFT_LOOKUP } gl_draft_mode;
+typedef enum { GL_DRAFT_AUTO, GL_DRAFT_OFF, GL_DRAFT_MTP, GL_DRAFT_LOOKUP } gl_draft_mode;
 
 /* The user's choices. A number that is 0 takes its default. */
 typedef struct {

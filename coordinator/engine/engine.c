@@ -106,7 +106,7 @@ static gl_draft_config draft_config(const gl_sizing *sizing) {
 static bool overlaps_steps(const gl_cluster *cluster) {
     const gl_model_info *model = cluster->sizing.costs->info;
     const char *wanted = getenv("GRAMLINE_OVERLAP");
-    return (wanted ? strcmp(wanted, "0") != 0 : false) && cluster->layout.stages == 1 &&
+    return (wanted ? strcmp(wanted, "0") != 0 : cluster->sizing.gpus) && cluster->layout.stages == 1 &&
            !gl_is_speech_model(model) && (model->tables == 0 || cluster->worker_count == 1);
 }
 

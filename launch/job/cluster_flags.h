@@ -64,8 +64,8 @@ typedef struct {
      .least = 1, .number = &(flags).sizes.state_slots},                                            \
     {"--max-context", "N", "longest sequence, or clip in 80 ms frames (default: the model's)",     \
      .least = 1, .number = &(flags).sizes.max_context},                                            \
-    {"--draft", "off|auto|mtp|lookup",                                                             \
-     "guess tokens with the draft layer, or from earlier text (default: off)",                     \
+    {"--draft", "auto|off|mtp|lookup",                                                             \
+     "guess tokens with the draft layer, or from earlier text (default: auto)",                    \
      .choice = &(flags).draft},                                                                    \
     {"--draft-tokens", "K", "always guess this many, up to 7 (default: as many as pay)",           \
      .least = 1, .number = &(flags).sizes.draft_tokens},                                           \
