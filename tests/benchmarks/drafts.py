@@ -9,7 +9,7 @@ import argparse
 import random
 import sys
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from draft_prompts import EDITS, QUESTIONS
@@ -34,8 +34,8 @@ CASES = {
 class Totals:
     tokens: int = 0
     seconds: float = 0
-    later_tokens: int = 0  # those after a round's first, and their time
-    later_seconds: float = 0
+    # Each round's time after its first token.
+    later_seconds: list[float] = field(default_factory=list)
 
 
 def make_request(kind, number, max_tokens):
@@ -59,8 +59,7 @@ def run_round(client, requests, totals):
     ended, tokens = time.monotonic(), sum(map(len, answers))
     totals.tokens += tokens
     totals.seconds += ended - began
-    totals.later_tokens += tokens - 1
-    totals.later_seconds += ended - first
+    totals.later_seconds.append(ended - first)
     return answers
 
 
@@ -76,12 +75,13 @@ def run_case(clients, kind, users, scale):
             sys.exit(f"drafts changed the tokens of {kind} prompts, with {users} users")
     after = clients[1].call("GetStatus").counters
     speeds = [each.tokens / each.seconds for each in totals]
-    decoding = [each.later_tokens / each.later_seconds for each in (off, auto)]
+    ratios = [a / b for a, b in zip(off.later_seconds, auto.later_seconds, strict=True)]
+    decoding = f"{sum(off.later_seconds) / sum(auto.later_seconds):9.2f}"
     print(
         f"{kind:7} {users:5} {speeds[0]:7.1f} {speeds[1]:7.1f} {speeds[1] / speeds[0]:6.2f}",
-        f"{decoding[1] / decoding[0]:9.2f}" if users == 1 else f"{'':9}",
         f"{after.drafted_tokens - before.drafted_tokens:8}",
         f"{after.accepted_tokens - before.accepted_tokens:9}",
+        f"{decoding} ({' '.join(f'{ratio:.2f}' for ratio in ratios)})",
         flush=True,
     )
 
@@ -105,7 +105,7 @@ def main():
         for client in clients:  # This caches the template's system message.
             client.generate([{"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}])
         print("Tokens a second, prompts included. `decoding` is the ratio after the first token.")
-        print("prompts users     off    auto  ratio  decoding  drafted  accepted")
+        print("prompts users     off    auto  ratio  drafted  accepted  decoding (each round)")
         for kind, users in CASES:
             if kind in options.prompts and users in options.users:
                 run_case(clients, kind, users, options.scale)

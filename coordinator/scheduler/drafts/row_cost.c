@@ -50,9 +50,10 @@ void gl_step_load_add(gl_step_load *load, const gl_step_weights *weights, uint32
     load->keys_attended += rows * fmin(first_position + (rows + 1) / 2.0, most);
 }
 
-/* Reading and computing overlap, but not fully where they take about as long. */
+/* Reading and computing overlap, but not fully where they take about as long. The sixth power
+ * fits the times of 1 to 8 rows on a CPU. */
 static double part_time(double reading, double computing) {
-    return cbrt(reading * reading * reading + computing * computing * computing);
+    return cbrt(hypot(reading * reading * reading, computing * computing * computing));
 }
 
 /* Each lane reads the dense weights, whereas the lanes share the reading of the experts. */
