@@ -10,7 +10,7 @@ usage: gpu-check.sh [--emulated] [--report FILE] [STEP...]
 All steps take at most 14 minutes. Each of these two names its group, which takes under 10:
   checks         table ptx demo goldens families sanitizer nccl
   speeds         targets kernel-bench bench
-With several GPUs, the step `gpus` follows, and takes at most 5 minutes more.
+With several GPUs, the step `gpus` follows, and takes at most 8 minutes more.
   --emulated     rehearses on the emulated GPU, at small sizes
   --report FILE  default gpu-report.txt
   --exec         runs one command with the bundle's programs and libraries
@@ -24,7 +24,7 @@ checks=(table ptx demo goldens families sanitizer nccl)
 speeds=(targets kernel-bench bench)
 # Seconds. What one step leaves goes to the next, and all together end at `most_seconds`.
 declare -A allowance=([table]=135 [ptx]=10 [demo]=20 [goldens]=60 [families]=90 [sanitizer]=95
-    [nccl]=185 [targets]=380 [kernel-bench]=120 [bench]=70 [gpus]=300)
+    [nccl]=185 [targets]=380 [kernel-bench]=120 [bench]=70 [gpus]=480)
 most_seconds=830
 bundle=$(realpath "$(dirname "$0")")
 report=gpu-report.txt
@@ -150,7 +150,7 @@ END
 
 # goldens FIXTURE DTYPE FLAG...
 goldens() {
-    check 25 "goldens $*${label:-}" python3 "$bundle/check_fixture.py" "$models/$1" \
+    check "${run_seconds:-25}" "goldens $*${label:-}" python3 "$bundle/check_fixture.py" "$models/$1" \
         --dtype "$2" --command gramline -- --device cuda "${@:3}"
 }
 
@@ -252,7 +252,7 @@ same_bits() {
         grid_flags "$grid"
         rm -f "$files.grid"
         # shellcheck disable=SC2016 # the inner shell expands these
-        check 25 "same bits of $1 on $grid, in small steps${label:-}" bash -c \
+        check "${run_seconds:-25}" "same bits of $1 on $grid, in small steps${label:-}" bash -c \
             '"${@:3}" --output "$2" && test -s "$1" && cmp "$1" "$2"' - "$files.alone" "$files.grid" \
             "${run[@]}" "${layout[@]}" --max-batch-tokens 37
     done
@@ -314,6 +314,7 @@ step_gpus() {
         verdict skipped "both exchanges between GPUs: this host shows fewer than two"
         return
     fi
+    local run_seconds=45 # NCCL takes longer to connect several GPUs
     local grids=("1x${count}x1" "1x$((count / 2))x2")
     ! $emulated || model=longcat-tiny
     find_ways "$count"

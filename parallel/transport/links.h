@@ -2,18 +2,19 @@
  * CPUs.
  *
  * A step uses three channels, in this order. GL_FROM_STAGE brings its activations from the stage
- * before. GL_AMONG_LANES carries the expert exchange, twice in each layer that has experts: the
- * lanes' rows go out to the other lanes, and the sums of those lanes' experts come back
- * (model/blocks/moe.c). GL_TO_STAGE takes the activations to the stage after. Each exchange is a
- * `start` and a later `join`, so that the caller can queue other work between them. Neither reports
- * a failure: the first one is kept for `finish`, so that a forward pass needs no error handling.
- * Sizes are never sent, since every worker works them out from the step.
+ * before. GL_AMONG_LANES carries the expert exchange: rows go out to the workers that hold their
+ * experts, and sums come back (model/blocks/exchange.c). GL_TO_STAGE takes the activations to the
+ * stage after. Each exchange is a `start` and a later `join`, so that the caller can queue other
+ * work between them. Neither reports a failure: the first one is kept for `finish`, so that a
+ * forward pass needs no error handling. Both ends of a transfer know its size, and either both
+ * record it in a graph or neither does.
  *
  * No order of calls can deadlock if, in each step, a worker receives from the stage before, then
- * makes the same exchanges as the other lanes of its stage, then sends to the stage after: every
- * wait is for an earlier step, an earlier stage, or the same exchange. On a GPU any call may wait
- * for the transfers that have been started, so start none while a peer still needs another thread
- * of this worker to use the device for that step. */
+ * makes the same exchanges and gathers as its peers and in their order, then sends to the stage
+ * after: every wait is for an earlier step, an earlier stage, or the same exchange. On a GPU any
+ * call may wait for the transfers that have been started, so start none while a peer still needs
+ * another thread of this worker to use the device for that step. A gather may wait until they have
+ * begun to move, so queue it before any that it is to overlap. */
 #ifndef GL_PARALLEL_TRANSPORT_LINKS_H
 #define GL_PARALLEL_TRANSPORT_LINKS_H
 #include "kernels/device.h"
