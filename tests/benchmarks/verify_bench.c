@@ -55,7 +55,7 @@ typedef struct {
     gl_setup_message setup;
     gl_worker_context ctx;
     gl_stage *stage;
-    int32_t *tokens, *pages;
+    int32_t *experts, *tokens, *pages;
     uint32_t page_count;
     uint64_t draws;
 } sequence;
@@ -132,15 +132,22 @@ static gl_status load_and_measure(sequence *s, const settings *wanted, gl_error 
     s->pages = gl_alloc(s->page_count, sizeof *s->pages);
     for (uint32_t i = 0; i < s->page_count; i++)
         s->pages[i] = (int32_t)i;
+    size_t slots = (size_t)info->layers * info->experts;
+    s->experts = gl_alloc(slots, sizeof *s->experts);
+    for (size_t i = 0; i < slots; i++)
+        s->experts[i] = (int32_t)(i % info->experts);
     s->shares[0] = &s->share;
-    s->share = (Gramline__Control__Share){
-        .end_layer = info->layers, .end_expert = info->experts, .end_table_row = info->table_rows};
+    s->share =
+        (Gramline__Control__Share){.end_layer = info->layers, .end_table_row = info->table_rows};
     ctx->setup = &s->setup;
     s->setup = (gl_setup_message){.stages = 1,
                                   .lanes = 1,
                                   .tp_size = 1,
                                   .n_shares = 1,
                                   .shares = s->shares,
+                                  .n_experts = slots,
+                                  .experts = s->experts,
+                                  .expert_slots = info->experts,
                                   .n_hosts = 1,
                                   .hosts = &s->host,
                                   .max_batch_tokens = CHUNK_ROWS,
@@ -191,6 +198,7 @@ int main(int argc, char **argv) {
     gl_step_timer_destroy(s.ctx.timer);
     if (s.ctx.device)
         s.ctx.device->close(s.ctx.device);
+    free(s.experts);
     free(s.tokens);
     free(s.pages);
     gl_model_close(model);
