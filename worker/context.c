@@ -130,16 +130,16 @@ gl_status gl_context_check_step(const gl_worker_context *ctx, const gl_step_mess
                        ctx->plan.lanes);
     for (size_t i = 0; i < step->n_lanes; i++) {
         const gl_lane_message *lane = step->lanes[i];
-        size_t rows = 0, seen = 0, masks = 0;
+        size_t seen = 0, masks = 0;
         for (size_t j = 0; j < lane->n_spans; j++) {
             const gl_span_message *span = lane->spans[j];
             if (!span_is_valid(ctx, span, i == ctx->plan.lane))
                 return gl_fail(err, GL_INTERNAL, "span %zu of a step's lane %zu is invalid", j, i);
-            rows += span->n_tokens;
             seen += span->sampling ? span->sampling->n_seen_tokens + span->sampling->n_biases : 0;
             masks += span->sampling && span->sampling->n_masks ? gl_sampled_rows(span) : 0;
         }
-        if (rows > ctx->plan.rows || lane->n_spans > ctx->setup->max_sequences ||
+        gl_lane_size size = gl_size_of_lane(lane);
+        if (size.rows > ctx->plan.rows || size.sequences > ctx->setup->max_sequences ||
             seen > gl_context_most_seen_tokens(ctx) || masks > GL_MAX_LOGIT_ROWS)
             return gl_fail(err, GL_INTERNAL, "lane %zu of a step is too large", i);
     }

@@ -233,6 +233,8 @@ static gl_status post_clips(gl_cluster *cluster, gl_step_message step, gl_error 
 gl_status gl_cluster_post_step(gl_cluster *cluster, const gl_step_message *step, gl_error *err) {
     if (step->clips)
         return post_clips(cluster, *step, err);
+    const gl_model_info *info = cluster->sizing.costs->info;
+    cluster->packed_step.only_sizes = info->tables == 0 && info->draft_experts == 0;
     gl_step_pack(&cluster->packed_step, step);
     for (uint32_t rank = 0; rank < cluster->worker_count; rank++) {
         struct iovec parts[GL_STEP_PARTS];

@@ -24,6 +24,26 @@ static inline bool gl_has_penalty(const gl_sampling_params *params) {
            params->frequency_penalty != 0;
 }
 
+/* What the workers of every other lane know of a lane's step. */
+typedef struct {
+    uint32_t rows, sequences;
+    uint32_t prompts; /* the spans that do more than decode: they have a chunk, or score */
+    uint32_t loras;   /* the spans that use one */
+} gl_lane_size;
+
+static inline gl_lane_size gl_size_of_lane(const gl_lane_message *lane) {
+    if (lane->n_spans == 0)
+        return (gl_lane_size){lane->rows, lane->sequences, lane->prompts, lane->loras};
+    gl_lane_size size = {.sequences = (uint32_t)lane->n_spans};
+    for (size_t i = 0; i < lane->n_spans; i++) {
+        const gl_span_message *span = lane->spans[i];
+        size.rows += (uint32_t)span->n_tokens;
+        size.prompts += span->n_tokens != 1 + span->drafts || span->n_scored_tokens > 0;
+        size.loras += span->lora != 0;
+    }
+    return size;
+}
+
 /* These wrap `body` in a message that lasts to the end of the block, as in GL_TO_WORKER(START,
  * start, &body). */
 #define GL_TO_WORKER(KIND, field, body)                                                            \

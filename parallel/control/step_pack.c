@@ -1,6 +1,5 @@
 #include "parallel/control/step_pack.h"
 
-#include <stdbool.h>
 #include <stdlib.h>
 
 #include "base/memory.h"
@@ -69,8 +68,17 @@ static uint8_t *put_lane(uint8_t *at, const gl_lane_message *lane, bool full) {
     return at;
 }
 
+static uint8_t *put_lane_size(uint8_t *at, const gl_lane_message *lane) {
+    gl_lane_size size = gl_size_of_lane(lane);
+    uint8_t *body = at = gl_wire_open(at, 2);
+    at = gl_wire_number(gl_wire_number(at, 3, size.rows), 4, size.sequences);
+    at = gl_wire_number(gl_wire_number(at, 5, size.prompts), 6, size.loras);
+    gl_wire_close(body, (size_t)(at - body));
+    return at;
+}
+
 static size_t most_lane_bytes(const gl_lane_message *lane) {
-    size_t fields = 1 + 3 * lane->n_state_copies, items = 0, bytes = 0;
+    size_t fields = 5 + 3 * lane->n_state_copies, items = 0, bytes = 0;
     for (size_t i = 0; i < lane->n_spans; i++) {
         const gl_span_message *span = lane->spans[i];
         fields += SPAN_FIELDS + 3 * span->n_snapshots;
@@ -102,8 +110,9 @@ void gl_step_pack(gl_packed_step *packed, const gl_step_message *step) {
     for (size_t i = 0; i < 2 * step->n_lanes; i++) {
         bool full = i >= step->n_lanes;
         packed->starts[i] = (size_t)(at - packed->bytes);
+        const gl_lane_message *lane = step->lanes[i % step->n_lanes];
         if (full || step->n_lanes > 1)
-            at = put_lane(at, step->lanes[i % step->n_lanes], full);
+            at = full || !packed->only_sizes ? put_lane(at, lane, full) : put_lane_size(at, lane);
     }
     packed->starts[2 * step->n_lanes] = (size_t)(at - packed->bytes);
 }

@@ -66,6 +66,13 @@ static void expect_brief(const Gramline__Control__Lane *got, const Gramline__Con
     }
 }
 
+static void expect_size(const Gramline__Control__Lane *got, const Gramline__Control__Lane *sent) {
+    gl_lane_size size = gl_size_of_lane(got), expected = gl_size_of_lane(sent);
+    assert_memory_equal(&size, &expected, sizeof size);
+    assert_int_equal(size.sequences, sent->n_spans);
+    assert_int_equal(got->n_spans + got->n_state_copies, 0);
+}
+
 static void expect_step(gl_packed_step *packed, size_t lane, const Gramline__Control__Step *sent) {
     struct iovec parts[GL_STEP_PARTS];
     gl_packed_step_parts(packed, lane, parts);
@@ -81,7 +88,7 @@ static void expect_step(gl_packed_step *packed, size_t lane, const Gramline__Con
         if (i == lane)
             expect_equal(&got.lanes[i]->base, &sent->lanes[i]->base);
         else
-            expect_brief(got.lanes[i], sent->lanes[i]);
+            (packed->only_sizes ? expect_size : expect_brief)(got.lanes[i], sent->lanes[i]);
     got.lanes = sent->lanes;
     expect_equal(&got.base, &sent->base);
     gramline__control__to_worker__free_unpacked(message, NULL);
@@ -94,6 +101,11 @@ static void a_worker_gets_its_lane_whole_and_the_others_in_brief(void **state) {
     for (uint64_t seed = 0; seed < 200; seed++) {
         Gramline__Control__Step *step = (Gramline__Control__Step *)fill(
             &gramline__control__step__descriptor, &(uint64_t){seed << 20});
+        for (size_t i = 0; i < step->n_lanes; i++) { /* only the writer fills in a lane's size */
+            Gramline__Control__Lane *lane = step->lanes[i];
+            lane->rows = lane->sequences = lane->prompts = lane->loras = 0;
+        }
+        packed.only_sizes = seed % 2;
         gl_step_pack(&packed, step);
         for (size_t lane = 0; lane < step->n_lanes; lane++)
             expect_step(&packed, lane, step);

@@ -37,19 +37,16 @@ static void find_shape(gl_step_shape *shape, const gl_worker_context *ctx,
     shape->has_lora = false;
     shape->samples = 0;
     for (uint32_t lane = 0; lane < ctx->plan.lanes; lane++) {
-        uint32_t rows = 0;
-        for (size_t i = 0; i < step->lanes[lane]->n_spans; i++) {
-            const gl_span_message *span = step->lanes[lane]->spans[i];
-            rows += (uint32_t)span->n_tokens;
-            shape->decode &= span->n_tokens == 1 + span->drafts && span->n_scored_tokens == 0;
-            any_lora |= span->lora != 0;
-            if (lane != ctx->plan.lane)
-                continue;
-            shape->samples += (uint32_t)span->n_scored_tokens + gl_sampled_rows(span);
-            shape->has_lora |= span->lora != 0;
-        }
-        shape->lane_rows[lane] = rows;
-        most = GL_MAX(most, rows);
+        gl_lane_size size = gl_size_of_lane(step->lanes[lane]);
+        shape->decode &= size.prompts == 0;
+        any_lora |= size.loras > 0;
+        shape->lane_rows[lane] = size.rows;
+        most = GL_MAX(most, size.rows);
+    }
+    for (size_t i = 0; i < step->lanes[ctx->plan.lane]->n_spans; i++) {
+        const gl_span_message *span = step->lanes[ctx->plan.lane]->spans[i];
+        shape->samples += (uint32_t)span->n_scored_tokens + gl_sampled_rows(span);
+        shape->has_lora |= span->lora != 0;
     }
     shape->span_rows = shape->decode ? typical_span_rows(shape->lane_rows[ctx->plan.lane],
                                                          step->lanes[ctx->plan.lane]->n_spans)
