@@ -31,20 +31,19 @@ double gl_rated_throughput(const gl_layout_rating *rating) {
     return rating->users ? rating->users * rating->user_speed / gl_grid_workers(rating->grid) : 0;
 }
 
-/* Returns the seconds that the cluster spends on each token. Users beyond its room wait. */
+/* Returns the seconds that the cluster spends on each token that it makes, with that token's share
+ * of the prompt. Users beyond its room wait. */
 static double token_seconds(const gl_layout_speeds *speeds, const gl_layout *layout,
                             uint32_t users) {
     users = GL_MIN(users, speeds->most_users(speeds->model, layout));
-    return 1 / (users * speeds->decode(speeds->model, layout, users));
+    return 1 / (users * speeds->decode(speeds->model, layout, users)) +
+           PROMPT_TOKENS / speeds->prefill(speeds->model, layout);
 }
 
 bool gl_is_never_slower(const gl_layout_speeds *speeds, const gl_layout *a, const gl_layout *b) {
-    double slower_prompts = PROMPT_TOKENS * (1 / speeds->prefill(speeds->model, a) -
-                                             1 / speeds->prefill(speeds->model, b));
     uint32_t most = speeds->most_users(speeds->model, b);
     for (uint32_t users = 1; users < 2 * most; users *= 2)
-        if (token_seconds(speeds, a, users) + GL_MAX(slower_prompts, 0) >
-            TIE * token_seconds(speeds, b, users))
+        if (token_seconds(speeds, a, users) > TIE * token_seconds(speeds, b, users))
             return false;
     return true;
 }

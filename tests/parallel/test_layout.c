@@ -255,6 +255,64 @@ static void impossible_grids_are_refused(void **state) {
     assert_refused(request, "--stages is 15", "only 14 layers");
 }
 
+/* Made-up speeds: one grid has those in `model`, and every other has PLAIN. */
+typedef struct {
+    gl_grid grid;
+    double lone_seconds, user_seconds; /* of a step, and what each further user adds to it */
+    double prefill;
+} made_up;
+
+static const made_up PLAIN = {{0}, 0.01, 0.001, 10000};
+
+static const made_up *speeds_of(const made_up *rival, const gl_layout *layout) {
+    bool same = layout->stages == rival->grid.stages && layout->tp_size == rival->grid.tp_size;
+    return same ? rival : &PLAIN;
+}
+
+static uint32_t hundred_users(const void *model, const gl_layout *layout) {
+    (void)model, (void)layout;
+    return 100;
+}
+
+static double made_up_decode(const void *model, const gl_layout *layout, uint32_t users) {
+    const made_up *speeds = speeds_of(model, layout);
+    return 1 / (speeds->lone_seconds + (users - 1) * speeds->user_seconds);
+}
+
+static double made_up_prefill(const void *model, const gl_layout *layout) {
+    return speeds_of(model, layout)->prefill;
+}
+
+static void a_rival_replaces_the_plain_layout_only_if_it_serves_better(void **state) {
+    (void)state;
+    static const struct {
+        made_up rival;
+        double user_speed;
+        bool wins;
+    } cases[] = {
+        {{{2, 1, 2}, 0.01, 0.0008, 10000}, 0, true},
+        {{{2, 1, 2}, 0.01, 0.00095, 10000}, 0, false}, /* by too little */
+        {{{2, 1, 2}, 0.011, 0.0005, 10000}, 0, false}, /* a lone user would be slower */
+        {{{2, 1, 2}, 0.01, 0.0008, 5000}, 0, false},   /* prompts would be */
+        {{{1, 1, 4}, 0.001, 0.0001, 10000}, 0, false}, /* its lane would span hosts */
+        {{{4, 1, 1}, 0.02, 0.0005, 10000}, 20, true},
+        {{{4, 1, 1}, 0.02, 0.0005, 10000}, 40, false},
+        {{{2, 1, 2}, 0.008, 0.01, 10000}, 120, true},
+        {{{2, 1, 2}, 0.008, 0.01, 10000}, 500, true}, /* it only comes nearest */
+    };
+    for (size_t i = 0; i < GL_COUNT(cases); i++) {
+        gl_layout_request request = request_for(lite, 4, 2, 140, 512);
+        request.speeds = (gl_layout_speeds){&cases[i].rival, hundred_users, made_up_decode,
+                                            made_up_prefill, .user_speed = cases[i].user_speed};
+        gl_layout layout = gl_layout_choose(&request);
+        gl_grid chosen = gl_layout_grid(&layout), plain = {2, 2, 1};
+        assert_memory_equal(&chosen, cases[i].wins ? &cases[i].rival.grid : &plain, sizeof chosen);
+        assert_int_equal(layout.ratings[0].users == 0, cases[i].user_speed == 500);
+        assert_int_equal(layout.rating_count, 5);
+        free(layout.shares);
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(lite_fits_one_h100_with_tables_in_host_memory),
@@ -270,6 +328,7 @@ int main(void) {
         cmocka_unit_test(cpu_workers_share_their_hosts_memory),
         cmocka_unit_test(the_advice_is_the_fewest_gpus_that_fit),
         cmocka_unit_test(impossible_grids_are_refused),
+        cmocka_unit_test(a_rival_replaces_the_plain_layout_only_if_it_serves_better),
     };
     return cmocka_run_group_tests(tests, open_models, close_models);
 }
