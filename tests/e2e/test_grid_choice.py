@@ -174,3 +174,21 @@ def test_plan_names_a_grid_that_also_fits(flags):
 def test_bad_speeds(model, flags, words):
     done = gramline("plan", model, *flags)
     assert done.returncode == 2 and words in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "tokens"),
+    [
+        (["--workers", 32, "--stages", 1], 400_000),
+        (["--workers", 8], 100_000),
+        (["--workers", 8, "--stages", 1, "--tensor-parallel", 8], 100_000),
+    ],
+    ids=str,
+)
+def test_longcat_flash_fits_h100s_with_bounded_scratch(flags, tokens):
+    flags = [*CHAT, *H100, "--max-batch-tokens", 8192, *flags]
+    planned = plan(*flags)
+    assert planned["fits"] and planned["kv_tokens"] >= tokens
+    scratch = max(worker["working_bytes"] for worker in planned["workers"]) / 2**30
+    assert scratch < 8
+    assert f"up to {scratch:.1f} GiB of scratch" in gramline("plan", *flags).succeed().stdout
