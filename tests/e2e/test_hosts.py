@@ -32,6 +32,30 @@ def network():
         yield made
 
 
+def test_tensor_parallelism_outlasts_a_lost_host_for_as_long_as_it_can(network, tmp_path):
+    requests = make_requests(2, 30, 6)
+    expected = bits(run_batch(TINY, requests, *grid(1, 1), "--threads", 1))
+    (tmp_path / "hosts").write_text(f"host1 slots=1\n{SUBNET}.2 slots=1\n{SUBNET}.3 slots=2\n")
+    flags = [*grid(2, 1, 2), "--hostfile", tmp_path / "hosts", "--heartbeat-timeout", 1]
+    head, env = network.enter(1), network.write_ssh(tmp_path, REFUSES)
+
+    with Server(TINY, *flags, "--threads", 1, launcher=head, env=env) as server:
+
+        def workers():
+            status = start("status", "--server", server.address, "--json", launcher=head)
+            return json.loads(status.succeed().stdout)["workers"]
+
+        stranded = []
+        client = {"launcher": head, "stdin": as_batch(requests)}
+        for host, tp_ranks in ((3, [0, 1]), (2, [0])):
+            stranded += [psutil.Process(worker["pid"]) for worker in workers()]
+            network.run(1, f"ip link set port{host} nomaster")
+            done = start("submit", "--server", server.address, "--input", "-", **client).succeed()
+            assert bits(done.results) == expected
+            assert [worker["tp_rank"] for worker in workers()] == tp_ranks
+        wait_until(lambda: not any(map(is_alive, stranded)), "the stranded workers to end", 30)
+
+
 @pytest.mark.parametrize("ssh", [REFUSES, HANGS] if LONG else [REFUSES])
 def test_a_batch_has_the_bits_of_one_worker_even_if_a_host_is_cut_off(network, tmp_path, ssh):
     requests = make_requests(4, 60, 10)

@@ -13,7 +13,7 @@ ADAPTER = FIXTURES / "lora/llama-tiny/broad"
 LITE_ROWS = sum(10223617 + 2 * i for i in range(12))
 GIB = 2**30
 FP8_RELEASE = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
-HELD = ["rank", "stage", "lane", "layers", "experts", "table_rows", "bytes"]
+HELD = ["rank", "stage", "lane", "tp_rank", "layers", "experts", "table_rows", "bytes"]
 
 
 def plan(model, *flags, **options):
@@ -90,7 +90,9 @@ def test_recurrent_state_shares_the_room_with_the_kv_cache():
     planned, few = plan(*flags), plan(*flags, "--state-slots", 8)
     assert planned["fits"]
     assert planned["state_slots"] > 256
-    assert sum(column(few, "state_bytes")) == 8 * 4 * (36 * (48 * 128**2 + 3 * 10240) + 9 * 10240)
+    for_drafts = 37 * 8 * 10240 + 36 * 48 * (4 + 7 * 260) + 12 * 11 * 128
+    floats = 36 * (48 * 128**2 + 3 * 10240) + 9 * 10240 + for_drafts
+    assert sum(column(few, "state_bytes")) == 8 * 4 * floats
     assert few["kv_tokens"] > planned["kv_tokens"] > 262144
     assert all(on_device(worker) < 79 * GIB for worker in planned["workers"])
     assert min(column(planned, "time")) > 0.8
@@ -179,8 +181,9 @@ def compare(planned, status):
     [
         [*grid(2, 2), "--tables", "device"],
         [*grid(1, 1), "--quantize", "int8", "--dtype", "f32"],
+        [*grid(1, 1, 3), "--tables", "device"],
     ],
-    ids=["2x2", "int8"],
+    ids=["2x2", "int8", "1x1x3"],
 )
 def test_cpu_workers_hold_what_is_planned(serve, tmp_path, flags):
     """Every matrix of this config fills whole panels, as those of the releases do."""
@@ -200,6 +203,7 @@ def test_cpu_workers_hold_what_is_planned(serve, tmp_path, flags):
         ("longcat-aligned", 640, ["--workers", 2, "--stages", 1, "--tables", "device"]),
         ("longcat-fp8", 512, ["--workers", 2, "--stages", 2, "--deterministic"]),
         ("qwen4-exp-aligned", 512, ["--workers", 2, "--stages", 2, "--state-slots", 8]),
+        ("qwen4-exp-aligned", 512, ["--workers", 3, "--tensor-parallel", 3, "--state-slots", 8]),
         ("llama-tiny", 256, ["--workers", 1, "--quantize", "int8", "--lora", f"a={ADAPTER}"]),
     ],
 )

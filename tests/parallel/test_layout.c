@@ -213,7 +213,7 @@ static void rows_on_the_device_go_where_they_cost_least_cache(void **state) {
 
 static void lanes_give_way_to_stages_when_the_cache_would_be_cramped(void **state) {
     (void)state;
-    gl_layout_request request = request_for(lite, 4, 4, 29, 256);
+    gl_layout_request request = request_for(lite, 4, 4, 26, 256);
     gl_layout chosen = plan(request);
     request.stages = 1;
     gl_layout cramped = plan(request);
