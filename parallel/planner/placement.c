@@ -145,9 +145,10 @@ static void count_rows(const gl_layout_request *request, const gl_layout *layout
     else if (rows > 0)
         share->host_bytes += model->disk_bytes;
     /* Its part of the rows of every lane, for each step in flight, may be waiting to be sent. */
+    uint32_t lists = request->worker_count / layout->tp_size;
     if (request->worker_count > 1)
         share->host_bytes += (uint64_t)((double)rows / (double)model->table_rows *
-                                        (double)(model->step_row_bytes * request->worker_count));
+                                        (double)(model->step_row_bytes * lists));
 }
 
 static void place_rows(const gl_layout_request *request, gl_layout *layout) {

@@ -29,7 +29,8 @@ struct gl_table_server {
     bool running;
     gl_lookup lookup;
     gl_pool *pool;
-    /* The rows of the step being served; those for worker w end at ends[w]. */
+    /* The rows of the step being served; a lane's workers in one stage read the same, and those for
+     * ranks from g * tp_size end at ends[g]. */
     uint64_t *wanted;
     size_t wanted_capacity, *ends;
     /* There are as many buffers as were ever in use at once, which the steps in flight bound. */
@@ -121,15 +122,17 @@ static size_t find_rows(gl_table_server *server, const gl_step_message *step, ui
 
 static size_t list_wanted_rows(gl_table_server *server, const gl_step_message *step) {
     size_t total = 0;
-    for (uint32_t reader = 0; reader < server->ctx->setup->n_shares; reader++) {
-        size_t count = reader == server->ctx->rank ? 0 : find_rows(server, step, reader);
+    uint32_t tp_size = server->ctx->grid.tp_size;
+    for (uint32_t reader = 0; reader < server->ctx->setup->n_shares; reader += tp_size) {
+        bool only_self = tp_size == 1 && reader == server->ctx->rank;
+        size_t count = only_self ? 0 : find_rows(server, step, reader);
         if (total + count > server->wanted_capacity) {
             server->wanted_capacity = 2 * (total + count);
             server->wanted = gl_resize(server->wanted, server->wanted_capacity, sizeof(uint64_t));
         }
         if (count > 0)
             memcpy(server->wanted + total, server->lookup.distinct, count * sizeof(uint64_t));
-        server->ends[reader] = total += count;
+        server->ends[reader / tp_size] = total += count;
     }
     return total;
 }
@@ -140,11 +143,14 @@ static gl_status send_rows(gl_table_server *server, size_t count, gl_error *err)
     send_buffer *next = NULL;
     GL_TRY(take_buffer(server, count * row_bytes, &next, err));
     GL_TRY(read_rows(server, server->wanted, count, next->rows, err));
-    for (uint32_t reader = 0; first < count; first = server->ends[reader++])
-        GL_TRY(gl_exchange_add(next->send,
-                               (gl_transfer){reader, true, next->rows + first * row_bytes,
-                                             (server->ends[reader] - first) * row_bytes},
-                               err));
+    uint32_t tp_size = server->ctx->grid.tp_size;
+    for (uint32_t group = 0; first < count; first = server->ends[group++])
+        for (uint32_t reader = group * tp_size; reader < (group + 1) * tp_size; reader++)
+            if (reader != server->ctx->rank)
+                GL_TRY(gl_exchange_add(next->send,
+                                       (gl_transfer){reader, true, next->rows + first * row_bytes,
+                                                     (server->ends[group] - first) * row_bytes},
+                                       err));
     return gl_mpi_progress_start(next->progress, err);
 }
 
