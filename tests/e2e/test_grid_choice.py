@@ -181,6 +181,7 @@ def test_bad_speeds(model, flags, words):
     [
         (["--workers", 32, "--stages", 1], 400_000),
         (["--workers", 8], 100_000),
+        (["--workers", 8, "--stages", 1, "--tensor-parallel", 8], 100_000),
     ],
     ids=str,
 )
