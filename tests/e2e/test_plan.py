@@ -108,8 +108,8 @@ def test_recurrent_state_shares_the_room_with_the_kv_cache():
         (LITE, ["--memory", "48G"], "on 2 such GPUs"),
         (LITE, ["--memory", "48G", "--device", "cpu"], "on 2 such hosts"),
         (CHAT, ["--gpu", "h100", "--workers", 8], "such GPUs"),
-        (QWEN, ["--gpu", "h100", "--workers", 251], "on 4 such GPUs"),
-        (LITE, ["--gpu", "h100", "--workers", 67], "on 1 such GPU,"),
+        (QWEN, ["--memory", "16G", "--workers", 251], "such GPUs"),
+        (LITE, ["--memory", "12G", "--workers", 67], "on 8 such GPUs"),
     ],
 )
 def test_the_advice_works(model, flags, advice):
