@@ -1,14 +1,17 @@
 """Tokens and log-probabilities against those that transformers gave for each fixture."""
 
+import re
 import shlex
 import sys
 
 import pytest
 from harness import FIXTURES, GRAMLINE, ROOT, TINY, Process, config_of, grid, mpirun
 
-# test_parakeet.py has the speech models, whose goldens hold only in f32.
+# test_parakeet.py and test_draft_layers.py have the models whose goldens hold only in f32.
 MODELS = sorted(
-    path.parent for path in FIXTURES.glob("*/cases.jsonl") if "parakeet" not in path.parent.name
+    path.parent
+    for path in FIXTURES.glob("*/cases.jsonl")
+    if not re.search("parakeet|draft", path.parent.name)
 )
 GRIDS = [(1, 1), (4, 1), (1, 3), (2, 2)]
 
