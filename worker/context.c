@@ -65,6 +65,7 @@ gl_status gl_context_plan(gl_worker_context *ctx, gl_error *err) {
                                 .tp_size = grid.tp_size,
                                 .hosts = setup->hosts + first_rank,
                                 .rows = setup->max_batch_tokens};
+    ctx->plan.draft_layer = ctx->plan.head && setup->draft_layer;
     return GL_OK;
 }
 
@@ -94,6 +95,7 @@ static bool drafts_are_valid(const gl_worker_context *ctx, const gl_span_message
     uint32_t most = GL_MAX(span->drafts, span->next_drafts);
     return most <= GL_MIN(ctx->setup->max_drafts, GL_MAX_DRAFTS) &&
            (most == 0 || span->sampling || !own) &&
+           (span->next_drafts == 0 || ctx->setup->draft_layer) &&
            (span->drafts == 0 ||
             (span->n_tokens == 1 + span->drafts && span->n_scored_tokens == 0)) &&
            span->next_token < ctx->model->info.vocab;

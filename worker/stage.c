@@ -29,7 +29,7 @@ static gl_status load_weights(gl_stage *stage, gl_error *err) {
     GL_TRY(gl_pool_create(ctx->threads, &loader.pool, err));
     gl_stage_plan plan = ctx->plan;
     plan.links = stage->links;
-    stage->weights = model->family->load_stage(model->config, &plan, &loader);
+    stage->weights = gl_load_stage(model, &plan, &loader);
     stage->stage_io = gl_stage_io_load(&loader, ctx, stage->links);
     gl_table_shard_load(&stage->shard, ctx, &loader);
     gl_pool_destroy(loader.pool);

@@ -117,6 +117,10 @@ gl_links *gl_step_timer_watch(gl_step_timer *timer, gl_links *links) {
     return &timer->links;
 }
 
+gl_links *gl_step_timer_unwatched(const gl_step_timer *timer) {
+    return timer->watched;
+}
+
 /* Steps differ in how many exchanges they make, so the last marks may be an earlier step's. */
 static uint32_t count_exchanges(gl_step_timer *timer) {
     gl_device *device = timer->device;

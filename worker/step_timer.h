@@ -17,6 +17,8 @@ gl_step_timer *gl_step_timer_create(gl_device *device, uint32_t stage_workers);
 void gl_step_timer_destroy(gl_step_timer *timer);
 /* Returns links that time each join of `links`. They last as long as the timer. */
 gl_links *gl_step_timer_watch(gl_step_timer *timer, gl_links *links);
+/* Returns the links that it was given to watch. */
+gl_links *gl_step_timer_unwatched(const gl_step_timer *timer);
 
 void gl_step_timer_begin(gl_step_timer *timer);
 /* What holds `stream` up between these two is a wait of that kind. */

@@ -54,6 +54,7 @@ static gl_status open_model(const gl_setup_message *setup, gl_model **out, gl_er
     gl_model_options options = {.random_weights = setup->random_weights,
                                 .quantize = (gl_quantize)setup->quantize,
                                 .fp8_activations = setup->fp8_activations,
+                                .draft_layer = setup->draft_layer,
                                 .lora_count = GL_MIN(setup->n_loras, GL_MAX_LORAS)};
     for (uint32_t i = 0; i < options.lora_count; i++)
         options.loras[i] = (gl_lora_place){setup->loras[i]->name, setup->loras[i]->folder};
@@ -114,6 +115,10 @@ static gl_status load(worker *self, const gl_setup_message *setup, gl_error *err
     GL_TRY(adopt_cpu_path(self, setup->cpu_path, err));
     GL_TRY(open_model(setup, &self->model, err));
     GL_TRY(compare_files(self, setup, err));
+    if (self->model->info.no_draft_layer)
+        return gl_fail(err, GL_FAILED_PRECONDITION,
+                       "its copy of %s lacks the coordinator's draft layer: %s", setup->model,
+                       self->model->info.no_draft_layer);
     ctx->model = self->model;
     /* A message lives only until the next is read. */
     ctx->setup = self->setup = gl_message_copy(&setup->base);

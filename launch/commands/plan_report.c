@@ -20,6 +20,8 @@ static model_bytes count_model(const gl_model_costs *costs) {
         bytes.experts += costs->info->experts * costs->layers[i].expert.bytes;
         bytes.other += costs->layers[i].dense.bytes;
     }
+    bytes.experts += costs->info->experts * costs->draft.expert.bytes;
+    bytes.other += costs->draft.dense.bytes;
     bytes.all = bytes.tables + bytes.experts + bytes.other;
     return bytes;
 }

@@ -198,6 +198,10 @@ static gl_status prepare_folder(const checkpoint_plan *plan, gl_error *err) {
 
 static gl_status synthesize(const gl_model *model, checkpoint_plan *plan, gl_error *err) {
     GL_TRY(gl_model_list_tensors(model, add_entry, plan, err));
+    if (model->info.no_draft_layer)
+        return gl_fail(err, GL_INVALID_ARGUMENT, "--draft-layer: %s", model->info.no_draft_layer);
+    if (model->info.draft_layer)
+        GL_TRY(gl_list_draft_tensors(model, add_entry, plan, err));
     GL_TRY(prepare_folder(plan, err));
     GL_TRY(gl_pool_create(gl_host_cores(), &plan->pool, err));
     plan->pieces = gl_alloc(gl_pool_threads(plan->pool), PIECE_BYTES);
@@ -208,9 +212,13 @@ static gl_status synthesize(const gl_model *model, checkpoint_plan *plan, gl_err
 int gl_synth_main(int argc, char **argv) {
     const char *config = NULL;
     checkpoint_plan plan = {0};
+    gl_model_options wanted = {.random_weights = true};
     const gl_option options[] = {
         {.name = "CONFIG", .help = "a config.json, or a folder that has one", .text = &config},
         {.name = "DIR", .help = "a new or empty folder", .text = &plan.folder},
+        {.name = "--draft-layer",
+         .help = "also write the release's draft (MTP) layer",
+         .flag = &wanted.draft_layer},
     };
     const gl_command command = {
         .summary = "Writes a checkpoint of random weights for a config, for benchmarks.",
@@ -224,7 +232,7 @@ int gl_synth_main(int argc, char **argv) {
     double start = gl_seconds();
     gl_model *model = NULL;
     gl_error err;
-    if (gl_model_open(config, &(gl_model_options){.random_weights = true}, &model, &err) == GL_OK &&
+    if (gl_model_open(config, &wanted, &model, &err) == GL_OK &&
         synthesize(model, &plan, &err) == GL_OK) {
         gl_log("wrote %zu tensors, %.2f GB, to %s in %.1f s", plan.count, (double)plan.bytes / 1e9,
                plan.folder, gl_seconds() - start);

@@ -18,7 +18,7 @@ static uint32_t index_width(const gl_gqa_config *config) {
     return config->index.heads ? (config->index.heads + 1) * config->index.head_dim : 0;
 }
 
-static uint32_t projected_width(const gl_gqa_config *config) {
+uint32_t gl_gqa_projected_width(const gl_gqa_config *config) {
     return config->shape.heads * query_stride(config) + 2 * kv_width(config) + index_width(config);
 }
 
@@ -89,7 +89,7 @@ gl_gqa_work gl_load_gqa_work(gl_loader *loader, const gl_gqa_config *whole, uint
     float frequencies[GL_MAX_ROPE_DIM / 2];
     gl_rope_frequencies(&config->rope, config->rotary_dims, frequencies);
     work.rotation.frequencies = gl_load_constants(loader, frequencies, config->rotary_dims / 2);
-    work.projected = gl_load_buffer(loader, rows, projected_width(config) * sizeof(float));
+    work.projected = gl_load_buffer(loader, rows, gl_gqa_projected_width(config) * sizeof(float));
     work.queries = gl_load_buffer(loader, rows, heads_bytes);
     if (config->index.heads)
         work.blocks = gl_load_buffer(loader, rows, config->index.most_blocks * sizeof(int32_t));
@@ -150,7 +150,7 @@ static void store_and_select(const gl_gqa *gqa, const gl_gqa_work *work, const g
                              gl_gqa_cache cache, void *index_pages) {
     gl_device *device = pass->device;
     const gl_gqa_config *config = &work->config;
-    uint32_t stride = projected_width(config);
+    uint32_t stride = gl_gqa_projected_width(config);
     gl_store_and_select_fusion both = {
         .store = {.queries = work->queries,
                   .projected = work->projected,
@@ -181,8 +181,8 @@ static void store_and_select(const gl_gqa *gqa, const gl_gqa_work *work, const g
         device->gqa_select(device, GL_STREAM_MAIN, &both.select);
 }
 
-static void attend_own_heads(const gl_gqa *gqa, const gl_gqa_work *work, const gl_pass *pass,
-                             uint32_t index, const void *in) {
+static gl_gqa_cache project_and_store(const gl_gqa *gqa, const gl_gqa_work *work,
+                                      const gl_pass *pass, uint32_t index, const void *in) {
     gl_device *device = pass->device;
     const gl_gqa_config *config = &work->config;
     size_t slots = (size_t)pass->cache_pages * GL_PAGE_TOKENS;
@@ -193,12 +193,28 @@ static void attend_own_heads(const gl_gqa *gqa, const gl_gqa_work *work, const g
     gl_run_linear(&gqa->input, pass, in, GL_STORE_F32, work->projected);
     store_and_select(gqa, work, pass, cache,
                      pages + slots * key_value_bytes(config, device->dtype));
+    return cache;
+}
+
+void gl_fill_gqa_cache(const gl_gqa *gqa, const gl_gqa_work *work, const gl_pass *pass,
+                       uint32_t index, const void *in) {
+    gl_gqa_work unselected = *work;
+    unselected.blocks = NULL;
+    if (work->config.shape.heads > 0)
+        project_and_store(gqa, &unselected, pass, index, in);
+}
+
+static void attend_own_heads(const gl_gqa *gqa, const gl_gqa_work *work, const gl_pass *pass,
+                             uint32_t index, const void *in) {
+    gl_device *device = pass->device;
+    const gl_gqa_config *config = &work->config;
+    gl_gqa_cache cache = project_and_store(gqa, work, pass, index, in);
     device->gqa_attend(device, GL_STREAM_MAIN,
                        &(gl_gqa_attend_op){
                            .out = work->heads.own,
                            .queries = work->queries,
                            .gates = config->gated ? work->projected + config->shape.head_dim : NULL,
-                           .row_stride = projected_width(config),
+                           .row_stride = gl_gqa_projected_width(config),
                            .gate_stride = query_stride(config),
                            .blocks = work->blocks,
                            .block_tokens = config->index.block_tokens,

@@ -38,11 +38,16 @@ typedef struct {
 /* Returns what one attention keeps of each token on a worker, and the arithmetic to attend to it.
  */
 gl_context_cost gl_gqa_context_cost(const gl_gqa_config *config, gl_dtype act, gl_tp tp);
+/* Returns the outputs of the input projection. */
+uint32_t gl_gqa_projected_width(const gl_gqa_config *config);
 gl_gqa_work gl_load_gqa_work(gl_loader *loader, const gl_gqa_config *whole, uint32_t rows);
 gl_gqa gl_load_gqa(gl_loader *loader, const char *name, const gl_gqa_config *config);
 /* Attends from `in` into `out`. `index` counts the stage's attentions, and selects this one's part
  * of the KV cache. */
 void gl_run_gqa(const gl_gqa *gqa, const gl_gqa_work *work, const gl_pass *pass, uint32_t index,
                 const void *in, gl_epilogue epilogue, float *out);
+/* Does only as much of that as later rows need. */
+void gl_fill_gqa_cache(const gl_gqa *gqa, const gl_gqa_work *work, const gl_pass *pass,
+                       uint32_t index, const void *in);
 
 #endif

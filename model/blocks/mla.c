@@ -146,8 +146,9 @@ static void attend_by_lora(const gl_mla *mla, const gl_pass *pass, const gl_mla_
     free(spans);
 }
 
-static void attend_own_heads(const gl_mla *mla, const gl_mla_work *work, const gl_pass *pass,
-                             uint32_t index, const void *in) {
+/* Caches the rows' latents, and leaves the queries' in work->q_latent. */
+static gl_mla_cache store(const gl_mla *mla, const gl_mla_work *work, const gl_pass *pass,
+                          uint32_t index, const void *in) {
     gl_device *device = pass->device;
     const gl_mla_shape *shape = &work->config.shape;
     size_t cache_bytes =
@@ -163,6 +164,19 @@ static void attend_own_heads(const gl_mla *mla, const gl_mla_work *work, const g
                                          .eps = (float)work->config.eps,
                                          .cache = cache,
                                          .batch = pass->batch});
+    return cache;
+}
+
+void gl_fill_mla_cache(const gl_mla *mla, const gl_mla_work *work, const gl_pass *pass,
+                       uint32_t index, const void *in) {
+    if (work->config.shape.heads > 0)
+        store(mla, work, pass, index, in);
+}
+
+static void attend_own_heads(const gl_mla *mla, const gl_mla_work *work, const gl_pass *pass,
+                             uint32_t index, const void *in) {
+    gl_device *device = pass->device;
+    gl_mla_cache cache = store(mla, work, pass, index, in);
     gl_run_linear(&mla->to_queries, pass, work->q_latent, GL_STORE_ACT, work->queries);
     gl_mla_attend_op attend = {.out = work->heads.own,
                                .queries = work->queries,

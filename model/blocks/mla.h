@@ -46,5 +46,8 @@ gl_mla gl_load_mla(gl_loader *loader, const char *name, const gl_mla_config *con
 /* x += attention(in), with the cache of the stage's attention number `index`. */
 void gl_run_mla(const gl_mla *mla, const gl_mla_work *work, const gl_pass *pass, uint32_t index,
                 const void *in);
+/* Does only as much of that as later rows need. */
+void gl_fill_mla_cache(const gl_mla *mla, const gl_mla_work *work, const gl_pass *pass,
+                       uint32_t index, const void *in);
 
 #endif

@@ -11,7 +11,7 @@ static gl_loader count(const gl_model *model, gl_dtype dtype, gl_stage_plan plan
     gl_loader loader = gl_model_loader(model, dtype);
     plan.lanes = GL_MAX(plan.lanes, 1);
     loader.limits.rows = plan.rows;
-    free(model->family->load_stage(model->config, &plan, &loader));
+    free(gl_load_stage(model, &plan, &loader));
     return loader;
 }
 
@@ -27,7 +27,11 @@ static gl_part_cost part_of(const gl_loader *loader) {
 
 static gl_layer_cost count_layer(const gl_model *model, gl_dtype dtype, uint32_t tp_size,
                                  uint32_t number) {
-    gl_stage_plan plan = {.first_layer = number, .end_layer = number + 1, .tp_size = tp_size};
+    bool draft = number == model->info.layers;
+    gl_stage_plan plan = {.draft_layer = draft,
+                          .first_layer = number,
+                          .end_layer = draft ? number : number + 1,
+                          .tp_size = tp_size};
     gl_loader dense = count(model, dtype, plan);
     plan.expert_slots = GL_MIN(model->info.experts, 1);
     gl_loader expert = count(model, dtype, plan);
@@ -49,6 +53,22 @@ static gl_layer_cost count_layer(const gl_model *model, gl_dtype dtype, uint32_t
     return layer;
 }
 
+static void count_draft_layer(const gl_model *model, gl_dtype dtype, uint32_t tp_size,
+                              gl_model_costs *costs) {
+    costs->draft = count_layer(model, dtype, tp_size, model->info.layers);
+    gl_part_cost *dense = &costs->draft.dense;
+    dense->bytes -= costs->lookup_bytes;
+    double flops = 2 * model->family->draft->count_fill(model->config);
+    double share = flops / count_layer(model, dtype, 1, model->info.layers).dense.flops;
+    costs->draft_fill = (gl_part_cost){(uint64_t)(share * (double)dense->bytes),
+                                       share * dense->flops,
+                                       share * dense->fp8_flops,
+                                       (uint64_t)(share * (double)dense->quantized_bytes),
+                                       share * dense->quantized_flops,
+                                       share * dense->gathers,
+                                       share * dense->gathered_bytes};
+}
+
 gl_model_costs *gl_model_count_share(const gl_model *model, gl_dtype dtype, uint32_t tp_size) {
     const gl_model_info *info = &model->info;
     gl_model_costs *costs = gl_alloc(1, sizeof *costs + info->layers * sizeof *costs->layers);
@@ -63,6 +83,8 @@ gl_model_costs *gl_model_count_share(const gl_model *model, gl_dtype dtype, uint
     costs->table_row_bytes = info->table_width * gl_dtype_size(gl_model_table_dtype(model, dtype));
     for (uint32_t i = 0; i < info->layers; i++)
         costs->layers[i] = count_layer(model, dtype, tp_size, i);
+    if (info->draft_layer)
+        count_draft_layer(model, dtype, tp_size, costs);
     return costs;
 }
 
@@ -73,7 +95,7 @@ gl_model_costs *gl_model_count_costs(const gl_model *model, gl_dtype dtype) {
 gl_cache_cost gl_worker_cache_cost(const gl_model *model, gl_dtype dtype,
                                    const gl_stage_plan *plan) {
     gl_cache_cost sum = {0};
-    for (uint32_t i = plan->first_layer; i < plan->end_layer; i++) {
+    for (uint32_t i = plan->first_layer; i < plan->end_layer + plan->draft_layer; i++) {
         gl_context_cost layer =
             model->family->count_context(model->config, i, dtype, gl_plan_tp(plan));
         sum.kv_bytes += layer.kv_bytes;
@@ -85,6 +107,7 @@ gl_cache_cost gl_worker_cache_cost(const gl_model *model, gl_dtype dtype,
 gl_cache_cost gl_model_cache_cost(const gl_model *model, gl_dtype dtype, uint32_t first_layer,
                                   uint32_t end_layer) {
     gl_stage_plan plan = {.first_layer = first_layer, .end_layer = end_layer, .tp_size = 1};
+    plan.draft_layer = model->info.draft_layer && end_layer == model->info.layers;
     return gl_worker_cache_cost(model, dtype, &plan);
 }
 
@@ -102,6 +125,8 @@ gl_release_size gl_model_release_size(const gl_model *model) {
     gl_release_size all = {0}, tables = {0};
     gl_error never; /* counting cannot fail */
     gl_model_list_tensors(model, add_tensor, &all, &never);
+    if (model->info.draft_layer)
+        gl_list_draft_tensors(model, add_tensor, &all, &never);
     gl_list_table_tensors(model, add_tensor, &tables, &never);
     all.table_bytes = tables.bytes;
     return all;

@@ -53,7 +53,8 @@ typedef struct {
     uint64_t state_bytes; /* of one sequence */
 } gl_cache_cost;
 
-/* Returns the sums over layers [first_layer, end_layer). Either may be 0. */
+/* Returns the sums over layers [first_layer, end_layer), and over a draft layer after the last.
+ * Either may be 0. */
 gl_cache_cost gl_model_cache_cost(const gl_model *model, gl_dtype dtype, uint32_t first_layer,
                                   uint32_t end_layer);
 /* Returns the same for one worker, which keeps only what its own heads need. */

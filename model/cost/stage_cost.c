@@ -36,6 +36,15 @@ static uint64_t message_bytes(const gl_model *model, const gl_stage_plan *plan,
            gl_row_list_bytes(info, plan->rows);
 }
 
+/* Counts the rows of a draft layer's passes, and the residual stream of its guesses. */
+static uint64_t drafter_bytes(const gl_model *model, const gl_stage_plan *plan,
+                              gl_step_limits limits) {
+    uint64_t per_row = sizeof(gl_draft_source) + 3 * sizeof(int32_t);
+    uint64_t per_sequence =
+        GL_MAX_DRAFTS * (per_row + sizeof(gl_sample)) + model->info.stream_width * sizeof(float);
+    return plan->draft_layer ? plan->rows * per_row + limits.sequences * per_sequence : 0;
+}
+
 /* Counts the buffers where table rows land, and where a device gathers those that it serves. These
  * are in both memories too. */
 static uint64_t row_bytes(const gl_model *model, gl_dtype dtype, const gl_stage_plan *plan,
@@ -63,7 +72,7 @@ gl_stage_cost gl_model_stage_cost(const gl_model *model, gl_device_traits device
                                          .deterministic = device.deterministic};
     loader.limits.rows = plan->rows;
     loader.limits.context = limits.context;
-    void *stage = model->family->load_stage(model->config, plan, &loader);
+    void *stage = gl_load_stage(model, plan, &loader);
     bool speech = gl_is_speech_model(info);
     uint64_t per_frame = speech ? frame_bytes(model, device.dtype, stage) : 0;
     free(stage);
@@ -78,7 +87,8 @@ gl_stage_cost gl_model_stage_cost(const gl_model *model, gl_device_traits device
         .weight_bytes = loader.weight_bytes + split,
         .working_bytes = loader.buffer_bytes +
                          gl_estimate_scratch(&loader.planned, &loader.limits) +
-                         x_buffers * tokens * info->stream_width * sizeof(float) + mirrored,
+                         x_buffers * tokens * info->stream_width * sizeof(float) + mirrored +
+                         drafter_bytes(model, plan, limits),
         .host_bytes = mirrored + loader.pinned_bytes + 2 * tokens * info->tables * LOOKUP_BYTES,
         .frame_bytes = per_frame,
         .cache = gl_worker_cache_cost(model, device.dtype, plan)};

@@ -11,9 +11,7 @@ enum { ALIGNMENT = 16 };
 
 static_assert(sizeof(gl_token_bias) == sizeof(gl_seen_token), "both are counted in one list");
 
-/* Rounds a number of rows up to one of 1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192 and so on, so
- * that few graphs cover all decode steps. */
-static uint32_t bucket_of(uint32_t rows) {
+uint32_t gl_bucket_of(uint32_t rows) {
     uint32_t power = 1;
     while (power < rows)
         power *= 2;
@@ -56,7 +54,7 @@ static void find_shape(gl_step_shape *shape, const gl_worker_context *ctx,
     shape->padded = shape->decode && ctx->setup->graphs && ctx->device->begin_graph &&
                     !(any_lora && ctx->model->info.split_by_lora);
     for (uint32_t lane = 0; shape->padded && lane < ctx->plan.lanes; lane++)
-        shape->lane_rows[lane] = GL_MIN(bucket_of(most), ctx->plan.rows);
+        shape->lane_rows[lane] = GL_MIN(gl_bucket_of(most), ctx->plan.rows);
     shape->rows = shape->lane_rows[ctx->plan.lane];
     shape->samples = !ctx->plan.head ? 0 : shape->decode ? shape->rows : shape->samples;
 }

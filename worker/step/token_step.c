@@ -17,6 +17,8 @@ gl_status gl_token_step_init(gl_token_step *self, const gl_worker_context *ctx, 
     GL_TRY(gl_step_input_init(&self->input, ctx, err));
     if (ctx->tables.count > 0)
         GL_TRY(gl_table_reader_init(&self->table_reader, ctx, shard, err));
+    if (ctx->plan.draft_layer)
+        GL_TRY(gl_drafter_init(&self->drafter, ctx, weights, err));
     return ctx->plan.head ? gl_sampler_init(&self->sampler, ctx, err) : GL_OK;
 }
 
@@ -37,6 +39,7 @@ gl_status gl_token_step_allocate(gl_token_step *self, const gl_start_message *si
 
 void gl_token_step_free(gl_token_step *self) {
     gl_state_pool_free(&self->states);
+    gl_drafter_free(&self->drafter);
     gl_sampler_free(&self->sampler);
     gl_step_input_free(&self->input);
     gl_table_reader_free(&self->table_reader);
@@ -103,6 +106,8 @@ static gl_status upload_step(gl_token_step *self, const gl_step_message *step, g
     GL_TRY(gl_context_check_step(ctx, step, err));
     GL_TRY(gl_state_pool_check(&self->states, step->lanes[ctx->plan.lane], err));
     GL_TRY(gl_step_input_fill(input, step, self->cache_pages, err));
+    if (ctx->plan.draft_layer)
+        gl_drafter_upload(&self->drafter, step, input);
     if (ctx->tables.count > 0 && !fetches_late(self))
         return fetch_rows(self, step, GL_STREAM_MAIN, input->bytes, err);
     upload_input(self, GL_STREAM_MAIN, table_index_bytes(input), input->bytes);
@@ -146,6 +151,21 @@ static void queue_compute(gl_token_step *self, const gl_lane_message *lane, late
     ctx->model->family->forward(self->weights, &pass);
     if (ctx->plan.head)
         gl_sampler_queue(&self->sampler, self->weights, &pass, input);
+    if (ctx->plan.draft_layer)
+        gl_drafter_follow(&self->drafter, &pass, self->sampler.on_device);
+}
+
+/* The timer's marks are numbered through a step, which a second graph cannot know when it is
+ * recorded. So the exchanges of that graph count as computing. */
+static void queue_guesses(gl_token_step *self) {
+    gl_links *links =
+        self->drafter.padded ? gl_step_timer_unwatched(self->ctx->timer) : self->stage_io->links;
+    gl_pass caches = {.device = self->ctx->device,
+                      .links = links,
+                      .cache = self->cache,
+                      .cache_pages = self->cache_pages,
+                      .state = self->states.state};
+    gl_drafter_guess(&self->drafter, &caches, &self->input);
 }
 
 /* Records the graph for this shape the first time that it is met. */
@@ -172,7 +192,8 @@ static void replay_compute(gl_token_step *self, const gl_lane_message *lane) {
  * 3. The activations are received from the stage before.
  *
  * 4. The layers run, with their expert exchanges, and the last stage samples. Table rows that
- * the first layer does not read may be fetched only here; see fetches_late.
+ * the first layer does not read may be fetched only here; see fetches_late. A draft layer then
+ * guesses the next step's drafts.
  *
  * 5. Snapshots that fall among drafts or at the end of a span are saved, and the activations are
  * sent on. The send is not waited for.
@@ -192,6 +213,8 @@ gl_status gl_token_step_run(gl_token_step *self, const gl_step_message *step,
         replay_compute(self, lane);
     else
         queue_compute(self, lane, fetches_late(self) ? &late : NULL);
+    if (plan->draft_layer)
+        queue_guesses(self);
     if (late.failure.status != GL_OK) {
         *err = late.failure;
         return err->status;
@@ -202,6 +225,8 @@ gl_status gl_token_step_run(gl_token_step *self, const gl_step_message *step,
     GL_TRY(self->stage_io->links->finish(self->stage_io->links, GL_STREAM_MAIN, err));
     if (plan->head) {
         gl_sampler_collect(&self->sampler, step, self->input.shape.decode);
+        if (plan->draft_layer)
+            gl_drafter_collect(&self->drafter, lane, &self->sampler.result);
         *result = &self->sampler.result;
     }
     return GL_OK;

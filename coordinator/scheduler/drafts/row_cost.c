@@ -36,7 +36,13 @@ gl_step_weights gl_weigh_steps(const gl_model_costs *costs, bool gpus) {
         weights.state.flops += layer->context.state_flops;
         weights.most_keys = GL_MAX(weights.most_keys, layer->context.most_keys);
     }
+    weights.dense.bytes += (double)costs->draft_fill.bytes;
+    weights.dense.flops += costs->draft_fill.flops;
+    const gl_layer_cost *draft = &costs->draft;
     weights.pass = weights.head;
+    weights.pass.bytes +=
+        (double)draft->dense.bytes + info->experts_per_token * (double)draft->expert.bytes;
+    weights.pass.flops += draft->dense.flops + info->experts_per_token * draft->expert.flops;
     return weights;
 }
 

@@ -2,34 +2,8 @@
 #include <math.h>
 
 #include "base/memory.h"
-#include "model/blocks/head.h"
-#include "model/families/longcat/longcat.h"
+#include "model/families/longcat/weights.h"
 #include "model/tables.h"
-
-/* A layer is two of these, and a mixture of experts that runs beside them. */
-typedef struct {
-    gl_norm attention_norm, ffn_norm;
-    gl_mla attention;
-    gl_ffn ffn;
-} half_layer;
-
-typedef struct {
-    half_layer halves[2];
-    gl_moe moe;
-} layer_weights;
-
-typedef struct {
-    const gl_longcat_config *config;
-    gl_stage_plan plan;
-    gl_embedding embedding;
-    gl_matrix table_projection;
-    gl_norm last_norm;
-    gl_head head;
-    gl_mla_work mla;
-    gl_moe_work moe;
-    void *normed, *ffn_hidden;
-    layer_weights layers[];
-} longcat_stage;
 
 static gl_tensor embedding_tensor(const gl_longcat_config *config) {
     double gain = sqrt(config->table_count + 1.0); /* so that the mean of the terms is of size 1 */
@@ -42,7 +16,7 @@ static void load_embedding(longcat_stage *stage, gl_loader *loader) {
     const gl_longcat_config *config = stage->config;
     uint32_t width = config->width, tables = config->table_count;
     stage->embedding = gl_load_embedding(loader, embedding_tensor(config));
-    if (tables == 0)
+    if (tables == 0 || !stage->plan.embedding)
         return;
     gl_tensor projections[GL_MAX_TABLES];
     for (uint32_t i = 0; i < tables; i++)
@@ -85,7 +59,7 @@ static void *load_stage(const void *opaque, const gl_stage_plan *plan, gl_loader
     stage->ffn_hidden = gl_load_buffer(loader, plan->rows, config->ffn_width * act);
     stage->mla = gl_load_mla_work(loader, &config->mla, plan->rows);
     stage->moe = gl_load_moe_work(loader, &config->moe, plan);
-    if (plan->embedding)
+    if (plan->embedding || plan->draft_layer)
         load_embedding(stage, loader);
     for (uint32_t i = plan->first_layer; i < plan->end_layer && gl_loader_ok(loader); i++)
         load_layer(stage, loader, i);
@@ -168,15 +142,17 @@ static float *logits(const void *opaque, const gl_pass *pass, const int32_t *row
 }
 
 static gl_context_cost count_context(const void *opaque, uint32_t layer, gl_dtype act, gl_tp tp) {
-    (void)layer;
-    const gl_mla_shape *shape = &((const gl_longcat_config *)opaque)->mla.shape;
-    gl_context_cost half = gl_mla_context_cost(shape, act, tp);
+    const gl_longcat_config *config = opaque;
+    gl_context_cost half = gl_mla_context_cost(&config->mla.shape, act, tp);
+    if (layer == config->layers)
+        return half;
     return (gl_context_cost){.kv_bytes = 2 * half.kv_bytes, .key_flops = 2 * half.key_flops};
 }
 
 static gl_layer_schedule schedule(const void *opaque, uint32_t layer) {
-    (void)layer;
     const gl_longcat_config *config = opaque;
+    if (layer == config->layers)
+        return (gl_layer_schedule){.products = 6, .attentions = 1, .small_kernels = 12};
     return (gl_layer_schedule){.products = 10,
                                .attentions = 2,
                                .small_kernels = 6,
@@ -197,7 +173,8 @@ const gl_family gl_longcat_family = {
                 " \"n_routed_experts\": 512, \"zero_expert_num\": 256,"
                 " \"expert_ffn_hidden_size\": 2048, \"routed_scaling_factor\": 6}",
     .extras = (const char *const[]){"model.mtp.*", NULL},
-    .fp8 = {(const char *const[]){"model.layers.*", NULL}, .f32_scales = true},
+    .fp8 = {(const char *const[]){"model.layers.*", "model.mtp.layers.*", NULL},
+            .f32_scales = true},
     .read_config = gl_longcat_read_config,
     .inspect = gl_longcat_inspect,
     .count_context = count_context,
@@ -207,4 +184,5 @@ const gl_family gl_longcat_family = {
     .load_stage = load_stage,
     .forward = forward,
     .logits = logits,
+    .draft = &gl_longcat_draft,
 };

@@ -33,6 +33,7 @@ typedef struct {
     gl_delta_config delta;
     gl_gqa_config attention;
     gl_moe_config moe;
+    bool draft_fused; /* takes the place of moe.fused in the draft layer */
     uint32_t ple_width, ple_taps, table_count;
     gl_qwen4_table tables[GL_QWEN4_MAX_PLES]; /* by rising layer */
 } gl_qwen4_config;

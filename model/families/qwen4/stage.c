@@ -2,37 +2,7 @@
 #include <math.h>
 
 #include "base/memory.h"
-#include "model/blocks/head.h"
-#include "model/families/qwen4/ple.h"
-
-typedef struct {
-    gl_ple ple;
-    gl_hyper mixer_hyper, moe_hyper;
-    bool attends;
-    gl_gqa attention;
-    gl_delta delta;
-    gl_moe moe;
-    uint32_t attention_index;
-    size_t ple_state, delta_state; /* in floats, from the start of a slot */
-} layer_weights;
-
-typedef struct {
-    const gl_qwen4_config *config;
-    gl_stage_plan plan;
-    gl_embedding embedding;
-    gl_hyper head_hyper;
-    gl_head head;
-    gl_hyper_work hyper;
-    gl_ple_work ple;
-    gl_gqa_work attention;
-    gl_delta_work delta;
-    gl_moe_work moe;
-    void *input, *selected;
-    float *result;
-    uint32_t attentions; /* loaded so far */
-    size_t state_floats; /* likewise */
-    layer_weights layers[];
-} qwen4_stage;
+#include "model/families/qwen4/weights.h"
 
 /* Allocates working memory, but only for the kinds of layer that the stage has. */
 static void load_work(qwen4_stage *stage, gl_loader *loader) {
@@ -42,7 +12,7 @@ static void load_work(qwen4_stage *stage, gl_loader *loader) {
     stage->result = gl_load_buffer(loader, rows, config->width * sizeof(float));
     stage->hyper = gl_load_hyper_work(loader, &config->hyper, rows);
     stage->moe = gl_load_moe_work(loader, &config->moe, &stage->plan);
-    bool attention = false, delta = false, ple = false;
+    bool attention = stage->plan.draft_layer, delta = false, ple = false;
     for (uint32_t i = stage->plan.first_layer; i < stage->plan.end_layer; i++) {
         *(config->attends[i] ? &attention : &delta) = true;
         ple = ple || gl_qwen4_table_of(config, i);
@@ -117,7 +87,7 @@ static void *load_stage(const void *opaque, const gl_stage_plan *plan, gl_loader
     stage->plan = *plan;
     loader->tp = gl_plan_tp(plan);
     load_work(stage, loader);
-    if (plan->embedding)
+    if (plan->embedding || plan->draft_layer)
         stage->embedding = gl_load_embedding(loader, embedding_tensor(stage->config));
     for (uint32_t i = plan->first_layer; i < plan->end_layer && gl_loader_ok(loader); i++)
         load_layer(stage, loader, i);
@@ -190,7 +160,7 @@ static float *logits(const void *opaque, const gl_pass *pass, const int32_t *row
 
 static gl_context_cost count_context(const void *opaque, uint32_t layer, gl_dtype act, gl_tp tp) {
     const gl_qwen4_config *config = opaque;
-    if (config->attends[layer])
+    if (layer == config->layers || config->attends[layer])
         return gl_gqa_context_cost(&config->attention, act, tp);
     gl_context_cost cost = gl_delta_cost(&config->delta, tp);
     if (gl_qwen4_table_of(config, layer)) {
@@ -203,6 +173,13 @@ static gl_context_cost count_context(const void *opaque, uint32_t layer, gl_dtyp
 
 static gl_layer_schedule schedule(const void *opaque, uint32_t layer) {
     const gl_qwen4_config *config = opaque;
+    if (layer == config->layers)
+        return (gl_layer_schedule){.products = 13,
+                                   .attentions = 1,
+                                   .small_kernels = 20,
+                                   .fused = 14,
+                                   .beside_weights =
+                                       3.0 * config->width * config->moe.shared_width};
     bool attends = config->attends[layer], has_table = gl_qwen4_table_of(config, layer) != NULL;
     return (gl_layer_schedule){.products = 9 + has_table,
                                .attentions = attends,
@@ -238,4 +215,5 @@ const gl_family gl_qwen4_family = {
     .load_stage = load_stage,
     .forward = forward,
     .logits = logits,
+    .draft = &gl_qwen4_draft,
 };

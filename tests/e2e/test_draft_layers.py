@@ -1,0 +1,256 @@
+"""--draft mtp against the goldens of tests/reference/drafts.py, and checkpoints that lack a layer.
+
+A wrong draft changes no output. So only the counts of accepted drafts, and the guesses that
+GRAMLINE_TRACE_DRAFTS shows, can tell that a draft layer is right.
+"""
+
+import re
+import sys
+
+import numpy as np
+import pytest
+from harness import BUILD, FIXTURES, ROOT, TINY, as_batch, config_of, gramline, grid, run_batch
+from tensor_files import edited_copy, read_raw, write_raw
+
+sys.path.insert(0, str(ROOT / "tests"))
+import check_fixture
+
+LONGCAT, QWEN = FIXTURES / "longcat-draft", FIXTURES / "qwen4-exp-draft"
+MODELS = pytest.mark.parametrize("model", [LONGCAT, QWEN], ids=lambda path: path.name)
+NEEDS_CUDA = pytest.mark.skipif(
+    not (BUILD / "tests/libgramline-cuda-emulated.so").exists(), reason="built without CUDA"
+)
+TRACE = {"GRAMLINE_TRACE_DRAFTS": "1"}
+CPU = ["--device", "cpu", "--threads", 1]
+REQUEST = {"prompt_ids": [5, 9, 2], "max_tokens": 12, "temperature": 0, "ignore_eos": True}
+
+
+def mtp(tokens):
+    return ["--dtype", "f32", "--draft", "mtp", "--draft-tokens", tokens]
+
+
+def counts(server):
+    counters = server.status()["counters"]
+    return [counters["drafted_tokens"], counters["accepted_tokens"]]
+
+
+def check_rounds(server, cases, tokens):
+    before = counts(server)
+    requests = [{k: v for k, v in case.items() if k != "expected"} for case in cases]
+    results = server.generate([{**request, "logprobs": 0} for request in requests])
+    check_fixture.compare_f32(cases, results)
+    rounds = [case["expected"][f"k{tokens}"] for case in cases]
+    wanted = [sum(one[key] for one in rounds) for key in ("drafted", "accepted")]
+    assert [now - then for now, then in zip(counts(server), before, strict=True)] == wanted
+    return results
+
+
+def first_guesses(server, case, every=1):
+    """Return {p: the best token and its log-probability} for rows p of the case's prompt.
+
+    A request ends its prompt at p, and a bias makes the trunk go on as the case does.
+    """
+    tokens = case["prompt_ids"] + case["expected"]["token_ids"][:1]
+    rows = range(len(tokens) - 2, -1, -every)
+    requests = [
+        {"prompt_ids": tokens[: p + 1], "logit_bias": {str(tokens[p + 1]): 100}, "max_tokens": 3}
+        for p in rows
+    ]
+    logged = len(server.stderr)
+    server.generate([{**request, "temperature": 0, "ignore_eos": True} for request in requests])
+    pattern = r"after (\d+) tokens and 0 drafts, guess 0 is (\d+), of log-probability (\S+)"
+    found = re.findall(pattern, server.stderr[logged:])
+    assert sorted(int(length) - 1 for length, _, _ in found) == sorted(rows)
+    return {int(length) - 1: (int(token), float(logprob)) for length, token, logprob in found}
+
+
+def check_guesses(server, case, every=1):
+    expected = case["expected"]
+    for p, (token, logprob) in first_guesses(server, case, every).items():
+        assert token == expected["draft_token_ids"][p], p
+        assert abs(logprob - expected["draft_logprobs"][p]) <= check_fixture.F32_TOLERANCE, p
+
+
+def traced_cases(model):
+    return [c for c in check_fixture.load_cases(model) if "draft_logprobs" in c["expected"]]
+
+
+@pytest.mark.parametrize(
+    ("layout", "tokens", "chunk", "overlap"),
+    [
+        pytest.param((1, 1), 1, 512, 1, id="1x1-k1"),
+        pytest.param((1, 1), 3, 7, 1, id="1x1-k3-chunks"),
+        pytest.param((2, 2), 3, 512, 0, id="2x2-k3"),
+        pytest.param((1, 1, 3), 1, 13, 0, id="1x1x3-k1-chunks"),
+    ],
+)
+@MODELS
+def test_goldens(serve, model, layout, tokens, chunk, overlap):
+    flags = [*grid(*layout), "--threads", 1, *mtp(tokens), "--max-batch-tokens", chunk]
+    server = serve(model, *flags, env={**TRACE, "GRAMLINE_OVERLAP": str(overlap)})
+    cases = check_fixture.load_cases(model)
+    # Drafts get only the rows that a step has to spare, so small steps take one case at a time.
+    for batch in [cases] if chunk == 512 else [[case] for case in cases[-3:]]:
+        check_rounds(server, batch, tokens)
+    assert check_rounds(server, cases[-1:], tokens)[0]["usage"]["cached_tokens"] > 0
+    for case in traced_cases(model):
+        check_guesses(server, case)
+
+
+@NEEDS_CUDA
+@pytest.mark.parametrize(
+    ("model", "layout", "tokens", "streams"),
+    [
+        pytest.param(LONGCAT, (1, 1), 3, "lazy", id="longcat-1x1-k3"),
+        pytest.param(LONGCAT, (2, 1, 2), 1, "eager", id="longcat-2x1x2-k1"),
+        pytest.param(QWEN, (1, 1), 1, "eager", id="qwen-1x1-k1"),
+        pytest.param(QWEN, (1, 2), 3, "lazy", id="qwen-1x2-k3"),
+    ],
+)
+def test_goldens_on_the_emulated_gpu(serve, model, layout, tokens, streams):
+    server = serve(
+        *(model, *grid(*layout), "--device", "cuda", *mtp(tokens)),
+        launcher=[ROOT / "tests/emulated-gpu"],
+        env={**TRACE, "GRAMLINE_EMU_STREAMS": streams},
+    )
+    cases = check_fixture.load_cases(model)
+    check_rounds(server, [cases[0], cases[4], cases[-1]], tokens)
+    check_guesses(server, traced_cases(model)[-1], every=19)
+    assert "using device cuda (Emulated GPU" in server.stderr
+    assert "emulated GPU:" not in server.stop().stderr
+
+
+def to_f32(tensor):
+    _, shape, raw = tensor
+    return (np.frombuffer(raw, "<u2").astype("<u4") << 16).view("<f4").reshape(shape)
+
+
+def to_bf16(values):
+    return (
+        "BF16",
+        list(values.shape),
+        (values.astype("<f4").view("<u4") >> 16).astype("<u2").tobytes(),
+    )
+
+
+def in_fp8(name, values):
+    """Return a matrix as an FP8 release has it, and a twin in BF16 with the very same values."""
+    exponents, mantissas = np.divmod(np.arange(127), 8)
+    levels = np.where(exponents, (8 + mantissas) * 2.0 ** (exponents - 10), mantissas / 512)
+    blocks = [-(-size // 128) for size in values.shape]
+    least = np.ceil(np.log2(abs(values).max() / 448))
+    scales = 2 ** (least + np.arange(np.prod(blocks)).reshape(blocks) % 3).astype("<f4")
+    each = scales.repeat(128, 0).repeat(128, 1)[: values.shape[0], : values.shape[1]]
+    codes = np.searchsorted((levels[1:] + levels[:-1]) / 2, abs(values) / each)
+    stored = {
+        name: ("F8_E4M3", list(values.shape), (codes + 128 * (values < 0)).astype("u1").tobytes()),
+        f"{name}_scale_inv": ("F32", blocks, scales.tobytes()),
+    }
+    return stored, {name: to_bf16(np.copysign(levels[codes] * each, values))}
+
+
+def matrices_of_fp8_release(model):
+    """Yield each stored tensor that the release has in FP8, and the matrices that it becomes."""
+    for name, tensor in read_raw(model).items():
+        if name.startswith("model.mtp.layers.") and len(tensor[1]) == 2:
+            yield name, {name: to_f32(tensor)}
+        elif name.startswith("mtp.layers.0.mlp.experts."):
+            prefix, fused = name.rsplit(".", 1)
+            parts = ["gate_proj", "up_proj"] if fused == "gate_up_proj" else ["down_proj"]
+            yield (
+                name,
+                {
+                    f"{prefix}.{expert}.{part}.weight": matrix
+                    for expert, values in enumerate(to_f32(tensor))
+                    for part, matrix in zip(parts, np.split(values, len(parts)), strict=True)
+                },
+            )
+
+
+@MODELS
+def test_a_layer_in_fp8_guesses_as_its_dequantised_twin(serve, tmp_path, model):
+    stored, twin = {}, {}
+    for name, matrices in matrices_of_fp8_release(model):
+        stored[name] = twin[name] = None
+        for part, values in matrices.items():
+            narrow, wide = in_fp8(part, values)
+            stored |= narrow
+            twin |= wide
+    case, guesses = traced_cases(model)[0], []
+    for name, tensors in (("fp8", stored), ("twin", twin)):
+        server = serve(edited_copy(model, tmp_path / name, tensors), *CPU, *mtp(1), env=TRACE)
+        guesses.append(np.array(sorted(first_guesses(server, case).items()), object)[:, 1].tolist())
+    np.testing.assert_allclose(*guesses, rtol=0, atol=check_fixture.F32_TOLERANCE, equal_nan=False)
+    unrounded = case["expected"]["draft_logprobs"]
+    assert 1e-4 < np.abs(np.array(guesses[0])[:, 1] - unrounded).mean() < 0.1
+
+
+# Three in four of these drafts are accepted without quantising, and a broken layer gets under 10%.
+@pytest.mark.parametrize(
+    ("model", "flags"),
+    [(LONGCAT, ["--quantize", "fp8", "--activations", "fp8"]), (QWEN, ["--quantize", "fp8"])],
+    ids=["longcat", "qwen"],
+)
+def test_a_quantised_layer_is_accepted_and_changes_no_bit(serve, model, flags):
+    requests = [check_fixture.to_request(case, model) for case in check_fixture.load_cases(model)]
+    server = serve(model, *grid(1, 1, 2), *flags, "--draft", "mtp", "--draft-tokens", 2)
+    assert server.generate(requests) == run_batch(model, requests, *CPU, *flags, "--draft", "off")
+    drafted, accepted = counts(server)
+    assert accepted > 0.6 * drafted > 0
+
+
+# Three in ten of these tokens are a toss-up, so a guess that is drawn apart fails 15% of the time.
+def test_a_guess_is_drawn_with_the_random_number_that_verifies_it(serve):
+    server = serve(LONGCAT, *CPU, *mtp(1))
+    settings = {"prompt_ids": [159, 232], "max_tokens": 100, "temperature": 1, "min_p": 0.2}
+    server.generate([{**REQUEST, **settings, "seed": seed} for seed in range(16)])
+    drafted, accepted = counts(server)
+    assert accepted > 0.92 * drafted > 0
+
+
+def run(model, *flags):
+    return gramline("run", model, "--input", "-", *CPU, *flags, stdin=as_batch([REQUEST]))
+
+
+EH_PROJ = "model.mtp.layers.0.eh_proj.weight"
+TEXT_CONFIG = config_of(QWEN)["text_config"]
+
+
+@pytest.mark.parametrize(
+    ("model", "tensors", "settings", "cause"),
+    [
+        (TINY, {}, {}, "tensor model.mtp.layers.0."),
+        (LONGCAT, {EH_PROJ: ("BF16", [2, 2], bytes(8))}, {}, f"{EH_PROJ} has shape [2, 2]"),
+        (
+            QWEN,
+            {},
+            {"text_config": {**TEXT_CONFIG, "mtp_num_hidden_layers": 2}},
+            "mtp_num_hidden_layers must be 1",
+        ),
+    ],
+    ids=["incomplete", "misshapen", "unimplemented"],
+)
+def test_a_faulty_layer_is_logged_or_refused(tmp_path, model, tensors, settings, cause):
+    copy = edited_copy(model, tmp_path, tensors, **settings)
+    assert cause in run(copy, "--draft", "auto").succeed().stderr
+    refused = run(copy, "--draft", "mtp")
+    assert (refused.returncode, refused.stdout) == (2, "")
+    assert cause in refused.stderr
+
+
+def test_a_layer_in_a_file_of_its_own_is_no_part_of_the_identity(serve, tmp_path):
+    def start(mode):
+        server = serve(copy, *CPU, "--dtype", "f32", "--draft", mode)
+        return server.stderr, server.status()["system_fingerprint"], server.generate([REQUEST])
+
+    layer = {name: t for name, t in read_raw(LONGCAT).items() if name.startswith("model.mtp.")}
+    copy = edited_copy(LONGCAT, tmp_path, dict.fromkeys(layer))
+    log, *without = start("auto")
+    assert "no tensor under model.mtp.* and no mtp.safetensors" in log
+
+    (copy / "mtp.safetensors").write_bytes(b"cut short")
+    log, *damaged = start("auto")
+    assert f"{copy}/mtp.safetensors" in log
+
+    write_raw(copy / "mtp.safetensors", layer)
+    assert start("mtp")[1:] == tuple(damaged) == tuple(without)
