@@ -160,15 +160,25 @@ gl_sizing gl_choose_sizing(const gl_model *model, bool gpus, const gl_deploy_opt
     return sizing;
 }
 
-/* Returns how little the tables' place is wanted in a layout that fits, or UINT32_MAX for none. */
-static uint32_t rank_fit(const gl_sizing *sizing, const gl_layout_worker *workers,
-                         uint32_t worker_count) {
+/* What a layout allows that drafts must not take away. */
+typedef struct {
+    bool fits;
+    uint32_t table_order, longest_request;
+} allowance;
+
+static allowance find_allowance(const gl_sizing *sizing, const gl_layout_worker *workers,
+                                uint32_t worker_count) {
     gl_layout_request request = gl_sizing_request(sizing);
     request.workers = workers;
     request.worker_count = worker_count;
     gl_layout layout;
-    gl_layout_find_fit(&request, &layout);
-    return layout.fits ? gl_table_place_order(layout.tables) : UINT32_MAX;
+    if (!gl_layout_find_fit(&request, &layout))
+        return (allowance){0};
+    layout = gl_place_on_grid(&request, gl_layout_grid(&layout));
+    uint32_t kv_tokens = gl_sizing_caches(sizing, &layout).kv_tokens;
+    free(layout.shares);
+    return (allowance){true, gl_table_place_order(layout.tables),
+                       GL_MIN(kv_tokens, sizing->max_context)};
 }
 
 gl_sizing gl_fit_sizing(const gl_model *model, bool gpus, const gl_deploy_options *options,
@@ -177,12 +187,16 @@ gl_sizing gl_fit_sizing(const gl_model *model, bool gpus, const gl_deploy_option
     if (options->draft != GL_DRAFT_AUTO || !with.costs->info->draft_layer)
         return with;
     gl_sizing without = gl_choose_sizing(gl_model_without_draft_layer(model), gpus, options);
-    uint32_t fit = rank_fit(&with, workers, worker_count);
-    without.no_draft_layer =
-        fit == UINT32_MAX ? "it does not fit" : "it would crowd out the tables";
-    bool keeps = fit < UINT32_MAX && fit <= rank_fit(&without, workers, worker_count);
-    gl_sizing_free(keeps ? &without : &with);
-    return keeps ? with : without;
+    allowance left = find_allowance(&with, workers, worker_count);
+    allowance whole = find_allowance(&without, workers, worker_count);
+    const char *loss = without.no_draft_layer =
+        !left.fits                             ? "it does not fit"
+        : left.table_order > whole.table_order ? "it would move the tables to a slower place"
+        : left.longest_request < whole.longest_request
+            ? "it would shorten the longest request; lower --max-context, or pass --draft mtp"
+            : NULL;
+    gl_sizing_free(loss ? &with : &without);
+    return loss ? without : with;
 }
 
 void gl_sizing_free(gl_sizing *sizing) {

@@ -1,6 +1,7 @@
 /* plan.c: shows where a model would go, and whether it fits, without starting a worker. */
 #include <stdlib.h>
 
+#include "base/log.h"
 #include "base/memory.h"
 #include "launch/cli/exit_status.h"
 #include "launch/cli/options.h"
@@ -48,6 +49,8 @@ static gl_status print_plan(const gl_cluster_flags *flags, const gl_model *model
     GL_TRY(gl_check_options(model, &options, err));
     gl_sizing sizing =
         gl_fit_sizing(model, machine->gpus, &options, machine->workers, flags->workers);
+    if (sizing.model != model)
+        gl_log("leaving out the draft layer: %s", sizing.no_draft_layer);
     gl_planning *planning = gl_planning_create(
         &sizing, gl_machine_workers(machine, flags->workers, flags->device.threads));
     gl_status status = print_choice(flags, planning, machine, as_json, err);

@@ -11,7 +11,7 @@ import random
 import pytest
 import test_emulated_gpu
 from faults import bits
-from harness import BUILD, DEMO, FIXTURES, ROOT, as_batch, gramline, grid, run_batch
+from harness import BUILD, DEMO, FIXTURES, ROOT, as_batch, gramline, grid, json_lines, run_batch
 from test_monitoring import METRICS, Page, await_page
 
 LONGCAT, QWEN, LLAMA = MODELS = [
@@ -244,3 +244,15 @@ def test_bad_flags(command):
         done = gramline(*command, model, *listen, "--device", "cpu", *flags)
         assert done.returncode == 2
         assert message in done.stderr
+
+
+def test_a_batch_resumes_whatever_drafted_its_start(tmp_path):
+    """The model's identity, which a resumed batch must match, has no part for drafts."""
+    source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    source.write_text(as_batch(REQUESTS))
+    run = ["run", DEMO, "--input", source, "--output", output, *grid(1, 1)]
+    gramline(*run, *OFF).succeed()
+    lines = output.read_text().splitlines(keepends=True)
+    output.write_text("".join(lines[:5]))
+    assert "16 requests, 0 failed" in gramline(*run, "--resume").succeed().stderr
+    assert bits(json_lines(output.read_text())) == bits(json_lines("".join(lines)))

@@ -159,6 +159,8 @@ void gl_plan_drafts(gl_scheduler *scheduler) {
     for_each_span(scheduler, weigh_span, &step);
     if (step.decoding.rows == 0)
         return;
+    step.decoding_time = gl_load_time(step.costs, &step.decoding);
+    step.whole_time = gl_load_time(step.costs, &step.whole);
     scheduler->draft_price = adapts(config) ? gl_draft_price(&step) : 0;
 
     gl_guess_tally by_chance = {0}, by_place = {0};

@@ -16,9 +16,9 @@ static double slowdown(const gl_undrafted_step *step, double rows, uint32_t pass
     load.keys_attended += rows * step->decoding.keys_attended / step->decoding.rows;
     load.passes = passes;
     load.pass_rows = passes ? rows : 0;
-    double added = gl_load_time(step->costs, &load) - gl_load_time(step->costs, &step->whole);
-    return 1 + fmax(CAUTION * added / gl_load_time(step->costs, &step->decoding),
-                    LEAST_PRICE * rows / step->decoding.rows);
+    double added = gl_load_time(step->costs, &load) - step->whole_time;
+    return 1 +
+           fmax(CAUTION * added / step->decoding_time, LEAST_PRICE * rows / step->decoding.rows);
 }
 
 double gl_draft_price(const gl_undrafted_step *step) {

@@ -9,8 +9,9 @@
 /* A step before it has drafts. */
 typedef struct {
     const gl_row_costs *costs;
-    gl_step_load decoding; /* one row of each span that samples; there must be some */
-    gl_step_load whole;    /* with the prompts, which make a row dearer or cheaper */
+    gl_step_load decoding;            /* one row of each span that samples; there must be some */
+    gl_step_load whole;               /* with the prompts, which make a row dearer or cheaper */
+    double decoding_time, whole_time; /* of those two, by gl_load_time */
 } gl_undrafted_step;
 
 /* Returns the chance that the step's first draft needs in order to pay. */
