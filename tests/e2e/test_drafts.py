@@ -254,5 +254,5 @@ def test_a_batch_resumes_whatever_drafted_its_start(tmp_path):
     gramline(*run, *OFF).succeed()
     lines = output.read_text().splitlines(keepends=True)
     output.write_text("".join(lines[:5]))
-    assert "16 requests, 0 failed" in gramline(*run, "--resume").succeed().stderr
+    assert "which has 5 results" in gramline(*run, "--resume").succeed().stderr
     assert bits(json_lines(output.read_text())) == bits(json_lines("".join(lines)))
