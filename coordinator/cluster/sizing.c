@@ -222,6 +222,7 @@ static gl_stage_memory count_stage(const void *context, gl_stage_part part) {
                           .tp_size = part.grid.tp_size,
                           .hosts = part.hosts,
                           .rows = sizing->max_batch_tokens};
+    plan.draft_layer = plan.head && sizing->costs->info->draft_layer;
     gl_step_limits limits = {sizing->max_sequences, gl_sizing_longest(sizing)};
     gl_stage_cost cost = gl_model_stage_cost(sizing->model, device, limits, &plan);
     return (gl_stage_memory){cost.weight_bytes, cost.working_bytes, cost.host_bytes,
@@ -260,7 +261,13 @@ static void describe_layers(const void *context, gl_grid grid, gl_layout_layer *
                                       layer->context.kv_bytes, layer->context.state_bytes, time};
     }
     layers[0].bytes += costs->embedding.bytes;
-    layers[costs->info->layers - 1].bytes += costs->head.bytes;
+    gl_layout_layer *last = &layers[costs->info->layers - 1];
+    last->bytes += costs->head.bytes + costs->draft.dense.bytes;
+    if (costs->info->draft_layer && grid.stages > 1)
+        last->bytes += costs->lookup_bytes;
+    last->expert_bytes += costs->draft.expert.bytes;
+    last->kv_bytes += costs->draft.context.kv_bytes;
+    last->state_bytes += costs->draft.context.state_bytes;
     free(share);
 }
 
