@@ -203,7 +203,7 @@ gl_moe gl_load_moe(gl_loader *loader, const char *name, const gl_moe_work *work,
     const gl_stage_plan *plan = &work->plan;
     gl_moe moe = {.layer = layer, .slots = plan->expert_slots};
     if (layer >= plan->end_layer)
-        moe.slots = GL_CEIL_DIV(config->experts, gl_plan_workers(plan));
+        moe.slots = GL_MIN(moe.slots, GL_CEIL_DIV(config->experts, gl_plan_workers(plan)));
     load_router(loader, name, config, &moe);
     if (loader->device && !is_alone(work))
         load_destinations(loader, &moe, work);
