@@ -7,6 +7,7 @@ import functools
 import json
 import os
 import random
+import shutil
 
 import pytest
 import test_emulated_gpu
@@ -29,6 +30,8 @@ SAMPLING = [
     {"temperature": 1.0, "frequency_penalty": 0.4, "logit_bias": {"5": 9, "6": 9, "7": 8}},
     {"temperature": 1.0, "logit_bias": {"9": 100}, "stop_token_ids": [9], "min_tokens": 11},
 ]
+DEADLY = [13, 13, 13, 13, 4]  # see tripwire.c
+LEFT_OUT = "gramline: leaving out the draft layer: "
 KINDS = ["perfect", "wrong", "random"]
 
 
@@ -47,9 +50,19 @@ def make_requests(count, max_tokens, shared_tokens=33):
 REQUESTS = make_requests(21, 40)
 
 
+def kill_once(folder):
+    """Returns the environment in which one worker dies of the tokens DEADLY."""
+    (folder / "fuse").touch()
+    return {
+        "TRIPWIRE_FUSE": str(folder / "fuse"),
+        "LD_PRELOAD": str(BUILD / "tests/libtripwire.so"),
+        "ASAN_OPTIONS": os.environ["ASAN_OPTIONS"] + ":verify_asan_link_order=0",
+    }
+
+
 def scripts(folder, results, deadly=False):
     """Returns the environment that supplies guesses at these results. If `deadly`, a worker dies
-    of the wrong guesses in the middle of request 1, once; see tripwire.c."""
+    of the wrong guesses in the middle of request 1."""
     rng, entries = random.Random(2), {}
     for i, result in enumerate(results):
         right = {"perfect": 1, "wrong": 0, "random": 0.7}[KINDS[i % len(KINDS)]]
@@ -58,11 +71,8 @@ def scripts(folder, results, deadly=False):
     env = {"GRAMLINE_DRAFT_SCRIPTS": str(folder / "scripts.json")}
     if deadly:
         wrong = entries[1]["tokens"]
-        entries[1] = {"tokens": wrong[: len(wrong) // 4] + [13, 13, 13, 13, 4] * 9, "most": MOST}
-        (folder / "fuse").touch()
-        env["TRIPWIRE_FUSE"] = str(folder / "fuse")
-        env["LD_PRELOAD"] = str(BUILD / "tests/libtripwire.so")
-        env["ASAN_OPTIONS"] = os.environ["ASAN_OPTIONS"] + ":verify_asan_link_order=0"
+        entries[1] = {"tokens": wrong[: len(wrong) // 4] + DEADLY * 9, "most": MOST}
+        env |= kill_once(folder)
     (folder / "scripts.json").write_text(json.dumps(entries))
     return env
 
@@ -256,3 +266,46 @@ def test_a_batch_resumes_whatever_drafted_its_start(tmp_path):
     output.write_text("".join(lines[:5]))
     assert "which has 5 results" in gramline(*run, "--resume").succeed().stderr
     assert bits(json_lines(output.read_text())) == bits(json_lines("".join(lines)))
+
+
+@pytest.mark.parametrize(
+    ("name", "layout", "drafts"),
+    [
+        ("longcat", (2, 2), ["--draft", "mtp", "--draft-tokens", MOST]),
+        ("qwen4-exp", (1, 1), ["--draft", "mtp", "--draft-tokens", 4]),
+        ("qwen4-exp", (1, 1, 2), []),
+    ],
+    ids=["longcat-2x2", "qwen-overlapped", "qwen-T=2-auto"],
+)
+def test_draft_layers_through_preemption_and_recovery(serve, tmp_path, name, layout, drafts):
+    model = FIXTURES / f"{name}-draft"
+    requests = [*REQUESTS[:10], {"prompt_ids": DEADLY, "seed": 1, "max_tokens": 9}]
+    env = {"GRAMLINE_OVERLAP": "1", **kill_once(tmp_path)}
+    server = serve(model, *grid(*layout), *drafts, "--kv-tokens", 128, env=env)
+    assert bits(server.generate(requests)) == bits(run_batch(model, requests, *grid(1, 1), *OFF))
+    counters = server.status()["counters"]
+    if drafts:  # how many auto makes depends on the machine's timing
+        assert 0 < counters["accepted_tokens"] < counters["drafted_tokens"]
+    assert counters["restarts"] == 1
+    assert counters["preemptions"] > 0
+
+
+def test_auto_leaves_out_a_draft_layer_that_takes_too_much(tmp_path):
+    """This layer has as large a cache as the rest of the model."""
+    model = shutil.copytree(FIXTURES / "qwen4-exp-draft", tmp_path / "model")
+
+    def plan(*flags):
+        done = gramline("plan", model, "--memory", "2G", "--json", *flags).succeed()
+        return done.results[0], done.stderr
+
+    room = plan()[0]["workers"][0]["kv_capacity"]
+    assert room < 0.6 * plan(*OFF)[0]["workers"][0]["kv_capacity"]
+    tight = ["--kv-tokens", room * 3 // 2]
+    assert plan(*tight) == (plan(*tight, *OFF)[0], f"{LEFT_OUT}it does not fit\n")
+    assert not plan(*tight, "--draft", "mtp")[0]["fits"]
+
+    config = (model / "config.json").read_text()
+    (model / "config.json").write_text(config.replace('embeddings": 4096', 'embeddings": 16000000'))
+    assert plan()[0] == plan(*OFF)[0]
+    assert f"{LEFT_OUT}it would shorten the longest request" in plan()[1]
+    assert plan("--max-context", 4096)[1] == ""
