@@ -79,7 +79,7 @@ static gl_all_gather plan_gather(const thread_worker *self, arena *memory, const
 }
 
 static bool can_store(const thread_worker *self, uint32_t peer) {
-    uint32_t per_host = self->all->host_workers;
+    uint32_t per_host = self->all->host_workers ? self->all->host_workers : MOST_WORKERS;
     return self->reach == GL_STORES_IN_STAGE ||
            (self->reach == GL_STORES_IN_HOST && peer / per_host == self->rank / per_host);
 }

@@ -86,11 +86,11 @@ bool disabled(const char *variable) {
 
 // As in NCCL, all teams have one size, and consecutive ranks of one host.
 ncclTeam_t near_team(const Communicator &state) {
-    int size = 0;
-    for (int rank = 1; rank <= state.size(); rank++)
-        if (rank == state.size() || !state.identity(rank).shares_host(state.identity(rank - 1)))
+    int size = state.size();
+    for (int rank = 1; rank < state.size(); rank++)
+        if (!state.identity(rank).shares_host(state.identity(rank - 1)))
             size = std::gcd(size, rank);
-    return {size, state.mesh.rank % size, 1};
+    return {size, state.mesh.rank % size, 1}; // NOLINT(clang-analyzer-core.DivideZero)
 }
 
 bool lacks_symmetric_memory(const Communicator &state) {
