@@ -24,7 +24,8 @@ gl_steady_estimate gl_estimate_steady(const gl_timed_grid *grid, gl_steady_load 
     gl_steady_estimate estimate = {0};
     double *parts = estimate.step.parts;
     double slowest = GL_SPAN_SECONDS * rows * lanes;
-    parts[GL_TIME_HOST] = slowest + 2 * GL_MESSAGE_SECONDS;
+    if (!grid->rates->device.gpu || !gl_steps_can_overlap(grid->costs->info, grid->grid))
+        parts[GL_TIME_HOST] = slowest + 2 * GL_MESSAGE_SECONDS;
     for (; step.stage < stages; step.stage++) {
         step.first_layer = step.end_layer;
         step.end_layer = load.split ? step.first_layer + load.split[step.stage]

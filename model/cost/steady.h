@@ -18,6 +18,13 @@ typedef struct {
     gl_step_times step;
 } gl_steady_estimate;
 
+/* Returns whether a step can be planned before the result of the one before it, as it is for GPUs.
+ * A worker that serves table rows to others would not know their tokens. */
+static inline bool gl_steps_can_overlap(const gl_model_info *info, gl_grid grid) {
+    return grid.stages == 1 && !gl_is_speech_model(info) &&
+           (info->tables == 0 || gl_grid_workers(grid) == 1);
+}
+
 /* Memory is not checked: the caller knows how many sequences fit. */
 gl_steady_estimate gl_estimate_steady(const gl_timed_grid *grid, gl_steady_load load);
 /* Returns the most sequences, up to load.sequences, that each get `user_tokens_per_second`. It is 0
