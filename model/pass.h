@@ -8,6 +8,15 @@
 /* No width in a config may exceed this, so one row of any matrix fits a staging buffer. */
 enum { GL_MAX_WIDTH = GL_STAGING_BYTES / 8, GL_MAX_LOGIT_ROWS = 256 };
 
+/* Rounds a number of rows up to one of 1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192 and so on, so
+ * that few graphs cover all decode steps. */
+static inline uint32_t gl_bucket_of(uint32_t rows) {
+    uint32_t power = 1;
+    while (power < rows)
+        power *= 2;
+    return power >= 32 && rows <= power / 4 * 3 ? power / 4 * 3 : power;
+}
+
 /* A plan is the part of a model that one worker runs. Each range is [first, end). */
 typedef struct {
     bool embedding, head;

@@ -14,6 +14,7 @@
 #include "coordinator/engine/request_metrics.h"
 #include "coordinator/scheduler/scheduler.h"
 #include "kernels/ops.h"
+#include "model/cost/steady.h"
 
 /* A GPU's decode step is so short that waking from sleep would add a noticeable part to it. */
 static const double GPU_SPIN_SECONDS = 0.02;
@@ -101,13 +102,12 @@ static gl_draft_config draft_config(const gl_sizing *sizing) {
 }
 
 /* A request that stops wastes the row that follows its last. A GPU gains more than that by never
- * waiting for the coordinator, whereas a CPU's step is so long that it would only lose. A worker
- * that serves table rows to others would not know their tokens. */
+ * waiting for the coordinator, whereas a CPU's step is so long that it would only lose. */
 static bool overlaps_steps(const gl_cluster *cluster) {
     const gl_model_info *model = cluster->sizing.costs->info;
     const char *wanted = getenv("GRAMLINE_OVERLAP");
-    return (wanted ? strcmp(wanted, "0") != 0 : cluster->sizing.gpus) && cluster->layout.stages == 1 &&
-           !gl_is_speech_model(model) && (model->tables == 0 || cluster->worker_count == 1);
+    return (wanted ? strcmp(wanted, "0") != 0 : cluster->sizing.gpus) &&
+           gl_steps_can_overlap(model, gl_layout_grid(&cluster->layout));
 }
 
 static gl_scheduler_config scheduler_config(const gl_cluster *cluster,

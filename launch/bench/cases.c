@@ -207,7 +207,8 @@ static gl_status sweep(gl_case_list *cases, gl_bench_case shape, const gl_bench_
                        gl_error *err) {
     const gl_deployment *grid = target->deployment;
     uint32_t room = room_for((uint32_t)gl_bench_case_longest(&shape), grid);
-    for (gl_prediction kind = 0; target->most_at_speed && kind < GL_PREDICTIONS; kind++) {
+    gl_prediction kinds = target->run_design ? GL_PREDICTIONS : GL_FOR_THE_DESIGN;
+    for (gl_prediction kind = 0; target->most_at_speed && kind < kinds; kind++) {
         uint32_t most = target->most_at_speed(target, kind, shape.prompt_tokens, room);
         GL_TRY(add_load(cases, shape, GL_MAX(most, 1), err));
     }

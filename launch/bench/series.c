@@ -183,6 +183,8 @@ gl_status gl_run_series(gl_series_plan *plan, gl_bench_target *target, gl_bench_
         series[i].stated_drafts = runners[i].target->stated_drafts;
         series[i].has_design = runners[i].target->run_design != NULL;
         memcpy(series[i].assumptions, runners[i].target->assumptions, sizeof series[i].assumptions);
+        if (!series[i].has_design)
+            series[i].assumptions[GL_FOR_THE_DESIGN].count = 0;
         report->series_count++;
     }
     return status;

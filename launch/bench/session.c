@@ -18,6 +18,8 @@ static int failed(const gl_error *err) {
 
 static int run_cases(gl_session *session, gl_bench_target *target, gl_bench_target *simulation) {
     gl_case_list cases = session->cases;
+    if (session->no_design)
+        (simulation ? simulation : target)->run_design = NULL;
     gl_error err;
     if (gl_fit_cases(&cases, target, &err) != GL_OK)
         return gl_failed_to_start(&err);

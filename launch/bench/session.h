@@ -14,6 +14,7 @@ typedef struct {
     gl_request_source source;
     uint32_t runs;
     bool warm_up, limits;
+    bool no_design;
     bool compare;   /* a simulation follows each measured run */
     double started; /* in gl_seconds, before the cluster was launched */
     gl_bench_report report;

@@ -42,6 +42,8 @@ static const char *find_conflict(const benchmark *b) {
     if (!b->simulate && !s->compare && !gl_flags_are_unset(&s->machine, sizeof s->machine))
         return "--gpu, --memory, --host-memory and --per-host describe a simulation; add "
                "--simulate";
+    if (s->no_design && !b->simulate && !s->compare)
+        return "--no-design leaves out a prediction; add --simulate";
     if (b->load.context.count && !b->simulate)
         return "--context skips the prompts, which only --simulate can do; to measure, read the "
                "decode figures of --prompt-tokens";
@@ -204,6 +206,8 @@ int gl_bench_main(int argc, char **argv) {
          .flag = &b.simulate},
         {"--compare", NULL, "measure, simulate each run, and give the prediction's error",
          .flag = &b.session.compare},
+        {"--no-design", NULL, "predict GPUs only from measured rates",
+         .flag = &b.session.no_design},
         GL_MACHINE_OPTIONS(b.session.machine),
         {"--json", NULL, "print JSON in place of a table", .flag = &b.json},
         {"--html", "FILE", "write a self-contained report", .text = &b.files[PAGE].path},

@@ -45,13 +45,6 @@ static double rows_of(const gl_lane_shape *lane) {
     return rows;
 }
 
-static uint32_t graph_rows(uint32_t rows) {
-    uint32_t power = 1;
-    while (power < rows)
-        power *= 2;
-    return power >= 32 && rows <= power / 4 * 3 ? power / 4 * 3 : power;
-}
-
 /* Returns the mean of the largest of `draws` binomial numbers. */
 static double mean_of_largest(uint32_t trials, double chance, uint32_t draws) {
     if (draws == 1 || chance <= 0 || chance >= 1)
@@ -93,7 +86,7 @@ static stage_load find_load(const gl_timed_grid *on, const gl_stage_step *step, 
             decode &= decodes(lane->spans[j]);
     }
     if (decode && on->graphs && on->rates->device.gpu)
-        load.padded_rows = graph_rows(most_rows);
+        load.padded_rows = gl_bucket_of(most_rows);
     if (experts) {
         find_busiest(&load);
         load.exchange = gl_cost_of_exchange(on, step->stage, lane_rows, load.padded_rows);

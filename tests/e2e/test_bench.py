@@ -100,6 +100,40 @@ def test_a_comparison_simulates_the_same_requests(model, quantize):
     assert 1 + predicted["prediction_error"] == pytest.approx(ratio, rel=1e-3, abs=1e-5)
 
 
+def test_a_split_lane_is_measured_and_simulated():
+    flags = ["--device", "cpu", "--layouts", "1x1x2", "--output-tokens", 4, "--compare", *ONCE]
+    report = json.loads(start("bench", FIXTURES / "llama-tiny", *flags).succeed().stdout)
+    assert [layout["tensor_parallel"] for layout in report["layouts"]] == [2, 2]
+    for case in report["cases"]:
+        whole = case["warm"]["whole"]
+        assert whole["stages"][0]["communication"] > 0
+        rate = whole["output_tokens_per_second"] / 2
+        assert case["warm"]["worker_tokens_per_second"] == pytest.approx(rate, rel=1e-4)
+
+
+def test_the_limit_reads_weights_once_for_the_tokens_of_a_step():
+    model = FIXTURES / "longcat-draft"
+    case = json.loads((model / "cases.jsonl").read_text().splitlines()[0])
+    expected = case.pop("expected")["k3"]
+
+    def bench(*flags):
+        flags = [*grid(1, 1), "--dtype", "f32", "--input", "-", "--threads", 1, *flags]
+        done = gramline(
+            "bench", model, *flags, "--runs", 1, "--no-warm-up", "--json", stdin=as_batch([case])
+        )
+        run = json.loads(done.stdout)["cases"][0]["warm"]
+        decode = run["decode"]
+        read = decode["bandwidth_share"] * decode["seconds"] * run["limits"]["bytes_per_second"]
+        return [run["drafted_tokens"], run["accepted_tokens"]], read / (run["steps"] - 1)
+
+    counts, drafting = bench("--draft", "mtp", "--draft-tokens", 3)
+    assert counts == [expected["drafted"], expected["accepted"]]
+    counts, plain = bench("--draft", "off")
+    assert counts == [0, 0]
+    # A step's further rows add only the experts that they choose.
+    assert plain < drafting < 1.8 * plain
+
+
 def test_under_mpirun_only_the_coordinator_writes(tmp_path):
     page = tmp_path / "report.html"
     flags = ["--device", "cpu", "--output-tokens", 2, "--html", page, *ONCE]

@@ -12,8 +12,12 @@ FP8 = ["--quantize", "fp8"]
 
 
 def simulate(model, *flags, gpu="h100"):
-    done = start("bench", model, "--simulate", "--gpu", gpu, "--json", "--draft", "off", *flags)
+    done = start("bench", model, "--simulate", "--gpu", gpu, "--json", *flags)
     return json.loads(done.succeed().stdout)
+
+
+def drafts(tokens, acceptance):
+    return ["--draft", "mtp", "--draft-tokens", tokens, "--acceptance", acceptance]
 
 
 def decode(model, layout, users, *flags):
@@ -98,7 +102,7 @@ def test_a_context_is_swept_until_the_cache_is_full():
     assert all(run["prefill"] is None for run in runs)
     speeds = [run["user_tokens_per_second"] for run in runs]
     assert speeds == sorted(speeds, reverse=True)
-    for case, run in zip(report["cases"], runs):
+    for case, run in zip(report["cases"], runs, strict=True):
         total = case["concurrency"] * run["user_tokens_per_second"]
         assert 4 * run["worker_tokens_per_second"] == pytest.approx(total, rel=0.03)
     assert sum(runs[0]["step_seconds"].values()) == pytest.approx(1 / speeds[0], rel=1e-3)
@@ -123,6 +127,10 @@ def test_steady_decoding_is_labelled(tmp_path):
         assert "for the design" in text
     assert all("FlashMLA" in text for text in (table, page.read_text()))
     assert "without prompts" in picture.read_text()
+    flags += ["--no-design", "--svg", picture, "--overwrite"]
+    for text in (start("bench", LITE, *flags).succeed().stdout, picture.read_text()):
+        assert "design" not in text
+        assert "measured" in text
 
 
 @pytest.mark.parametrize(
@@ -137,5 +145,49 @@ def test_steady_decoding_is_labelled(tmp_path):
 )
 def test_a_context_that_cannot_be_simulated(flags, cause):
     done = gramline("bench", LITE, "--context", 5000, *flags)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert cause in done.stderr
+
+
+def test_drafts_are_kept_as_stated_and_paid_for():
+    load = ["--context", 5000, "--concurrency", "1,8", "--output-tokens", 200]
+    plain = simulate(LITE, *load)["cases"]
+    report = simulate(LITE, *load, *drafts(3, 70))
+    assert report["stated_acceptance"] == 0.7
+    for off, on in ((a["warm"], b["warm"]) for a, b in zip(plain, report["cases"], strict=True)):
+        assert off["drafted_tokens"] == off["step_seconds"]["drafts"] == 0
+        assert on["accepted_tokens"] / on["drafted_tokens"] == pytest.approx(0.7, abs=0.02)
+        step = on["step_seconds"]
+        assert on["user_tokens_per_second"] * sum(step.values()) == pytest.approx(3.1, rel=0.05)
+        assert step["drafts"] > 3 * off["step_seconds"]["head"]
+        assert step["experts"] > 2.5 * off["step_seconds"]["experts"]
+        assert step["attention"] > 3.5 * off["step_seconds"]["attention"]
+        assert 0.3 < on["decode"]["limit_share"] < off["decode"]["limit_share"]
+    table = start("bench", LITE, "--simulate", "--gpu", "h100", *drafts(1, 90)).succeed().stdout
+    assert "if 90% of 1 draft a step are kept (stated, not measured)" in table
+    assert "drafts kept)" in table
+
+
+def test_a_plan_counts_drafts_as_the_simulation_does():
+    flags = [*drafts(3, 70), "--workers", 1, "--typical-context", 5000, "--user-speed", 200]
+    plan = json.loads(start("plan", LITE, "--gpu", "h100", *flags, "--json").succeed().stdout)
+    assert "if 70% of 3 drafts a step are kept" in plan["why"]
+    planned = plan["prediction"]["layouts"][0]
+    case = simulate(LITE, *flags, "--context", 5000, "--output-tokens", 200)["cases"][0]
+    assert case["concurrency"] == planned["users"]
+    assert case["warm"]["user_tokens_per_second"] == pytest.approx(planned["user_speed"], rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--draft", "mtp"], "cannot know which drafts"),
+        (["--draft", "lookup"], "cannot know which drafts"),
+        (["--acceptance", 50], "add --draft mtp"),
+        (drafts(1, 101), "at most 100"),
+    ],
+)
+def test_drafts_that_cannot_be_simulated(flags, cause):
+    done = gramline("bench", LITE, "--simulate", "--gpu", "h100", *flags)
     assert (done.returncode, done.stdout) == (2, "")
     assert cause in done.stderr

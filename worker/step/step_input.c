@@ -11,13 +11,6 @@ enum { ALIGNMENT = 16 };
 
 static_assert(sizeof(gl_token_bias) == sizeof(gl_seen_token), "both are counted in one list");
 
-uint32_t gl_bucket_of(uint32_t rows) {
-    uint32_t power = 1;
-    while (power < rows)
-        power *= 2;
-    return power >= 32 && rows <= power / 4 * 3 ? power / 4 * 3 : power;
-}
-
 /* Returns gl_batch's span_rows for a lane's decode step: the mean, rounded to a power of two, so
  * that few graphs cover all mixes of drafts. */
 static uint32_t typical_span_rows(uint32_t rows, size_t spans) {

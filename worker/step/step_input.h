@@ -34,10 +34,6 @@ typedef struct {
     size_t bytes;
 } gl_step_input;
 
-/* Rounds a number of rows up to one of 1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192 and so on, so
- * that few graphs cover all decode steps. */
-uint32_t gl_bucket_of(uint32_t rows);
-
 /* Free it even after a failure. */
 gl_status gl_step_input_init(gl_step_input *input, const gl_worker_context *ctx, gl_error *err);
 void gl_step_input_free(gl_step_input *input);

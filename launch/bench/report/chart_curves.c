@@ -120,9 +120,9 @@ static void draw_keys(FILE *to, const gl_bench_report *report, const gl_curve_li
     }
     uint32_t rows = GL_CEIL_DIV(curves->count, KEYS_IN_ROW);
     gl_svg_text(to, LEFT_OF_PLOT, top + rows * KEY_HEIGHT + 14, GL_TEXT_LEFT,
-                "Layouts are stages x lanes, and x workers a lane if there are several.%s",
-                has_latencies(report) ? " Times are solid for the median and dashed for p99, with "
-                                        "the first curve's loads."
+                "Layouts are stages x lanes (x workers a lane).%s",
+                has_latencies(report) ? " Times are solid for the median and dashed for p99. "
+                                        "Numbers are the first curve's loads."
                                       : "");
 }
 

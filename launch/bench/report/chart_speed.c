@@ -52,16 +52,18 @@ void gl_draw_speed(FILE *to, const gl_bench_report *report, const gl_curve_list 
                     {.start = top + ABOVE_PLOT + PLOT_HEIGHT, .end = top + ABOVE_PLOT}};
     gl_svg_text(to, 8, plot.y.end - 16, GL_TEXT_HEADING, "Output tokens/s a %s%s",
                 gl_worker_word(report->series),
-                report->series->cases->shape.decode_only ? ", in steady decoding without prompts"
-                                                         : "");
+                report->series->cases->shape.decode_only ? ", without prompts" : "");
     if (!fit_axes(&plot, report)) {
         gl_plot_nothing(to, &plot);
         return;
     }
     if (report->series[report->series_count - 1].has_design)
         gl_svg_text(to, plot.x.end, plot.y.end - 16, GL_TEXT_RIGHT,
-                    "Solid: %s. Dashed: for the design, with kernels that have not been timed.",
+                    "Solid: %s. Dashed: for the design, with untimed kernels.",
                     report->series->predicted ? "from measured rates" : "as labelled");
+    else if (report->series->predicted && report->series->deployment->gpus)
+        gl_svg_text(to, plot.x.end, plot.y.end - 16, GL_TEXT_RIGHT,
+                    "From measured kernel rates and published link rates.");
     gl_plot_axes(to, &plot, "tokens/s a user");
     for (uint32_t i = curves->count; i-- > 0;) { /* so that the first is on top */
         if (curves->items[i].series->has_design)

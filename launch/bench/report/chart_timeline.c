@@ -122,14 +122,17 @@ static uint32_t busiest_worker(const gl_recording *recording, uint32_t first_ran
     return busiest;
 }
 
+/* A step's times do not say which of its rows were drafts, so very short prompts pass for them. */
+static bool only_decodes(const gl_recording *recording, const gl_step_time *step) {
+    return step->tokens <= step->sequences * (recording->drafts.drafted ? 1 + GL_MAX_DRAFTS : 1);
+}
+
 /* The number lets the eye follow a step down the pipeline. */
-static void draw_compute(FILE *to, gl_box box, const gl_step_time *step, uint64_t number,
-                         const char *tip) {
+static void draw_compute(FILE *to, gl_box box, bool decodes, uint64_t number, const char *tip) {
     double gap = fmin(0.8, box.width / 4);
     box.x += gap;
     box.width -= gap;
-    gl_svg_rect(to, box, step->tokens == step->sequences ? DECODE_COLOUR : COLOURS[GL_COMPUTING],
-                tip);
+    gl_svg_rect(to, box, decodes ? DECODE_COLOUR : COLOURS[GL_COMPUTING], tip);
     if (box.width > NUMBER_WIDTH)
         gl_svg_text(to, box.x + box.width / 2, baseline(box), GL_TEXT_ON_COLOUR, "%u",
                     (unsigned)(number % 100));
@@ -159,7 +162,8 @@ static void draw_steps(FILE *to, const gl_recording *recording, uint32_t first_r
                      1e3 * (segment->time.to - segment->time.from));
             gl_box box = {left, row.y, right - left, row.height};
             if (segment->activity == GL_COMPUTING)
-                draw_compute(to, box, step, recording->steps_lost + i, tip);
+                draw_compute(to, box, only_decodes(recording, step), recording->steps_lost + i,
+                             tip);
             else
                 gl_svg_rect(to, box, COLOURS[segment->activity], tip);
         }

@@ -260,7 +260,7 @@ static void write_setup(FILE *to, const gl_bench_report *report) {
 /* Every layout of a report has the same. */
 static void write_assumptions(FILE *to, const gl_series *series) {
     fputs("<h2>Assumptions</h2>\n", to);
-    for (gl_prediction kind = 0; kind < GL_PREDICTIONS; kind++) {
+    for (gl_prediction kind = 0; kind < GL_PREDICTIONS && series->assumptions[kind].count; kind++) {
         fprintf(to, "<p>%s</p>\n<ul>", GL_PREDICTION_TITLES[kind]);
         for (uint32_t i = 0; i < series->assumptions[kind].count; i++) {
             fputs("<li>", to);
@@ -304,7 +304,7 @@ void gl_write_html(const gl_bench_report *report, FILE *to) {
         for (const gl_case_result *result = s->cases; result < s->cases + s->case_count; result++)
             write_stages(to, (entry){s, result, false}, result == best.result);
     write_setup(to, report);
-    if (report->series[report->series_count - 1].has_design)
+    if (report->series[report->series_count - 1].assumptions->count > 0)
         write_assumptions(to, &report->series[report->series_count - 1]);
     fputs("</body></html>\n", to);
 }

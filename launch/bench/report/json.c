@@ -140,7 +140,7 @@ static json_t *sentences_json(const gl_assumptions *list) {
 }
 
 static json_t *assumptions_json(const gl_series *series) {
-    if (!series->has_design)
+    if (series->assumptions[GL_FROM_MEASURED_RATES].count == 0)
         return json_null();
     return json_pack("{so so}", "measured_rates",
                      sentences_json(&series->assumptions[GL_FROM_MEASURED_RATES]), "design",

@@ -98,7 +98,7 @@ gl_label gl_lengths_label(const gl_bench_case *shape) {
     if (shape->prompt_tokens)
         LABEL(label, "%u + %u tokens%s", shape->prompt_tokens, shape->output_tokens, spread);
     if (shape->decode_only)
-        LABEL(label, "decoding alone at a context of %u", shape->prompt_tokens);
+        LABEL(label, "steady decoding at a context of %u", shape->prompt_tokens);
     if (shape->audio_seconds)
         LABEL(label, "%u s%s", shape->audio_seconds, spread);
     return label;

@@ -232,9 +232,10 @@ static void print_series(FILE *to, const gl_series *series) {
 
 /* Every layout of a report has the same. */
 static void print_assumptions(FILE *to, const gl_series *series) {
-    fprintf(to, "Rows that say \"design\" are the design's prediction. The others are from "
-                "measured rates.\n");
-    for (gl_prediction kind = 0; kind < GL_PREDICTIONS; kind++) {
+    if (series->has_design)
+        fprintf(to, "Rows that say \"design\" are the design's prediction. The others are from "
+                    "measured rates.\n");
+    for (gl_prediction kind = 0; kind < GL_PREDICTIONS && series->assumptions[kind].count; kind++) {
         fprintf(to, "%s\n", GL_PREDICTION_TITLES[kind]);
         for (uint32_t i = 0; i < series->assumptions[kind].count; i++)
             fprintf(to, "- %s\n", series->assumptions[kind].items[i]);
@@ -251,7 +252,7 @@ void gl_write_table(const gl_bench_report *report, FILE *to) {
                 report->series[0].cases[0].run_count);
         return;
     }
-    if (report->series[report->series_count - 1].has_design)
+    if (report->series[report->series_count - 1].assumptions->count > 0)
         print_assumptions(to, &report->series[report->series_count - 1]);
     if (!report->series->cases->shape.decode_only)
         fprintf(
