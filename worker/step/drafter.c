@@ -18,6 +18,8 @@ static const gl_draft_source PADDING = {.row = -1};
  * the trunk through a toss-up. But the two draws seldom meet on an unlikely token, whose share of
  * the random numbers is narrower than the layer's error. So the temperature is scaled by this. */
 static const float COOLING = 0.6F;
+/* That thins the tail about as much as a top_p from here up would, and saves finding its cut. */
+static const float WIDE_TOP_P = 0.8F;
 
 /* Places the arrays from `base` on. Those that follow `sampling` start at a multiple of 16. */
 static gl_draft_inputs lay_out(void *base, size_t most_chains) {
@@ -138,7 +140,9 @@ static void add_chain(const gl_drafter *drafter, const gl_step_input *input, uin
                                           .seen_count = rule->seen_count,
                                           .own_seen_start = rule->own_seen_start + skipped_tokens,
                                           .own_seen_count = rule->own_seen_count};
-    host->sampling[chain].params.temperature *= COOLING;
+    gl_sampling_params *params = &host->sampling[chain].params;
+    params->temperature *= COOLING;
+    params->top_p = params->top_p < WIDE_TOP_P ? params->top_p : 1;
     host->links[chain] = start;
     for (size_t pass = 1; pass < span->next_drafts; pass++)
         host->links[pass * drafter->most_chains + chain] =
