@@ -7,6 +7,7 @@
 namespace {
 
 constexpr uint32_t most_warps = 8;
+static_assert(most_warps > GL_MAX_DRAFTS, "a decode span takes one turn");
 
 struct token_args : gl_delta_op {
     gl_dtype act;
@@ -88,6 +89,7 @@ __device__ void finish(const token &from, const delta_head &head, const gl_delta
 // Four lanes share two columns: each has every fourth run of four keys.
 struct state_in_registers {
     static constexpr uint32_t dim = GL_DELTA_DIM, runs = dim / 16, columns = 2;
+    static constexpr bool has_most_warps = true;
     float4 at[columns][runs];
 
     static __device__ gl_delta_shape shape(const gl_delta_shape &given) {
@@ -162,6 +164,7 @@ struct state_in_registers {
 // This takes heads of any size. A thread has whole columns, which stay in global memory. A draft
 // may not change them, so it takes each element through the entries of the drafts before it.
 struct state_in_memory {
+    static constexpr bool has_most_warps = false;
     float *at;
 
     static __device__ gl_delta_shape shape(const gl_delta_shape &given) { return given; }
@@ -213,9 +216,44 @@ struct state_in_memory {
     }
 };
 
-// A `chunked` span only gets its state brought up to its first row here.
+// Returns how many entries of the log a span applies.
+__device__ uint32_t kept_entries(const float *log, uint32_t position) {
+    return position ? gl_delta_kept_entries(*reinterpret_cast<const uint32_t *>(log), position) : 0;
+}
+
 template <typename State>
-__device__ void run_rows(const token_args &op, uint32_t first_row, uint32_t rows, bool chunked) {
+__device__ void apply_log(State &state, float *log, const gl_delta_shape &shape, uint32_t kept) {
+    if (32 * threadIdx.x < kept * gl_delta_entry_floats(shape))
+        prefetch_l2(log_entry(log, shape, 0).key + 32 * threadIdx.x);
+#pragma unroll 1
+    for (uint32_t i = 0; i < kept; i++)
+        state.apply(log_entry(log, shape, i), shape);
+}
+
+// A barrier must lie between the last read of the log and this.
+__device__ void restart_log(float *log, uint32_t tokens_in_state) {
+    if (threadIdx.x == 0)
+        *reinterpret_cast<uint32_t *>(log) = tokens_in_state;
+}
+
+// Brings the state up to the first row of a span that another kernel takes.
+template <typename State>
+__device__ void catch_up(const token_args &op, gl_span span) {
+    delta_head head = {op, blockIdx.y};
+    float *log = head.log(span.first_row);
+    if (uint32_t kept = kept_entries(log, span.first_position)) {
+        State state;
+        state.load(head.state(span.first_row), State::shape(op.shape), false);
+        apply_log(state, log, State::shape(op.shape), kept);
+        state.store(head.state(span.first_row));
+    }
+    __syncthreads();
+    restart_log(log, span.first_position + span.rows);
+}
+
+// With `OneTurn`, the span is short and the block has a warp for each row, which saves registers.
+template <typename State, bool OneTurn>
+__device__ void run_rows(const token_args &op, uint32_t first_row, uint32_t rows) {
     delta_head head = {op, blockIdx.y};
     gl_delta_shape shape = State::shape(op.shape);
     int32_t position = op.batch.positions[first_row];
@@ -225,40 +263,35 @@ __device__ void run_rows(const token_args &op, uint32_t first_row, uint32_t rows
         return;
     }
     float *log = head.log(first_row);
-    auto *tokens_in_state = reinterpret_cast<uint32_t *>(log);
-    uint32_t kept = position > 0 ? gl_delta_kept_entries(*tokens_in_state, position) : 0;
+    uint32_t kept = kept_entries(log, position),
+             settled = OneTurn ? 1 : gl_delta_settled_rows(rows);
     State state;
     state.load(head.state(first_row), shape, position == 0);
-    if (kept && 32 * threadIdx.x < kept * gl_delta_entry_floats(shape))
-        prefetch_l2(log_entry(log, shape, 0).key + 32 * threadIdx.x);
-#pragma unroll 1
-    for (uint32_t i = 0; i < kept; i++)
-        state.apply(log_entry(log, shape, i), shape);
-    if (chunked && kept)
-        state.store(head.state(first_row));
-    uint32_t settled = gl_delta_settled_rows(rows);
     token own(shape, warp_id());
-    if (chunked || settled < rows)
-        __syncthreads(); // the log is about to change
-    for (uint32_t done = 0; !chunked && done < rows; done += blockDim.x / 32) {
-        uint32_t tokens = min(rows - done, blockDim.x / 32), index = done + warp_id();
-        if (warp_id() < tokens)
+    // The first tokens are prepared while the state and the log are on their way.
+    if (warp_id() < rows)
+        prepare(own, head, shape, first_row + warp_id());
+    apply_log(state, log, shape, kept);
+    __syncthreads();
+    restart_log(log, position + settled);
+    for (uint32_t done = 0; done < (OneTurn ? 1 : rows); done += blockDim.x / 32) {
+        uint32_t end = OneTurn ? rows : min(done + blockDim.x / 32, rows), index = done + warp_id();
+        if (done > 0 && index < end)
             prepare(own, head, shape, first_row + index);
-        if (warp_id() < tokens && index >= settled)
+        if (index >= settled && index < end)
             begin_entry(log_entry(log, shape, index - settled), own, shape);
-        __syncthreads();
+        if (rows > 1)
+            __syncthreads();
 #pragma unroll 1
-        for (uint32_t i = done; i < done + tokens; i++) {
+        for (uint32_t i = done; i < end; i++) {
             state.advance(token(shape, i - done), shape, log, max(i + 1, settled) - settled);
             if (i + 1 == settled)
                 state.store(head.state(first_row));
         }
         __syncthreads();
-        if (warp_id() < tokens)
+        if (index < end)
             finish(own, head, shape, op.act, first_row + index);
     }
-    if (threadIdx.x == 0)
-        *tokens_in_state = position + settled;
 }
 
 // The block of a sequence's first row takes all its rows.
@@ -269,14 +302,17 @@ __global__ void __launch_bounds__(32 * most_warps, 2) delta_rows(token_args op) 
         return;
     uint32_t own =
         __ballot_sync(all_lanes, gl_batch_has(&op.batch, blockIdx.x, (int32_t)lane_id()));
-    run_rows<State>(op, blockIdx.x, __popc(own | 1), false);
+    run_rows<State, State::has_most_warps>(op, blockIdx.x, __popc(own | 1));
 }
 
 template <typename State>
 __global__ void __launch_bounds__(32 * most_warps, 1) delta_spans(token_span_args op) {
     begin_kernel();
     gl_span span = op.spans.at[blockIdx.x];
-    run_rows<State>(op, span.first_row, span.rows, span.rows >= op.least_chunked_rows);
+    if (span.rows >= op.least_chunked_rows)
+        catch_up<State>(op, span);
+    else
+        run_rows<State, false>(op, span.first_row, span.rows);
 }
 
 template <typename State>
