@@ -151,16 +151,16 @@ static void auto_learns_what_a_row_costs(void **state) {
 /* The pages are just enough for every request's own tokens, and the draft layer wants more. */
 static void drafts_give_back_their_pages_before_anyone_is_preempted(void **state) {
     (void)state;
-    for (uint32_t seed = 0; seed < 40; seed++) {
+    for (uint32_t seed = 0; seed < 200; seed++) {
         gl_scheduler_config config = drafting((gl_draft_config){.layer = true, .tokens = 7});
         config.stages = 1 + seed % 4;
         config.overlap = seed % 8 == 0;
-        config.pages = 12;
+        config.pages = 4;
         world *w = make_world(config);
-        fake_grid_set_accuracy(w->grid, 90);
-        for (uint32_t i = 0, prompt; i < 6; i++) {
-            prompt = 1 + gl_random(seed, i) % GL_PAGE_TOKENS;
-            submit(w, new_client(w, i, prompt, (i % 2 ? 1 : 3) * GL_PAGE_TOKENS - prompt));
+        fake_grid_set_accuracy(w->grid, 50);
+        for (uint32_t i = 0, prompt; i < 2; i++) {
+            prompt = (2 - i) * GL_PAGE_TOKENS - 1 - gl_random(seed, i) % 12;
+            submit(w, new_client(w, i, prompt, 2 * GL_PAGE_TOKENS - prompt));
         }
         do {
             while (post_step(w))

@@ -104,6 +104,8 @@ static gl_engine_status live_at_random(uint64_t seed, bool recurrent) {
             cancel_at_random(w, &dice);
         check_failures(w, tick, gl_scheduler_expire(w->scheduler, tick));
         post_step(w);
+        if (w->config.overlap && below(&dice, 8))
+            post_step(w);
         for (uint32_t turn = 0; turn < w->config.stages; turn++) {
             uint32_t stage = below(&dice, w->config.stages);
             fake_grid_advance(w->grid, stage, below(&dice, w->config.lanes), w->scheduler);
@@ -204,6 +206,24 @@ static void failures_at_other_places_blame_nobody(void **state) {
     finish_world(w);
 }
 
+/* A request is not to blame for a draft, which it can do without. */
+static void drafts_that_kill_workers_fail_no_request(void **state) {
+    (void)state;
+    world *w = roomy_world(1, 1);
+    w->config.drafts = (gl_draft_config){.layer = true, 7, .max_context = LONGEST};
+    assert_false(replace_workers(w, 1, 1));
+    const client *c = submit(w, new_client(w, 1, 10, 40));
+    for (const gl_step_message *step; (step = gl_scheduler_plan(w->scheduler));)
+        if (step->lanes[0]->spans[0]->drafts > 0) {
+            assert_false(replace_workers(w, 1, 1));
+        } else {
+            fake_grid_post(w->grid, step);
+            complete_oldest_step(w);
+        }
+    assert_int_equal(c->finish, GL_FINISH_LENGTH);
+    finish_world(w);
+}
+
 static void suspects_take_turns(void **state) {
     (void)state;
     world *w = roomy_world(1, 1);
@@ -256,6 +276,7 @@ int main(void) {
         cmocka_unit_test(recurrent_state_is_right_and_every_slot_comes_back),
         cmocka_unit_test(a_request_that_keeps_killing_workers_fails_alone),
         cmocka_unit_test(failures_at_other_places_blame_nobody),
+        cmocka_unit_test(drafts_that_kill_workers_fail_no_request),
         cmocka_unit_test(suspects_take_turns),
         cmocka_unit_test(only_what_a_smaller_grid_cannot_hold_fails),
         cmocka_unit_test(a_wrong_result_is_refused_and_a_nan_fails_its_request),
