@@ -11,8 +11,8 @@ LITE = ROOT / "model/longcat/configs/longcat-flash-lite.json"
 FP8 = ["--quantize", "fp8"]
 
 
-def simulate(model, *flags, gpu="h100"):
-    done = start("bench", model, "--simulate", "--gpu", gpu, "--json", *flags)
+def simulate(model, *flags, gpu="h100", env=None):
+    done = start("bench", model, "--simulate", "--gpu", gpu, "--json", *flags, env=env)
     return json.loads(done.succeed().stdout)
 
 
@@ -31,7 +31,9 @@ def decode(model, layout, users, *flags):
 def test_measured_rates_give_what_an_h100_did(flags, measured):
     lengths = ["--prompt-tokens", "32,32,4096", "--output-tokens", "128,64,1"]
     load = ["--workers", 1, "--tables", "host", "--concurrency", "1,16,1"]
-    one, sixteen, prompt = (c["warm"] for c in simulate(LITE, *flags, *lengths, *load)["cases"])
+    # The runs that were measured planned no step ahead.
+    report = simulate(LITE, *flags, *lengths, *load, env={"GRAMLINE_OVERLAP": "0"})
+    one, sixteen, prompt = (case["warm"] for case in report["cases"])
     phases = [one["decode"], sixteen["decode"], prompt["prefill"]]
     assert [phase["tokens_per_second"] for phase in phases] == pytest.approx(measured, rel=0.2)
 
