@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Builds Gramline, serves the demo model on 2 stages x 2 lanes, and sends it a batch over gRPC.
+# It then times one request on such a grid, without drafts and with them.
 # GRAMLINE_BUILD names another build folder.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -53,3 +54,18 @@ jq --raw-output --slurp --slurpfile requests launch/demo/prompts.jsonl \
     | (to_entries[] | "\n[\($requests[.key].prompt)]\(.value.text)"),
       "\n\($tokens) tokens in \($nanoseconds / 1e6 | round) ms: "
         + "\($tokens * 1e9 / $nanoseconds | round) tokens/s"' <<<"$results"
+
+kill "$server"
+wait "$server" || true
+server=
+printf '\nOne request of 500 tokens, for which the draft layer gives the same text in fewer steps:\n'
+for draft in "off" "mtp --draft-tokens 1"; do
+    # shellcheck disable=SC2086 # $draft is several words
+    "$build/gramline" run launch/demo/model --device cpu --workers 4 --stages 2 --draft $draft \
+        --input - >/dev/null 2>"$log" \
+        <<<'{"prompt": "In the beginning", "max_tokens": 500, "ignore_eos": true, "seed": 1}' ||
+        { cat "$log" >&2 && exit 2; }
+    speed=$(sed --quiet 's/.* \([0-9]*\)\.[0-9]* tokens.s generated.*/\1/p' "$log")
+    accepted=$(sed --quiet 's/.* \([0-9]*\) of [0-9]* drafted tokens.*/\1/p' "$log")
+    printf -- '--draft %-21s %d steps, %d tokens/s\n' "$draft" $((500 - ${accepted:-0})) "$speed"
+done

@@ -206,7 +206,7 @@ class Network:
         outer = self.linear(f"{name}.experts.down_proj", (inner * real[..., None]).flatten(2))
         return self.drop(outer) + identity.sum(-1, keepdim=True) * x
 
-    def logits(self, tokens: Tensor) -> Tensor:
+    def states(self, tokens: Tensor) -> Tensor:
         x = self.embed(tokens)
         for index in range(LAYERS):
             layer = f"model.layers.{index}"
@@ -217,15 +217,18 @@ class Network:
             x = x + self.attend(f"{layer}.self_attn.1", self.norm(f"{layer}.input_layernorm.1", x))
             u = self.norm(f"{layer}.post_attention_layernorm.1", x)
             x = x + self.dense(f"{layer}.mlps.1", u) + shortcut
-        return self.linear("lm_head", self.norm("model.norm", x))
+        return self.norm("model.norm", x)
+
+    def logits(self, tokens: Tensor) -> Tensor:
+        return self.linear("lm_head", self.states(tokens))
 
     def balance(self, rate: float) -> None:
         """Make the busy experts less likely to be chosen, and the idle ones more."""
         self.biases += rate * (1 / self.loads.shape[1] - self.loads).sign()
 
-    def release_tensors(self) -> dict[str, Tensor]:
-        """Return a copy as released: unstacked, and BF16 but for the routers."""
-        tensors: dict[str, Tensor] = {}
+    def release_views(self) -> dict[str, Tensor]:
+        """Return the weights under the release's names, unstacked but not copied."""
+        views: dict[str, Tensor] = {}
         for name, weight in self.weights.items():
             if ".embedders." in name:
                 pattern, parts = name.replace(".weight", ".{}.weight"), weight.split(TABLE_ROWS)
@@ -236,9 +239,16 @@ class Network:
                 parts = weight.split(EXPERT_FFN, 1 if ".down_proj." in name else 0)
             else:
                 pattern, parts = name, [weight]
-            dtype = torch.float32 if ".router." in name else torch.bfloat16
-            for i, part in enumerate(parts):
-                tensors[pattern.format(i)] = part.detach().to("cpu", dtype, copy=True).contiguous()
+            views |= {pattern.format(i): part.detach() for i, part in enumerate(parts)}
         for i, bias in enumerate(self.biases):
-            tensors[f"model.layers.{i}.mlp.router.e_score_correction_bias"] = bias.cpu().clone()
-        return tensors
+            views[f"model.layers.{i}.mlp.router.e_score_correction_bias"] = bias
+        return views
+
+    def release_tensors(self) -> dict[str, Tensor]:
+        """Return a copy as released: BF16 but for the routers."""
+        return {
+            name: view.to(
+                "cpu", torch.float32 if ".router." in name else torch.bfloat16, copy=True
+            ).contiguous()
+            for name, view in self.release_views().items()
+        }

@@ -58,6 +58,8 @@ def test_synth_then_run(tmp_path):
 def test_the_demo():
     done = Process([ROOT / "launch/demo.sh"]).succeed()
     assert re.search(r"^\d+ tokens in \d+ ms: [1-9]\d* tokens/s$", done.stdout, re.MULTILINE)
+    off, mtp = re.findall(r"^--draft .* (\d+) steps, [1-9]\d* tokens/s$", done.stdout, re.MULTILINE)
+    assert int(mtp) < 0.8 * int(off)
     answers = dict(re.findall(r"^\[(.*?)\](.+)$", done.stdout, re.MULTILINE))
     requests = json_lines((ROOT / "launch/demo/prompts.jsonl").read_text())
     assert list(answers) == [request["prompt"] for request in requests]
