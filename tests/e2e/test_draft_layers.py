@@ -1,15 +1,29 @@
 """--draft mtp against the goldens of tests/reference/drafts.py, and checkpoints that lack a layer.
 
 A wrong draft changes no output. So only the counts of accepted drafts, and the guesses that
-GRAMLINE_TRACE_DRAFTS shows, can tell that a draft layer is right.
+GRAMLINE_TRACE_DRAFTS shows, can tell that a draft layer is right. test_drafts.py has preemption
+and recovery, and a layer that does not fit.
 """
 
+import json
 import re
 import sys
 
 import numpy as np
 import pytest
-from harness import BUILD, FIXTURES, ROOT, TINY, as_batch, config_of, gramline, grid, run_batch
+from harness import (
+    BUILD,
+    DEMO,
+    FIXTURES,
+    ROOT,
+    TINY,
+    as_batch,
+    config_of,
+    gramline,
+    grid,
+    json_lines,
+    run_batch,
+)
 from tensor_files import edited_copy, read_raw, write_raw
 
 sys.path.insert(0, str(ROOT / "tests"))
@@ -254,3 +268,37 @@ def test_a_layer_in_a_file_of_its_own_is_no_part_of_the_identity(serve, tmp_path
 
     write_raw(copy / "mtp.safetensors", layer)
     assert start("mtp")[1:] == tuple(damaged) == tuple(without)
+
+
+def test_synth_writes_a_layer_and_adapters_leave_it_alone(tmp_path):
+    gramline("synth", FIXTURES / "qwen4-exp-tiny", tmp_path, "--draft-layer").succeed()
+    flags = [*CPU, f"--lora=broad={FIXTURES / 'lora/qwen4-exp-tiny/broad'}"]
+    requests = [{**REQUEST, "logprobs": 0, "adapter": name} for name in ("broad", "")]
+    plain = run_batch(tmp_path, requests, *flags, "--draft", "off")
+    assert plain[0]["logprobs"] != plain[1]["logprobs"]
+    assert run_batch(tmp_path, requests, *flags, "--draft", "mtp", "--draft-tokens", 2) == plain
+
+
+def plan(model, *flags):
+    return json.loads(gramline("plan", model, *flags, "--json").stdout)
+
+
+@MODELS
+def test_only_the_last_stage_holds_it_and_as_planned(serve, model):
+    def added(describe):
+        modes = [describe(model, *grid(2, 2), "--split", split, *draft) for draft in drafts]
+        return np.subtract(*([worker["bytes"] for worker in mode["workers"]] for mode in modes))
+
+    split, drafts = "1,1" if model == LONGCAT else "1,2", [[], ["--draft", "lookup"]]
+    loaded = added(lambda *words: serve(*words).status())
+    assert list(np.sign(loaded)) == [0, 0, 1, 1]
+    np.testing.assert_allclose(added(plan), loaded, rtol=0.05)  # a CPU pads its matrices
+
+
+# The training script finds 61% on other text, and an untrained layer gets under 10%.
+def test_the_demo_model_has_a_trained_layer(serve):
+    server = serve(DEMO, *CPU, *mtp(1))
+    requests = json_lines((DEMO.parent / "prompts.jsonl").read_text())
+    server.generate([{**request, "temperature": 0} for request in requests])
+    drafted, accepted = counts(server)
+    assert accepted > 0.5 * drafted > 0
