@@ -95,8 +95,8 @@ static gl_all_to_all plan_all_to_all(const thread_worker *self, arena *memory, g
     size_t regions = take(memory, op.region_bytes * 2 * workers);
     size_t counts = take(memory, sizeof(uint32_t) * 2 * workers);
     for (uint32_t region = 0; region < 2 * workers; region++) {
-        uint32_t peer = region % workers;
         bool send = region < workers;
+        uint32_t peer = send ? region : region - workers;
         if (peer == own || !can_store(self, peer))
             continue;
         legs[op.leg_count++] = (gl_leg){peer, send, region, send ? workers + own : own};
