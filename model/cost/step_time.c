@@ -77,11 +77,13 @@ static stage_load find_load(const gl_timed_grid *on, const gl_stage_step *step, 
     stage_load load = {.on = on, .rates = on->rates, .info = on->costs->info};
     uint32_t lane_rows[GL_MAX_STAGE_WORKERS] = {0}, most_rows = 0;
     bool decode = true;
-    for (uint32_t i = 0; i < step->shapes * step->copies; i++) {
-        const gl_lane_shape *lane = &step->lanes[i / step->copies];
-        lane_rows[i] = (uint32_t)rows_of(lane);
-        load.rows += lane_rows[i];
-        most_rows = GL_MAX(most_rows, lane_rows[i]);
+    for (uint32_t i = 0; i < step->shapes; i++) {
+        const gl_lane_shape *lane = &step->lanes[i];
+        uint32_t rows = (uint32_t)rows_of(lane);
+        for (uint32_t copy = 0; copy < step->copies; copy++)
+            lane_rows[i * step->copies + copy] = rows;
+        load.rows += (double)rows * step->copies;
+        most_rows = GL_MAX(most_rows, rows);
         for (uint32_t j = 0; j < lane->span_count; j++)
             decode &= decodes(lane->spans[j]);
     }

@@ -6,7 +6,7 @@
 #include "base/memory.h"
 #include "launch/bench/measure/roofline.h"
 #include "launch/bench/report/svg.h"
-#include "launch/bench/simulator/speeds.h"
+#include "model/cost/rates.h"
 #include "tests/support/expect.h"
 
 #define assert_near(value, expected, bound)                                                        \
@@ -203,12 +203,12 @@ static void arrivals_are_poisson_and_lengths_are_spread(void **state) {
     gl_workload_free(&again);
 }
 
-static void a_speed_curve_is_flat_then_bent_then_proportional(void **state) {
+static void a_rate_curve_is_flat_then_bent_then_proportional(void **state) {
     (void)state;
-    gl_speed_curve curve = {2, {2, 4}, {1, 3}};
-    assert_about(gl_curve_seconds(&curve, (gl_effort){10, .flops = 10}), 10);
-    assert_about(gl_curve_seconds(&curve, (gl_effort){10, .flops = 30}), 20);
-    assert_about(gl_curve_seconds(&curve, (gl_effort){10, .flops = 80}), 60);
+    gl_rate_curve curve = {2, {2, 4}, {1, 3}};
+    assert_about(gl_curve_seconds(&curve, 10, 10), 10);
+    assert_about(gl_curve_seconds(&curve, 10, 30), 20);
+    assert_about(gl_curve_seconds(&curve, 10, 80), 60);
 }
 
 static void any_bytes_are_escaped(void **state) {
@@ -233,7 +233,7 @@ int main(void) {
         cmocka_unit_test(steps_that_were_lost_are_not_idle),
         cmocka_unit_test(another_hosts_clock_is_shifted),
         cmocka_unit_test(arrivals_are_poisson_and_lengths_are_spread),
-        cmocka_unit_test(a_speed_curve_is_flat_then_bent_then_proportional),
+        cmocka_unit_test(a_rate_curve_is_flat_then_bent_then_proportional),
         cmocka_unit_test(any_bytes_are_escaped),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
