@@ -5,6 +5,7 @@
 #include "kernels/scratch.h"
 #include "model/cost/costs.h"
 #include "model/tables.h"
+#include "parallel/transport/gather_staging.h"
 
 /* A table lookup takes this many bytes for each row that it may list. */
 enum { LOOKUP_BYTES = 40 };
@@ -83,9 +84,10 @@ gl_stage_cost gl_model_stage_cost(const gl_model *model, gl_device_traits device
     /* Beside BF16 activations, a GPU holds an F32 weight as three BF16 ones. */
     uint64_t split =
         device.gpu && device.dtype == GL_BF16 ? loader.f32_elements * sizeof(gl_bf16) : 0;
+    uint64_t staging = device.gpu && plan->tp_size > 1 ? GL_GATHER_MOST_BYTES : 0;
     return (gl_stage_cost){
         .weight_bytes = loader.weight_bytes + split,
-        .working_bytes = loader.buffer_bytes +
+        .working_bytes = loader.buffer_bytes + staging +
                          gl_estimate_scratch(&loader.planned, &loader.limits) +
                          x_buffers * tokens * info->stream_width * sizeof(float) + mirrored +
                          drafter_bytes(model, plan, limits),

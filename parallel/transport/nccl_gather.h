@@ -1,19 +1,18 @@
 /* nccl_gather.h: a lane's all-gather between GPUs, in pieces that fit a fixed staging buffer. */
 #ifndef GL_PARALLEL_TRANSPORT_NCCL_GATHER_H
 #define GL_PARALLEL_TRANSPORT_NCCL_GATHER_H
+#include "parallel/transport/gather_staging.h"
 #include "parallel/transport/nccl_stores.h"
 
 #ifdef __cplusplus
 extern "C" {
 #endif
 
-/* MAIN and EXPERTS may both be gathering, so each has its own staging, flags and state. */
-enum { GL_GATHER_STREAMS = 2, GL_GATHER_STAGING_BYTES = 8 << 20, GL_GATHER_BLOCKS = 32 };
-/* GL_WINDOW_GATHERS begins with flags, which must be zero at first. Each stream then has two
- * staging buffers there, which it uses in turn. */
+/* GL_WINDOW_GATHERS has flags, which must be zero at first, and then the staging buffers. */
 enum {
+    GL_GATHER_BLOCKS = 32,
     GL_GATHER_FLAG_BYTES = GL_GATHER_STREAMS * GL_MAX_TP_SIZE * GL_GATHER_BLOCKS * 8,
-    GL_GATHER_WINDOW_BYTES = GL_GATHER_FLAG_BYTES + 2 * GL_GATHER_STREAMS * GL_GATHER_STAGING_BYTES,
+    GL_GATHER_WINDOW_BYTES = GL_GATHER_FLAG_BYTES + GL_GATHER_MOST_BYTES,
 };
 
 /* This is on the device, where a graph's replay advances it. The kernels time the gathers, since
