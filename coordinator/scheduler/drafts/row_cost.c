@@ -10,10 +10,13 @@ static const double CPU_FLOPS_PER_BYTE = 5, GPU_FLOPS_PER_BYTE = 150;
 /* The guesses at the speed of arithmetic go from 32 times that to a sixth of it. */
 enum { LEAST_SLOWNESS = -16 };
 static const double GUESS_RATIO = 1.242;
+/* The guesses at the overhead, in readings of the dense weights and the head. */
+static const double OVERHEADS[GL_OVERHEAD_GUESSES] = {0, 1, 4};
 /* Like steps differ in time by about this part. */
 static const double NOISE = 0.1;
-/* The misfit that a guess starts with grows by this with the square of its slowness. */
-static const double DOUBT = 0.1;
+/* The misfit that a guess starts with grows with the square of its slowness, and with its overhead.
+ */
+static const double SLOWNESS_DOUBT = 0.1, OVERHEAD_DOUBT = 1.5;
 /* What is left of a misfit after one more step that tells guesses apart. */
 static const double MISFIT_KEPT = 0.98;
 
@@ -77,7 +80,7 @@ static double estimate(const gl_row_costs *costs, const gl_step_load *load, int3
 }
 
 double gl_load_time(const gl_row_costs *costs, const gl_step_load *load) {
-    return estimate(costs, load, costs->slowness);
+    return costs->overhead + estimate(costs, load, costs->slowness);
 }
 
 /* A guess is judged by how well it explains the change from one step to the next, so neither the
@@ -87,21 +90,29 @@ double gl_load_time(const gl_row_costs *costs, const gl_step_load *load) {
 void gl_row_costs_learn(gl_row_costs *costs, const gl_step_load *load, double seconds) {
     if (!(seconds > 0))
         return;
-    double changes[GL_SPEED_GUESSES];
+    double changes[GL_SPEED_GUESSES][GL_OVERHEAD_GUESSES];
+    double reading = costs->lanes * (costs->weights.dense.bytes + costs->weights.head.bytes);
     for (int32_t i = 0; i < GL_SPEED_GUESSES; i++) {
-        double error = log(seconds / estimate(costs, load, LEAST_SLOWNESS + i));
-        changes[i] = (error - costs->last_errors[i]) / NOISE;
-        costs->last_errors[i] = error;
-    }
-    if (costs->steps++ < 2 || !(fabs(changes[0] - changes[GL_SPEED_GUESSES - 1]) > 1))
-        return;
-    double least = INFINITY;
-    for (int32_t i = 0, slowness = LEAST_SLOWNESS; i < GL_SPEED_GUESSES; i++, slowness++) {
-        costs->misfits[i] = MISFIT_KEPT * costs->misfits[i] + log1p(changes[i] * changes[i]);
-        double misfit = costs->misfits[i] + DOUBT * slowness * slowness;
-        if (misfit < least) {
-            least = misfit;
-            costs->slowness = slowness;
+        double time = estimate(costs, load, LEAST_SLOWNESS + i);
+        for (int32_t j = 0; j < GL_OVERHEAD_GUESSES; j++) {
+            double error = log(seconds / (time + OVERHEADS[j] * reading));
+            changes[i][j] = (error - costs->guesses[i][j].last_error) / NOISE;
+            costs->guesses[i][j].last_error = error;
         }
     }
+    double spread = changes[0][GL_OVERHEAD_GUESSES - 1] - changes[GL_SPEED_GUESSES - 1][0];
+    if (costs->steps++ < 2 || !(fabs(spread) > 1))
+        return;
+    double least = INFINITY;
+    for (int32_t i = 0, slowness = LEAST_SLOWNESS; i < GL_SPEED_GUESSES; i++, slowness++)
+        for (int32_t j = 0; j < GL_OVERHEAD_GUESSES; j++) {
+            double *misfit = &costs->guesses[i][j].misfit;
+            *misfit = MISFIT_KEPT * *misfit + log1p(changes[i][j] * changes[i][j]);
+            double doubt = SLOWNESS_DOUBT * slowness * slowness + OVERHEAD_DOUBT * OVERHEADS[j];
+            if (*misfit + doubt < least) {
+                least = *misfit + doubt;
+                costs->slowness = slowness;
+                costs->overhead = OVERHEADS[j] * reading;
+            }
+        }
 }

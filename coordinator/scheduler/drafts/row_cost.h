@@ -1,6 +1,6 @@
 /* row_cost.h: how long a step takes, from which follows what one more row costs. The model's sizes
- * give the shape of that curve. The steps that have run correct it for the device, on which only
- * the speed of arithmetic against that of memory matters. */
+ * give the shape of that curve. The steps that have run correct it for the device, on which two
+ * things matter beside the speed of memory: that of arithmetic, and the overhead of any step. */
 #ifndef GL_COORDINATOR_SCHEDULER_DRAFTS_ROW_COST_H
 #define GL_COORDINATOR_SCHEDULER_DRAFTS_ROW_COST_H
 #include "model/cost/costs.h"
@@ -34,16 +34,20 @@ typedef struct {
 void gl_step_load_add(gl_step_load *load, const gl_step_weights *weights, uint32_t first_position,
                       uint32_t rows, uint32_t logits);
 
-enum { GL_SPEED_GUESSES = 25 };
+enum { GL_SPEED_GUESSES = 25, GL_OVERHEAD_GUESSES = 3 };
 
 /* The owner sets the first two and zeroes the rest. */
 typedef struct {
     gl_step_weights weights;
     uint32_t lanes;
-    /* It tries several speeds of arithmetic on each step, and uses the one that has fitted best. */
-    double misfits[GL_SPEED_GUESSES];
-    double last_errors[GL_SPEED_GUESSES]; /* logarithms of the last step's time over its estimate */
-    int32_t slowness;                     /* of the best, in guesses from the first assumption */
+    /* It tries several speeds and overheads on each step, and uses the pair that has fitted best.
+     */
+    struct {
+        double misfit;
+        double last_error; /* the logarithm of the last step's time over its estimate */
+    } guesses[GL_SPEED_GUESSES][GL_OVERHEAD_GUESSES];
+    int32_t slowness; /* in guesses from the first assumption */
+    double overhead;
     uint64_t steps;
 } gl_row_costs;
 

@@ -66,6 +66,7 @@ typedef struct {
     float habit;      /* see fake_row */
     double free_rows; /* of the device, which the scheduler is not told */
     uint32_t requests;
+    double overhead; /* of each step, likewise */
 } workload;
 
 typedef struct {
@@ -97,7 +98,8 @@ static outcome run_timed(gl_draft_config drafts, workload load) {
             passes = fmax(passes, span->next_drafts);
             pass_rows += span->next_drafts;
         }
-        now += fmax(1, rows / load.free_rows) + 0.05 * fmax(passes, pass_rows / load.free_rows);
+        now += load.overhead + fmax(1, rows / load.free_rows) +
+               0.05 * fmax(passes, pass_rows / load.free_rows);
         fake_grid_post(w->grid, step);
         gl_scheduler_expire(w->scheduler, now);
         complete_oldest_step(w);
@@ -144,6 +146,7 @@ static void auto_learns_what_a_row_costs(void **state) {
     assert_true(speedup(AUTO, (workload){1, .accuracy = 50, .free_rows = 1}) > 0.95);
     assert_true(speedup(AUTO, (workload){8, .accuracy = 90, .free_rows = 100, .requests = 64}) >
                 1.8);
+    assert_true(speedup(AUTO, (workload){1, .accuracy = 60, .free_rows = 1, .overhead = 4}) > 1.25);
 }
 
 /* ---- Memory. */
