@@ -302,7 +302,7 @@ static gl_span_shape chains_of(const gl_lane_shape *lane, uint32_t pass) {
 static bool add_draft_pass(const gl_timed_grid *on, const gl_stage_step *step, uint32_t pass,
                            gl_step_times *times) {
     gl_span_shape spans[GL_MAX_STAGE_WORKERS];
-    gl_lane_shape lanes[GL_MAX_STAGE_WORKERS];
+    gl_lane_shape lanes[GL_MAX_STAGE_WORKERS] = {0};
     gl_stage_step chains = *step;
     chains.lanes = lanes;
     for (uint32_t i = 0; i < step->shapes; i++) {
