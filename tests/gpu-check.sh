@@ -143,9 +143,12 @@ END
             ! grep -q self-test "$1"' \
         - "$scratch/demo.log" "${run[@]}"
     # shellcheck disable=SC2016
-    check 15 "the demo model in f32, against the CPU" bash -c \
-        '"${@:2}" --device cpu >"$1.cpu" && "${@:2}" --device cuda >"$1.gpu" &&
-            test -s "$1.cpu" && diff "$1.cpu" "$1.gpu"' - "$scratch/demo" "${run[@]}" --dtype f32
+    check 15 "the demo model and its accepted drafts in f32, against the CPU" bash -c \
+        'for device in cpu cuda; do
+            "${@:2}" --device "$device" >"$1.$device" 2>"$1.log" &&
+                grep "drafted tokens" "$1.log" >>"$1.$device" || { cat "$1.log"; exit 1; }
+        done; diff "$1.cpu" "$1.cuda"' \
+        - "$scratch/demo" "${run[@]}" --dtype f32 --draft mtp --draft-tokens 3
 }
 
 # goldens FIXTURE DTYPE FLAG...
