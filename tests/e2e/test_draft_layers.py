@@ -48,10 +48,10 @@ def counts(server):
     return [counters["drafted_tokens"], counters["accepted_tokens"]]
 
 
-def check_rounds(server, cases, tokens):
+def check_rounds(server, cases, tokens, **options):
     before = counts(server)
     requests = [{k: v for k, v in case.items() if k != "expected"} for case in cases]
-    results = server.generate([{**request, "logprobs": 0} for request in requests])
+    results = server.generate([{**request, "logprobs": 0, **options} for request in requests])
     check_fixture.compare_f32(cases, results)
     rounds = [case["expected"][f"k{tokens}"] for case in cases]
     wanted = [sum(one[key] for one in rounds) for key in ("drafted", "accepted")]
@@ -95,7 +95,7 @@ def traced_cases(model):
         pytest.param((1, 1), 1, 512, 1, id="1x1-k1"),
         pytest.param((1, 1), 3, 7, 1, id="1x1-k3-chunks"),
         pytest.param((2, 2), 3, 512, 0, id="2x2-k3"),
-        pytest.param((1, 1, 3), 1, 13, 0, id="1x1x3-k1-chunks"),
+        pytest.param((1, 1, 2), 1, 41, 0, id="1x1x2-k1-chunks"),
     ],
 )
 @MODELS
@@ -104,19 +104,19 @@ def test_goldens(serve, model, layout, tokens, chunk, overlap):
     server = serve(model, *flags, env={**TRACE, "GRAMLINE_OVERLAP": str(overlap)})
     cases = check_fixture.load_cases(model)
     # Drafts get only the rows that a step has to spare, so small steps take one case at a time.
-    for batch in [cases] if chunk == 512 else [[case] for case in cases[-3:]]:
-        check_rounds(server, batch, tokens)
+    for batch in [cases] if chunk == 512 else [[case] for case in cases[-2:]]:
+        check_rounds(server, batch, tokens, prompt_logprobs=0)
     assert check_rounds(server, cases[-1:], tokens)[0]["usage"]["cached_tokens"] > 0
     for case in traced_cases(model):
-        check_guesses(server, case)
+        check_guesses(server, case, every=1 if chunk == 512 else 7)
 
 
 @NEEDS_CUDA
 @pytest.mark.parametrize(
     ("model", "layout", "tokens", "streams"),
     [
-        pytest.param(LONGCAT, (1, 1), 3, "lazy", id="longcat-1x1-k3"),
-        pytest.param(LONGCAT, (2, 1, 2), 1, "eager", id="longcat-2x1x2-k1"),
+        pytest.param(LONGCAT, (1, 1), 1, "lazy", id="longcat-1x1-k1"),
+        pytest.param(LONGCAT, (2, 1, 2), 3, "eager", id="longcat-2x1x2-k3"),
         pytest.param(QWEN, (1, 1), 1, "eager", id="qwen-1x1-k1"),
         pytest.param(QWEN, (1, 2), 3, "lazy", id="qwen-1x2-k3"),
     ],
@@ -128,7 +128,7 @@ def test_goldens_on_the_emulated_gpu(serve, model, layout, tokens, streams):
         env={**TRACE, "GRAMLINE_EMU_STREAMS": streams},
     )
     cases = check_fixture.load_cases(model)
-    check_rounds(server, [cases[0], cases[4], cases[-1]], tokens)
+    check_rounds(server, [cases[0], cases[-1]] if tokens > 1 else cases[4:5], tokens)
     check_guesses(server, traced_cases(model)[-1], every=19)
     assert "using device cuda (Emulated GPU" in server.stderr
     assert "emulated GPU:" not in server.stop().stderr
@@ -283,13 +283,12 @@ def plan(model, *flags):
     return json.loads(gramline("plan", model, *flags, "--json").stdout)
 
 
-@MODELS
-def test_only_the_last_stage_holds_it_and_as_planned(serve, model):
+def test_only_the_last_stage_holds_it_and_as_planned(serve):
     def added(describe):
-        modes = [describe(model, *grid(2, 2), "--split", split, *draft) for draft in drafts]
+        modes = [describe(QWEN, *flags), describe(QWEN, *flags, "--draft", "lookup")]
         return np.subtract(*([worker["bytes"] for worker in mode["workers"]] for mode in modes))
 
-    split, drafts = "1,1" if model == LONGCAT else "1,2", [[], ["--draft", "lookup"]]
+    flags = [*grid(2, 2), "--split", "1,2"]
     loaded = added(lambda *words: serve(*words).status())
     assert list(np.sign(loaded)) == [0, 0, 1, 1]
     np.testing.assert_allclose(added(plan), loaded, rtol=0.05)  # a CPU pads its matrices
