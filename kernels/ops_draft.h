@@ -45,9 +45,8 @@ GL_INLINE void gl_accept_row(const gl_accept_drafts_op *op, uint32_t r) {
         return;
     }
     int32_t accepted = 0;
-    while ((uint32_t)accepted < source.drafts &&
-           op->samples[source.sample + accepted].token ==
-               op->earlier_tokens[source.row + accepted + 1])
+    while ((uint32_t)accepted < source.drafts && op->samples[source.sample + accepted].token ==
+                                                     op->earlier_tokens[source.row + accepted + 1])
         accepted++;
     uint32_t position = (uint32_t)op->earlier_positions[source.row + accepted] + op->advance;
     op->followed[r] = source.row + accepted;
