@@ -6,6 +6,7 @@
 #include <semaphore.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "base/json.h"
@@ -120,7 +121,12 @@ static void *keep_saving(void *context) {
 }
 
 static gl_status begin_saving(gl_expert_saver *saver, gl_error *err) {
-    gl_status status = read_file(saver->path, saver->loads, saver->before, err);
+    /* An empty file, such as mktemp leaves, has nothing to lose. */
+    struct stat file;
+    bool empty = stat(saver->path, &file) == 0 && S_ISREG(file.st_mode) && file.st_size == 0;
+    gl_status status = empty && saver->loads->experts > 0
+                           ? GL_OK
+                           : read_file(saver->path, saver->loads, saver->before, err);
     if (status != GL_OK && status != GL_NOT_FOUND)
         return gl_fail_within(err, "--save-expert-loads");
     GL_TRY(save(saver, err));

@@ -32,6 +32,7 @@ def write_loads(path, loads):
 @pytest.mark.parametrize("model", [TINY, QWEN], ids=["longcat", "qwen"])
 def test_any_placement_gives_the_same_bits_and_counts(model, tmp_path):
     first, second = tmp_path / "first.json", tmp_path / "second.json"
+    second.touch()
     expected = run_batch(model, REQUESTS, *grid(1, 1), *ONCE, "--save-expert-loads", first)
     counted = loads_in(first)
     if model == QWEN:  # LongCat's identity experts are not counted
