@@ -50,7 +50,7 @@ static const char *find_conflict(const benchmark *b) {
     if (b->simulate && s->cluster.hostfile)
         return "--simulate asks no host; describe them with --per-host and --host-memory";
     if (b->layouts && (s->cluster.workers || s->cluster.stages || s->cluster.split.count ||
-                       s->cluster.sizes.tp_size))
+                       s->cluster.tensor_parallel))
         return "--layouts takes the place of --workers, --stages, --split and --tensor-parallel";
     if (gl_job_launched() && (b->server.address || b->simulate || b->layouts))
         return "--server, --simulate and --layouts do not go under mpirun or srun";

@@ -62,6 +62,15 @@ static gl_status count_workers(gl_launch *launch, gl_error *err) {
     return GL_OK;
 }
 
+static gl_status check_grid(const gl_launch *launch, const gl_deploy_options *options,
+                            gl_error *err) {
+    gl_error fault;
+    if (gl_check_grid(launch->model, launch->flags.workers, options, &fault) == GL_OK)
+        return GL_OK;
+    return gl_fail(err, fault.status, "%s%s", fault.message,
+                   launch->job ? ", in a job of one process more than --workers" : "");
+}
+
 static gl_status read_count(const char *name, const char *text, uint32_t otherwise, uint32_t *out,
                             gl_error *err) {
     if (text && (!*text || text[strspn(text, "0123456789")] || strlen(text) > 9))
@@ -89,7 +98,7 @@ gl_status gl_launch_open(gl_launch *launch, gl_error *err) {
     GL_TRY(count_workers(launch, err));
     GL_TRY(gl_check_workers(flags, err));
     GL_TRY(gl_check_options(launch->model, &options, err));
-    GL_TRY(gl_check_grid(launch->model, flags->workers, &options, err));
+    GL_TRY(check_grid(launch, &options, err));
     const gl_model_info *info = gl_model_describe(launch->model);
     launch->expert_loads = gl_expert_loads_create(info->layers, info->experts);
     if (flags->expert_loads)
