@@ -1,7 +1,7 @@
 /* The choice has two steps. Fixed preferences, which need no knowledge of the hardware, give the
  * plain layout. Where speeds can be predicted, another then takes its place: the one with the most
  * throughput at the speed that each user is to get, or, if none is stated, one that is clearly
- * faster at full load and slower at no load. */
+ * faster at full load and loses far less at lighter ones. */
 #include "parallel/planner/choice.h"
 
 #include <stdio.h>
@@ -12,7 +12,9 @@
 #include "parallel/planner/rating.h"
 
 /* A smaller gain is within the error of a prediction. */
-static const double CLEAR_GAIN = 1.1;
+static const double CLEAR_GAIN = 0.1;
+/* Most clusters are seldom full, so a loss at a lighter load weighs this many times a gain. */
+static const double LOSS_WEIGHT = 4;
 
 typedef struct {
     gl_layout layout;
@@ -123,9 +125,10 @@ static bool may_replace(const gl_layout_request *request, const candidate *next,
         return false;
     if (request->speeds.user_speed > 0)
         return true;
+    double gain = gl_rated_throughput(&next->rating) / gl_rated_throughput(&plain->rating) - 1;
     return next->kv_tokens >= GL_MIN(plain->kv_tokens, request->longest_tokens) &&
-           gl_rated_throughput(&next->rating) >= CLEAR_GAIN * gl_rated_throughput(&plain->rating) &&
-           gl_is_never_slower(&request->speeds, &next->layout, &plain->layout);
+           gain >= CLEAR_GAIN &&
+           gl_keeps_up(&request->speeds, &next->layout, &plain->layout, 1 + gain / LOSS_WEIGHT);
 }
 
 static const candidate *fastest(const gl_layout_request *request, const candidate_list *list,
@@ -176,15 +179,15 @@ static void explain(const gl_layout_request *request, const candidate_list *list
     else if (chosen != plain)
         snprintf(out->why, sizeof out->why,
                  "it is predicted to decode %.0f tokens/s a worker, against %.0f on %u x %u x %u, "
-                 "and to keep up with that at any lighter load (%s)",
+                 "and to lose little or nothing at lighter loads (%s)",
                  gl_rated_throughput(&chosen->rating), gl_rated_throughput(&plain->rating),
                  plain->layout.stages, plain->layout.lanes, plain->layout.tp_size,
                  request->speeds.basis);
     else
         snprintf(out->why, sizeof out->why, "%s%s",
                  second ? prefer(request, plain, second) : "no other grid is possible as asked",
-                 out->rating_count > 1 ? "; no other is predicted to be clearly faster at full "
-                                         "load and to keep up at lighter ones"
+                 out->rating_count > 1 ? "; no other is predicted to gain clearly more at full "
+                                         "load than it loses at lighter ones"
                                        : "");
 }
 

@@ -4,8 +4,6 @@
 
 /* A typical request brings this many tokens for each one that it makes. */
 static const double PROMPT_TOKENS = 4;
-/* Times within this ratio count as equal. */
-static const double TIE = 1.03;
 
 gl_layout_rating gl_rate_layout(const gl_layout_speeds *speeds, const gl_layout *layout) {
     gl_layout_rating rating = {.grid = gl_layout_grid(layout),
@@ -40,10 +38,11 @@ static double token_seconds(const gl_layout_speeds *speeds, const gl_layout *lay
            PROMPT_TOKENS / speeds->prefill(speeds->model, layout);
 }
 
-bool gl_is_never_slower(const gl_layout_speeds *speeds, const gl_layout *a, const gl_layout *b) {
+bool gl_keeps_up(const gl_layout_speeds *speeds, const gl_layout *a, const gl_layout *b,
+                 double ratio) {
     uint32_t most = speeds->most_users(speeds->model, b);
     for (uint32_t users = 1; users < 2 * most; users *= 2)
-        if (token_seconds(speeds, a, users) > TIE * token_seconds(speeds, b, users))
+        if (token_seconds(speeds, a, users) > ratio * token_seconds(speeds, b, users))
             return false;
     return true;
 }

@@ -4,7 +4,7 @@ import json
 import re
 
 import pytest
-from harness import FIXTURES, ROOT, TINY, gramline
+from harness import FIXTURES, ROOT, TINY, gramline, mpirun
 
 CHAT = [ROOT / "model/longcat/configs/longcat-flash-chat.json", "--quantize", "fp8"]
 LITE = ROOT / "model/longcat/configs/longcat-flash-lite.json"
@@ -78,7 +78,17 @@ def test_the_default_leaves_the_plain_layout_only_for_a_faster_one(dense_70b):
         chosen = plan(*flags)["prediction"]["layouts"][0]
         before = plan(*flags, "--stages", plain["stages"])["prediction"]["layouts"][0]
         assert chosen == before or chosen["throughput"] >= 1.1 * before["throughput"]
-        assert chosen["lone_speed"] >= 0.97 * before["lone_speed"]
+        loss = before["lone_speed"] / chosen["lone_speed"] - 1
+        assert loss <= (chosen["throughput"] / before["throughput"] - 1) / 4
+
+
+def test_twice_the_gpus_decode_more_by_default():
+    """With more hosts than layers, the plain layout is one stage that is far too wide."""
+    half, whole = (
+        workers * plan(LITE, *H100, "--workers", workers)["prediction"]["layouts"][0]["throughput"]
+        for workers in (64, 128)
+    )
+    assert whole > 1.5 * half
 
 
 def test_tensor_parallelism_is_taken_if_nothing_else_fits(dense_70b):
@@ -145,6 +155,13 @@ def test_a_named_grid_runs():
     refused = gramline("run", *flags, stdin=REQUEST)
     assert refused.returncode == 2
     assert gramline("run", *follow(flags, refused.stderr), stdin=REQUEST).succeed().results
+
+
+def test_under_mpirun_the_advice_counts_the_coordinator():
+    flags = [LLAMA, "--input", "-", "--device", "cpu", "--stages", 2]
+    refused = gramline("run", *flags, stdin=REQUEST, launcher=mpirun(2))
+    assert refused.returncode == 2
+    assert "--workers 1 --stages 1, in a job of one process more than --workers" in refused.stderr
 
 
 @pytest.mark.parametrize(

@@ -292,7 +292,8 @@ static void a_rival_replaces_the_plain_layout_only_if_it_serves_better(void **st
     } cases[] = {
         {{{2, 1, 2}, 0.01, 0.0008, 10000}, 0, true},
         {{{2, 1, 2}, 0.01, 0.00095, 10000}, 0, false}, /* by too little */
-        {{{2, 1, 2}, 0.011, 0.0005, 10000}, 0, false}, /* a lone user would be slower */
+        {{{2, 1, 2}, 0.011, 0.0005, 10000}, 0, true},  /* it gains 80%, and a lone user loses 10% */
+        {{{2, 1, 2}, 0.011, 0.0008, 10000}, 0, false}, /* which 21% does not make up for */
         {{{2, 1, 2}, 0.01, 0.0008, 5000}, 0, false},   /* prompts would be */
         {{{1, 1, 4}, 0.001, 0.0001, 10000}, 0, false}, /* its lane would span hosts */
         {{{4, 1, 1}, 0.02, 0.0005, 10000}, 20, true},
