@@ -35,7 +35,7 @@ typedef struct {
 } gl_lane_shape;
 
 typedef struct {
-    gl_wire_bytes exchange, gathers, hand_over;
+    gl_wire_bytes exchange, gathers, hand_over, tables;
 } gl_step_traffic;
 
 typedef struct {

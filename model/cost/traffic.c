@@ -4,6 +4,7 @@
 
 #include "base/memory.h"
 #include "model/cost/constants.h"
+#include "model/tables.h"
 #include "parallel/exchange_plan.h"
 
 static double link_seconds(gl_link_rate link, double messages, double bytes) {
@@ -120,11 +121,8 @@ gl_link_cost gl_cost_of_hand_over(const gl_timed_grid *grid, gl_grid_place lane,
 
 double gl_table_seconds(const gl_timed_grid *grid, uint32_t first_layer, uint32_t end_layer,
                         uint32_t rows) {
-    const gl_model_info *info = grid->costs->info;
-    double fetched = 0;
-    for (uint32_t i = 0; i < info->tables; i++)
-        if (info->table_layers[i] >= first_layer && info->table_layers[i] < end_layer)
-            fetched += rows;
+    double fetched =
+        (double)rows * gl_tables_of_layers(grid->costs->info, first_layer, end_layer).count;
     /* Table rows travel between the hosts' memories, as a CPU's messages do. */
     uint32_t workers = gl_grid_workers(grid->grid);
     gl_link_rate link = workers <= grid->per_host
@@ -132,4 +130,24 @@ double gl_table_seconds(const gl_timed_grid *grid, uint32_t first_layer, uint32_
                             : (gl_link_rate){GL_ETHERNET_RATE, GL_ETHERNET_SECONDS};
     double bytes = fetched * (double)grid->costs->table_row_bytes * (workers - 1) / workers;
     return fetched * grid->rates->table_row_seconds + link_seconds(link, 1, bytes);
+}
+
+/* Every worker holds an even share of the tables. A step fetches a row once, however many of its
+ * tokens hash to it. */
+gl_wire_bytes gl_table_wire_bytes(const gl_timed_grid *grid, gl_grid_place lane,
+                                  uint32_t first_layer, uint32_t end_layer, uint32_t rows) {
+    const gl_model_info *info = grid->costs->info;
+    uint32_t tables = gl_tables_of_layers(info, first_layer, end_layer).count;
+    gl_wire_bytes sum = {0};
+    if (tables == 0)
+        return sum;
+    uint32_t workers = gl_grid_workers(grid->grid);
+    double size = (double)info->table_rows / info->tables, distinct = -size * expm1(-(rows / size));
+    double from_each = tables * distinct * (double)grid->costs->table_row_bytes / workers;
+    for (lane.tp_rank = 0; lane.tp_rank < grid->grid.tp_size; lane.tp_rank++) {
+        uint32_t first = host_of(grid, gl_grid_rank(grid->grid, lane)) * grid->per_host;
+        uint32_t near = GL_MIN(grid->per_host, workers - first);
+        gl_add_wire_bytes(&sum, (gl_wire_bytes){near - 1, workers - near}, from_each);
+    }
+    return sum;
 }

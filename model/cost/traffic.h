@@ -39,6 +39,9 @@ gl_link_cost gl_cost_of_hand_over(const gl_timed_grid *grid, gl_grid_place lane,
 /* Returns the time to fetch the table rows that these layers read for a lane's rows. */
 double gl_table_seconds(const gl_timed_grid *grid, uint32_t first_layer, uint32_t end_layer,
                         uint32_t rows);
+/* Returns the bytes of those table rows that the lane's workers get from others. */
+gl_wire_bytes gl_table_wire_bytes(const gl_timed_grid *grid, gl_grid_place lane,
+                                  uint32_t first_layer, uint32_t end_layer, uint32_t rows);
 
 static inline void gl_add_wire_bytes(gl_wire_bytes *sum, gl_wire_bytes bytes, double times) {
     sum->within_hosts += times * bytes.within_hosts;

@@ -8,6 +8,7 @@ import json
 import os
 import random
 import struct
+from pathlib import Path
 
 import pytest
 import test_emulated_gpu as emulated
@@ -26,7 +27,7 @@ from harness import (
     start,
     wait_until,
 )
-from network import spread_over_hosts
+from network import Network, spread_over_hosts
 from tensor_files import edited_copy, read_raw
 
 needs_emulator = emulated.pytestmark
@@ -242,6 +243,22 @@ def test_traffic_is_the_simulators_and_hardly_grows_with_the_lanes(cluster, top_
         totals.append([total(m) + 32 * len(m) for m in (messages, on.generate(lone)[1])])
     for three, twelve in zip(*totals, strict=True):
         assert three < twelve <= 2 * three
+
+
+def test_all_bytes_on_the_loopback_are_the_simulators(top_2_of_64, tmp_path):
+    """Workers use TCP in a namespace of their own, whose kernel counts every header too."""
+    (tmp_path / "requests.jsonl").write_text(as_batch(random_requests(16, 250, 1)))
+    load = ["--input", tmp_path / "requests.jsonl"]
+    flags = [top_2_of_64, *load, *grid(2, 2, 2), "--threads", 1]
+    done = start("bench", *flags, "--simulate", "--json", "--concurrency", 16).succeed()
+    kinds = json.loads(done.stdout)["cases"][0]["warm"]["wire_bytes"]
+    env = {"OMPI_MCA_btl": "self,tcp", "OMPI_MCA_btl_tcp_if_include": "lo", "OMPI_MCA_pml": "ob1"}
+    with contextlib.closing(Network()) as network:
+        network.add(1)
+        start("run", *flags, "--random-weights", launcher=network.enter(1), env=env).succeed()
+        counters = Path(f"/proc/{network.hosts[1].popen.pid}/net/dev").read_text()
+    predicted = sum(sum(kind.values()) for kind in kinds.values())
+    assert int(counters.split("lo:")[1].split()[0]) == pytest.approx(predicted, 0.04)
 
 
 @needs_emulator

@@ -68,8 +68,9 @@ static json_t *wire_json(gl_wire_bytes bytes) {
 }
 
 static json_t *traffic_json(const gl_step_traffic *traffic) {
-    return json_pack("{so so so}", "exchange", wire_json(traffic->exchange), "gathers",
-                     wire_json(traffic->gathers), "hand_over", wire_json(traffic->hand_over));
+    return json_pack("{so so so so}", "exchange", wire_json(traffic->exchange), "gathers",
+                     wire_json(traffic->gathers), "hand_over", wire_json(traffic->hand_over),
+                     "tables", wire_json(traffic->tables));
 }
 
 static json_t *run_json(const gl_series *series, const gl_figures *run) {

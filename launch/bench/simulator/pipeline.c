@@ -124,6 +124,10 @@ static void await_inputs(gl_pipeline *self, const gl_stage_step *step, uint32_t 
     if (self->cluster->sizing.gpus) /* it sends from the buffer that it computes in */
         time->began = fmax(time->began, clock->sent);
     time->table = (float)table_wait(self, step, lane->rows, time->began - posted);
+    gl_add_wire_bytes(&step->traffic->tables,
+                      gl_table_wire_bytes(self->on, (gl_grid_place){step->stage, index, 0},
+                                          step->first_layer, step->end_layer, lane->rows),
+                      1);
     double ready = lane->ready = time->began + time->table;
     if (step->stage == 0 || lane->rows == 0)
         return;
