@@ -117,6 +117,8 @@ def test_model_info_and_status(server, client):
         "cached_tokens": 64,
         "preemptions": 0,
         "restarts": 0,
+        "drafted_tokens": 0,
+        "accepted_tokens": 0,
     }
     (worker,) = status["workers"]
     assert (worker["rank"], worker["stage"], worker["lane"], worker["layers"]) == (0, 0, 0, [0, 4])

@@ -14,7 +14,7 @@ static_assert(LATER + 1 == GL_GUESS_CLASSES, "every class has a record");
 
 /* The chance of each class before anything is known. */
 static const float PRIORS[GL_GUESS_CLASSES] = {0.12F, 0.4F, 0.5F, 0.6F,  0.75F, 0.85F, 0.93F,
-                                               0.25F, 0.5F,  0.7F, 0.93F, 0.75F, 0.7F};
+                                               0.25F, 0.5F, 0.7F, 0.93F, 0.75F, 0.7F};
 /* What is known from elsewhere weighs as much as this many tries. */
 static const float OWN_PRIOR_TRIES = 4, ALL_PRIOR_TRIES = 16;
 /* What is left of a record after one more try. */

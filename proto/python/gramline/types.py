@@ -117,6 +117,7 @@ class Worker:
     pid: int = 0
     host: str = ""
     device: str = ""
+    tp_rank: int = 0
 
 
 @dataclass
