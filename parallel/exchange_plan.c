@@ -165,13 +165,10 @@ static void find_chances(const gl_exchange_plan *plan, gl_hop_kind kind, double 
 /* Adds one leg's records and their answers. The sender has `rows` rows, of which `live` are not
  * padding. */
 static void add_leg(const gl_exchange_plan *plan, gl_hop_way way, uint32_t rows, uint32_t live,
-                    double chance, gl_sent_traffic *out, gl_sent_traffic *back) {
+                    double chance, double *out, double *back) {
     double records = way == GL_FIXED_SIZES ? rows : live * chance;
-    double messages = way == GL_COUNTED_ON_HOST ? 1 - pow(1 - chance, live) : 1;
-    out->bytes += records * (double)plan->record_bytes + sizeof(uint32_t);
-    out->messages += messages + (way != GL_COUNTED_ON_DEVICE);
-    back->bytes += records * (double)plan->partial_bytes;
-    back->messages += messages;
+    *out += records * (double)plan->record_bytes + sizeof(uint32_t);
+    *back += records * (double)plan->partial_bytes;
 }
 
 void gl_expect_hop_traffic(const gl_exchange_plan *plan, uint32_t hop, const uint32_t *step_rows,

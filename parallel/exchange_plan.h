@@ -66,15 +66,10 @@ void gl_hop_rows(const gl_exchange_plan *, gl_hop_kind, const uint32_t *step_row
                  uint32_t *hop_rows);
 uint32_t gl_exchange_passes(const gl_exchange_plan *, const uint32_t *step_rows);
 
+/* These are the bytes that one worker sends in one hop of one layer, over all passes, to the other
+ * workers of its host and to other hosts. They include choices and counts. */
 typedef struct {
-    double bytes, messages;
-} gl_sent_traffic;
-
-/* This is what one worker sends in one hop of one layer, over all passes, to the other workers of
- * its host and to other hosts. Bytes include choices and counts. Counts that go first are messages
- * of their own. */
-typedef struct {
-    gl_sent_traffic out_within, out_between, back_within, back_between;
+    double out_within, out_between, back_within, back_between;
 } gl_hop_traffic;
 
 /* Fills in one hop's expected traffic for each worker, if routing is uniform and experts are spread

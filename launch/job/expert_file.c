@@ -74,9 +74,10 @@ static json_t *to_json(const gl_expert_saver *saver) {
     json_t *layers = json_array();
     for (size_t i = 0, at = 0; i < loads->layers; i++) {
         json_t *layer = json_array();
-        for (size_t j = 0; j < loads->experts; j++, at++)
-            json_array_append_new(
-                layer, json_integer((json_int_t)(saver->before[at] + loads->counted[at])));
+        for (size_t j = 0; j < loads->experts; j++, at++) {
+            uint64_t load = saver->before[at] + loads->counted[at];
+            json_array_append_new(layer, json_integer((json_int_t)load));
+        }
         json_array_append_new(layers, layer);
     }
     return json_pack("{s:i, s:o}", "format", FORMAT, "loads", layers);

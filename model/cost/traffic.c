@@ -26,12 +26,11 @@ static hop_load add_hop_traffic(const gl_exchange_plan *plan, const gl_hop_traff
     double record = (double)plan->record_bytes, partial = (double)plan->partial_bytes;
     hop_load most = {0};
     for (const gl_hop_traffic *own = traffic; own < traffic + plan->shape.workers; own++) {
-        sum->within_hosts += own->out_within.bytes + own->back_within.bytes;
-        sum->between_hosts += own->out_between.bytes + own->back_between.bytes;
-        most.within = fmax(most.within,
-                           fmax(own->out_within.bytes / record, own->back_within.bytes / partial));
-        most.between = fmax(
-            most.between, fmax(own->out_between.bytes / record, own->back_between.bytes / partial));
+        sum->within_hosts += own->out_within + own->back_within;
+        sum->between_hosts += own->out_between + own->back_between;
+        most.within = fmax(most.within, fmax(own->out_within / record, own->back_within / partial));
+        most.between =
+            fmax(most.between, fmax(own->out_between / record, own->back_between / partial));
     }
     return most;
 }
