@@ -9,6 +9,9 @@
 enum { SMALLEST_TILE_ROWS = 8 };
 /* A kernel that wants a block for each tile of a wave must find room for them in its grid. */
 enum { MOST_SLOTS = 1 << 21 };
+/* The later waves of records are mostly empty, so they launch only blocks enough to fill the GPU.
+ */
+enum { LATER_ROWS_PER_MULTIPROCESSOR = 8 };
 
 static size_t most_tiles(size_t slots, uint32_t experts, uint32_t tile_rows) {
     return GL_MIN(slots, experts + slots / tile_rows);
@@ -114,5 +117,10 @@ void gl_cuda_experts(gl_device *device, gl_stream stream, const gl_experts_op *o
         if (groups)
             run_products(cuda, stream, gemms[0], gemms[1], kernels, &wave);
         gl_cuda_sum_experts(cuda, stream, op, wave.rows);
+        if (op->records.regions) {
+            uint32_t rows = LATER_ROWS_PER_MULTIPROCESSOR * cuda->multiprocessors;
+            wave.rows.likely = GL_MIN(wave.rows.likely, rows);
+            wave.slots.likely = GL_MIN(wave.slots.likely, rows);
+        }
     }
 }
