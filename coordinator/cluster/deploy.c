@@ -9,6 +9,7 @@
 #include "coordinator/cluster/planning.h"
 #include "kernels/cpu_paths.h"
 #include "kernels/device.h"
+#include "parallel/planner/link_memory.h"
 
 static gl_status await_devices(gl_cluster *cluster, gl_layout_worker *memories, bool *gpus,
                                gl_error *err) {
@@ -21,7 +22,8 @@ static gl_status await_devices(gl_cluster *cluster, gl_layout_worker *memories, 
         gl_worker_info *worker = &cluster->workers[rank];
         snprintf(worker->device, sizeof worker->device, "%s", hello->device_name);
         worker->threads = hello->threads;
-        memories[rank] = (gl_layout_worker){0, hello->host_free_bytes, hello->device_free_bytes};
+        memories[rank] = (gl_layout_worker){0, hello->host_free_bytes, hello->device_free_bytes,
+                                            gl_nccl_channels(gl_recognize_gpu(worker->device))};
         while (strcmp(cluster->workers[memories[rank].host].host, worker->host) != 0)
             memories[rank].host++;
         if (hello->device_kind != replies[0]->hello->device_kind) {

@@ -4,6 +4,7 @@
 #include "base/host/free_memory.h"
 #include "base/memory.h"
 #include "kernels/device.h"
+#include "parallel/planner/link_memory.h"
 
 enum { USUAL_GPUS_PER_HOST = 8, LEAST_MEMORY_BYTES = 16 << 10 };
 static const uint64_t ENOUGH_BYTES = UINT64_C(1) << 60;
@@ -49,9 +50,9 @@ gl_status gl_describe_machine(const gl_machine_flags *flags, int device, uint32_
     out->per_host = GL_MIN(flags->per_host ? flags->per_host : out->per_host, workers);
     out->workers = gl_alloc(workers, sizeof *out->workers);
     for (uint32_t rank = 0; rank < workers; rank++)
-        out->workers[rank] = (gl_layout_worker){rank / out->per_host,
-                                                out->host_bytes ? out->host_bytes : ENOUGH_BYTES,
-                                                gl_usable_gpu_bytes(out->device_bytes)};
+        out->workers[rank] = (gl_layout_worker){
+            rank / out->per_host, out->host_bytes ? out->host_bytes : ENOUGH_BYTES,
+            gl_usable_gpu_bytes(out->device_bytes), gl_nccl_channels(out->gpu)};
     return GL_OK;
 }
 

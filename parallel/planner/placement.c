@@ -5,6 +5,7 @@
 
 #include "base/memory.h"
 #include "parallel/planner/experts.h"
+#include "parallel/planner/link_memory.h"
 #include "parallel/planner/split.h"
 
 /* Of a host's free memory, the part that is left for the processes themselves. */
@@ -79,8 +80,10 @@ static gl_layout place_weights(const gl_layout_request *request, gl_grid grid) {
         slowest = fmax(slowest, shares->time);
         first = end;
     }
-    for (uint32_t rank = 0; rank < count; rank++)
+    for (uint32_t rank = 0; rank < count; rank++) {
         layout.shares[rank].time /= slowest;
+        layout.shares[rank].working_bytes += gl_nccl_bytes(request, grid, rank);
+    }
     free(ends);
     free(layers);
     return layout;

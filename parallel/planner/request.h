@@ -51,7 +51,8 @@ typedef struct {
 typedef struct {
     uint32_t host; /* equal for the workers of one host, which share host_bytes */
     uint64_t host_bytes;
-    uint64_t device_bytes; /* of a GPU */
+    uint64_t device_bytes;  /* of a GPU */
+    uint32_t nccl_channels; /* see gl_nccl_channels */
 } gl_layout_worker;
 
 typedef struct gl_layout gl_layout;

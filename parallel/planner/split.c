@@ -5,6 +5,7 @@
 
 #include "base/memory.h"
 #include "parallel/planner/experts.h"
+#include "parallel/planner/link_memory.h"
 
 /* Sums over the layers before some layer. */
 typedef struct {
@@ -97,6 +98,7 @@ void gl_split_layers(const gl_layout_request *request, const gl_layout_layer *la
         (double)model
             ->count_stage(model->context, (gl_stage_part){grid, .end_layer = model->layers})
             .working_bytes;
+    p.working_bytes += (double)gl_nccl_bytes(request, grid, 0);
     for (uint32_t i = 0; i < model->layers; i++)
         p.before[i + 1] = (totals){
             p.before[i].bytes + (double)(layers[i].bytes + request->kv_tokens * layers[i].kv_bytes +

@@ -10,11 +10,12 @@ CHAT = [ROOT / "model/longcat/configs/longcat-flash-chat.json", "--quantize", "f
 LITE = ROOT / "model/longcat/configs/longcat-flash-lite.json"
 LLAMA, SPEECH = FIXTURES / "llama-tiny", FIXTURES / "parakeet-ctc-tiny"
 H100 = ["--gpu", "h100"]
+FEW_CHANNELS = {"NCCL_MAX_P2P_NCHANNELS": "8"}
 REQUEST = '{"prompt_ids": [5, 6], "max_tokens": 2}\n'
 
 
-def plan(*flags):
-    return json.loads(gramline("plan", *flags, "--json").succeed().stdout)
+def plan(*flags, env=None):
+    return json.loads(gramline("plan", *flags, "--json", env=env).succeed().stdout)
 
 
 def grid_of(layout):
@@ -194,18 +195,42 @@ def test_bad_speeds(model, flags, words):
 
 
 @pytest.mark.parametrize(
-    ("flags", "tokens"),
+    ("flags", "env", "tokens"),
     [
-        (["--workers", 32, "--stages", 1], 400_000),
-        (["--workers", 8], 100_000),
-        (["--workers", 8, "--stages", 1, "--tensor-parallel", 8], 100_000),
+        (["--workers", 32, "--stages", 1], {}, 400_000),
+        (["--workers", 8], {}, 100_000),
+        (["--workers", 8, "--stages", 1, "--tensor-parallel", 8], FEW_CHANNELS, 100_000),
     ],
     ids=str,
 )
-def test_longcat_flash_fits_h100s_with_bounded_scratch(flags, tokens):
+def test_longcat_flash_fits_h100s_with_bounded_scratch(flags, env, tokens):
     flags = [*CHAT, *H100, "--max-batch-tokens", 8192, *flags]
-    planned = plan(*flags)
+    planned = plan(*flags, env=env)
     assert planned["fits"] and planned["kv_tokens"] >= tokens
     scratch = max(worker["working_bytes"] for worker in planned["workers"]) / 2**30
     assert scratch < 8
-    assert f"up to {scratch:.1f} GiB of scratch" in gramline("plan", *flags).succeed().stdout
+    text = gramline("plan", *flags, env=env).succeed().stdout
+    assert f"up to {scratch:.1f} GiB of scratch" in text
+
+
+@pytest.mark.parametrize(
+    ("model", "gpu", "layout", "env", "channels"),
+    [
+        (TINY, "h100", (1, 8, 1), {}, 7 * 32),
+        (TINY, "h100", (1, 8, 1), {"NCCL_MAX_P2P_NCHANNELS": "10"}, 7 * 16),
+        (TINY, "h100", (2, 2, 2), {}, 3 * 32 + 32),
+        (TINY, "h100", (1, 16, 1), {}, 7 * 2),
+        (TINY, "h100-pcie", (1, 8, 1), {}, 7 * 2),
+        (LLAMA, "h100", (1, 4, 2), {}, 32),
+        (LLAMA, "h100", (1, 8, 1), {}, 0),
+    ],
+)
+def test_a_plan_counts_nccls_buffers_within_a_host(model, gpu, layout, env, channels):
+    """A GPU that is described only by its memory has unknown links, which are not counted."""
+    stages, lanes, tp = layout
+    flags = ["--workers", stages * lanes * tp, "--stages", stages, "--tensor-parallel", tp]
+    known, unknown = (
+        plan(model, *flags, *machine, env=env)["workers"][0]["working_bytes"]
+        for machine in (["--gpu", gpu], ["--memory", "80G"])
+    )
+    assert known - unknown == channels * 12 * 2**20

@@ -134,7 +134,7 @@ fuzz_outcome fuzz_rig_run(const fuzz_rig *rig) {
 static void plan(const gl_model *model) {
     gl_layout_worker workers[PLANNED_WORKERS];
     for (size_t i = 0; i < PLANNED_WORKERS; i++)
-        workers[i] = (gl_layout_worker){0, UINT64_C(64) << 30, UINT64_C(16) << 30};
+        workers[i] = (gl_layout_worker){0, UINT64_C(64) << 30, UINT64_C(16) << 30, 0};
     gl_sizing sizing = gl_choose_sizing(model, true, &(gl_deploy_options){0});
     gl_layout_request request = gl_sizing_request(&sizing);
     request.workers = workers;

@@ -34,7 +34,7 @@ static gl_layout_request request_for(const gl_model *model, uint32_t count, uint
                                      uint64_t device_gib, uint64_t host_gib) {
     gl_sizing_free(&sizing);
     for (uint32_t rank = 0; rank < count; rank++)
-        workers[rank] = (gl_layout_worker){rank / per_host, host_gib * GIB, device_gib * GIB};
+        workers[rank] = (gl_layout_worker){rank / per_host, host_gib * GIB, device_gib * GIB, 0};
     sizing = gl_choose_sizing(model, device_gib > 0, &(gl_deploy_options){.dtype = GL_BF16});
     gl_layout_request request = gl_sizing_request(&sizing);
     request.workers = workers;
