@@ -80,7 +80,11 @@ static gl_graph *end_graph(gl_device *device) {
     cudaGraph_t recorded = NULL;
     if (gl_cuda_check(cuda, cudaStreamEndCapture(cuda->streams[GL_STREAM_MAIN], &recorded),
                       "recording a graph")) {
-        gl_cuda_check(cuda, cudaGraphInstantiate(&graph->work, recorded, 0), "building a graph");
+        /* Without the flag, all of a graph would run at the priority of MAIN. */
+        gl_cuda_check(
+            cuda,
+            cudaGraphInstantiate(&graph->work, recorded, cudaGraphInstantiateFlagUseNodePriority),
+            "building a graph");
         cudaGraphDestroy(recorded);
     }
     return graph;

@@ -55,8 +55,11 @@ static void register_window(void *context) {
     nccl_links *self = context;
     gl_nccl_window *window = &self->stores.windows[GL_WINDOW_REGIONS];
     gl_error failure;
-    if (gl_nccl_window_register(&self->stores, window, self->window_bytes, &failure) != GL_OK)
-        gl_cuda_fail(self->cuda, &failure);
+    if (gl_nccl_window_register(&self->stores, window, self->window_bytes, &failure) == GL_OK)
+        return;
+    gl_fail_within(&failure, "sharing %.1f MiB with the peers, which GRAMLINE_NCCL_DEVICE=0 avoids",
+                   (double)self->window_bytes / 0x1p20);
+    gl_cuda_fail(self->cuda, &failure);
 }
 
 static gl_status allocate_window(gl_links *links, size_t bytes, void **out, gl_error *err) {
@@ -255,6 +258,19 @@ static gl_status choose_stores(nccl_links *self, gl_error *err) {
     return GL_OK;
 }
 
+/* Peers wait for the experts' stream, whose short kernels would otherwise queue behind MAIN's long
+ * ones, and leave the exchange nothing to overlap. A stream's priority is fixed when it is made. */
+static void prioritize_experts(gl_cuda *cuda) {
+    int greatest = 0;
+    cudaStream_t urgent = NULL;
+    gl_cuda_check(cuda, cudaDeviceGetStreamPriorityRange(NULL, &greatest), "making a stream");
+    if (!gl_cuda_check(cuda, cudaStreamCreateWithPriority(&urgent, cudaStreamNonBlocking, greatest),
+                       "making a stream"))
+        return;
+    cudaStreamDestroy(cuda->streams[GL_STREAM_EXPERTS]);
+    cuda->streams[GL_STREAM_EXPERTS] = urgent;
+}
+
 static gl_status connect_workers(nccl_links *self, gl_error *err) {
     const gl_links_options *options = &self->options;
     if (self->cuda->sharers > 1) {
@@ -267,6 +283,8 @@ static gl_status connect_workers(nccl_links *self, gl_error *err) {
         setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", 0);
         gl_nccl_gather_open(&self->gather);
     }
+    if (options->experts && gl_stage_workers(options->grid) > 1)
+        prioritize_experts(self->cuda);
     GL_TRY(connect_group(self, PIPELINE, err));
     if (options->experts)
         GL_TRY(connect_group(self, STAGE, err));

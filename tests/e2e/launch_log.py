@@ -9,6 +9,7 @@ from dataclasses import dataclass
 class Launch:
     pid: int
     stream: int  # numbered by first use
+    priority: int  # of that stream; lower numbers go first
     graph: int  # that recorded it, from 1 in each process, or else 0
     kind: str  # kernel, cublas, nccl, upload, download, copy, memset, replay or busy
     name: str = ""  # of a kernel, with its template arguments: "gemm_few_rows<1, (gl_dtype)1>"

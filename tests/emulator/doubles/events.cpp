@@ -54,8 +54,10 @@ cudaError_t cudaStreamCreateWithFlags(cudaStream_t *pStream, unsigned flags) {
     return cudaSuccess;
 }
 
-cudaError_t cudaStreamCreateWithPriority(cudaStream_t *pStream, unsigned flags, int) {
-    return cudaStreamCreateWithFlags(pStream, flags);
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t *pStream, unsigned flags, int priority) {
+    EMU_TRY(cudaStreamCreateWithFlags(pStream, flags));
+    (*pStream)->priority = priority;
+    return cudaSuccess;
 }
 
 cudaError_t cudaStreamDestroy(cudaStream_t stream) {

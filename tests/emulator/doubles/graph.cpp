@@ -139,10 +139,14 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *pGraph) {
 }
 
 cudaError_t cudaGraphInstantiate(cudaGraphExec_t *pGraphExec, cudaGraph_t graph,
-                                 unsigned long long) {
+                                 unsigned long long flags) {
     Lock lock;
     if (!graph)
         return refuse(cudaErrorInvalidValue, "a null graph is instantiated");
+    for (const Node &node : graph->nodes)
+        if (node.branch->priority != graph->origin->priority &&
+            !(flags & cudaGraphInstantiateFlagUseNodePriority))
+            return refuse(cudaErrorInvalidValue, "a graph would lose a stream's priority");
     synchronize_context("cudaGraphInstantiate");
     auto *exec = new CUgraphExec_st{*graph, {}, {}};
     for (const Node &node : graph->nodes)

@@ -72,8 +72,9 @@ std::string look_up(const void *function) {
 void write_line(const Stream *stream, const char *kind, uint64_t graph, const std::string &rest) {
     static auto &numbers = *new std::map<const Stream *, size_t>;
     size_t number = numbers.try_emplace(stream, numbers.size()).first->second;
-    fprintf(log_file(), R"({"pid": %d, "stream": %zu, "graph": %zu, "kind": "%s"%s})", getpid(),
-            number, size_t(graph), kind, rest.c_str());
+    fprintf(log_file(),
+            R"({"pid": %d, "stream": %zu, "priority": %d, "graph": %zu, "kind": "%s"%s})", getpid(),
+            number, stream->priority, size_t(graph), kind, rest.c_str());
     fputc('\n', log_file());
     fflush(log_file());
 }

@@ -60,7 +60,7 @@ void finish_transfers();
 
 // Never freed, since positions outlive their streams.
 struct CUstream_st {
-    int device = 0;
+    int device = 0, priority = 0;
     bool destroyed = false;
     std::deque<std::unique_ptr<emu::Work>> queue;
     uint64_t done = 0;
