@@ -27,6 +27,7 @@ from harness import (
     start,
     wait_until,
 )
+from launch_log import LaunchLog
 from network import Network, spread_over_hosts
 from tensor_files import edited_copy, read_raw
 
@@ -148,6 +149,14 @@ def test_identity_experts_and_a_workers_own_copies_cost_only_the_counts(cluster,
     assert {message["bytes"] for message in messages} == {4}
 
 
+def test_a_copy_on_the_same_host_is_preferred(cluster):
+    """Each worker holds half of the experts, and so each host holds them all."""
+    on = cluster(TINY, [2, 2], "--redundant-experts", 8)
+    messages = on.generate(REQUESTS)[1]
+    assert {message["bytes"] for message in messages if on.crosses(message)} == {4}
+    assert {message["from"] for message in messages if message["bytes"] > 4} == set(range(4))
+
+
 @pytest.mark.parametrize(("hosts", "tp"), [([3, 1, 2], 1), ([4, 2], 2)], ids=str)
 def test_unequal_hosts_relay_rows(cluster, many_choices, hosts, tp):
     flags = ["--tensor-parallel", tp, "--redundant-experts", 3]
@@ -198,6 +207,15 @@ def test_every_way_gives_the_same_bits_on_gpus(
 
 
 @needs_emulator
+@pytest.mark.parametrize("lanes", [1, 2])
+def test_the_experts_go_first_only_where_peers_wait_for_them(tmp_path, lanes):
+    log = LaunchLog(tmp_path)
+    emulated.run(TINY, REQUESTS[:1], *emulated.cuda(1, lanes), env=log.env).succeed()
+    assert {launch.priority < 0 for launch in log.kernels("route")} == {lanes > 1}
+    assert {launch.priority for launch in log.kernels("sample")} == {0}
+
+
+@needs_emulator
 @pytest.mark.parametrize(("stores", "dtype"), [("nowhere", "bf16"), ("in-host", "f32")])
 def test_relayed_sums_that_are_not_exact_meet_the_goldens(tmp_path, stores, dtype):
     with spread_over_hosts(tmp_path, 2, 1) as (flags, options):
@@ -207,10 +225,9 @@ def test_relayed_sums_that_are_not_exact_meet_the_goldens(tmp_path, stores, dtyp
         )
 
 
-@pytest.fixture(scope="module")
-def top_2_of_64(tmp_path_factory):
-    path = tmp_path_factory.mktemp("wide") / "config.json"
-    sizes = {"n_routed_experts": 64, "zero_expert_num": 0, "moe_topk": 2, "num_layers": 2}
+def of_64_experts(folder, top_k):
+    path = folder / "config.json"
+    sizes = {"n_routed_experts": 64, "zero_expert_num": 0, "moe_topk": top_k, "num_layers": 2}
     path.write_text(json.dumps(config_of(TINY) | sizes))
     return path
 
@@ -232,7 +249,8 @@ def simulate(model, requests, hosts, tmp_path, *flags):
     return json.loads(done.stdout)["cases"][0]
 
 
-def test_traffic_is_the_simulators_and_hardly_grows_with_the_lanes(cluster, top_2_of_64, tmp_path):
+def test_traffic_is_the_simulators_and_hardly_grows_with_the_lanes(cluster, tmp_path):
+    top_2_of_64 = of_64_experts(tmp_path, 2)
     batch, lone, totals = random_requests(12, 150, 2), random_requests(1, 1, 60), []
     for hosts in [3], [4, 4, 4]:
         on = cluster(top_2_of_64, hosts, "--random-weights")
@@ -245,11 +263,11 @@ def test_traffic_is_the_simulators_and_hardly_grows_with_the_lanes(cluster, top_
         assert three < twelve <= 2 * three
 
 
-def test_all_bytes_on_the_loopback_are_the_simulators(top_2_of_64, tmp_path):
+def test_all_bytes_on_the_loopback_are_the_simulators(tmp_path):
     """Workers use TCP in a namespace of their own, whose kernel counts every header too."""
     (tmp_path / "requests.jsonl").write_text(as_batch(random_requests(16, 250, 1)))
     load = ["--input", tmp_path / "requests.jsonl"]
-    flags = [top_2_of_64, *load, *grid(2, 2, 2), "--threads", 1]
+    flags = [of_64_experts(tmp_path, 2), *load, *grid(2, 2, 2), "--threads", 1]
     done = start("bench", *flags, "--simulate", "--json", "--concurrency", 16).succeed()
     kinds = json.loads(done.stdout)["cases"][0]["warm"]["wire_bytes"]
     env = {"OMPI_MCA_btl": "self,tcp", "OMPI_MCA_btl_tcp_if_include": "lo", "OMPI_MCA_pml": "ob1"}
@@ -263,14 +281,17 @@ def test_all_bytes_on_the_loopback_are_the_simulators(top_2_of_64, tmp_path):
 
 @needs_emulator
 @pytest.mark.parametrize(("stores", "prediction"), [("nowhere", "warm"), ("anywhere", "design")])
-def test_traffic_between_gpus_is_the_simulators(cluster, top_2_of_64, tmp_path, stores, prediction):
-    """Each lane has three sequences, so a quarter of a graph's rows are padding."""
-    requests, hosts = random_requests(12, 8, 24), [2, 2]
-    on = cluster(top_2_of_64, hosts, "--random-weights", gpu=True, env=STORES[stores])
-    predicted = simulate(top_2_of_64, requests, hosts, tmp_path, "--gpu", "h100")[prediction]
-    # These are too few rows for the part that stays within hosts to be near its expected value.
-    expected = sum(predicted["wire_bytes"]["exchange"].values())
-    assert total(on.generate(requests)[1]) == pytest.approx(expected, 0.05)
+def test_traffic_between_gpus_is_the_simulators(cluster, tmp_path, stores, prediction):
+    """Each lane has three sequences, so a quarter of a graph's rows are padding.
+
+    Chance moves the bytes within hosts by about 1% with 8 choices a row, but by 4% with 2.
+    """
+    model, requests, hosts = of_64_experts(tmp_path, 8), random_requests(12, 8, 24), [2, 2]
+    flags = ["--draft", "off"]
+    on = cluster(model, hosts, "--random-weights", *flags, gpu=True, env=STORES[stores])
+    predicted = simulate(model, requests, hosts, tmp_path, "--gpu", "h100", *flags)[prediction]
+    counted = on.wire_bytes(on.generate(requests)[1])
+    assert counted == pytest.approx(predicted["wire_bytes"]["exchange"], 0.05)
 
 
 def test_a_bad_limit_on_a_pass_is_refused():
