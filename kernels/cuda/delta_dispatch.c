@@ -28,9 +28,22 @@ static uint32_t least_chunked_rows(const gl_cuda *cuda, const gl_delta_op *op) {
                                                                      : UINT32_MAX;
 }
 
+/* A step's decoding sequences come first. They are bound by memory, so they take the kernel of a
+ * decode step, which fits two blocks on a multiprocessor. Returns how many spans it has taken. */
+static uint32_t run_decoding_spans(gl_cuda *cuda, const gl_delta_op *op) {
+    gl_delta_op part = *op;
+    part.batch.rows = part.batch.span_count = 0;
+    part.batch.span_rows = 1 + GL_MAX_DRAFTS;
+    uint32_t taken = 0;
+    while (taken < op->batch.span_count && op->batch.spans[taken].rows <= 1 + GL_MAX_DRAFTS)
+        part.batch.rows += op->batch.spans[taken++].rows;
+    gl_delta_by_tokens(cuda, &part, NULL, UINT32_MAX);
+    return taken;
+}
+
 static void run_by_tokens(gl_cuda *cuda, const gl_delta_op *op) {
     gl_span_list list = {0};
-    for (uint32_t i = 0; i < op->batch.span_count; i++)
+    for (uint32_t i = run_decoding_spans(cuda, op); i < op->batch.span_count; i++)
         if (gl_span_list_add(&list, op->batch.spans[i]) || i + 1 == op->batch.span_count) {
             gl_delta_by_tokens(cuda, op, &list, least_chunked_rows(cuda, op));
             list = (gl_span_list){0};

@@ -279,9 +279,10 @@ const kernel_case kernel_cases[] = {
     CASE(delta, PLAIN, .shape={1,2,7,150}, .rows=3, .context=4, .silu_gate=1),
     CASE(delta, REPLAY, .shape={1,3,128,128}, .rows=3, .context=3),
     CASE(delta, BF16_ONLY | SPLIT, .shape={1,3,128,128}, .spans={{2,35},{0,1}}),
+    CASE(delta, BF16_ONLY | SPLIT, .shape={1,1,128,128}, .spans={{4,1},{5,3},{0,9},{2,1}}), /* decoding beside a prompt */
     CASE(delta, BF16_ONLY, .shape={2,2,128,128}, .spans={{0,97},{33,32}}, .silu_gate=1, .size=1e6F),
     CASE(delta, BF16_ONLY, .shape={1,5,128,128}, .spans={{0,40}}, .size=1e-2F),
-    CASE(delta, BF16_ONLY, .shape={1,1,8,8}, .spans={{0,2},{1,1}}, .rows=100), /* more spans than a launch lists */
+    CASE(delta, BF16_ONLY, .shape={1,1,8,8}, .spans={{0,9},{1,1}}, .rows=340), /* more spans than a launch lists */
     CASE(delta, LARGE | BF16_ONLY, .shape={1,2,128,128}, .spans={{0,33}}, .rows=2200),
     CASE(delta, LARGE | BF16_ONLY, .shape={1,4,128,128}, .spans={{0,70},{5,4200}}), /* more chunks than fit at once */
     CASE(delta, LARGE | SPLIT | REPLAY, .shape={16,48,128,128}, .rows=6, .context=8),
