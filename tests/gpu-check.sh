@@ -281,6 +281,8 @@ step_nccl() {
     goldens qwen4-exp-tiny f32 --workers 4 --stages 2 --kv-tokens 4096
     goldens llama-tiny f32 --workers 2 --stages 1 --tensor-parallel 2 --kv-tokens 4096
     goldens longcat-aligned bf16 --workers 2 --stages 1 --tensor-parallel 2 --kv-tokens 4096
+    # In BF16 it takes over two workers to reduce a prompt in slices.
+    goldens llama-tiny bf16 --workers 4 --stages 1 --tensor-parallel 4 --kv-tokens 4096
     # A later stage serves table rows from its GPU while it loads kernels and awaits a receive.
     local -x CUDA_MODULE_LOADING=LAZY
     goldens longcat-aligned bf16 --workers 2 --stages 2 --kv-tokens 4096 --tables device

@@ -87,6 +87,11 @@ static void all_gather(gl_links *links, gl_stream stream, const gl_all_gather *o
     watched->all_gather(watched, stream, op);
 }
 
+static void all_reduce(gl_links *links, const gl_all_reduce *op) {
+    gl_links *watched = ((gl_step_timer *)links)->watched;
+    watched->all_reduce(watched, op);
+}
+
 /* The links time their own gathers, which are too many to have two marks each. */
 static double gather_seconds(gl_links *links) {
     gl_links *watched = ((gl_step_timer *)links)->watched;
@@ -111,6 +116,7 @@ gl_links *gl_step_timer_watch(gl_step_timer *timer, gl_links *links) {
                               .start_all_to_all = start_all_to_all,
                               .join = join,
                               .all_gather = all_gather,
+                              .all_reduce = all_reduce,
                               .gather_seconds = gather_seconds,
                               .finish = finish,
                               .close = close_links};

@@ -86,7 +86,7 @@ static void add_speeds(gl_planning *planning, gl_planned_workers workers) {
     for (uint32_t tp_size = 1; tp_size <= GL_MAX_TP_SIZE; tp_size++)
         if (workers.count % tp_size == 0)
             planning->shares[tp_size] =
-                gl_model_count_share(sizing->model, options->dtype, tp_size);
+                gl_model_count_share(sizing->model, planning->rates.device, tp_size);
     gl_layout_speeds *speeds = &planning->request.speeds;
     *speeds = (gl_layout_speeds){planning, most_users, decode_speed, prefill_speed,
                                  .user_speed = options->user_speed};

@@ -210,9 +210,13 @@ uint32_t gl_sizing_longest(const gl_sizing *sizing) {
     return GL_MIN(sizing->max_context, sizing->most_kv_tokens);
 }
 
+static gl_device_traits device_of(const gl_sizing *sizing) {
+    return (gl_device_traits){sizing->options.dtype, sizing->gpus, sizing->options.deterministic};
+}
+
 static gl_stage_memory count_stage(const void *context, gl_stage_part part) {
     const gl_sizing *sizing = context;
-    gl_device_traits device = {sizing->options.dtype, sizing->gpus, sizing->options.deterministic};
+    gl_device_traits device = device_of(sizing);
     gl_stage_plan plan = {.embedding = part.first_layer == 0,
                           .head = part.end_layer == sizing->costs->info->layers,
                           .first_layer = part.first_layer,
@@ -250,7 +254,7 @@ static double text_time(const gl_model_costs *costs, bool gpus, gl_grid grid, ui
 static void describe_layers(const void *context, gl_grid grid, gl_layout_layer *layers) {
     const gl_sizing *sizing = context;
     gl_model_costs *share =
-        grid.tp_size > 1 ? gl_model_count_share(sizing->model, sizing->options.dtype, grid.tp_size)
+        grid.tp_size > 1 ? gl_model_count_share(sizing->model, device_of(sizing), grid.tp_size)
                          : NULL;
     const gl_model_costs *costs = share ? share : sizing->costs;
     for (uint32_t i = 0; i < costs->info->layers; i++) {

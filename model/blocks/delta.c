@@ -69,7 +69,7 @@ gl_delta_work gl_load_delta_work(gl_loader *loader, const gl_delta_config *whole
     gl_delta_work work = {.config = own_config(whole, loader->tp)};
     const gl_delta_shape *shape = &work.config.shape;
     work.heads = gl_load_head_outputs(loader, cut_heads(&whole->shape, loader->tp).heads,
-                                      shape->value_dim, rows);
+                                      shape->value_dim, whole->width, rows);
     if (shape->value_heads == 0)
         return work;
     work.projected = gl_load_buffer(loader, rows, projected_width(shape) * sizeof(float));
@@ -99,8 +99,7 @@ gl_delta gl_load_delta(gl_loader *loader, const char *name, const gl_delta_confi
         gl_load_picked(loader, gl_vector_tensor(heads, -2, 1, "%s.dt_bias", name), held);
     delta.norm =
         gl_load_vector(loader, gl_norm_tensor(gl_name("%s.norm", name).text, shape->value_dim), 1);
-    gl_count_all_gather(loader, output.cols * gl_dtype_size(loader->act));
-    delta.output = gl_load_split_linear(loader, &output, 1, false);
+    delta.output = gl_load_output_linear(loader, &output, cut.heads);
     return delta;
 }
 
@@ -152,5 +151,5 @@ void gl_run_delta_net(const gl_delta *delta, const gl_delta_work *work, const gl
                       size_t state_offset, const void *in, float *out) {
     if (work->config.shape.value_heads > 0)
         run_own_heads(delta, work, pass, state_offset, in);
-    gl_run_linear(&delta->output, pass, gl_gather_heads(&work->heads, pass), GL_STORE_F32, out);
+    gl_run_output_linear(&delta->output, pass, &work->heads, GL_STORE_F32, out);
 }

@@ -30,14 +30,16 @@ typedef struct {
 } gl_ffn;
 
 gl_ffn_tensors gl_name_ffn(const char *name, uint32_t width, uint32_t hidden);
-/* Every worker holds all of this one, which suits a network too small to repay two all-gathers. */
+/* Every worker holds all of this one, which suits a network too small to repay an exchange. */
 gl_ffn gl_load_ffn(gl_loader *loader, const char *name, uint32_t width, uint32_t hidden);
 /* A lane's workers split this one. */
 gl_ffn gl_load_split_ffn(gl_loader *loader, const char *name, uint32_t width, uint32_t hidden);
 /* Loads a split one with biases. `sums` is f32 [rows, 2 * hidden] of working memory. */
 gl_ffn gl_load_biased_ffn(gl_loader *loader, const char *name, uint32_t width, uint32_t hidden,
                           float *sums);
-/* x += ffn(in). `hidden` is act [rows, hidden] of working memory. */
+/* Allocates the working memory that a stage's split networks share. */
+void *gl_load_ffn_work(gl_loader *loader, uint32_t width, uint32_t hidden, uint32_t rows);
+/* x += ffn(in), for a split network. `hidden` is that memory. */
 void gl_run_ffn(const gl_ffn *ffn, const gl_pass *pass, const void *in, void *hidden);
 
 #endif

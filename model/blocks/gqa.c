@@ -82,7 +82,7 @@ gl_gqa_work gl_load_gqa_work(gl_loader *loader, const gl_gqa_config *whole, uint
                         .rotation.dims = whole->rotary_dims};
     const gl_gqa_config *config = &work.config;
     work.heads = gl_load_head_outputs(loader, cut_heads(whole, loader->tp).heads,
-                                      config->shape.head_dim, rows);
+                                      config->shape.head_dim, config->width, rows);
     if (config->shape.heads == 0)
         return work;
     size_t heads_bytes = gl_dtype_size(loader->act) * config->shape.heads * config->shape.head_dim;
@@ -127,8 +127,7 @@ gl_gqa gl_load_gqa(gl_loader *loader, const char *name, const gl_gqa_config *con
                                               own_rows(config, loader->tp))};
     gl_tensor output =
         gl_linear_tensor(width, heads * dim, GL_RANDOM_OUTPUT_GAIN, "%s.o_proj.weight", name);
-    gl_count_all_gather(loader, output.cols * gl_dtype_size(loader->act));
-    gqa.output = gl_load_split_linear(loader, &output, 1, false);
+    gqa.output = gl_load_output_linear(loader, &output, cut_heads(config, loader->tp).heads);
     if (config->biased) {
         gl_load_linear_biases(loader, &gqa.input, inputs, 3);
         gl_load_linear_biases(loader, &gqa.output, &output, 1);
@@ -228,5 +227,5 @@ void gl_run_gqa(const gl_gqa *gqa, const gl_gqa_work *work, const gl_pass *pass,
                 const void *in, gl_epilogue epilogue, float *out) {
     if (work->config.shape.heads > 0)
         attend_own_heads(gqa, work, pass, index, in);
-    gl_run_linear(&gqa->output, pass, gl_gather_heads(&work->heads, pass), epilogue, out);
+    gl_run_output_linear(&gqa->output, pass, &work->heads, epilogue, out);
 }

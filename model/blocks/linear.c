@@ -57,7 +57,8 @@ static void fill_loras(gl_loader *loader, gl_linear *linear, const gl_tensor *pa
         read_lora(loader, linear, host, i, first, parts, count);
         first += rank_of(loras, i, parts, count);
     }
-    gl_write_group(loader, &linear->down, 0, host.down, cols, 1);
+    gl_write_group(loader, &linear->down, 0, host.down + gl_own_part(&linear->inputs).first, cols,
+                   1);
     gl_write_group(loader, &linear->up, 0, host.up_transposed, 1, rows);
     linear->owners = gl_load_constants(loader, host.owners, (uint32_t)rank);
     free(host.down);
@@ -67,9 +68,9 @@ static void fill_loras(gl_loader *loader, gl_linear *linear, const gl_tensor *pa
 
 static void load_loras(gl_loader *loader, gl_linear *linear, uint32_t rank, const gl_tensor *parts,
                        size_t count) {
-    uint32_t rows = linear->matrix.rows;
+    uint32_t rows = linear->matrix.rows, cols = linear->matrix.cols;
     double flops = loader->flops; /* most rows have no LoRA */
-    linear->down = gl_place_matrix(loader, (gl_matrix){1, rank, parts->cols, .dtype = loader->act});
+    linear->down = gl_place_matrix(loader, (gl_matrix){1, rank, cols, .dtype = loader->act});
     linear->up = gl_place_matrix(loader, (gl_matrix){1, rows, rank, .dtype = loader->act});
     loader->flops = flops;
     if (loader->device)
@@ -88,8 +89,9 @@ static void load_loras(gl_loader *loader, gl_linear *linear, uint32_t rank, cons
     linear->work = *work;
 }
 
+/* `linear` comes with this worker's share: its rows and cuts. */
 static gl_linear load(gl_loader *loader, const gl_tensor *parts, size_t count, bool gated,
-                      gl_ranges rows) {
+                      gl_linear linear) {
     assert(count <= GL_MAX_LINEAR_PARTS);
     gl_tensor marked[GL_MAX_LINEAR_PARTS];
     for (size_t i = 0; i < count; i++) {
@@ -103,56 +105,80 @@ static gl_linear load(gl_loader *loader, const gl_tensor *parts, size_t count, b
         gl_fail(&loader->error, GL_RESOURCE_EXHAUSTED,
                 "the adapters' ranks for %s add up to over %d", parts->name, GL_MAX_WIDTH);
     /* A LoRA adds its product before the gate, which must then be an operation of its own. */
-    gl_linear linear = {.matrix = gl_load_stacked(loader, marked, count, gated && rank == 0, rows),
-                        .gate_apart = gated && rank > 0,
-                        .rows = rows};
+    linear.gate_apart = gated && rank > 0;
+    linear.matrix = gl_is_split(&linear.inputs)
+                        ? gl_load_columns(loader, marked, gl_own_part(&linear.inputs))
+                        : gl_load_stacked(loader, marked, count, gated && rank == 0, linear.rows);
     if (rank > 0 && gl_loader_ok(loader))
         load_loras(loader, &linear, GL_ROUND_UP(rank, RANK_ALIGNMENT), parts, count);
     return linear;
 }
 
 gl_linear gl_load_linear(gl_loader *loader, const gl_tensor *parts, size_t count, bool gated) {
-    return load(loader, parts, count, gated, gl_all_of(gl_stacked_rows(parts, count)));
+    return load(loader, parts, count, gated,
+                (gl_linear){.rows = gl_all_of(gl_stacked_rows(parts, count))});
 }
 
 gl_linear gl_load_own_linear(gl_loader *loader, const gl_tensor *parts, size_t count,
                              gl_ranges rows) {
-    return load(loader, parts, count, false, rows);
+    return load(loader, parts, count, false, (gl_linear){.rows = rows});
 }
 
-/* Returns this worker's rows. An output of a gate needs the same row of the up projection too. */
-static gl_ranges split_rows(gl_loader *loader, uint32_t all_rows, bool gated, gl_cut *cut) {
-    uint32_t outputs = gated ? all_rows / 2 : all_rows;
-    gl_count_all_gather(loader, outputs * gl_dtype_size(gated ? loader->act : GL_F32));
-    *cut = gl_cut_outputs(loader->tp, outputs);
-    gl_range own = gl_own_part(cut);
-    return gated ? (gl_ranges){{own, {outputs + own.first, own.count}}} : gl_one_range(own);
+gl_linear gl_load_split_linear(gl_loader *loader, const gl_tensor *parts, size_t count) {
+    gl_cut cut = gl_cut_outputs(loader->tp, gl_stacked_rows(parts, count));
+    gl_count_all_gather(loader, gl_cut_total(&cut) * sizeof(float));
+    return load(loader, parts, count, false,
+                (gl_linear){.rows = gl_one_range(gl_own_part(&cut)), .outputs = cut});
 }
 
-gl_linear gl_load_split_linear(gl_loader *loader, const gl_tensor *parts, size_t count,
-                               bool gated) {
-    gl_cut cut;
-    gl_ranges rows = split_rows(loader, gl_stacked_rows(parts, count), gated, &cut);
-    gl_linear linear = load(loader, parts, count, gated, rows);
-    linear.outputs = cut;
-    return linear;
+/* An output of a gate needs the same row of the up projection too. */
+static gl_linear share_of_gate(gl_loader *loader, uint32_t outputs, gl_cut hidden) {
+    gl_linear share = {0};
+    if (!gl_is_split(&hidden)) {
+        share.outputs = hidden = gl_cut_outputs(loader->tp, outputs);
+        gl_count_all_gather(loader, outputs * gl_dtype_size(loader->act));
+    }
+    gl_range own = gl_own_part(&hidden);
+    share.rows = (gl_ranges){{own, {outputs + own.first, own.count}}};
+    return share;
+}
+
+gl_linear gl_load_split_gate(gl_loader *loader, const gl_tensor parts[2], gl_cut hidden) {
+    return load(loader, parts, 2, true, share_of_gate(loader, (uint32_t)parts->rows, hidden));
 }
 
 /* A gated product takes no bias, so the gate is an operation of its own. */
-gl_linear gl_load_split_biased_gate(gl_loader *loader, const gl_tensor parts[2], float *sums) {
-    gl_cut cut;
-    gl_ranges rows = split_rows(loader, gl_stacked_rows(parts, 2), true, &cut);
-    gl_linear linear = load(loader, parts, 2, false, rows);
+gl_linear gl_load_split_biased_gate(gl_loader *loader, const gl_tensor parts[2], gl_cut hidden,
+                                    float *sums) {
+    gl_linear linear =
+        load(loader, parts, 2, false, share_of_gate(loader, (uint32_t)parts->rows, hidden));
     gl_load_linear_biases(loader, &linear, parts, 2);
-    linear.outputs = cut;
     linear.gate_apart = true;
     linear.work.sums = sums;
     return linear;
 }
 
+gl_linear gl_load_second_linear(gl_loader *loader, const gl_tensor *tensor, gl_cut hidden) {
+    if (!gl_is_split(&hidden))
+        return gl_load_split_linear(loader, tensor, 1);
+    loader->reduces++;
+    loader->reduced_values += tensor->rows;
+    return load(loader, tensor, 1, false,
+                (gl_linear){.rows = gl_all_of(tensor->rows), .inputs = hidden});
+}
+
+gl_linear gl_load_output_linear(gl_loader *loader, const gl_tensor *tensor, gl_cut heads) {
+    gl_cut inputs = gl_cut_inputs_by_heads(loader, tensor, heads);
+    if (!gl_is_split(&inputs))
+        gl_count_all_gather(loader, tensor->cols * gl_dtype_size(loader->act));
+    return gl_load_second_linear(loader, tensor, inputs);
+}
+
+/* Of several partial sums, only the first has the bias. */
 void gl_load_linear_biases(gl_loader *loader, gl_linear *linear, const gl_tensor *parts,
                            size_t count) {
-    linear->bias = gl_load_biases(loader, parts, count, linear->rows);
+    linear->bias = gl_load_biases(loader, parts, count,
+                                  linear->inputs.tp.rank == 0 ? linear->rows : gl_all_of(0));
 }
 
 /* This is where a product goes. A stride of 0 means dense rows. */
@@ -224,4 +250,28 @@ void gl_run_linear(const gl_linear *linear, const gl_pass *pass, const void *in,
         run_own_rows(linear, pass, in, epilogue,
                      (target){(char *)out + gl_own_part(cut).first * size, gl_cut_total(cut)});
     gl_gather_in_place(pass, cut, size, pass->batch.rows, out);
+}
+
+void gl_run_second_linear(const gl_linear *linear, const gl_pass *pass, const void *in,
+                          void *partials, gl_epilogue epilogue, float *out) {
+    if (!gl_is_split(&linear->inputs)) {
+        gl_run_linear(linear, pass, in, epilogue, out);
+        return;
+    }
+    run_own_rows(linear, pass, in, GL_STORE_ACT, (target){partials, 0});
+    pass->links->all_reduce(pass->links, &(gl_all_reduce){.out = out,
+                                                          .partials = partials,
+                                                          .rows = pass->batch.rows,
+                                                          .width = linear->matrix.rows,
+                                                          .adds = epilogue == GL_ADD_F32});
+}
+
+void gl_run_output_linear(const gl_linear *linear, const gl_pass *pass,
+                          const gl_head_outputs *heads, gl_epilogue epilogue, float *out) {
+    if (gl_is_split(&linear->inputs)) {
+        gl_run_second_linear(linear, pass, heads->own, heads->all, epilogue, out);
+        return;
+    }
+    gl_gather_from(pass, &heads->cut, heads->head_bytes, heads->own, heads->all);
+    gl_run_linear(linear, pass, heads->all, epilogue, out);
 }

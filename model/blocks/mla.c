@@ -37,8 +37,8 @@ gl_mla_work gl_load_mla_work(gl_loader *loader, const gl_mla_config *config, uin
     gl_mla_work work = {.config = *config};
     work.config.shape.heads = own_heads(&config->shape, loader->tp).count;
     const gl_mla_shape *shape = &work.config.shape;
-    work.heads =
-        gl_load_head_outputs(loader, cut_heads(&config->shape, loader->tp), shape->v_dim, rows);
+    work.heads = gl_load_head_outputs(loader, cut_heads(&config->shape, loader->tp), shape->v_dim,
+                                      config->width, rows);
     if (shape->heads == 0)
         return work;
     size_t act = gl_dtype_size(loader->act), query_dim = shape->nope_dim + shape->rope_dim;
@@ -100,8 +100,7 @@ gl_mla gl_load_mla(gl_loader *loader, const char *name, const gl_mla_config *con
                              1 / config->kv_scale, "%s.kv_b_proj.weight", name));
     gl_tensor output = gl_linear_tensor(width, heads * shape->v_dim, GL_RANDOM_OUTPUT_GAIN,
                                         "%s.o_proj.weight", name);
-    gl_count_all_gather(loader, output.cols * gl_dtype_size(loader->act));
-    mla.output = gl_load_split_linear(loader, &output, 1, false);
+    mla.output = gl_load_output_linear(loader, &output, cut_heads(shape, loader->tp));
     return mla;
 }
 
@@ -195,5 +194,5 @@ void gl_run_mla(const gl_mla *mla, const gl_mla_work *work, const gl_pass *pass,
                 const void *in) {
     if (work->config.shape.heads > 0)
         attend_own_heads(mla, work, pass, index, in);
-    gl_run_linear(&mla->output, pass, gl_gather_heads(&work->heads, pass), GL_ADD_F32, pass->x);
+    gl_run_output_linear(&mla->output, pass, &work->heads, GL_ADD_F32, pass->x);
 }

@@ -29,11 +29,6 @@ static bool is_alone(const gl_moe_work *work) {
     return gl_plan_workers(&work->plan) == 1;
 }
 
-static bool has_exact_sums(const gl_loader *loader) {
-    return loader->device ? loader->device->deterministic
-                          : loader->planned.kind != GL_DEVICE_CUDA || loader->planned.deterministic;
-}
-
 static uint32_t most_pass_rows(gl_loader *loader) {
     const char *text = getenv("GRAMLINE_EXCHANGE_ROWS");
     char *end = NULL;
@@ -55,7 +50,7 @@ static gl_exchange_shape exchange_shape(gl_loader *loader, const gl_moe_work *wo
                                .experts = config->experts,
                                .identity_experts = config->identity_experts,
                                .act = loader->act,
-                               .deterministic = has_exact_sums(loader),
+                               .deterministic = gl_loader_is_exact(loader),
                                .store_reach = loader->device ? work->plan.links->store_reach
                                                              : GL_STORES_IN_STAGE,
                                .most_pass_rows = most_pass_rows(loader)};
@@ -94,7 +89,7 @@ gl_moe_work gl_load_moe_work(gl_loader *loader, const gl_moe_config *config,
     limits->expert_width = config->expert_width;
     limits->route_options = options_of(config);
     if (is_alone(&work)) {
-        size_t size = has_exact_sums(loader) ? sizeof(double) : sizeof(float);
+        size_t size = gl_loader_is_exact(loader) ? sizeof(double) : sizeof(float);
         work.partials = gl_load_buffer(loader, rows, config->width * size);
         limits->expert_rows = rows;
     } else {

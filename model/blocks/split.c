@@ -4,6 +4,8 @@
 
 /* A GPU's block takes this many rows of weights, and a CPU's panel takes this many or twice. */
 enum { OUTPUT_UNIT = 16 };
+/* A GPU's tensor cores take only a matrix whose inputs are a multiple of this. */
+enum { TENSOR_CORE_INPUTS = 64 };
 
 static gl_cut cut_in_units(gl_tp tp, uint32_t total, uint32_t unit) {
     gl_cut cut = {.tp = tp};
@@ -16,6 +18,34 @@ static gl_cut cut_in_units(gl_tp tp, uint32_t total, uint32_t unit) {
 
 gl_cut gl_cut_outputs(gl_tp tp, uint32_t outputs) {
     return cut_in_units(tp, outputs, OUTPUT_UNIT);
+}
+
+static uint32_t input_unit(const gl_loader *loader, const gl_tensor *matrix) {
+    gl_dtype dtype = gl_held_dtype(&loader->source, matrix, GL_BF16);
+    if (gl_is_quantized(dtype))
+        return GL_MAX(gl_format_of(dtype).group, GL_INPUT_GROUP);
+    return loader->act == GL_BF16 && matrix->cols % TENSOR_CORE_INPUTS == 0 ? TENSOR_CORE_INPUTS
+                                                                            : 1;
+}
+
+static gl_cut if_it_suits(const gl_loader *loader, const gl_tensor *matrix, gl_cut cut) {
+    bool suits = gl_may_cut_inputs(loader);
+    for (uint32_t t = 0; suits && t < cut.tp.size; t++)
+        suits =
+            cut.starts[t] < cut.starts[t + 1] && cut.starts[t] % input_unit(loader, matrix) == 0;
+    return suits ? cut : (gl_cut){0};
+}
+
+gl_cut gl_cut_inputs(const gl_loader *loader, const gl_tensor *matrix) {
+    uint32_t unit = GL_MAX(input_unit(loader, matrix), OUTPUT_UNIT);
+    return if_it_suits(loader, matrix, cut_in_units(loader->tp, matrix->cols, unit));
+}
+
+gl_cut gl_cut_inputs_by_heads(const gl_loader *loader, const gl_tensor *matrix, gl_cut heads) {
+    uint32_t head_dim = gl_is_split(&heads) ? matrix->cols / gl_cut_total(&heads) : 0;
+    for (uint32_t t = 0; t <= heads.tp.size; t++)
+        heads.starts[t] *= head_dim;
+    return if_it_suits(loader, matrix, heads);
 }
 
 gl_head_cut gl_cut_heads(gl_tp tp, uint32_t heads, uint32_t shared) {
@@ -66,15 +96,11 @@ void gl_gather_from(const gl_pass *pass, const gl_cut *cut, size_t item_bytes, c
 }
 
 gl_head_outputs gl_load_head_outputs(gl_loader *loader, gl_cut cut, uint32_t head_dim,
-                                     uint32_t rows) {
+                                     uint32_t width, uint32_t rows) {
     gl_head_outputs heads = {.cut = cut, .head_bytes = head_dim * gl_dtype_size(loader->act)};
-    heads.own = heads.all = gl_load_buffer(loader, rows, gl_cut_total(&cut) * heads.head_bytes);
+    size_t widest = GL_MAX(gl_cut_total(&cut) * head_dim, gl_may_cut_inputs(loader) ? width : 0);
+    heads.own = heads.all = gl_load_buffer(loader, rows, widest * gl_dtype_size(loader->act));
     if (gl_is_split(&cut) && gl_own_part(&cut).count > 0)
         heads.own = gl_load_buffer(loader, rows, gl_own_part(&cut).count * heads.head_bytes);
     return heads;
-}
-
-const void *gl_gather_heads(const gl_head_outputs *heads, const gl_pass *pass) {
-    gl_gather_from(pass, &heads->cut, heads->head_bytes, heads->own, heads->all);
-    return heads->all;
 }

@@ -1,8 +1,10 @@
 /* split.h: how the workers of a lane split a block among them, which is tensor parallelism.
  *
- * A matrix is split only by its outputs, and an all-gather then gives every worker the whole rows.
- * No sum crosses workers, so each output has the bits that one worker would give it. A block thus
- * takes and gives whole rows, on every worker alike.
+ * A matrix is split by its outputs, and an all-gather then gives every worker the whole rows. No
+ * sum crosses workers, so each output has the bits that one worker would give it. Where the device
+ * does not promise the same bits, the second matrix of a pair is split by its inputs: each worker
+ * multiplies the outputs that it has of the first, and one all-reduce replaces two all-gathers.
+ * Either way a block takes and gives whole rows, on every worker alike.
  *
  * The first worker has the largest part of every cut, so a plan need only fit that one. A later
  * worker may have nothing, and still joins each all-gather. */
@@ -33,6 +35,17 @@ static inline uint32_t gl_cut_total(const gl_cut *cut) {
 /* Cuts a product's outputs, at multiples that keep each part aligned for the fast kernels. */
 gl_cut gl_cut_outputs(gl_tp tp, uint32_t outputs);
 
+/* Returns whether the lane's workers may split second matrices by their inputs. */
+static inline bool gl_may_cut_inputs(const gl_loader *loader) {
+    return loader->tp.size > 1 && !gl_loader_is_exact(loader);
+}
+
+/* These two cut a second matrix's inputs: evenly, or as the heads that give them are cut. The cut
+ * splits nothing if the matrix is to be split by its outputs, as it also is where a worker would
+ * get no inputs, or a part would not suit the matrix's scales or the fast kernels. */
+gl_cut gl_cut_inputs(const gl_loader *loader, const gl_tensor *matrix);
+gl_cut gl_cut_inputs_by_heads(const gl_loader *loader, const gl_tensor *matrix, gl_cut heads);
+
 typedef struct {
     gl_cut heads;
     gl_range shared; /* those that this worker's heads read */
@@ -53,7 +66,8 @@ void gl_gather_in_place(const gl_pass *pass, const gl_cut *cut, size_t item_byte
 void gl_gather_from(const gl_pass *pass, const gl_cut *cut, size_t item_bytes, const void *own,
                     void *whole);
 
-/* An attention writes its own heads to `own`, and its output projection reads all of them. */
+/* An attention writes its own heads to `own`. Its output projection gathers all the heads in `all`,
+ * or else writes its partial sums there, which are `width` wide. */
 typedef struct {
     gl_cut cut;
     size_t head_bytes;
@@ -61,8 +75,6 @@ typedef struct {
 } gl_head_outputs;
 
 gl_head_outputs gl_load_head_outputs(gl_loader *loader, gl_cut cut, uint32_t head_dim,
-                                     uint32_t rows);
-/* Returns all the heads, as act. */
-const void *gl_gather_heads(const gl_head_outputs *heads, const gl_pass *pass);
+                                     uint32_t width, uint32_t rows);
 
 #endif

@@ -4,6 +4,7 @@
 #include "kernels/key_mask.h"
 #include "model/model.h"
 #include "model/pass.h"
+#include "model/weights/loader.h"
 
 /* Here and below, a multiply-add counts as two flops, and `fp8_flops` is the part of `flops` whose
  * weights and inputs are both FP8. The same type holds a device's rates a second. */
@@ -17,6 +18,7 @@ typedef struct {
     uint64_t quantized_bytes; /* these two are the parts that quantized matrices have */
     double quantized_flops;
     double gathers, gathered_bytes; /* among a lane's workers; the bytes are one whole row's */
+    double reduces, reduced_values; /* the same of all-reduces */
 } gl_part_cost;
 
 typedef struct {
@@ -43,10 +45,19 @@ typedef struct {
     gl_layer_cost layers[];
 } gl_model_costs;
 
+typedef struct {
+    gl_dtype dtype;
+    bool gpu, deterministic;
+} gl_device_traits;
+
+/* Returns a loader that counts what such a device would load. */
+gl_loader gl_planning_loader(const gl_model *model, gl_device_traits device);
+
 /* Counts each part of the model. Release the result with free, before the model. */
 gl_model_costs *gl_model_count_costs(const gl_model *model, gl_dtype dtype);
 /* The same for the worker with the largest share of a lane of `tp_size`. An expert stays whole. */
-gl_model_costs *gl_model_count_share(const gl_model *model, gl_dtype dtype, uint32_t tp_size);
+gl_model_costs *gl_model_count_share(const gl_model *model, gl_device_traits device,
+                                     uint32_t tp_size);
 
 typedef struct {
     uint64_t kv_bytes;    /* of one token */
@@ -90,11 +101,6 @@ typedef struct {
     uint64_t frame_bytes; /* for each frame of the longest clip that a speech model takes whole */
     gl_cache_cost cache;
 } gl_stage_cost;
-
-typedef struct {
-    gl_dtype dtype;
-    bool gpu, deterministic;
-} gl_device_traits;
 
 gl_stage_cost gl_model_stage_cost(const gl_model *model, gl_device_traits device,
                                   gl_step_limits limits, const gl_stage_plan *plan);

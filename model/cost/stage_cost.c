@@ -67,10 +67,7 @@ static uint64_t frame_bytes(const gl_model *model, gl_dtype dtype, void *stage) 
 gl_stage_cost gl_model_stage_cost(const gl_model *model, gl_device_traits device,
                                   gl_step_limits limits, const gl_stage_plan *plan) {
     const gl_model_info *info = &model->info;
-    gl_loader loader = gl_model_loader(model, device.dtype);
-    loader.planned = (gl_device_options){.kind = device.gpu ? GL_DEVICE_CUDA : GL_DEVICE_CPU,
-                                         .dtype = device.dtype,
-                                         .deterministic = device.deterministic};
+    gl_loader loader = gl_planning_loader(model, device);
     loader.limits.rows = plan->rows;
     loader.limits.context = limits.context;
     void *stage = gl_load_stage(model, plan, &loader);

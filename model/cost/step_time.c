@@ -138,10 +138,18 @@ static double gather(const stage_load *load, lane_cost *lane, double count, doub
     return cost.seconds;
 }
 
+/* An all-reduce sends what a gather of every worker's partials would. In slices, it sends what a
+ * gather of one worker's would, and then gathers the totals. */
 static void add_gathers(const stage_load *load, lane_cost *lane, gl_part_cost part, double passes,
                         double rows) {
+    uint32_t workers = load->on->grid.tp_size;
+    gl_dtype act = load->rates->device.dtype;
+    bool at_once = gl_reduces_at_once((uint32_t)rows, workers, act);
+    size_t value_bytes =
+        at_once ? workers * gl_dtype_size(act) : gl_dtype_size(act) + sizeof(float);
     lane->parts[GL_TIME_GATHERS] +=
-        gather(load, lane, passes * part.gathers, rows * (double)part.gathered_bytes);
+        gather(load, lane, passes * (part.gathers + part.reduces * (at_once ? 1 : 2)),
+               rows * (part.gathered_bytes + part.reduced_values * (double)value_bytes));
 }
 
 static double fixed_seconds(const stage_load *load, const gl_layer_cost *layer, double rows) {

@@ -287,7 +287,8 @@ typedef struct {
     size_t part_count;
     uint64_t first_row;
     char *staged;
-    uint32_t rows; /* that are staged together */
+    uint32_t rows;      /* that are staged together */
+    uint32_t first_col; /* of a matrix that is narrower than its tensor */
 } staged_rows;
 
 static gl_status read_side_by_side(const staged_rows *job, size_t first, size_t rows,
@@ -320,8 +321,7 @@ static void draw_rows(const staged_rows *job, size_t first, size_t rows, gl_stag
                  gl_random_scale(dtype, job->parts->bound));
 }
 
-static gl_status read_rows(const void *opaque, size_t first, size_t rows, gl_error *err) {
-    const staged_rows *job = opaque;
+static gl_status read_whole_rows(const staged_rows *job, size_t first, size_t rows, gl_error *err) {
     gl_dtype dtype = job->matrix->dtype;
     size_t cols = job->matrix->cols;
     gl_staged_offsets at = gl_staged_row(dtype, job->rows, cols, first);
@@ -343,6 +343,37 @@ static gl_status read_rows(const void *opaque, size_t first, size_t rows, gl_err
                              "tensor %s holds a NaN or an infinity, which cannot be quantised",
                              job->parts->name);
     free(floats);
+    return status;
+}
+
+/* A narrower matrix takes its columns from whole rows, so it has their values and scales. */
+static gl_status read_rows(const void *opaque, size_t first, size_t rows, gl_error *err) {
+    const staged_rows *job = opaque;
+    gl_dtype dtype = job->matrix->dtype;
+    size_t cols = job->matrix->cols, skipped = job->first_col;
+    if (cols >= job->parts->cols)
+        return read_whole_rows(job, first, rows, err);
+    gl_matrix matrix = {.cols = job->parts->cols, .dtype = dtype};
+    staged_rows whole = *job;
+    whole.matrix = &matrix;
+    whole.first_row += first;
+    whole.rows = (uint32_t)rows;
+    whole.staged = gl_resize(NULL, gl_staged_bytes(dtype, rows, matrix.cols), 1);
+    gl_status status = read_whole_rows(&whole, 0, rows, err);
+    for (size_t row = 0; row < rows && status == GL_OK; row++) {
+        gl_staged_offsets from = gl_staged_row(dtype, rows, matrix.cols, row);
+        gl_staged_offsets to = gl_staged_row(dtype, job->rows, cols, first + row);
+        memcpy(job->staged + to.codes, whole.staged + from.codes + gl_code_bytes(dtype, skipped),
+               gl_code_bytes(dtype, cols));
+        if (!gl_is_quantized(dtype))
+            continue;
+        memcpy(job->staged + to.scales, whole.staged + from.scales + gl_scale_bytes(dtype, skipped),
+               gl_scale_bytes(dtype, cols));
+        memcpy(job->staged + to.zero_points,
+               whole.staged + from.zero_points + gl_zero_point_bytes(dtype, skipped),
+               gl_zero_point_bytes(dtype, cols));
+    }
+    free(whole.staged);
     return status;
 }
 
@@ -472,6 +503,19 @@ gl_matrix gl_load_stacked(gl_loader *loader, const gl_tensor *parts, size_t coun
 
 gl_matrix gl_load_matrix(gl_loader *loader, gl_tensor tensor) {
     return gl_load_stacked(loader, &tensor, 1, false, gl_all_of(tensor.rows));
+}
+
+gl_matrix gl_load_columns(gl_loader *loader, const gl_tensor *tensor, gl_range cols) {
+    gl_declare(loader, tensor, 1);
+    gl_matrix matrix =
+        gl_place_matrix(loader, (gl_matrix){1, (uint32_t)tensor->rows, cols.count,
+                                            .dtype = choose_dtype(loader, tensor, 1)});
+    staged_rows job = rows_of(loader, &matrix, tensor, 0);
+    job.first_col = cols.first;
+    copy_rows(loader, job, 0, 0, matrix.rows);
+    if (matrix.fp8_inputs)
+        loader->limits.fp8_cols = GL_MAX(loader->limits.fp8_cols, matrix.cols);
+    return matrix;
 }
 
 gl_matrix gl_load_side_by_side(gl_loader *loader, const gl_tensor *parts, size_t count,

@@ -43,7 +43,8 @@ typedef struct {
     uint64_t quantized_bytes; /* these two are the parts that quantized matrices have */
     double quantized_flops;
     uint64_t lookup_bytes; /* the part of the weights of which a token reads just one row */
-    uint64_t gathers, gather_bytes; /* the all-gathers of a pass, and their bytes for one row */
+    uint64_t gathers, gather_bytes;   /* the all-gathers of a pass, and their bytes for one row */
+    uint64_t reduces, reduced_values; /* the same of its all-reduces, in values */
     gl_work_limits limits; /* the loader keeps those of matrices, and blocks add the rest */
     gl_lora_work lora;
     gl_error error;
@@ -59,6 +60,12 @@ static inline uint32_t gl_stacked_rows(const gl_tensor *parts, size_t count) {
 
 static inline bool gl_loader_ok(const gl_loader *loader) {
     return loader->error.status == GL_OK;
+}
+
+/* Returns whether the device, or the planned one, gives the same bits in every layout. */
+static inline bool gl_loader_is_exact(const gl_loader *loader) {
+    return loader->device ? loader->device->deterministic
+                          : loader->planned.kind != GL_DEVICE_CUDA || loader->planned.deterministic;
 }
 
 /* Lists tensors that are not loaded through the calls below, such as I64 buffers. */
@@ -104,6 +111,8 @@ void gl_fill_group(gl_loader *loader, const gl_matrix *matrix, uint32_t group,
 gl_matrix gl_load_stacked(gl_loader *loader, const gl_tensor *parts, size_t count, bool gated,
                           gl_ranges rows);
 gl_matrix gl_load_matrix(gl_loader *loader, gl_tensor tensor);
+/* Does the same for some columns of every row, which must start where a group of scales does. */
+gl_matrix gl_load_columns(gl_loader *loader, const gl_tensor *tensor, gl_range cols);
 /* Loads some rows of `parts`, which have one shape, as the columns of one matrix. */
 gl_matrix gl_load_side_by_side(gl_loader *loader, const gl_tensor *parts, size_t count,
                                gl_range rows);

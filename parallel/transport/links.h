@@ -42,6 +42,21 @@ typedef struct {
     size_t starts[GL_MAX_TP_SIZE + 1];
 } gl_all_gather;
 
+/* Each of a lane's workers has a partial sum of the same rows, and all are to get the total. The
+ * partials are added in f32 and in the workers' order, so all get the same bits. */
+typedef struct {
+    float *out;           /* [rows, width] */
+    const void *partials; /* act [rows, width], apart from `out` */
+    uint32_t rows, width;
+    bool adds; /* to what `out` holds, which must be the same on all the workers */
+} gl_all_reduce;
+
+/* Returns whether each worker gets all the partials, in one exchange. Otherwise it gets and adds up
+ * a slice of them, and an all-gather of the totals follows, which is for when bytes matter most. */
+static inline bool gl_reduces_at_once(uint32_t rows, uint32_t workers, gl_dtype act) {
+    return rows <= 16 || (workers - 1) * gl_dtype_size(act) < sizeof(float);
+}
+
 /* This says which of the stage's workers a kernel may store into. All of them have the same. */
 typedef enum { GL_STORES_NOWHERE, GL_STORES_IN_HOST, GL_STORES_IN_STAGE } gl_store_reach;
 
@@ -85,7 +100,9 @@ struct gl_links {
     /* Queues an all-gather of any size on MAIN or EXPERTS, in a graph too. A lane's workers, of
      * which there are several, make the same calls in the same order. */
     void (*all_gather)(gl_links *, gl_stream stream, const gl_all_gather *);
-    /* Returns how long all the gathers have taken, up to the last `finish`. */
+    /* Queues an all-reduce on MAIN, in the same way. Only GPUs have it. */
+    void (*all_reduce)(gl_links *, const gl_all_reduce *);
+    /* Returns how long both kinds have taken, up to the last `finish`. */
     double (*gather_seconds)(gl_links *);
     /* Blocks until `stream` is idle. Reports the first failure of the links or the device; after a
      * failure or a time-out the links are aborted, and the message names the peers awaited. */

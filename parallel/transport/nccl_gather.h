@@ -1,4 +1,4 @@
-/* nccl_gather.h: a lane's all-gather between GPUs, in pieces that fit a fixed staging buffer. */
+/* nccl_gather.h: a lane's all-gather and all-reduce on GPUs, in pieces that fit fixed staging. */
 #ifndef GL_PARALLEL_TRANSPORT_NCCL_GATHER_H
 #define GL_PARALLEL_TRANSPORT_NCCL_GATHER_H
 #include "parallel/transport/gather_staging.h"
@@ -39,6 +39,7 @@ typedef struct {
 /* Allocates the states and `windows`. The caller provides `stores` or `staging`. */
 void gl_nccl_gather_open(gl_nccl_gather *);
 void gl_nccl_gather_run(const gl_nccl_gather *, gl_stream, const gl_all_gather *);
+void gl_nccl_gather_reduce(const gl_nccl_gather *, const gl_all_reduce *);
 /* Queues a reading of the clocks, which gl_nccl_gather_seconds returns once `stream` is idle. */
 void gl_nccl_gather_read_clocks(const gl_nccl_gather *, gl_stream);
 double gl_nccl_gather_seconds(const gl_nccl_gather *);

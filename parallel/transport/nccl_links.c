@@ -97,6 +97,10 @@ static void all_gather(gl_links *links, gl_stream stream, const gl_all_gather *o
     gl_nccl_gather_run(&((nccl_links *)links)->gather, stream, op);
 }
 
+static void all_reduce(gl_links *links, const gl_all_reduce *op) {
+    gl_nccl_gather_reduce(&((nccl_links *)links)->gather, op);
+}
+
 static double gather_seconds(gl_links *links) {
     return gl_nccl_gather_seconds(&((nccl_links *)links)->gather);
 }
@@ -305,6 +309,7 @@ gl_status gl_nccl_links_open(const gl_links_options *options, gl_links **out, gl
                              .start_all_to_all = start_all_to_all,
                              .join = join,
                              .all_gather = all_gather,
+                             .all_reduce = all_reduce,
                              .gather_seconds = gather_seconds,
                              .finish = finish,
                              .close = close_links};

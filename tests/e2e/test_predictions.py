@@ -88,9 +88,9 @@ def test_a_split_lane_reads_less_and_pays_for_gathers():
     assert one["dense"] / 4 < four["dense"] < one["dense"] / 2.5
     assert four["launches"] >= one["launches"]
     assert one["gathers"] == 0 < split["design"]["step_seconds"]["gathers"] < four["gathers"]
-    # Each of three peers gets the logits, the embedding, and two of each in a layer: attention's
-    # heads and output, and a network's hidden values and output. The experts' sums come last.
-    layer = 2 * (4096 * 2 + 3072 * 4 + 6144 * 2 + 3072 * 4) + 3072 * 4
+    # A worker's three peers get its part of the logits, the embedding and each layer's experts'
+    # sums. From all four they get the partial sums of two attentions and two networks in a layer.
+    layer = 3072 * 4 + 4 * (2 + 2) * 3072 * 2
     sent = 16 * 3 * (131072 * 4 + 3072 * 4 + 14 * layer)
     gathers = split["warm"]["wire_bytes"]["gathers"]
     assert gathers == {"within_hosts": pytest.approx(sent, rel=0.01), "between_hosts": 0}

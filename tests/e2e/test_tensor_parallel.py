@@ -112,9 +112,8 @@ def test_a_part_may_take_another_kernel_than_the_whole(tmp_path):
     assert_same_bits(on_gpu(tmp_path / "config.json", emulated.LAZY), [request], (1, 1, 2), *RANDOM)
 
 
-@pytest.fixture(scope="module")
-def biased(tmp_path_factory):
-    """This is llama-tiny with a bias for every projection."""
+def biased_copy(folder):
+    """Returns llama-tiny with a bias for every projection."""
     source, rng = FIXTURES / "llama-tiny", random.Random(1)
     biases = {
         name.replace(".weight", ".bias"): (
@@ -125,25 +124,12 @@ def biased(tmp_path_factory):
         for name, (_, shape, _) in read_raw(source).items()
         if "_proj" in name
     }
-    folder = tmp_path_factory.mktemp("biased")
     return edited_copy(source, folder, biases, attention_bias=True, mlp_bias=True)
 
 
-def test_biases(biased):
+def test_biases(tmp_path):
     requests, adapters = workload("llama-tiny", 3, 40, 4)
-    assert_same_bits(on_cpu(biased), requests, (1, 1, 3), *adapters)
-
-
-@emulated.pytestmark
-@pytest.mark.parametrize(
-    ("model", "dtype", "tp"),
-    [("llama-tiny", "bf16", 2), ("longcat-odd", "f32", 3), ("qwen4-exp-odd", "f32", 2)],
-)
-def test_goldens_on_emulated_gpus(model, dtype, tp):
-    """Llama's long prompts reach cuBLAS, which then writes some columns of wider rows."""
-    flags = ["--device", "cuda", *grid(1, 1, tp)[2:]]
-    longest = 70 if model == "llama-tiny" else 12
-    emulated.check_goldens(FIXTURES / model, dtype, *flags, longest_prompt=longest)
+    assert_same_bits(on_cpu(biased_copy(tmp_path)), requests, (1, 1, 3), *adapters)
 
 
 def test_a_recovery_keeps_the_bits(serve):

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "model/blocks/split.h"
+#include "model/family.h"
 
 #define QWEN GL_SOURCE_DIR "/model/qwen4/configs/qwen3.8-flash-next.json"
 #define SMOL GL_SOURCE_DIR "/model/llama/configs/smollm2-135m.json"
@@ -42,7 +43,7 @@ static void expect_layer(const char *config, uint32_t tp_size, uint32_t layer, u
                          uint32_t gathered_bytes, double most, double cache_share) {
     gl_model *model = open_model(config, true);
     gl_model_costs *whole = gl_model_count_costs(model, GL_BF16);
-    gl_model_costs *part = gl_model_count_share(model, GL_BF16, tp_size);
+    gl_model_costs *part = gl_model_count_share(model, (gl_device_traits){GL_BF16}, tp_size);
     const gl_layer_cost *all = &whole->layers[layer], *own = &part->layers[layer];
     double even = 1.0 / tp_size;
     expect_near(all->dense.gathers, 0, 0);
@@ -66,10 +67,43 @@ static void a_worker_holds_its_share_of_the_real_models(void **state) {
     expect_layer(QWEN, 4, 0, 2, 2 * 6144 + 4 * 2560, 0.45, 0.25);
 }
 
+/* A GPU reduces where it can. Quantized heads of 64 would be cut inside a group of scales. */
+static void expect_reduces(const char *config, gl_quantize quantize, gl_device_traits device,
+                           uint32_t tp_size, uint32_t gathers, uint32_t reduces) {
+    gl_model *model = open_model(config, true);
+    model->source.quantize = quantize;
+    gl_model_costs *part = gl_model_count_share(model, device, tp_size);
+    expect_near(part->layers[0].dense.gathers, gathers, 0);
+    expect_near(part->layers[0].dense.reduces, reduces, 0);
+    gl_stage_plan plan = {.end_layer = 1, .lanes = 1, .tp_size = tp_size, .rows = 512};
+    uint64_t buffers[2];
+    for (int exact = 0; exact < 2; exact++) {
+        gl_loader loader = gl_planning_loader(model, (gl_device_traits){GL_BF16, true, exact});
+        free(gl_load_stage(model, &plan, &loader));
+        buffers[exact] = loader.buffer_bytes;
+    }
+    assert_in_range(buffers[0], 1, buffers[1]);
+    free(part);
+    gl_model_close(model);
+}
+
+static void only_a_fast_gpu_cuts_inputs(void **state) {
+    (void)state;
+    gl_device_traits fast = {GL_BF16, true, false};
+    expect_reduces(CHAT, GL_QUANTIZE_FP8, fast, 8, 0, 4);
+    expect_reduces(CHAT, GL_QUANTIZE_FP8, (gl_device_traits){GL_BF16, true, true}, 8, 8, 0);
+    expect_reduces(CHAT, GL_QUANTIZE_NONE, fast, 1, 0, 0);
+    expect_reduces(QWEN, GL_QUANTIZE_NONE, fast, 4, 0, 1);
+    expect_reduces(SMOL, GL_QUANTIZE_NONE, fast, 3, 0, 2);
+    expect_reduces(SMOL, GL_QUANTIZE_INT8, fast, 3, 2, 1);
+    expect_reduces(SMOL, GL_QUANTIZE_NONE, fast, 12, 2, 1); /* three workers have no heads */
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_head_has_one_worker_and_keeps_its_partner),
         cmocka_unit_test(a_worker_holds_its_share_of_the_real_models),
+        cmocka_unit_test(only_a_fast_gpu_cuts_inputs),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

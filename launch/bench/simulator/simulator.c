@@ -180,7 +180,7 @@ static gl_status open_simulator(simulator *self, const gl_machine_flags *machine
     GL_TRY(plan(self, err));
     gl_device_traits device = {(gl_dtype)flags->device.dtype, self->machine.gpus,
                                self->cluster->sizing.options.deterministic};
-    self->share = gl_model_count_share(self->model, device.dtype, self->cluster->layout.tp_size);
+    self->share = gl_model_count_share(self->model, device, self->cluster->layout.tp_size);
     self->deployment = gl_describe_deployment(self->cluster);
     self->deployment.device = self->rates->name;
     self->engine = (gl_engine_info){.model = info,

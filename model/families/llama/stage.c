@@ -62,7 +62,7 @@ static void *load_stage(const void *opaque, const gl_stage_plan *plan, gl_loader
     loader->tp = gl_plan_tp(plan);
     size_t act = gl_dtype_size(loader->act);
     stage->normed = gl_load_buffer(loader, plan->rows, width * act);
-    stage->ffn_hidden = gl_load_buffer(loader, plan->rows, config->ffn_width * act);
+    stage->ffn_hidden = gl_load_ffn_work(loader, width, config->ffn_width, plan->rows);
     if (config->ffn_biased)
         stage->ffn_sums = gl_load_buffer(loader, plan->rows, 2 * sizeof(float) * config->ffn_width);
     stage->attention = gl_load_gqa_work(loader, &config->attention, plan->rows);

@@ -31,7 +31,7 @@ static void load(void *opaque, gl_loader *loader) {
     draft->token_norm = gl_load_norm(loader, in_layer("enorm.m").text, width, config->eps);
     draft->state_norm = gl_load_norm(loader, in_layer("hnorm.m").text, width, config->eps);
     gl_tensor input = gl_linear_tensor(width, 2 * width, 1, "%s.weight", in_layer("eh_proj").text);
-    draft->input = gl_load_split_linear(loader, &input, 1, false);
+    draft->input = gl_load_split_linear(loader, &input, 1);
     half->attention_norm =
         gl_load_norm(loader, in_layer("input_layernorm").text, width, config->eps);
     half->attention = gl_load_mla(loader, in_layer("self_attn").text, &config->mla);

@@ -56,7 +56,7 @@ static void *load_stage(const void *opaque, const gl_stage_plan *plan, gl_loader
     loader->tp = gl_plan_tp(plan);
     size_t act = gl_dtype_size(loader->act);
     stage->normed = gl_load_buffer(loader, plan->rows, config->width * act);
-    stage->ffn_hidden = gl_load_buffer(loader, plan->rows, config->ffn_width * act);
+    stage->ffn_hidden = gl_load_ffn_work(loader, config->width, config->ffn_width, plan->rows);
     stage->mla = gl_load_mla_work(loader, &config->mla, plan->rows);
     stage->moe = gl_load_moe_work(loader, &config->moe, plan);
     if (plan->embedding || plan->draft_layer)

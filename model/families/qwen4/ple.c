@@ -32,7 +32,7 @@ gl_ple gl_load_ple(gl_loader *loader, const char *name, const gl_qwen4_config *c
         gl_linear_tensor(config->width, config->ple_width, GL_RANDOM_OUTPUT_GAIN,
                          "%s.value_proj.weight", name)};
     gl_ple ple = {.table = table};
-    ple.input = gl_load_split_linear(loader, inputs, 2, false);
+    ple.input = gl_load_split_linear(loader, inputs, 2);
     ple.key_norm = gl_load_offset_norm(loader, gl_name("%s.norm_key", name).text, all_copies);
     ple.query_norm = gl_load_offset_norm(loader, gl_name("%s.norm_query", name).text, all_copies);
     ple.filter_norm = gl_load_offset_norm(loader, gl_name("%s.norm_conv", name).text, all_copies);

@@ -1,5 +1,6 @@
-/* Gathers and all-to-alls on emulated GPUs, by each of the links' ways, and how the self-test
- * chooses among those. The emulator reads its variables once, so each case has a process. */
+/* Gathers, all-reduces and all-to-alls on emulated GPUs, by each of the links' ways, and how the
+ * self-test chooses among those. The emulator reads its variables once, so each case has a process.
+ */
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stddef.h>
@@ -78,6 +79,45 @@ static gl_all_gather plan_gather(const thread_worker *self, arena *memory, const
     return op;
 }
 
+/* The last fills more than the staging. Its slices, like the second's, are not all whole packs. */
+static const gl_all_reduce reduces[] = {
+    {.rows = 2, .width = 21, .adds = true},
+    {.rows = 17, .width = 11},
+    {.rows = 17, .width = 1, .adds = true},
+    {.rows = 0, .width = 8},
+    {.rows = 3, .width = 4000},
+    {.rows = 17, .width = 123401, .adds = true},
+};
+enum { SMALL_REDUCES = 5 };
+
+/* The values are exact in BF16, and so unlike in size that their sum depends on its order. */
+static float term_of(uint32_t key, size_t index) {
+    uint32_t hash = (key * 7919U + (uint32_t)index) * 2246822519U;
+    return (float)((int)(hash >> 25) - 64) * (float)(1U << (hash >> 16 & 31));
+}
+
+static gl_all_reduce plan_reduce(const thread_worker *self, arena *memory, gl_all_reduce op,
+                                 uint32_t key) {
+    uint32_t size = self->all->grid.tp_size, own = self->rank % size;
+    gl_dtype act = self->device->dtype;
+    size_t count = (size_t)op.rows * op.width;
+    size_t out = take(memory, count * sizeof(float));
+    size_t partials = take(memory, count * gl_dtype_size(act));
+    key += 1000 * (self->rank - own);
+    for (size_t i = 0; i < count; i++) {
+        float sum = op.adds ? term_of(key + size, i) : 0;
+        for (uint32_t part = 0; part < size; part++)
+            sum += term_of(key + part, i);
+        gl_store(memory->host + out, GL_F32, i, term_of(key + size, i));
+        gl_store(memory->expected + out, GL_F32, i, sum);
+        gl_store(memory->host + partials, act, i, term_of(key + own, i));
+        gl_store(memory->expected + partials, act, i, term_of(key + own, i));
+    }
+    op.out = (float *)(memory->device + out);
+    op.partials = memory->device + partials;
+    return op;
+}
+
 static bool can_store(const thread_worker *self, uint32_t peer) {
     uint32_t per_host = self->all->host_workers ? self->all->host_workers : MOST_WORKERS;
     return self->reach == GL_STORES_IN_STAGE ||
@@ -115,7 +155,7 @@ static gl_all_to_all plan_all_to_all(const thread_worker *self, arena *memory, g
 }
 
 /* Plans a step, and unless `queue` is false queues it too: a ring of plain transfers and two
- * all-to-alls on EXPERTS, with gathers on both streams meanwhile. */
+ * all-to-alls on EXPERTS, with gathers on both streams and all-reduces meanwhile. */
 static void make_step(const thread_worker *self, arena *memory, uint32_t key, size_t gather_count,
                       bool queue) {
     gl_links *links = self->links;
@@ -138,6 +178,12 @@ static void make_step(const thread_worker *self, arena *memory, uint32_t key, si
         gl_all_gather op = plan_gather(self, memory, &gathers[i], key + 100 * (uint32_t)i);
         if (queue)
             links->all_gather(links, gathers[i].stream, &op);
+    }
+    for (size_t i = 0; i < (gather_count > SMALL_GATHERS ? GL_COUNT(reduces) : SMALL_REDUCES);
+         i++) {
+        gl_all_reduce op = plan_reduce(self, memory, reduces[i], key + 100 * (uint32_t)i);
+        if (queue)
+            links->all_reduce(links, &op);
     }
     if (!queue)
         return;
@@ -175,7 +221,7 @@ static gl_status run_steps(thread_worker *self, gl_error *err) {
     gl_device *device = self->device;
     gl_links *links = self->links;
     bool large = self->all->grid.tp_size == 3;
-    arena memory = {.bytes = large ? 11 << 20 : 2 << 20};
+    arena memory = {.bytes = large ? 28 << 20 : 2 << 20};
     GL_TRY(device->allocate_pinned(device, memory.bytes, (void **)&memory.host, err));
     GL_TRY(device->allocate_pinned(device, memory.bytes, (void **)&memory.expected, err));
     GL_TRY(self->reach == GL_STORES_NOWHERE
@@ -235,7 +281,8 @@ static void expect_steps(thread_grid wanted, const char *variables, gl_store_rea
     assert_has(all->workers[0].choice, choice);
 }
 
-static const thread_grid one_lane = {.grid = {1, 1, 3}}, one_host = {.grid = {1, 2, 2}},
+static const thread_grid one_lane = {.grid = {1, 1, 3}},
+                         one_host = {.grid = {1, 2, 2}, .dtype = GL_BF16},
                          two_hosts = {.grid = {1, 2, 2}, .host_workers = 2};
 
 static void by_send_and_receive(void **state) {

@@ -32,6 +32,7 @@ static gl_status share(void *context, gl_ranks workers, void *all, size_t bytes,
 static gl_status open_worker(thread_worker *self, const uint32_t *hosts, gl_error *err) {
     const thread_grid *all = self->all;
     gl_device_options gpu = {.kind = GL_DEVICE_CUDA,
+                             .dtype = all->dtype,
                              .host_rank = self->rank,
                              .host_workers = gl_grid_workers(all->grid)};
     GL_TRY(gl_device_open(&gpu, &self->device, err));

@@ -21,6 +21,7 @@ typedef struct {
 
 struct thread_grid {
     gl_grid grid;
+    gl_dtype dtype;
     uint32_t host_workers;        /* 0 puts all on one host; GRAMLINE_EMU_HOST_GPUS must agree */
     double seconds[MOST_WORKERS]; /* each worker's time-out; 0 is PATIENT_SECONDS */
     uint32_t present;             /* how many of the workers start; 0 is all */
