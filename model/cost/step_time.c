@@ -170,7 +170,8 @@ static double fixed_seconds(const stage_load *load, const gl_layer_cost *layer, 
  * combines and gathers. The main stream meanwhile runs what the family queued beside them. The two
  * share one GPU's bandwidth, so overlap hides waits and fixed times, but no work. The main stream
  * ends after its own time and the experts' work. It runs alone until the rows arrive, and what it
- * has left then slows the experts to half their speed. */
+ * has left then slows the experts to half their speed. Only while it waits for a gather does it
+ * leave them the GPU, and that part of the wait then costs nothing. */
 static void add_experts(const stage_load *load, const gl_layer_cost *layer, double rows,
                         lane_cost *lane) {
     const gl_rates *rates = load->rates;
@@ -192,7 +193,9 @@ static void add_experts(const stage_load *load, const gl_layer_cost *layer, doub
                   gather(load, lane, 1, rows * load->info->width * sizeof(float));
     double left = fmax(beside - routing - out, 0);
     double shared = left > 0 ? fmin(work, left) * beside_work / beside : 0;
-    double hidden = beside - shared;
+    double waits = rates->device.gpu ? schedule->beside_part * parts[GL_TIME_GATHERS] : 0;
+    double filled = left > 0 ? fmin(work, left) * waits / beside : 0;
+    double hidden = beside - shared - filled;
     if (!rates->device.gpu) { /* one pool of threads runs both streams */
         parts[GL_TIME_LAUNCHES] += fixed;
         fixed = 0;
@@ -203,6 +206,7 @@ static void add_experts(const stage_load *load, const gl_layer_cost *layer, doub
     if (rates->device.gpu && tp_size > 1 && rates->store_reach == GL_STORES_NOWHERE)
         exposed = fmax(exposed, back);
     parts[GL_TIME_EXPERTS] = work;
+    parts[GL_TIME_GATHERS] -= filled;
     parts[GL_TIME_LAUNCHES] += fmax(fixed - hidden, 0);
     parts[GL_TIME_EXCHANGE] = exposed;
 }

@@ -116,7 +116,7 @@ def test_the_simulator_counts_a_graphs_exchanges(tmp_path, longcat, way, rows, f
     report = simulate(longcat, *load, *flags)
     latency = report["constants"]["PEER_STORE_SECONDS"]["value"]
     seconds = report["cases"][0]["design"]["step_seconds"]["gathers"]
-    assert int(seconds / latency) == sum(counts) - 2  # the experts' are in another part
+    assert round(seconds / latency) == sum(counts) - 2  # the experts' are in another part
 
 
 @pytest.mark.parametrize("way", WAYS)

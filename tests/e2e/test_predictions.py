@@ -96,6 +96,13 @@ def test_a_split_lane_reads_less_and_pays_for_gathers():
     assert gathers == {"within_hosts": pytest.approx(sent, rel=0.01), "between_hosts": 0}
 
 
+def test_experts_work_while_the_dense_branch_waits_for_its_lane():
+    """Two of a layer's four all-reduces are beside the experts, and can at most be hidden."""
+    (case,) = decode(FLASH, "2x1x8", 1, *FP8)
+    exchanges = case["design"]["step_seconds"]["gathers"] / 10e-6
+    assert 28 * 2 < exchanges < 28 * 4
+
+
 def test_a_context_is_swept_until_the_cache_is_full():
     report = simulate(LITE, "--layouts", "2x2", "--context", 5000, "--kv-tokens", 64000)
     assert [case["concurrency"] for case in report["cases"]] == [1, 4, 8, 16, 24]
