@@ -13,6 +13,9 @@ static const double LIKELY = 0.5;
 
 /* This step has no drafts, and nor has each one twice as late as the last such. */
 enum { FIRST_PLAIN_STEP = 16 };
+/* Every few of the first steps make a pass of the draft layer even if that seems not to pay, which
+ * shows what it costs. */
+enum { TRIAL_STEPS = 128, TRIAL_INTERVAL = 8 };
 
 static bool adapts(const gl_draft_config *config) {
     return gl_most_drafts(config) > 0 && config->tokens == 0;
@@ -170,9 +173,10 @@ void gl_plan_drafts(gl_scheduler *scheduler) {
     if (!config->layer)
         return;
     for_each_span(scheduler, want_layer, &by_place);
-    for_each_span(
-        scheduler, ask_layer,
-        &(uint32_t){adapts(config) ? gl_choose_passes(&step, &by_place) : config->tokens});
+    uint32_t passes = adapts(config) ? gl_choose_passes(&step, &by_place) : config->tokens;
+    if (passes == 0 && id < TRIAL_STEPS && id % TRIAL_INTERVAL == 0)
+        passes = 1;
+    for_each_span(scheduler, ask_layer, &passes);
 }
 
 bool gl_expects_lookup(gl_scheduler *scheduler, gl_sequence *sequence) {

@@ -20,6 +20,10 @@ static const double SLOWNESS_DOUBT = 0.1, OVERHEAD_DOUBT = 1.5;
 /* What is left of a misfit after one more step that tells guesses apart. */
 static const double MISFIT_KEPT = 0.98;
 
+/* Trying all guesses takes some microseconds. So after the first few trials there is one for each
+ * TRIAL_SECONDS of steps at most, which only a tiny model notices. */
+static const double TRIAL_SECONDS = 0.005, FIRST_TRIALS = 50;
+
 gl_step_weights gl_weigh_steps(const gl_model_costs *costs, bool gpus) {
     const gl_model_info *info = costs->info;
     gl_step_weights weights = {
@@ -85,34 +89,39 @@ double gl_load_time(const gl_row_costs *costs, const gl_step_load *load) {
 
 /* A guess is judged by how well it explains the change from one step to the next, so neither the
  * device's own speed nor a busy spell on it matters. A misfit grows only with the logarithm of an
- * error, since some steps meet more than their load, such as a graph to record. The very first one
- * always does. */
-void gl_row_costs_learn(gl_row_costs *costs, const gl_step_load *load, double seconds) {
-    if (!(seconds > 0))
-        return;
-    double changes[GL_SPEED_GUESSES][GL_OVERHEAD_GUESSES];
+ * error, since some steps meet more than their load, such as a graph to record. */
+static void try_guesses(gl_row_costs *costs, const gl_step_load *load, double seconds) {
     double reading = costs->lanes * (costs->weights.dense.bytes + costs->weights.head.bytes);
-    for (int32_t i = 0; i < GL_SPEED_GUESSES; i++) {
-        double time = estimate(costs, load, LEAST_SLOWNESS + i);
+    double change = seconds / costs->last_seconds, least = INFINITY;
+    for (int32_t i = 0, slowness = LEAST_SLOWNESS; i < GL_SPEED_GUESSES; i++, slowness++) {
+        double before = estimate(costs, &costs->last_load, slowness);
+        double after = estimate(costs, load, slowness);
         for (int32_t j = 0; j < GL_OVERHEAD_GUESSES; j++) {
-            double error = log(seconds / (time + OVERHEADS[j] * reading));
-            changes[i][j] = (error - costs->guesses[i][j].last_error) / NOISE;
-            costs->guesses[i][j].last_error = error;
-        }
-    }
-    double spread = changes[0][GL_OVERHEAD_GUESSES - 1] - changes[GL_SPEED_GUESSES - 1][0];
-    if (costs->steps++ < 2 || !(fabs(spread) > 1))
-        return;
-    double least = INFINITY;
-    for (int32_t i = 0, slowness = LEAST_SLOWNESS; i < GL_SPEED_GUESSES; i++, slowness++)
-        for (int32_t j = 0; j < GL_OVERHEAD_GUESSES; j++) {
-            double *misfit = &costs->guesses[i][j].misfit;
-            *misfit = MISFIT_KEPT * *misfit + log1p(changes[i][j] * changes[i][j]);
+            double overhead = OVERHEADS[j] * reading, *misfit = &costs->misfits[i][j];
+            double error = log(change * (before + overhead) / (after + overhead)) / NOISE;
+            *misfit = MISFIT_KEPT * *misfit + log1p(error * error);
             double doubt = SLOWNESS_DOUBT * slowness * slowness + OVERHEAD_DOUBT * OVERHEADS[j];
             if (*misfit + doubt < least) {
                 least = *misfit + doubt;
                 costs->slowness = slowness;
-                costs->overhead = OVERHEADS[j] * reading;
+                costs->overhead = overhead;
             }
         }
+    }
+}
+
+/* Only two unlike steps tell guesses apart. The very first step is slow for reasons of its own. */
+void gl_row_costs_learn(gl_row_costs *costs, const gl_step_load *load, double seconds) {
+    if (!(seconds > 0))
+        return;
+    const gl_step_load *last = &costs->last_load;
+    bool unlike =
+        load->passes != last->passes || fabs(load->rows - last->rows) > NOISE * last->rows;
+    costs->debt = fmax(costs->debt - seconds, 0);
+    if (costs->steps++ >= 2 && unlike && costs->debt < FIRST_TRIALS * TRIAL_SECONDS) {
+        costs->debt += TRIAL_SECONDS;
+        try_guesses(costs, load, seconds);
+    }
+    costs->last_load = *load;
+    costs->last_seconds = seconds;
 }

@@ -42,13 +42,13 @@ typedef struct {
     uint32_t lanes;
     /* It tries several speeds and overheads on each step, and uses the pair that has fitted best.
      */
-    struct {
-        double misfit;
-        double last_error; /* the logarithm of the last step's time over its estimate */
-    } guesses[GL_SPEED_GUESSES][GL_OVERHEAD_GUESSES];
+    double misfits[GL_SPEED_GUESSES][GL_OVERHEAD_GUESSES];
     int32_t slowness; /* in guesses from the first assumption */
     double overhead;
     uint64_t steps;
+    gl_step_load last_load;
+    double last_seconds;
+    double debt; /* the seconds of steps that have yet to pay for the trials so far */
 } gl_row_costs;
 
 /* Returns the time in a unit of its own. */
