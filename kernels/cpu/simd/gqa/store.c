@@ -65,6 +65,16 @@ static void place_value(float *words, gl_dtype act, size_t token, const float *v
     }
 }
 
+/* Doubling also finds what would round to an infinity in BF16. */
+static bool is_finite(const float *value, size_t dim) {
+    vec zeros = vec_of(0);
+    for (size_t i = 0; i < dim; i += LANES)
+        zeros += vec_read(value, GL_F32, i, dim) * 2 * 0;
+    return vec_sum(zeros) == 0;
+}
+
+/* Earlier rows hide a later key, but multiply its value by zero. A NaN there would let a rejected
+ * draft fail its request, so it goes into the key instead, where it fails only rows that see it. */
 static void store_row(const gl_gqa_store_op *op, gl_dtype act, const gl_head_maker *maker,
                       void *key, size_t row) {
     gl_gqa_shape shape = op->cache.shape;
@@ -81,9 +91,13 @@ static void store_row(const gl_gqa_store_op *op, gl_dtype act, const gl_head_mak
         char *quad = quad_at(&op->cache, act, &op->batch, row, head, (size_t)position);
         size_t token = (size_t)position % QUAD;
         GL_PATH(make_head)(maker, key, act, keys + head * dim, op->k_norm);
+        const float *value = keys + (shape.kv_heads + head) * dim;
+        if (!is_finite(value, dim)) {
+            memset(key, 0xFF, dim * gl_dtype_size(act));
+            value = memset(maker->head, 0, dim * sizeof *value);
+        }
         place_key(quad, token, key, dim * gl_dtype_size(act));
-        place_value((float *)(quad + half_quad_bytes(&op->cache, act)), act, token,
-                    keys + (shape.kv_heads + head) * dim, dim);
+        place_value((float *)(quad + half_quad_bytes(&op->cache, act)), act, token, value, dim);
     }
 }
 
