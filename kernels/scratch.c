@@ -4,6 +4,7 @@
 
 #include "base/memory.h"
 #include "kernels/cpu/cpu.h"
+#include "kernels/sample_parts.h"
 
 #define MIB(count) ((uint64_t)(count) << 20)
 
@@ -81,8 +82,8 @@ static uint64_t cuda_scratch(const gl_device_options *options, const gl_work_lim
     uint64_t act = gl_dtype_size(options->dtype);
     bool blas = options->dtype == GL_BF16 && !options->deterministic;
     uint64_t choices = gl_wave_choices(limits, options->dtype);
-    return GL_STAGING_BYTES + (uint64_t)limits->sample_rows * limits->vocab * sizeof(float) +
-           MIB(32) + (blas ? (uint64_t)limits->rows * limits->gated_rows * act : 0) +
+    return GL_STAGING_BYTES + gl_sample_scratch_floats(limits) * sizeof(float) + MIB(32) +
+           (blas ? (uint64_t)limits->rows * limits->gated_rows * act : 0) +
            choices * ((limits->expert_width + limits->width) * act + 2 * sizeof(uint32_t)) +
            cuda_mla_scratch(limits, act, blas) + cuda_gqa_scratch(limits, act, blas) +
            cuda_delta_scratch(limits, blas) + cuda_rounding_scratch(limits, act, choices);

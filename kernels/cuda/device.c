@@ -7,6 +7,7 @@
 #include "kernels/cuda/fusions.h"
 #include "kernels/cuda/ops.h"
 #include "kernels/cuda/self_test.h"
+#include "kernels/sample_parts.h"
 
 /* This limit on a wait holds until the worker's links bring their own. */
 #define TIMEOUT_SECONDS 900.0
@@ -85,7 +86,7 @@ static gl_status reserve(gl_device *device, const gl_work_limits *limits, gl_err
     cuda->limits = *limits;
     gl_cuda_reserve_products(cuda);
     cuda->unpenalized_logits =
-        gl_cuda_scratch(cuda, (size_t)limits->sample_rows * limits->vocab, sizeof(float));
+        gl_cuda_scratch(cuda, gl_sample_scratch_floats(limits), sizeof(float));
     gl_cuda_reserve_experts(cuda);
     gl_cuda_reserve_attention(cuda);
     gl_cuda_reserve_gqa(cuda);

@@ -5,10 +5,32 @@
 
 constexpr uint32_t digit_bits = 11, bins = 1U << digit_bits;
 
-// This lies in shared memory. Sums of 64 bits are kept in halves, for which atomics are native.
+// Sums of 64 bits are kept in halves, for which atomics in shared memory are native.
+struct histogram {
+    uint32_t low[bins], high[bins];
+
+    // A whole block calls this one.
+    __device__ void clear() {
+        for (uint32_t bin = threadIdx.x; bin < bins; bin += blockDim.x)
+            low[bin] = high[bin] = 0;
+    }
+
+    __device__ void add(uint32_t bin, uint64_t amount) {
+        if (!amount)
+            return;
+        uint64_t sum = amount + atomicAdd(&low[bin], (uint32_t)amount);
+        uint32_t carried = (uint32_t)(sum >> 32);
+        if (carried)
+            atomicAdd(&high[bin], carried);
+    }
+
+    __device__ uint64_t at(uint32_t bin) const { return (uint64_t)high[bin] << 32 | low[bin]; }
+};
+
+// This lies in shared memory.
 struct select_memory {
     uint64_t reduce[32];
-    uint32_t low[bins], high[bins];
+    histogram sizes;
 };
 
 // Calls visit(id, score) for ids first, first + step, ... below end.
@@ -58,25 +80,18 @@ __device__ uint32_t locate(uint32_t count, uint64_t &goal, Size size) {
 // Returns the key at which the sum of size(score), from the largest score down, exceeds `goal`.
 template <typename Size>
 __device__ uint32_t select_key(const score_row &row, uint64_t goal, Size size) {
-    select_memory *shared = shared_memory<select_memory>();
+    histogram &sizes = shared_memory<select_memory>()->sizes;
     uint64_t found = 0;
     for (int shift = 2 * digit_bits; shift >= 0; shift -= digit_bits) {
-        for (uint32_t bin = threadIdx.x; bin < bins; bin += blockDim.x)
-            shared->low[bin] = shared->high[bin] = 0;
+        sizes.clear();
         __syncthreads();
         row.each([&](uint32_t /*id*/, float score) {
             uint32_t digits = ~order_key(score) >> shift; // inverted, so the largest comes first
-            uint64_t amount = digits >> digit_bits == found ? size(score) : 0;
-            if (amount) {
-                uint64_t sum = amount + atomicAdd(&shared->low[digits % bins], (uint32_t)amount);
-                if (sum >> 32)
-                    atomicAdd(&shared->high[digits % bins], (uint32_t)(sum >> 32));
-            }
+            sizes.add(digits % bins, digits >> digit_bits == found ? size(score) : 0);
         });
         __syncthreads();
-        found = found << digit_bits | locate(bins, goal, [&](uint32_t bin) {
-                    return (uint64_t)shared->high[bin] << 32 | shared->low[bin];
-                });
+        found =
+            found << digit_bits | locate(bins, goal, [&](uint32_t bin) { return sizes.at(bin); });
     }
     return ~(uint32_t)found;
 }
