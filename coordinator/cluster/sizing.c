@@ -266,7 +266,7 @@ static void describe_layers(const void *context, gl_grid grid, gl_layout_layer *
     }
     layers[0].bytes += costs->embedding.bytes;
     gl_layout_layer *last = &layers[costs->info->layers - 1];
-    last->bytes += costs->head.bytes + costs->draft.dense.bytes;
+    last->bytes += costs->head.bytes + costs->draft.dense.bytes + costs->head_copy_bytes;
     if (costs->info->draft_layer && grid.stages > 1)
         last->bytes += costs->lookup_bytes;
     last->expert_bytes += costs->draft.expert.bytes;

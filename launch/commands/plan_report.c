@@ -21,7 +21,7 @@ static model_bytes count_model(const gl_model_costs *costs) {
         bytes.other += costs->layers[i].dense.bytes;
     }
     bytes.experts += costs->info->experts * costs->draft.expert.bytes;
-    bytes.other += costs->draft.dense.bytes;
+    bytes.other += costs->draft.dense.bytes + costs->head_copy_bytes;
     bytes.all = bytes.tables + bytes.experts + bytes.other;
     return bytes;
 }

@@ -61,6 +61,17 @@ gl_head gl_load_head(gl_loader *loader, gl_tensor tensor, uint32_t rows) {
     return head;
 }
 
+void gl_load_head_copy(gl_loader *loader, gl_tensor tensor, gl_head *head) {
+    gl_quantize quantize = loader->source.quantize;
+    if ((quantize == GL_QUANTIZE_NONE && !loader->source.fp8_release) ||
+        gl_is_quantized(head->matrix.dtype))
+        return;
+    loader->source.quantize = GL_QUANTIZE_INT8;
+    head->copy =
+        gl_load_stacked(loader, &tensor, 1, false, gl_one_range(gl_own_part(&head->vocab)));
+    loader->source.quantize = quantize;
+}
+
 const void *gl_select_rows(gl_device *device, const void *rows, uint32_t width,
                            const int32_t *row_indexes, uint32_t first, uint32_t count,
                            void *buffer) {
@@ -93,4 +104,12 @@ float *gl_run_head(const gl_head *head, const gl_pass *pass, const void *normed,
                                        .out_stride = gl_cut_total(&head->vocab)});
     gl_gather_in_place(pass, &head->vocab, sizeof(float), count, head->logits);
     return head->logits;
+}
+
+float *gl_run_draft_head(const gl_head *head, const gl_pass *pass, const void *normed,
+                         uint32_t first, uint32_t count) {
+    gl_head chosen = *head;
+    if (head->copy.rows > 0 && count <= GL_MOST_HEAD_COPY_ROWS)
+        chosen.matrix = head->copy;
+    return gl_run_head(&chosen, pass, normed, NULL, first, count);
 }

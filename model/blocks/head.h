@@ -29,6 +29,7 @@ void gl_gather_embedding(const gl_embedding *embedding, const gl_pass *pass, flo
 /* A head is split by the vocabulary. Every worker gets all the logits, and so samples the same. */
 typedef struct {
     gl_matrix matrix;
+    gl_matrix copy; /* in 8 bits, for a draft layer; it has no rows if there is none */
     gl_cut vocab;
     void *selected;
     float *logits;
@@ -36,6 +37,9 @@ typedef struct {
 
 /* A tied head takes the embedding's tensor. */
 gl_head gl_load_head(gl_loader *loader, gl_tensor tensor, uint32_t rows);
+/* Adds the 8-bit copy if the model is quantized and its head is not. A guess is verified anyway, so
+ * it can do with half of the bytes. */
+void gl_load_head_copy(gl_loader *loader, gl_tensor tensor, gl_head *head);
 /* Returns the act rows that a family's `logits` is asked for. Rows that are given by their indexes
  * are gathered in `buffer`. */
 const void *gl_select_rows(gl_device *device, const void *rows, uint32_t width,
@@ -44,5 +48,10 @@ const void *gl_select_rows(gl_device *device, const void *rows, uint32_t width,
 /* Does a family's `logits` from `normed`, act [rows, width]. */
 float *gl_run_head(const gl_head *head, const gl_pass *pass, const void *normed,
                    const int32_t *row_indexes, uint32_t first, uint32_t count);
+/* A GPU multiplies more rows than this faster by the exact head, for which it has cuBLAS. */
+enum { GL_MOST_HEAD_COPY_ROWS = 32 };
+/* Does a draft layer's `logits` likewise, with the copy if there is one. */
+float *gl_run_draft_head(const gl_head *head, const gl_pass *pass, const void *normed,
+                         uint32_t first, uint32_t count);
 
 #endif

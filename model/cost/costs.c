@@ -67,6 +67,9 @@ static void count_draft_layer(const gl_model *model, gl_device_traits device, ui
                               gl_model_costs *costs) {
     costs->draft = count_layer(model, device, tp_size, model->info.layers);
     gl_part_cost *dense = &costs->draft.dense;
+    gl_stage_plan last = {.head = true, .draft_layer = true, .tp_size = tp_size};
+    costs->head_copy_bytes =
+        count(model, device, last).weight_bytes - costs->head.bytes - dense->bytes;
     dense->bytes -= costs->lookup_bytes;
     double flops = 2 * model->family->draft->count_fill(model->config);
     double share = flops / count_layer(model, device, 1, model->info.layers).dense.flops;

@@ -42,6 +42,7 @@ typedef struct {
      * The layer also needs `lookup_bytes` on the last stage, which `draft` leaves out. */
     gl_layer_cost draft;
     gl_part_cost draft_fill;
+    uint64_t head_copy_bytes; /* of the 8-bit head that a quantized model's guesses read instead */
     gl_layer_cost layers[];
 } gl_model_costs;
 

@@ -40,7 +40,30 @@ static void each_layer_has_the_size_of_its_release(void **state) {
     expect_layer(QWEN, 31, 5.21, 0, 12);
 }
 
+static void expect_head_copy(gl_quantize quantize, uint32_t tp_size, uint64_t bytes) {
+    gl_model *model;
+    gl_error err;
+    gl_model_options options = {.random_weights = true, .draft_layer = true, .quantize = quantize};
+    assert_int_equal(gl_model_open(LITE, &options, &model, &err), GL_OK);
+    gl_model_costs *costs =
+        gl_model_count_share(model, (gl_device_traits){.dtype = GL_BF16}, tp_size);
+    assert_int_equal(costs->head_copy_bytes, bytes);
+    free(costs);
+    gl_model_close(model);
+}
+
+static void only_a_quantized_model_with_an_exact_head_copies_it(void **state) {
+    (void)state;
+    uint64_t whole = 131072ULL * (3072 + 3072 / 128 * sizeof(float));
+    expect_head_copy(GL_QUANTIZE_FP8, 1, whole);
+    expect_head_copy(GL_QUANTIZE_FP8, 4, whole / 4);
+    expect_head_copy(GL_QUANTIZE_NONE, 1, 0);
+    expect_head_copy(GL_QUANTIZE_INT8, 1, 0);
+}
+
 int main(void) {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(each_layer_has_the_size_of_its_release)};
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(each_layer_has_the_size_of_its_release),
+        cmocka_unit_test(only_a_quantized_model_with_an_exact_head_copies_it)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

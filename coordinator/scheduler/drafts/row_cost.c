@@ -47,6 +47,8 @@ gl_step_weights gl_weigh_steps(const gl_model_costs *costs, bool gpus) {
     weights.dense.flops += costs->draft_fill.flops;
     const gl_layer_cost *draft = &costs->draft;
     weights.pass = weights.head;
+    if (costs->head_copy_bytes > 0)
+        weights.pass.bytes = (double)costs->head_copy_bytes;
     weights.pass.bytes +=
         (double)draft->dense.bytes + info->experts_per_token * (double)draft->expert.bytes;
     weights.pass.flops += draft->dense.flops + info->experts_per_token * draft->expert.flops;

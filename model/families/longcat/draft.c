@@ -102,7 +102,7 @@ static void forward(const void *opaque, const gl_pass *pass, bool chained) {
 
 static float *logits(const void *opaque, const gl_pass *pass, uint32_t first, uint32_t count) {
     const longcat_stage *stage = opaque;
-    return gl_run_head(&stage->head, pass, stage->normed, NULL, first, count);
+    return gl_run_draft_head(&stage->head, pass, stage->normed, first, count);
 }
 
 static double count_fill(const void *opaque) {

@@ -66,8 +66,10 @@ static void *load_stage(const void *opaque, const gl_stage_plan *plan, gl_loader
     if (plan->head) {
         stage->last_norm = gl_load_norm(loader, "model.norm", config->width, config->eps);
         gl_tensor own = gl_linear_tensor(config->vocab, config->width, 2, "lm_head.weight");
-        stage->head =
-            gl_load_head(loader, config->tied ? embedding_tensor(config) : own, plan->rows);
+        gl_tensor head = config->tied ? embedding_tensor(config) : own;
+        stage->head = gl_load_head(loader, head, plan->rows);
+        if (plan->draft_layer)
+            gl_load_head_copy(loader, head, &stage->head);
     }
     return stage;
 }

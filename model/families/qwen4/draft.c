@@ -111,7 +111,7 @@ static void forward(const void *opaque, const gl_pass *pass, bool chained) {
 
 static float *logits(const void *opaque, const gl_pass *pass, uint32_t first, uint32_t count) {
     const qwen4_stage *stage = opaque;
-    return gl_run_head(&stage->head, pass, stage->input, NULL, first, count);
+    return gl_run_draft_head(&stage->head, pass, stage->input, first, count);
 }
 
 static double count_fill(const void *opaque) {

@@ -73,8 +73,10 @@ static void load_head(qwen4_stage *stage, gl_loader *loader) {
     stage->head_hyper = gl_load_hyper(
         loader, gl_name("%s.hyper_connection_mixer", config->prefix).text, &config->hyper, false);
     gl_tensor own = gl_linear_tensor(config->vocab, config->width, 4, "lm_head.weight");
-    stage->head =
-        gl_load_head(loader, config->tied ? embedding_tensor(config) : own, stage->plan.rows);
+    gl_tensor head = config->tied ? embedding_tensor(config) : own;
+    stage->head = gl_load_head(loader, head, stage->plan.rows);
+    if (stage->plan.draft_layer)
+        gl_load_head_copy(loader, head, &stage->head);
     stage->selected =
         gl_load_buffer(loader, GL_MIN(stage->plan.rows, GL_MAX_LOGIT_ROWS),
                        gl_dtype_size(loader->act) * config->hyper.copies * config->width);
