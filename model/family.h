@@ -122,11 +122,13 @@ static inline gl_loader gl_model_loader(const gl_model *model, gl_dtype act) {
 static inline void *gl_load_stage(const gl_model *model, const gl_stage_plan *plan,
                                   gl_loader *loader) {
     void *stage = model->family->load_stage(model->config, plan, loader);
-    if (plan->draft_layer) {
+    if (plan->draft_layer && gl_loader_ok(loader)) {
         gl_source trunk = loader->source;
         loader->source = model->draft_source;
         model->family->draft->load(stage, loader);
         loader->source = trunk;
+        if (!gl_loader_ok(loader) && loader->error.status != GL_RESOURCE_EXHAUSTED)
+            loader->error.status = GL_BAD_DRAFT_LAYER;
     }
     return stage;
 }

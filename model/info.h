@@ -83,6 +83,10 @@ typedef struct {
     double beside_part, beside_weights;
 } gl_layer_schedule;
 
+/* A worker fails with this status, which is gRPC's ABORTED, only if it cannot load the draft layer
+ * and might run without one. */
+#define GL_BAD_DRAFT_LAYER ((gl_status)10)
+
 /* A model does not change once it is open, so any thread may use it. family.h has its members. */
 typedef struct gl_model gl_model;
 

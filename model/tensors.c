@@ -69,13 +69,16 @@ gl_status gl_list_draft_tensors(const gl_model *model, gl_visit_tensor_fn *visit
     return loader.error.status;
 }
 
-static gl_status find_tensor(void *checkpoint, const gl_tensor *tensor, gl_error *err) {
+/* Scales are small, so they are checked before any worker starts. */
+static gl_status check_draft_tensor(void *checkpoint, const gl_tensor *tensor, gl_error *err) {
     const gl_stored_tensor *stored;
-    return gl_find_tensor(checkpoint, tensor, &stored, err);
+    GL_TRY(gl_find_tensor(checkpoint, tensor, &stored, err));
+    return tensor->scales ? gl_check_scales(checkpoint, tensor, err) : GL_OK;
 }
 
 gl_status gl_check_draft_tensors(const gl_model *model, gl_error *err) {
-    return gl_list_draft_tensors(model, find_tensor, (void *)model->draft_source.checkpoint, err);
+    return gl_list_draft_tensors(model, check_draft_tensor, (void *)model->draft_source.checkpoint,
+                                 err);
 }
 
 typedef struct {

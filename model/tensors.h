@@ -18,8 +18,8 @@ gl_status gl_model_count_whole(const gl_model *model, gl_loader *loader, gl_erro
 bool gl_is_extra_tensor(const gl_family *family, const char *name);
 /* Fails if a tensor is missing, unknown or of the wrong shape. It also sets `needs_f32_weights`. */
 gl_status gl_check_tensors(gl_model *model, gl_error *err);
-/* Fails if a tensor of the draft layer is missing or of the wrong shape. Their types have no say in
- * how the trunk is held, which would change its results. */
+/* Fails if a tensor of the draft layer is missing, of the wrong shape or a scale that is not
+ * finite. Their types have no say in how the trunk is held, which would change its results. */
 gl_status gl_check_draft_tensors(const gl_model *model, gl_error *err);
 
 #endif

@@ -116,7 +116,7 @@ static gl_status load(worker *self, const gl_setup_message *setup, gl_error *err
     GL_TRY(open_model(setup, &self->model, err));
     GL_TRY(compare_files(self, setup, err));
     if (self->model->info.no_draft_layer)
-        return gl_fail(err, GL_FAILED_PRECONDITION,
+        return gl_fail(err, GL_BAD_DRAFT_LAYER,
                        "its copy of %s lacks the coordinator's draft layer: %s", setup->model,
                        self->model->info.no_draft_layer);
     ctx->model = self->model;

@@ -206,12 +206,13 @@ static gl_status count_restart(gl_supervisor *supervisor, gl_error *cause) {
     return GL_OK;
 }
 
-/* A GPU can have less room than was planned for. If the draft layer was not asked for by name, this
- * stops the workers so that new ones can do without it. */
+/* A GPU can have less room than was planned for, and a host's draft layer can be missing or
+ * damaged. If it was not asked for by name, this stops the workers so that new ones can do without
+ * it. */
 static bool drop_draft_layer(gl_supervisor *supervisor, const gl_error *cause) {
     gl_supervisor_options *given = &supervisor->given;
-    if (cause->status != GL_RESOURCE_EXHAUSTED || given->options.draft != GL_DRAFT_AUTO ||
-        given->job || !supervisor->planned ||
+    bool may_help = cause->status == GL_RESOURCE_EXHAUSTED || cause->status == GL_BAD_DRAFT_LAYER;
+    if (!may_help || given->options.draft != GL_DRAFT_AUTO || given->job || !supervisor->planned ||
         !gl_model_describe(supervisor->cluster->sizing.model)->draft_layer)
         return false;
     gl_log("%s; trying again without the draft layer", cause->message);

@@ -105,6 +105,23 @@ static gl_status read_stored(const gl_checkpoint *checkpoint, const gl_tensor *t
                               gl_tensor_start(tensor) + first, count, dtype, out, err);
 }
 
+static gl_status read_scales(const gl_checkpoint *checkpoint, const gl_tensor *blocks,
+                             uint64_t first, size_t count, float *scales, gl_error *err) {
+    GL_TRY(read_stored(checkpoint, blocks, first, count, GL_F32, scales, err));
+    for (size_t i = 0; i < count; i++)
+        if (!isfinite(scales[i]))
+            return gl_fail(err, GL_DATA_LOSS, "tensor %s holds %g", blocks->name, scales[i]);
+    return GL_OK;
+}
+
+gl_status gl_check_scales(const gl_checkpoint *checkpoint, const gl_tensor *scales, gl_error *err) {
+    size_t count = scales->rows * scales->cols;
+    float *values = gl_alloc(count, sizeof *values);
+    gl_status status = read_scales(checkpoint, scales, 0, count, values, err);
+    free(values);
+    return status;
+}
+
 /* Reads the scales of `rows` rows. They are stored by blocks of rows, and repeated here for
  * each. */
 static gl_status read_row_scales(const gl_checkpoint *checkpoint, const gl_tensor *tensor,
@@ -115,11 +132,8 @@ static gl_status read_row_scales(const gl_checkpoint *checkpoint, const gl_tenso
             memcpy(scales, scales - blocks.cols, blocks.cols * sizeof *scales);
             continue;
         }
-        GL_TRY(read_stored(checkpoint, &blocks, row / BLOCK * blocks.cols, blocks.cols, GL_F32,
-                           scales, err));
-        for (size_t i = 0; i < blocks.cols; i++)
-            if (!isfinite(scales[i]))
-                return gl_fail(err, GL_DATA_LOSS, "tensor %s holds %g", blocks.name, scales[i]);
+        GL_TRY(
+            read_scales(checkpoint, &blocks, row / BLOCK * blocks.cols, blocks.cols, scales, err));
     }
     return GL_OK;
 }

@@ -37,6 +37,8 @@ gl_tensor gl_scale_tensor(const gl_tensor *matrix);
 /* Finds a tensor, and fails unless it has the right shape and kind of type. */
 gl_status gl_find_tensor(const gl_checkpoint *checkpoint, const gl_tensor *tensor,
                          const gl_stored_tensor **out, gl_error *err);
+/* Fails unless all that a gl_scale_tensor holds are finite. */
+gl_status gl_check_scales(const gl_checkpoint *checkpoint, const gl_tensor *scales, gl_error *err);
 /* Checks an I64 vector, and reads it. */
 gl_status gl_read_integers(const gl_checkpoint *checkpoint, const gl_tensor *tensor, int64_t *out,
                            gl_error *err);

@@ -11,6 +11,7 @@ import sys
 
 import numpy as np
 import pytest
+from faults import wrap_mpirun
 from harness import (
     BUILD,
     DEMO,
@@ -213,6 +214,17 @@ def test_a_quantised_layer_is_accepted_and_changes_no_bit(serve, model, flags):
     assert accepted > 0.6 * drafted > 0
 
 
+# This copy only says that it is an FP8 release, so nothing but the guesses' head is rounded.
+@MODELS
+def test_a_quantised_model_guesses_with_an_8_bit_head(serve, tmp_path, model):
+    release = {"quantization_config": {"quant_method": "fp8"}}
+    case = traced_cases(model)[0]
+    server = serve(edited_copy(model, tmp_path, {}, **release), *CPU, *mtp(1), env=TRACE)
+    guesses = np.array(sorted(first_guesses(server, case).items()), object)[:, 1].tolist()
+    error = np.abs(np.array(guesses)[:, 1] - case["expected"]["draft_logprobs"]).max()
+    assert check_fixture.F32_TOLERANCE < error < 0.05
+
+
 # Three in ten of these tokens are a toss-up, so a guess that is drawn apart fails 15% of the time.
 def test_a_guess_is_drawn_with_the_random_number_that_verifies_it(serve):
     server = serve(LONGCAT, *CPU, *mtp(1))
@@ -222,12 +234,30 @@ def test_a_guess_is_drawn_with_the_random_number_that_verifies_it(serve):
     assert accepted > 0.92 * drafted > 0
 
 
-def run(model, *flags):
-    return gramline("run", model, "--input", "-", *CPU, *flags, stdin=as_batch([REQUEST]))
+def run(model, *flags, **options):
+    batch = as_batch([REQUEST])
+    return gramline("run", model, "--input", "-", *CPU, *flags, stdin=batch, **options)
 
 
 EH_PROJ = "model.mtp.layers.0.eh_proj.weight"
 TEXT_CONFIG = config_of(QWEN)["text_config"]
+NOT_NUMBERS = np.full(read_raw(LONGCAT)[EH_PROJ][1], np.nan)
+
+
+def with_infinite_scales():
+    stored, _ = in_fp8(EH_PROJ, np.ones_like(NOT_NUMBERS))
+    _, blocks, _ = stored[f"{EH_PROJ}_scale_inv"]
+    return {**stored, f"{EH_PROJ}_scale_inv": to_bf16(np.full(blocks, np.inf))}
+
+
+def check_logged_or_refused(start, cause):
+    auto = start("auto").succeed()
+    assert cause in auto.stderr
+    assert len(json_lines(auto.stdout)[0]["token_ids"]) == REQUEST["max_tokens"]
+    refused = start("mtp")
+    assert (refused.returncode, refused.stdout) == (2, "")
+    assert cause in refused.stderr
+    return auto.stderr
 
 
 @pytest.mark.parametrize(
@@ -235,6 +265,7 @@ TEXT_CONFIG = config_of(QWEN)["text_config"]
     [
         (TINY, {}, {}, "tensor model.mtp.layers.0."),
         (LONGCAT, {EH_PROJ: ("BF16", [2, 2], bytes(8))}, {}, f"{EH_PROJ} has shape [2, 2]"),
+        (LONGCAT, with_infinite_scales(), {}, f"{EH_PROJ}_scale_inv holds inf"),
         (
             QWEN,
             {},
@@ -242,14 +273,31 @@ TEXT_CONFIG = config_of(QWEN)["text_config"]
             "mtp_num_hidden_layers must be 1",
         ),
     ],
-    ids=["incomplete", "misshapen", "unimplemented"],
+    ids=["incomplete", "misshapen", "infinite-scale", "unimplemented"],
 )
 def test_a_faulty_layer_is_logged_or_refused(tmp_path, model, tensors, settings, cause):
     copy = edited_copy(model, tmp_path, tensors, **settings)
-    assert cause in run(copy, "--draft", "auto").succeed().stderr
-    refused = run(copy, "--draft", "mtp")
-    assert (refused.returncode, refused.stdout) == (2, "")
-    assert cause in refused.stderr
+    log = check_logged_or_refused(lambda mode: run(copy, "--draft", mode), cause)
+    assert "trying again" not in log  # which a job under the user's own mpirun cannot do
+
+
+def test_a_fault_that_only_loading_finds_is_logged_or_refused(tmp_path):
+    copy = edited_copy(LONGCAT, tmp_path, {EH_PROJ: to_bf16(NOT_NUMBERS)})
+    check_logged_or_refused(
+        lambda mode: run(copy, "--quantize", "int8", "--draft", mode), f"{EH_PROJ} holds a NaN"
+    )
+
+
+# The file goes once the coordinator has opened it, so the workers are as on a host that lacks it.
+def test_a_layer_that_the_workers_lack_is_logged_or_refused(tmp_path):
+    def start(mode):
+        write_raw(copy / "mtp.safetensors", layer)
+        return run(copy, "--workers", 2, "--stages", 2, "--draft", mode, env=env)
+
+    layer = {name: t for name, t in read_raw(LONGCAT).items() if name.startswith("model.mtp.")}
+    copy = edited_copy(LONGCAT, tmp_path / "model", dict.fromkeys(layer))
+    env = wrap_mpirun(tmp_path, f'rm -f "{copy}/mtp.safetensors"')
+    check_logged_or_refused(start, "lacks the coordinator's draft layer")
 
 
 def test_a_layer_in_a_file_of_its_own_is_no_part_of_the_identity(serve, tmp_path):
