@@ -4,6 +4,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 
+#include "kernels/sample_parts.h"
 #include "model/cost/constants.h"
 
 __attribute__((format(printf, 2, 3))) static void add(gl_assumptions *list, const char *format,
@@ -34,7 +35,7 @@ static void add_measured(gl_assumptions *list, const gl_gpu *gpu, const gl_rates
         "GB/s between hosts, from figures that others published.",
         1e6 * rates->peer.latency_seconds, rates->peer.bytes_per_second / 1e9,
         1e6 * rates->network.latency_seconds, rates->network.bytes_per_second / 1e9);
-    add(list, "Every token, drafts too, is sampled with top-p, the one way that was timed.");
+    add(list, "Every token, drafts too, is sampled with top-p by one block, as was timed.");
     add(list, "Routing is uniform, and lanes wait for the worker that reads the most experts.");
 }
 
@@ -61,6 +62,10 @@ static void add_design(gl_assumptions *list, const gl_gpu *gpu, const gl_rates *
         add_wgmma(list);
     if (rates->fuses)
         add(list, "A fusion saves the fixed time of each launch that it replaces.");
+    add(list,
+        "Sampling up to %d rows takes %d launches, and three readings of the logits at %.0f%% of a "
+        "copy's rate.",
+        GL_MOST_SHARED_ROWS, GL_SHARED_SAMPLE_LAUNCHES, 100 * GL_DESIGN_SHARE);
     add(list, "Within a host, a gather or an exchange by peer stores takes %.0f us and %.0f GB/s.",
         1e6 * rates->peer_store.latency_seconds, rates->peer_store.bytes_per_second / 1e9);
     add(list, "Between hosts, an exchange that kernels send takes %.0f us and %.0f GB/s.",

@@ -178,8 +178,10 @@ gl_rates gl_gpu_rates(const gl_gpu *gpu, gl_device_traits device, gl_prediction 
         .table_row_seconds = GL_TABLE_ROW_SECONDS};
     rates.device.gpu = true;
     rates.peer_store = rates.peer;
-    if (design)
+    if (design) {
         set_stores(&rates);
+        rates.shared_sample_rate = GL_DESIGN_SHARE * scaled.copy;
+    }
     snprintf(rates.name, sizeof rates.name, "%s", gpu->title);
     set_kernels(&rates, gpu, scaled, design);
     return rates;

@@ -47,6 +47,7 @@ typedef struct {
     double sequence_seconds; /* what a sequence adds to one layer */
     double logit_seconds;    /* sampling, for each logit of a row */
     uint32_t sampled_at_once;
+    double shared_sample_rate; /* bytes/s where blocks share a row's logits; 0 if they never do */
 
     gl_link_rate peer, network; /* send and receive, within a host and between hosts */
     /* These are for kernels that send by themselves. The first is that of a gather in any case. */

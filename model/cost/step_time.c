@@ -3,6 +3,8 @@
 #include <math.h>
 
 #include "base/memory.h"
+#include "kernels/sample_parts.h"
+#include "model/blocks/head.h"
 #include "model/cost/constants.h"
 #include "model/pass.h"
 
@@ -152,6 +154,11 @@ static void add_gathers(const stage_load *load, lane_cost *lane, gl_part_cost pa
                rows * (part.gathered_bytes + part.reduced_values * (double)value_bytes));
 }
 
+/* A GPU launches a kernel to round the inputs of each product that takes them in FP8. */
+static double rounding_seconds(const gl_rates *rates, gl_part_cost part, double products) {
+    return rates->device.gpu && part.fp8_flops > 0 ? products * rates->launch_seconds : 0;
+}
+
 static double fixed_seconds(const stage_load *load, const gl_layer_cost *layer, double rows) {
     const gl_rates *rates = load->rates;
     const gl_layer_schedule *schedule = &layer->schedule;
@@ -163,6 +170,7 @@ static double fixed_seconds(const stage_load *load, const gl_layer_cost *layer, 
     double attention =
         layer->absorbed_flops > 0 ? rates->latent_seconds : 2 * rates->launch_seconds;
     return launches * rates->launch_seconds + schedule->attentions * attention +
+           rounding_seconds(rates, layer->dense, schedule->products) +
            (rates->small_rate > 0 ? small_bytes / rates->small_rate : 0);
 }
 
@@ -187,7 +195,8 @@ static void add_experts(const stage_load *load, const gl_layer_cost *layer, doub
         beside_work + schedule->beside_part * (parts[GL_TIME_LAUNCHES] + parts[GL_TIME_GATHERS]);
     /* The router's product is one launch, and the combining kernel another. */
     double routing = rows > 0 ? rates->route_seconds + rates->launch_seconds : 0;
-    double fixed = routing + rates->experts_seconds + (rows > 0 ? rates->launch_seconds : 0);
+    double fixed = routing + rates->experts_seconds + (rows > 0 ? rates->launch_seconds : 0) +
+                   rounding_seconds(rates, layer->expert, 2);
     double out = load->exchange.out_seconds;
     double back = load->exchange.back_seconds +
                   gather(load, lane, 1, rows * load->info->width * sizeof(float));
@@ -234,15 +243,31 @@ static void add_embedding(const stage_load *load, double rows, lane_cost *lane) 
     add_gathers(load, lane, projection, 1, rows);
 }
 
-static void add_head(const stage_load *load, double logits, lane_cost *lane) {
+/* The first launch is counted with the head's. With top-p, the three kernels that share a row each
+ * read all of it. */
+static double sample_seconds(const gl_rates *rates, double rows, uint32_t vocab) {
+    if (rates->shared_sample_rate == 0 || rows == 0 || !gl_samples_in_parts((size_t)rows, vocab))
+        return ceil(rows / rates->sampled_at_once) * vocab * rates->logit_seconds;
+    return (GL_SHARED_SAMPLE_LAUNCHES - 1) *
+           (rates->launch_seconds + rows * vocab * sizeof(float) / rates->shared_sample_rate);
+}
+
+static void add_head(const stage_load *load, gl_part_cost head, double logits, lane_cost *lane) {
     const gl_rates *rates = load->rates;
-    gl_part_cost head = load->on->costs->head;
     double passes = ceil(logits / GL_MAX_LOGIT_ROWS);
-    lane->parts[GL_TIME_HEAD] +=
-        product_seconds(rates->head, head, passes, logits) +
-        ceil(logits / rates->sampled_at_once) * load->info->vocab * rates->logit_seconds;
+    lane->parts[GL_TIME_HEAD] += product_seconds(rates->head, head, passes, logits) +
+                                 sample_seconds(rates, logits, load->info->vocab);
     lane->parts[GL_TIME_LAUNCHES] += passes * 2 * rates->launch_seconds;
     add_gathers(load, lane, head, passes, logits);
+}
+
+static gl_part_cost head_of_guesses(const gl_model_costs *costs, double rows) {
+    gl_part_cost head = costs->head;
+    if (costs->head_copy_bytes > 0 && rows <= GL_MOST_HEAD_COPY_ROWS) {
+        head.bytes = head.quantized_bytes = costs->head_copy_bytes;
+        head.quantized_flops = head.flops;
+    }
+    return head;
 }
 
 /* Every row of a step goes through the draft layer as far as its cache. That is two of its
@@ -252,6 +277,7 @@ static void add_draft_fill(const stage_load *load, double rows, lane_cost *lane)
     gl_part_cost fill = costs->draft_fill;
     lane->parts[GL_TIME_DRAFTS] +=
         product_seconds(load->rates->dense, fill, 1, rows) +
+        rounding_seconds(load->rates, fill, 2) +
         (2 + costs->draft.schedule.small_kernels / 2.0) * load->rates->launch_seconds +
         gather(load, lane, fill.gathers, rows * (double)fill.gathered_bytes);
 }
@@ -281,7 +307,7 @@ static lane_cost time_lane(const stage_load *load, const gl_stage_step *step, ui
     if (step->first_layer == 0 && rows > 0)
         add_embedding(load, rows, &lane);
     if (step->end_layer == load->info->layers)
-        add_head(load, load->padded_rows ? rows : logits, &lane);
+        add_head(load, load->on->costs->head, load->padded_rows ? rows : logits, &lane);
     if (step->end_layer == load->info->layers && load->info->draft_layer && rows > 0)
         add_draft_fill(load, rows, &lane);
     return lane;
@@ -326,7 +352,7 @@ static bool add_draft_pass(const gl_timed_grid *on, const gl_stage_step *step, u
         double rows = load.padded_rows ? load.padded_rows : spans[i].sequences;
         gl_grid_place place = {.stage = step->stage, .lane = i * step->copies};
         lane_cost lane = time_layer(&load, &on->costs->draft, &lanes[i], place, rows);
-        add_head(&load, rows, &lane);
+        add_head(&load, head_of_guesses(on->costs, rows), rows, &lane);
         times[i].parts[GL_TIME_DRAFTS] += sum_of(&lane);
         times[i].seconds += sum_of(&lane);
         count_traffic(step, &lane);

@@ -142,8 +142,8 @@ def test_products_in_fp8_are_held_to_the_fp8_peak():
     assert (report["limits"]["flops"], report["limits"]["fp8_flops"]) == (989e12, 1979e12)
     # Attention stays in BF16, so the time falls by less than half.
     assert 0.52 < at_fp8 / at_bf16 < 0.7
-    slow, fast = (r["cases"][0]["warm"]["prefill"] for r in (plain, report))
-    assert fast["seconds"] < slow["seconds"] and fast["limit_share"] < 1
+    slow, fast = (r["cases"][0]["design"]["prefill"] for r in (plain, report))
+    assert fast["seconds"] < 0.9 * slow["seconds"] and fast["limit_share"] < 1
 
 
 def test_a_gpu_without_fp8_keeps_its_limit():

@@ -52,7 +52,9 @@ def test_the_design_differs_only_where_it_says_so():
     }
 
     report = simulate(LITE, *FP8, "--prompt-tokens", 4096, "--output-tokens", 1, gpu="a100")
-    assert report["cases"][0]["warm"]["prefill"] == report["cases"][0]["design"]["prefill"]
+    timed, design = (report["cases"][0][key]["prefill"]["seconds"] for key in ("warm", "design"))
+    assert 0.18e-3 < timed - design < 0.2e-3  # only the sampler differs
+    assert "Sampling" in " ".join(report["assumptions"]["design"])
     assert "DeepGEMM" not in " ".join(report["assumptions"]["design"])
     assert any("scaled" in line for line in report["assumptions"]["measured_rates"])
 
