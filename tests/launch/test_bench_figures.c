@@ -113,12 +113,21 @@ static void a_steady_load_leaves_out_both_ends(void **state) {
 
 static void tokens_that_come_together_share_their_gap(void **state) {
     (void)state;
-    gl_recording recording = gl_recording_create(1, (gl_grid){1, 1, 1});
+    gl_recording recording = gl_recording_create(2, (gl_grid){1, 1, 1});
     gl_record_tokens(&recording, 0, 1, 1);
+    gl_record_tokens(&recording, 1, 2, 1);
     gl_record_tokens(&recording, 0, 0, 2);
-    gl_record_tokens(&recording, 0, 4, 3);
-    assert_int_equal(recording.token_count, 4);
-    assert_about(recording.tokens[3].gap, 0.5);
+    for (int update = 0; update < 2; update++) {
+        gl_record_tokens(&recording, 0, 2, 3);
+        gl_record_tokens(&recording, 1, 1, 3);
+    }
+    for (uint32_t request = 0; request < 2; request++)
+        gl_record_end(&recording, request, 1, 0, NULL, 3);
+    gl_figures figures = gl_figures_of(&recording);
+    assert_int_equal(figures.between_tokens.count, 7);
+    assert_about(figures.between_tokens.median, 0.5);
+    assert_about(figures.between_tokens.p99, 1);
+    gl_figures_free(&figures);
     gl_recording_free(&recording);
 }
 

@@ -30,6 +30,26 @@ static bool succeeded(const gl_recording *recording, uint32_t request) {
     return recording->requests[request].status == GL_OK;
 }
 
+/* Lists the times between tokens, and returns how many there are. Tokens that came together, as
+ * accepted drafts do, share the time since the one before. */
+static size_t list_gaps(const gl_recording *recording, double *seconds) {
+    uint32_t *together = gl_alloc(recording->request_count, sizeof *together);
+    size_t count = 0;
+    for (size_t i = recording->token_count; i-- > 0;) {
+        const gl_token_record *token = &recording->tokens[i];
+        if (!succeeded(recording, token->request))
+            continue;
+        uint32_t sharing = ++together[token->request];
+        for (; token->gap > 0 && together[token->request] > 0; together[token->request]--)
+            seconds[count++] = (double)token->gap / sharing;
+    }
+    for (uint32_t i = 0; i < recording->request_count; i++)
+        for (; together[i] > 0; together[i]--) /* these came with the first token */
+            seconds[count++] = 0;
+    free(together);
+    return count;
+}
+
 static void find_latencies(const gl_recording *recording, gl_figures *figures) {
     double *seconds =
         gl_alloc(GL_MAX(recording->request_count, recording->token_count), sizeof *seconds);
@@ -43,11 +63,7 @@ static void find_latencies(const gl_recording *recording, gl_figures *figures) {
         if (succeeded(recording, i))
             seconds[count++] = recording->requests[i].ended - recording->requests[i].sent;
     figures->request = latency_of(seconds, count);
-    count = 0;
-    for (size_t i = 0; i < recording->token_count; i++)
-        if (succeeded(recording, recording->tokens[i].request))
-            seconds[count++] = recording->tokens[i].gap;
-    figures->between_tokens = latency_of(seconds, count);
+    figures->between_tokens = latency_of(seconds, list_gaps(recording, seconds));
     count = 0;
     for (uint32_t i = 0; i < recording->request_count; i++) {
         const gl_request_record *request = &recording->requests[i];

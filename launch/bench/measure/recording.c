@@ -37,10 +37,10 @@ void gl_record_tokens(gl_recording *recording, uint32_t request, uint32_t count,
         recording->tokens =
             gl_make_room(recording->tokens, recording->token_count, sizeof *recording->tokens);
         recording->tokens[recording->token_count++] =
-            (gl_token_record){time, (float)((time - record->last_token) / later), request};
+            (gl_token_record){time, (float)(time - record->last_token), request};
+        record->last_token = time;
     }
     record->tokens.output += count;
-    record->last_token = time;
 }
 
 void gl_record_transcript(gl_recording *recording, uint32_t request, uint32_t tokens, double time) {

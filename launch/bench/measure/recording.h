@@ -30,7 +30,7 @@ typedef struct {
 /* A token after its request's first. */
 typedef struct {
     double time;
-    float gap;
+    float gap; /* since the token before, so 0 for all but the first of those that come together */
     uint32_t request;
 } gl_token_record;
 
@@ -73,7 +73,6 @@ void gl_recording_free(gl_recording *recording);
 
 /* `time` is when the request was due, so that a late client cannot hide a slow server. */
 void gl_record_sent(gl_recording *recording, uint32_t request, double time);
-/* Tokens that come together share the time since the one before. */
 void gl_record_tokens(gl_recording *recording, uint32_t request, uint32_t count, double time);
 /* A piece of a clip's transcript, whose tokens have no time between them. */
 void gl_record_transcript(gl_recording *recording, uint32_t request, uint32_t tokens, double time);
