@@ -84,9 +84,11 @@ static void offer_guesses(gl_scheduler *scheduler, gl_in_flight *steps, gl_seque
     const gl_draft_config *config = &scheduler->config.drafts;
     uint32_t most = GL_MIN(gl_most_drafts(config), gl_sequence_draft_room(sequence, 0));
     gl_guesses *offered = &sequence->drafter.offered;
-    *offered = config->scripts
-                   ? read_script(config->scripts, sequence, most)
-                   : gl_drafter_from_layer(&sequence->drafter, &scheduler->guesses, most);
+    /* A recovery may have left the draft layer out, and its last guesses behind. */
+    *offered = config->scripts ? read_script(config->scripts, sequence, most)
+               : config->layer
+                   ? gl_drafter_from_layer(&sequence->drafter, &scheduler->guesses, most)
+                   : (gl_guesses){0};
     if (looks_up(scheduler) && !config->scripts) {
         gl_guesses copied = look_up(scheduler, sequence, most);
         if (gl_guesses_profit(&copied, scheduler->draft_price) >

@@ -190,6 +190,24 @@ static void the_next_turn_starts_from_a_snapshot_among_accepted_drafts(void **st
     finish_world(w);
 }
 
+static void a_recovery_without_the_draft_layer_forgets_its_guesses(void **state) {
+    (void)state;
+    world *w = make_world(drafting((gl_draft_config){.layer = true, .tokens = 7}));
+    submit(w, new_client(w, 0, 10, 30));
+    post_step(w);
+    complete_oldest_step(w);
+    gl_scheduler_abandon_steps(w->scheduler, &(gl_error){GL_UNAVAILABLE, "it died"}, true);
+    fake_grid_destroy(w->grid);
+    w->config = drafting((gl_draft_config){.lookup = true, .tokens = 7});
+    w->grid = fake_grid_create(&w->config);
+    gl_scheduler_regrid(w->scheduler, &w->config);
+    uint64_t drafted = finish_world(w).drafted_tokens;
+
+    w = make_world(drafting((gl_draft_config){.lookup = true, .tokens = 7}));
+    submit(w, new_client(w, 0, 10, 30));
+    assert_in_range(drafted, 0, finish_world(w).drafted_tokens);
+}
+
 static void table_rows_are_read_ahead_along_a_match(void **state) {
     (void)state;
     gl_scheduler_config config = drafting((gl_draft_config){.lookup = true, .tokens = 3});
@@ -294,6 +312,7 @@ int main(void) {
         cmocka_unit_test(auto_learns_what_a_row_costs),
         cmocka_unit_test(drafts_give_back_their_pages_before_anyone_is_preempted),
         cmocka_unit_test(the_next_turn_starts_from_a_snapshot_among_accepted_drafts),
+        cmocka_unit_test(a_recovery_without_the_draft_layer_forgets_its_guesses),
         cmocka_unit_test(table_rows_are_read_ahead_along_a_match),
         cmocka_unit_test(steady_decoding_keeps_two_steps_in_flight),
         cmocka_unit_test(a_stop_wastes_one_row_and_a_new_prompt_waits_for_no_third_step),
