@@ -38,8 +38,8 @@ static uint64_t message_bytes(const gl_model *model, const gl_stage_plan *plan,
 }
 
 /* Counts the rows of a draft layer's passes, and the residual stream of its guesses. */
-static uint64_t drafter_bytes(const gl_model *model, const gl_stage_plan *plan,
-                              gl_step_limits limits) {
+static uint64_t draft_runner_bytes(const gl_model *model, const gl_stage_plan *plan,
+                                   gl_step_limits limits) {
     uint64_t per_row = sizeof(gl_draft_source) + 3 * sizeof(int32_t);
     uint64_t per_sequence =
         GL_MAX_DRAFTS * (per_row + sizeof(gl_sample)) + model->info.stream_width * sizeof(float);
@@ -87,7 +87,7 @@ gl_stage_cost gl_model_stage_cost(const gl_model *model, gl_device_traits device
         .working_bytes = loader.buffer_bytes + staging +
                          gl_estimate_scratch(&loader.planned, &loader.limits) +
                          x_buffers * tokens * info->stream_width * sizeof(float) + mirrored +
-                         drafter_bytes(model, plan, limits),
+                         draft_runner_bytes(model, plan, limits),
         .host_bytes = mirrored + loader.pinned_bytes + 2 * tokens * info->tables * LOOKUP_BYTES,
         .frame_bytes = per_frame,
         .cache = gl_worker_cache_cost(model, device.dtype, plan)};

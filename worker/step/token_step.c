@@ -18,7 +18,7 @@ gl_status gl_token_step_init(gl_token_step *self, const gl_worker_context *ctx, 
     if (ctx->tables.count > 0)
         GL_TRY(gl_table_reader_init(&self->table_reader, ctx, shard, err));
     if (ctx->plan.draft_layer)
-        GL_TRY(gl_drafter_init(&self->drafter, ctx, weights, err));
+        GL_TRY(gl_draft_runner_init(&self->draft_runner, ctx, weights, err));
     return ctx->plan.head ? gl_sampler_init(&self->sampler, ctx, err) : GL_OK;
 }
 
@@ -39,7 +39,7 @@ gl_status gl_token_step_allocate(gl_token_step *self, const gl_start_message *si
 
 void gl_token_step_free(gl_token_step *self) {
     gl_state_pool_free(&self->states);
-    gl_drafter_free(&self->drafter);
+    gl_draft_runner_free(&self->draft_runner);
     gl_sampler_free(&self->sampler);
     gl_step_input_free(&self->input);
     gl_table_reader_free(&self->table_reader);
@@ -107,7 +107,7 @@ static gl_status upload_step(gl_token_step *self, const gl_step_message *step, g
     GL_TRY(gl_state_pool_check(&self->states, step->lanes[ctx->plan.lane], err));
     GL_TRY(gl_step_input_fill(input, step, self->cache_pages, err));
     if (ctx->plan.draft_layer)
-        gl_drafter_upload(&self->drafter, step, input);
+        gl_draft_runner_upload(&self->draft_runner, step, input);
     if (ctx->tables.count > 0 && !fetches_late(self))
         return fetch_rows(self, step, GL_STREAM_MAIN, input->bytes, err);
     upload_input(self, GL_STREAM_MAIN, table_index_bytes(input), input->bytes);
@@ -152,20 +152,20 @@ static void queue_compute(gl_token_step *self, const gl_lane_message *lane, late
     if (ctx->plan.head)
         gl_sampler_queue(&self->sampler, self->weights, &pass, input);
     if (ctx->plan.draft_layer)
-        gl_drafter_follow(&self->drafter, &pass, self->sampler.on_device);
+        gl_draft_runner_follow(&self->draft_runner, &pass, self->sampler.on_device);
 }
 
 /* The timer's marks are numbered through a step, which a second graph cannot know when it is
  * recorded. So the exchanges of that graph count as computing. */
 static void queue_guesses(gl_token_step *self) {
-    gl_links *links =
-        self->drafter.padded ? gl_step_timer_unwatched(self->ctx->timer) : self->stage_io->links;
+    gl_links *links = self->draft_runner.padded ? gl_step_timer_unwatched(self->ctx->timer)
+                                                : self->stage_io->links;
     gl_pass caches = {.device = self->ctx->device,
                       .links = links,
                       .cache = self->cache,
                       .cache_pages = self->cache_pages,
                       .state = self->states.state};
-    gl_drafter_guess(&self->drafter, &caches, &self->input);
+    gl_draft_runner_guess(&self->draft_runner, &caches, &self->input);
 }
 
 /* Records the graph for this shape the first time that it is met. */
@@ -226,7 +226,7 @@ gl_status gl_token_step_run(gl_token_step *self, const gl_step_message *step,
     if (plan->head) {
         gl_sampler_collect(&self->sampler, step, self->input.shape.decode);
         if (plan->draft_layer)
-            gl_drafter_collect(&self->drafter, lane, &self->sampler.result);
+            gl_draft_runner_collect(&self->draft_runner, lane, &self->sampler.result);
         *result = &self->sampler.result;
     }
     return GL_OK;

@@ -1,7 +1,7 @@
 /* token_step.h: a text model's step on one stage: its inputs, caches, forward pass and sampling. */
 #ifndef GL_WORKER_STEP_TOKEN_STEP_H
 #define GL_WORKER_STEP_TOKEN_STEP_H
-#include "worker/step/drafter.h"
+#include "worker/step/draft_runner.h"
 #include "worker/step/sampler.h"
 #include "worker/step/stage_io.h"
 #include "worker/step/state_pool.h"
@@ -15,7 +15,7 @@ typedef struct {
     gl_table_reader table_reader; /* if the stage's layers read tables */
     gl_step_input input;
     gl_sampler sampler;
-    gl_drafter drafter; /* if the stage has a draft layer */
+    gl_draft_runner draft_runner; /* if the stage has a draft layer */
     /* `x` is the activations, a row for each token, and `cache` is the KV cache. */
     float *x;
     void *cache;

@@ -5,7 +5,7 @@
  *
  * Each later row of a chain takes the state and the guess of the row before. Those rows are cached
  * too, as are the rows of rejected drafts, and the sequence's next span overwrites both kinds. */
-#include "worker/step/drafter.h"
+#include "worker/step/draft_runner.h"
 
 #include <stdlib.h>
 
@@ -39,85 +39,84 @@ static gl_status allocate_rows(gl_device *device, size_t count, gl_draft_rows *r
     return device->allocate(device, count * sizeof(int32_t), (void **)&rows->positions, err);
 }
 
-gl_status gl_drafter_init(gl_drafter *drafter, const gl_worker_context *ctx, const void *weights,
-                          gl_error *err) {
+gl_status gl_draft_runner_init(gl_draft_runner *runner, const gl_worker_context *ctx,
+                               const void *weights, gl_error *err) {
     gl_device *device = ctx->device;
     /* With a multiple of 4, each pass's part of an array is aligned. */
     size_t most = GL_ROUND_UP(GL_MIN(ctx->setup->max_sequences, ctx->plan.rows), 4);
     size_t guesses = GL_MAX_DRAFTS * most;
-    *drafter = (gl_drafter){.ctx = ctx,
-                            .weights = weights,
-                            .most_chains = (uint32_t)most,
-                            .padded = ctx->setup->graphs && device->begin_graph,
-                            .traced = getenv("GRAMLINE_TRACE_DRAFTS") && ctx->plan.tp_rank == 0,
-                            .graphs = gl_alloc(most + 1, sizeof *drafter->graphs),
-                            .drafts = gl_alloc(guesses, sizeof *drafter->drafts),
-                            .logprobs = gl_alloc(guesses, sizeof *drafter->logprobs),
-                            .chains = gl_alloc(most, sizeof *drafter->chains)};
+    *runner = (gl_draft_runner){.ctx = ctx,
+                                .weights = weights,
+                                .most_chains = (uint32_t)most,
+                                .padded = ctx->setup->graphs && device->begin_graph,
+                                .traced = getenv("GRAMLINE_TRACE_DRAFTS") && ctx->plan.tp_rank == 0,
+                                .graphs = gl_alloc(most + 1, sizeof *runner->graphs),
+                                .drafts = gl_alloc(guesses, sizeof *runner->drafts),
+                                .logprobs = gl_alloc(guesses, sizeof *runner->logprobs),
+                                .chains = gl_alloc(most, sizeof *runner->chains)};
     size_t bytes = (uintptr_t)lay_out(NULL, most).rows + ctx->plan.rows * sizeof(gl_draft_source);
     void *pinned, *uploaded;
     GL_TRY(device->allocate_pinned(device, bytes, &pinned, err));
     GL_TRY(device->allocate(device, bytes, &uploaded, err));
-    drafter->host = lay_out(pinned, most);
-    drafter->device = lay_out(uploaded, most);
-    GL_TRY(allocate_rows(device, ctx->plan.rows, &drafter->step_rows, err));
-    GL_TRY(allocate_rows(device, guesses, &drafter->chain_rows, err));
+    runner->host = lay_out(pinned, most);
+    runner->device = lay_out(uploaded, most);
+    GL_TRY(allocate_rows(device, ctx->plan.rows, &runner->step_rows, err));
+    GL_TRY(allocate_rows(device, guesses, &runner->chain_rows, err));
     GL_TRY(device->allocate(device, most * ctx->model->info.stream_width * sizeof(float),
-                            (void **)&drafter->x, err));
-    GL_TRY(device->allocate(device, guesses * sizeof(gl_sample), (void **)&drafter->guesses, err));
+                            (void **)&runner->x, err));
+    GL_TRY(device->allocate(device, guesses * sizeof(gl_sample), (void **)&runner->guesses, err));
     return device->allocate_pinned(device, guesses * sizeof(gl_sample),
-                                   (void **)&drafter->pinned_guesses, err);
+                                   (void **)&runner->pinned_guesses, err);
 }
 
-void gl_drafter_free(gl_drafter *drafter) {
-    free(drafter->graphs);
-    free(drafter->drafts);
-    free(drafter->logprobs);
-    free(drafter->chains);
+void gl_draft_runner_free(gl_draft_runner *runner) {
+    free(runner->graphs);
+    free(runner->drafts);
+    free(runner->logprobs);
+    free(runner->chains);
 }
 
 /* If the layer has experts, all lanes must join each exchange, and so each counts the others' rows
  * too. Otherwise a lane goes its own way. */
-static void count_passes(gl_drafter *drafter, const gl_step_message *step,
+static void count_passes(gl_draft_runner *runner, const gl_step_message *step,
                          const gl_step_shape *shape) {
-    const gl_stage_plan *plan = &drafter->ctx->plan;
-    uint32_t most = 0, limit = GL_MIN(drafter->most_chains, plan->rows);
-    drafter->passes = 0;
+    const gl_stage_plan *plan = &runner->ctx->plan;
+    uint32_t most = 0, limit = GL_MIN(runner->most_chains, plan->rows);
+    runner->passes = 0;
     for (uint32_t lane = 0; lane < plan->lanes; lane++) {
         for (size_t pass = 0; pass < GL_MAX_DRAFTS; pass++)
-            drafter->lane_rows[pass][lane] = 0;
-        if (lane != plan->lane && drafter->ctx->model->info.draft_experts == 0)
+            runner->lane_rows[pass][lane] = 0;
+        if (lane != plan->lane && runner->ctx->model->info.draft_experts == 0)
             continue;
         for (size_t i = 0; i < step->lanes[lane]->n_spans; i++) {
             uint32_t wanted = step->lanes[lane]->spans[i]->next_drafts;
-            drafter->passes = GL_MAX(drafter->passes, wanted);
+            runner->passes = GL_MAX(runner->passes, wanted);
             for (size_t pass = 0; pass < wanted; pass++)
-                drafter->lane_rows[pass][lane]++;
+                runner->lane_rows[pass][lane]++;
         }
-        most = GL_MAX(most, drafter->lane_rows[0][lane]);
+        most = GL_MAX(most, runner->lane_rows[0][lane]);
     }
-    for (size_t pass = 0; drafter->padded && pass < drafter->passes; pass++)
+    for (size_t pass = 0; runner->padded && pass < runner->passes; pass++)
         for (uint32_t lane = 0; lane < plan->lanes; lane++)
-            drafter->lane_rows[pass][lane] = GL_MIN(gl_bucket_of(most), limit);
-    drafter->starts =
-        shape->padded ? GL_MIN(shape->rows, limit) : drafter->lane_rows[0][plan->lane];
+            runner->lane_rows[pass][lane] = GL_MIN(gl_bucket_of(most), limit);
+    runner->starts = shape->padded ? GL_MIN(shape->rows, limit) : runner->lane_rows[0][plan->lane];
 }
 
-static void number_chains(gl_drafter *drafter, const gl_lane_message *lane) {
+static void number_chains(gl_draft_runner *runner, const gl_lane_message *lane) {
     uint32_t next = 0;
-    for (uint32_t length = drafter->passes; length > 0; length--)
+    for (uint32_t length = runner->passes; length > 0; length--)
         for (size_t i = 0; i < lane->n_spans; i++)
             if (lane->spans[i]->next_drafts == length)
-                drafter->chains[i] = next++;
+                runner->chains[i] = next++;
 }
 
-static void pad_chains(const gl_drafter *drafter) {
-    const gl_draft_inputs *host = &drafter->host;
-    for (size_t chain = 0; chain < drafter->starts; chain++) {
+static void pad_chains(const gl_draft_runner *runner) {
+    const gl_draft_inputs *host = &runner->host;
+    for (size_t chain = 0; chain < runner->starts; chain++) {
         host->page_starts[chain] = host->state_slots[chain] = 0;
         host->sampling[chain] = (gl_sampling){.params = gl_neutral_sampling()};
-        for (size_t pass = 0; pass < GL_MAX(drafter->passes, 1); pass++)
-            host->links[pass * drafter->most_chains + chain] = PADDING;
+        for (size_t pass = 0; pass < GL_MAX(runner->passes, 1); pass++)
+            host->links[pass * runner->most_chains + chain] = PADDING;
     }
 }
 
@@ -125,9 +124,9 @@ static void pad_chains(const gl_drafter *drafter) {
  *
  * The step's lists lie at another address for each shape. So a chain counts from the start of their
  * buffer instead, and its graph serves every shape. */
-static void add_chain(const gl_drafter *drafter, const gl_step_input *input, uint32_t chain,
+static void add_chain(const gl_draft_runner *runner, const gl_step_input *input, uint32_t chain,
                       const gl_span_message *span, gl_draft_source start) {
-    const gl_draft_inputs *host = &drafter->host;
+    const gl_draft_inputs *host = &runner->host;
     uint32_t skipped = (uint32_t)((char *)input->host.lists - input->pinned);
     host->page_starts[chain] =
         input->host.page_starts[start.row] + (int32_t)(skipped / sizeof(int32_t));
@@ -145,23 +144,23 @@ static void add_chain(const gl_drafter *drafter, const gl_step_input *input, uin
     params->top_p = params->top_p < WIDE_TOP_P ? params->top_p : 1;
     host->links[chain] = start;
     for (size_t pass = 1; pass < span->next_drafts; pass++)
-        host->links[pass * drafter->most_chains + chain] =
+        host->links[pass * runner->most_chains + chain] =
             (gl_draft_source){.row = (int32_t)chain, .sample = (int32_t)chain, .seed = start.seed};
 }
 
-static void upload_between(const gl_drafter *drafter, void *to, const void *first,
+static void upload_between(const gl_draft_runner *runner, void *to, const void *first,
                            const void *end) {
-    gl_device *device = drafter->ctx->device;
+    gl_device *device = runner->ctx->device;
     device->upload(device, GL_STREAM_MAIN, to, first, (size_t)((char *)end - (char *)first));
 }
 
-void gl_drafter_upload(gl_drafter *drafter, const gl_step_message *step,
-                       const gl_step_input *input) {
-    const gl_lane_message *lane = step->lanes[drafter->ctx->plan.lane];
-    const gl_draft_inputs *host = &drafter->host;
-    count_passes(drafter, step, &input->shape);
-    number_chains(drafter, lane);
-    pad_chains(drafter);
+void gl_draft_runner_upload(gl_draft_runner *runner, const gl_step_message *step,
+                            const gl_step_input *input) {
+    const gl_lane_message *lane = step->lanes[runner->ctx->plan.lane];
+    const gl_draft_inputs *host = &runner->host;
+    count_passes(runner, step, &input->shape);
+    number_chains(runner, lane);
+    pad_chains(runner);
     int32_t row = 0, sample = 0;
     for (size_t i = 0; i < lane->n_spans; i++) {
         const gl_span_message *span = lane->spans[i];
@@ -173,7 +172,7 @@ void gl_drafter_upload(gl_drafter *drafter, const gl_step_message *step,
                 .token = j < span->n_tokens ? span->tokens[j] : (int32_t)span->next_token};
         sample += (int32_t)span->n_scored_tokens + (input->shape.decode && !span->sampling);
         if (span->next_drafts > 0)
-            add_chain(drafter, input, drafter->chains[i], span,
+            add_chain(runner, input, runner->chains[i], span,
                       (gl_draft_source){row, span->drafts, sample, .seed = span->sampling->seed});
         for (size_t j = given; j < span->n_tokens; j++, row++)
             host->rows[row] = (gl_draft_source){.row = row, .sample = sample++};
@@ -181,37 +180,38 @@ void gl_drafter_upload(gl_drafter *drafter, const gl_step_message *step,
     while ((uint32_t)row < input->shape.rows)
         host->rows[row++] = PADDING;
     if (row > 0)
-        upload_between(drafter, drafter->device.rows, host->rows, host->rows + row);
-    if (drafter->starts > 0)
-        upload_between(drafter, drafter->device.page_starts, host->page_starts,
-                       host->links + (size_t)GL_MAX(drafter->passes, 1) * drafter->most_chains);
+        upload_between(runner, runner->device.rows, host->rows, host->rows + row);
+    if (runner->starts > 0)
+        upload_between(runner, runner->device.page_starts, host->page_starts,
+                       host->links + (size_t)GL_MAX(runner->passes, 1) * runner->most_chains);
 }
 
-static gl_accept_drafts_op rows_of_pass(const gl_drafter *drafter, size_t pass, uint32_t rows) {
-    size_t first = pass * drafter->most_chains;
-    return (gl_accept_drafts_op){.followed = drafter->chain_rows.followed + first,
-                                 .tokens = drafter->chain_rows.tokens + first,
-                                 .positions = drafter->chain_rows.positions + first,
-                                 .sampling = drafter->device.sampling,
-                                 .sources = drafter->device.links + first,
+static gl_accept_drafts_op rows_of_pass(const gl_draft_runner *runner, size_t pass, uint32_t rows) {
+    size_t first = pass * runner->most_chains;
+    return (gl_accept_drafts_op){.followed = runner->chain_rows.followed + first,
+                                 .tokens = runner->chain_rows.tokens + first,
+                                 .positions = runner->chain_rows.positions + first,
+                                 .sampling = runner->device.sampling,
+                                 .sources = runner->device.links + first,
                                  .rows = rows};
 }
 
-void gl_drafter_follow(const gl_drafter *drafter, const gl_pass *pass, const gl_sample *samples) {
+void gl_draft_runner_follow(const gl_draft_runner *runner, const gl_pass *pass,
+                            const gl_sample *samples) {
     gl_device *device = pass->device;
-    const gl_model *model = drafter->ctx->model;
-    gl_accept_drafts_op starts = rows_of_pass(drafter, 0, drafter->starts);
-    gl_accept_drafts_op all = {.followed = drafter->step_rows.followed,
-                               .tokens = drafter->step_rows.tokens,
-                               .positions = drafter->step_rows.positions,
-                               .sources = drafter->device.rows,
+    const gl_model *model = runner->ctx->model;
+    gl_accept_drafts_op starts = rows_of_pass(runner, 0, runner->starts);
+    gl_accept_drafts_op all = {.followed = runner->step_rows.followed,
+                               .tokens = runner->step_rows.tokens,
+                               .positions = runner->step_rows.positions,
+                               .sources = runner->device.rows,
                                .rows = pass->batch.rows};
     starts.earlier_tokens = all.earlier_tokens = pass->tokens;
     starts.earlier_positions = all.earlier_positions = pass->batch.positions;
     starts.samples = all.samples = samples;
     device->accept_drafts(device, GL_STREAM_MAIN, &starts);
     device->gather(device, GL_STREAM_MAIN,
-                   &(gl_gather_op){.out = drafter->x,
+                   &(gl_gather_op){.out = runner->x,
                                    .table = pass->x,
                                    .index = starts.followed,
                                    .out_dtype = GL_F32,
@@ -223,36 +223,36 @@ void gl_drafter_follow(const gl_drafter *drafter, const gl_pass *pass, const gl_
     gl_pass shifted = *pass;
     shifted.tokens = all.tokens;
     shifted.loras = shifted.host_loras = NULL;
-    model->family->draft->fill_cache(drafter->weights, &shifted);
+    model->family->draft->fill_cache(runner->weights, &shifted);
 }
 
-static void sample_guesses(const gl_drafter *drafter, const gl_pass *pass, size_t first_guess,
+static void sample_guesses(const gl_draft_runner *runner, const gl_pass *pass, size_t first_guess,
                            const void *lists) {
     gl_device *device = pass->device;
-    const gl_model *model = drafter->ctx->model;
+    const gl_model *model = runner->ctx->model;
     uint32_t rows = pass->batch.rows;
     for (uint32_t first = 0; first < rows; first += GL_MAX_LOGIT_ROWS) {
         uint32_t count = GL_MIN(rows - first, GL_MAX_LOGIT_ROWS);
-        float *logits = model->family->draft->logits(drafter->weights, pass, first, count);
+        float *logits = model->family->draft->logits(runner->weights, pass, first, count);
         device->sample(device, GL_STREAM_MAIN,
-                       &(gl_sample_op){.samples = drafter->guesses + first_guess + first,
+                       &(gl_sample_op){.samples = runner->guesses + first_guess + first,
                                        .logits = logits,
-                                       .sampling = drafter->device.sampling + first,
+                                       .sampling = runner->device.sampling + first,
                                        .seen = lists,
                                        .rows = count,
                                        .vocab = model->info.vocab});
     }
 }
 
-static void queue_chains(const gl_drafter *drafter, const gl_pass *trunk, const void *lists) {
+static void queue_chains(const gl_draft_runner *runner, const gl_pass *trunk, const void *lists) {
     gl_device *device = trunk->device;
-    size_t most = drafter->most_chains, sampled = 0;
-    for (size_t number = 0; number < drafter->passes; number++) {
-        const uint32_t *lane_rows = drafter->lane_rows[number];
-        gl_accept_drafts_op op = rows_of_pass(drafter, number, lane_rows[drafter->ctx->plan.lane]);
+    size_t most = runner->most_chains, sampled = 0;
+    for (size_t number = 0; number < runner->passes; number++) {
+        const uint32_t *lane_rows = runner->lane_rows[number];
+        gl_accept_drafts_op op = rows_of_pass(runner, number, lane_rows[runner->ctx->plan.lane]);
         if (number > 0) {
             op.earlier_positions = op.positions - most;
-            op.samples = drafter->guesses + (number - 1) * most;
+            op.samples = runner->guesses + (number - 1) * most;
             op.advance = 1;
             device->accept_drafts(device, GL_STREAM_MAIN, &op);
         }
@@ -260,57 +260,58 @@ static void queue_chains(const gl_drafter *drafter, const gl_pass *trunk, const 
                         .links = trunk->links,
                         .batch = {.rows = op.rows,
                                   .positions = op.positions,
-                                  .page_starts = drafter->device.page_starts,
+                                  .page_starts = runner->device.page_starts,
                                   .pages = lists,
-                                  .state_slots = drafter->device.state_slots},
+                                  .state_slots = runner->device.state_slots},
                         .lane_rows = lane_rows,
-                        .padded = drafter->padded,
-                        .x = drafter->x,
+                        .padded = runner->padded,
+                        .x = runner->x,
                         .cache = trunk->cache,
                         .cache_pages = trunk->cache_pages,
                         .state = trunk->state,
                         .tokens = op.tokens};
-        drafter->ctx->model->family->draft->forward(drafter->weights, &pass, number > 0);
-        sample_guesses(drafter, &pass, number * most, lists);
+        runner->ctx->model->family->draft->forward(runner->weights, &pass, number > 0);
+        sample_guesses(runner, &pass, number * most, lists);
         sampled = op.rows > 0 ? number * most + op.rows : sampled;
     }
     if (sampled > 0)
-        device->download(device, GL_STREAM_MAIN, drafter->pinned_guesses, drafter->guesses,
+        device->download(device, GL_STREAM_MAIN, runner->pinned_guesses, runner->guesses,
                          sampled * sizeof(gl_sample));
 }
 
-void gl_drafter_guess(gl_drafter *drafter, const gl_pass *pass, const gl_step_input *input) {
+void gl_draft_runner_guess(gl_draft_runner *runner, const gl_pass *pass,
+                           const gl_step_input *input) {
     gl_device *device = pass->device;
-    if (!drafter->padded || drafter->passes == 0) {
-        queue_chains(drafter, pass, input->uploaded);
+    if (!runner->padded || runner->passes == 0) {
+        queue_chains(runner, pass, input->uploaded);
         return;
     }
-    gl_graph **graph = &drafter->graphs[drafter->lane_rows[0][0]][drafter->passes];
+    gl_graph **graph = &runner->graphs[runner->lane_rows[0][0]][runner->passes];
     if (!*graph) {
         device->begin_graph(device);
-        queue_chains(drafter, pass, input->uploaded);
+        queue_chains(runner, pass, input->uploaded);
         *graph = device->end_graph(device);
     }
     device->replay(device, *graph);
 }
 
-void gl_drafter_collect(const gl_drafter *drafter, const gl_lane_message *lane,
-                        gl_step_result *result) {
+void gl_draft_runner_collect(const gl_draft_runner *runner, const gl_lane_message *lane,
+                             gl_step_result *result) {
     size_t count = 0;
     for (size_t i = 0; i < lane->n_spans; i++) {
         const gl_span_message *span = lane->spans[i];
         for (size_t pass = 0; pass < span->next_drafts; pass++, count++) {
             const gl_sample *guess =
-                &drafter->pinned_guesses[pass * drafter->most_chains + drafter->chains[i]];
-            drafter->drafts[count] = guess->token;
-            drafter->logprobs[count] = guess->logprob;
-            if (drafter->traced)
+                &runner->pinned_guesses[pass * runner->most_chains + runner->chains[i]];
+            runner->drafts[count] = guess->token;
+            runner->logprobs[count] = guess->logprob;
+            if (runner->traced)
                 gl_log("after %zu tokens and %u drafts, guess %zu is %d, of log-probability %.9g",
                        span->first_position + span->n_tokens - span->drafts, span->drafts, pass,
                        guess->token, guess->logprob);
         }
     }
-    result->drafts = drafter->drafts;
-    result->draft_logprobs = drafter->logprobs;
+    result->drafts = runner->drafts;
+    result->draft_logprobs = runner->logprobs;
     result->n_drafts = result->n_draft_logprobs = count;
 }

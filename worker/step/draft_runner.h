@@ -1,8 +1,8 @@
-/* drafter.h: on the last stage, runs the draft layer after a step's sampling. It keeps that layer's
- * cache level with the trunk's, and guesses the next tokens of the spans that ask for some. The
- * host sees no token in between, so all of it can be recorded as graphs. */
-#ifndef GL_WORKER_STEP_DRAFTER_H
-#define GL_WORKER_STEP_DRAFTER_H
+/* draft_runner.h: on the last stage, runs the draft layer after a step's sampling. It keeps that
+ * layer's cache level with the trunk's, and guesses the next tokens of the spans that ask for some.
+ * The host sees no token in between, so all of it can be recorded as graphs. */
+#ifndef GL_WORKER_STEP_DRAFT_RUNNER_H
+#define GL_WORKER_STEP_DRAFT_RUNNER_H
 #include "worker/step/step_input.h"
 
 /* These arrays are uploaded. The host's buffer and the device's have the same layout. */
@@ -37,27 +37,29 @@ typedef struct {
 
     /* Of the latest step. */
     uint32_t passes, lane_rows[GL_MAX_DRAFTS][GL_MAX_LANES];
-    uint32_t starts;  /* chains whose first row gl_drafter_follow finds, padding included */
+    uint32_t starts;  /* chains whose first row gl_draft_runner_follow finds, padding included */
     uint32_t *chains; /* of each span that has one */
-} gl_drafter;
+} gl_draft_runner;
 
 /* Free it even after a failure. */
-gl_status gl_drafter_init(gl_drafter *drafter, const gl_worker_context *ctx, const void *weights,
-                          gl_error *err);
-void gl_drafter_free(gl_drafter *drafter);
+gl_status gl_draft_runner_init(gl_draft_runner *runner, const gl_worker_context *ctx,
+                               const void *weights, gl_error *err);
+void gl_draft_runner_free(gl_draft_runner *runner);
 
-/* A step makes these four calls in order. The first queues the upload of the drafter's inputs. */
-void gl_drafter_upload(gl_drafter *drafter, const gl_step_message *step,
-                       const gl_step_input *input);
+/* A step makes these four calls in order. The first queues the upload of the runner's inputs. */
+void gl_draft_runner_upload(gl_draft_runner *runner, const gl_step_message *step,
+                            const gl_step_input *input);
 /* After the trunk's `pass` and its `samples`, finds where each chain starts and fills the draft
  * layer's cache. It overwrites the pass's x. It belongs in the trunk's graph, since in a padded
  * step its work depends on the step's shape alone. */
-void gl_drafter_follow(const gl_drafter *drafter, const gl_pass *pass, const gl_sample *samples);
+void gl_draft_runner_follow(const gl_draft_runner *runner, const gl_pass *pass,
+                            const gl_sample *samples);
 /* Queues the chains, if any lane has some. `pass` gives the links and caches. The chains have
  * graphs of their own, so that their shapes do not multiply the trunk's far larger graphs. */
-void gl_drafter_guess(gl_drafter *drafter, const gl_pass *pass, const gl_step_input *input);
+void gl_draft_runner_guess(gl_draft_runner *runner, const gl_pass *pass,
+                           const gl_step_input *input);
 /* Adds the guesses to `result`, once the queued work has run. */
-void gl_drafter_collect(const gl_drafter *drafter, const gl_lane_message *lane,
-                        gl_step_result *result);
+void gl_draft_runner_collect(const gl_draft_runner *runner, const gl_lane_message *lane,
+                             gl_step_result *result);
 
 #endif
