@@ -47,7 +47,19 @@ typedef struct {
     float *shared_logits; /* [rows] likewise */
 } gl_mixture_fusion;
 
-#define GL_FUSIONS(X) X(residual_read) X(convolved_product) X(store_and_select) X(mixture)
+/* This is a `norm` of x, a `gather` that widens `state`, a `norm` of that, and a `gather` that puts
+ * each row's two results side by side. Only `out` is sure to be written. */
+typedef struct {
+    void *out; /* act [rows, 2, width] */
+    const float *x;
+    const void *state; /* act [rows, width] */
+    const float *x_weight, *state_weight;
+    uint32_t rows, width;
+    float eps;
+} gl_joined_norms_fusion;
+
+#define GL_FUSIONS(X)                                                                              \
+    X(residual_read) X(convolved_product) X(store_and_select) X(mixture) X(joined_norms)
 
 #define GL_FUNCTION_TYPE(name)                                                                     \
     typedef bool gl_fuse_##name##_fn(gl_device *, gl_stream, const gl_##name##_fusion *);

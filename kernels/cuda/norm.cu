@@ -1,5 +1,8 @@
-// norm.cu: RMS norms, fused with the residual sum or with RoPE and the cache write.
+// norm.cu: RMS norms, fused with the residual sum, with each other, or with RoPE and the cache
+// write.
 #include "kernels/cuda/norm.cuh"
+
+#include "kernels/cuda/fusions.h"
 
 namespace {
 
@@ -23,6 +26,23 @@ __global__ void __launch_bounds__(most_threads) norm(norm_args op) {
         }
         return values;
     });
+}
+
+struct joined_args : gl_joined_norms_fusion {
+    gl_dtype act;
+};
+
+// A block takes one half of a row. Each thread has one pack at most, so no input is read again.
+__global__ void __launch_bounds__(most_threads) joined_norms(joined_args op) {
+    start_next_kernel();
+    size_t start = (size_t)blockIdx.x * op.width;
+    bool second = blockIdx.y == 1;
+    void *out = advance(op.out, op.act, 2 * start + (second ? op.width : 0));
+    normalize<8>({out, nullptr, second ? op.state_weight : op.x_weight, op.width, op.eps, op.act},
+                 [&](uint32_t col) {
+                     return second ? load_pack<8>(op.state, op.act, start + col)
+                                   : load_pack<8>(op.x, GL_F32, start + col);
+                 });
 }
 
 struct store_args : gl_mla_store_op {
@@ -69,6 +89,15 @@ void gl_cuda_norm(gl_device *device, gl_stream stream, const gl_norm_op *op) {
     bool by_packs = op->width % 8 == 0;
     launch(gl_cuda_of(device), stream, by_packs ? norm<8> : norm<1>, op->rows,
            threads_for(op->width / (by_packs ? 8 : 1)), reduce_bytes, {*op, device->dtype});
+}
+
+bool gl_cuda_fuse_joined_norms(gl_device *device, gl_stream stream,
+                               const gl_joined_norms_fusion *op) {
+    if (op->width % 8 != 0 || op->width > 8 * most_threads)
+        return false;
+    launch(gl_cuda_of(device), stream, joined_norms, {op->rows, 2}, threads_for(op->width / 8),
+           reduce_bytes, {*op, device->dtype});
+    return true;
 }
 
 void gl_cuda_mla_store(gl_device *device, gl_stream stream, const gl_mla_store_op *op) {

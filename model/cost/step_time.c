@@ -159,11 +159,17 @@ static double rounding_seconds(const gl_rates *rates, gl_part_cost part, double 
     return rates->device.gpu && part.fp8_flops > 0 ? products * rates->launch_seconds : 0;
 }
 
+static double fused_launches(const stage_load *load, const gl_layer_cost *layer, double rows) {
+    bool fused =
+        load->rates->fuses && rows <= MOST_FUSED_ROWS && gl_stage_workers(load->on->grid) == 1;
+    return fused ? layer->schedule.fused : 0;
+}
+
 static double fixed_seconds(const stage_load *load, const gl_layer_cost *layer, double rows) {
     const gl_rates *rates = load->rates;
     const gl_layer_schedule *schedule = &layer->schedule;
-    bool fused = rates->fuses && rows <= MOST_FUSED_ROWS && gl_stage_workers(load->on->grid) == 1;
-    double launches = schedule->products + schedule->small_kernels - (fused ? schedule->fused : 0);
+    double launches =
+        schedule->products + schedule->small_kernels - fused_launches(load, layer, rows);
     double small_bytes = schedule->small_kernels * GL_SMALL_KERNEL_ROWS * rows *
                          load->info->stream_width * sizeof(float);
     /* Other attention than the latent kind is a kernel and the merge of its parts. */
@@ -271,14 +277,14 @@ static gl_part_cost head_of_guesses(const gl_model_costs *costs, double rows) {
 }
 
 /* Every row of a step goes through the draft layer as far as its cache. That is two of its
- * products, and about half of its small kernels. */
+ * products, and about half of its small kernels. Finding the accepted rows takes five more. */
 static void add_draft_fill(const stage_load *load, double rows, lane_cost *lane) {
     const gl_model_costs *costs = load->on->costs;
     gl_part_cost fill = costs->draft_fill;
+    double small = costs->draft.schedule.small_kernels - fused_launches(load, &costs->draft, rows);
     lane->parts[GL_TIME_DRAFTS] +=
         product_seconds(load->rates->dense, fill, 1, rows) +
-        rounding_seconds(load->rates, fill, 2) +
-        (2 + costs->draft.schedule.small_kernels / 2.0) * load->rates->launch_seconds +
+        rounding_seconds(load->rates, fill, 2) + (2 + small / 2 + 5) * load->rates->launch_seconds +
         gather(load, lane, fill.gathers, rows * (double)fill.gathered_bytes);
 }
 

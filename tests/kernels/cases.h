@@ -170,6 +170,11 @@ typedef struct {
 } convolved_product_case;
 
 typedef struct {
+    uint32_t rows, width;
+    bool refused;
+} joined_norms_case;
+
+typedef struct {
     uint32_t rows, width, inner, experts, identities, top_k;
     uint32_t shared; /* the width of the shared expert, or 0 */
     gl_dtype weights;
@@ -249,6 +254,6 @@ case_fn run_transfer, run_randomize, run_matrix, run_gather, run_norm, run_matmu
     run_residual_gate, run_layer_norm, run_glu_convolve, run_relative_attend, run_subsample,
     run_sinusoids, run_best_token, run_lstm, run_tdt;
 case_fn run_accept_drafts;
-case_fn run_residual_read, run_convolved_product, run_mixture, run_drafts;
+case_fn run_residual_read, run_convolved_product, run_mixture, run_joined_norms, run_drafts;
 
 #endif

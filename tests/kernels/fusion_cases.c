@@ -133,6 +133,47 @@ void run_convolved_product(trial *t, const void *parameters) {
     trial_record_array(t, "out", out, GL_F32, all, c->width, 2 * tolerance);
 }
 
+/* Each half of each row gets a norm of its own if the fusion is refused. Every mode takes it. */
+void run_joined_norms(trial *t, const void *parameters) {
+    const joined_norms_case *c = parameters;
+    size_t count = (size_t)c->rows * c->width;
+    trial_reserve(t, (gl_work_limits){.rows = c->rows});
+    void *state = trial_random(t, t->act, count, 3e-3F); /* so small that eps matters */
+    float *widened = trial_host(t, count, sizeof *widened);
+    for (size_t i = 0; i < count; i++)
+        widened[i] = gl_load(state, t->act, i);
+    float *halves[] = {trial_output(t, trial_random(t, GL_F32, count, 4), count * sizeof(float)),
+                       trial_output(t, widened, count * sizeof(float))};
+    const float *weights[] = {trial_random_input(t, GL_F32, c->width, 2),
+                              trial_random_input(t, GL_F32, c->width, 2)};
+    const void *states = trial_input(t, state, count * gl_dtype_size(t->act));
+    void *out = trial_output(t, NULL, 2 * count * gl_dtype_size(t->act));
+    for (trial_piece p = {0}; trial_next(t, c->rows, &p);) {
+        size_t first = (size_t)p.first * c->width;
+        gl_joined_norms_fusion op = {.out = element_at(out, t->act, 2 * first),
+                                     .x = halves[0] + first,
+                                     .state = element_at(states, t->act, first),
+                                     .x_weight = weights[0],
+                                     .state_weight = weights[1],
+                                     .rows = p.rows,
+                                     .width = c->width,
+                                     .eps = 1e-5F};
+        bool taken = GL_FUSE(t->device, joined_norms, GL_STREAM_MAIN, &op);
+        if (taken != (t->device->fusions && !c->refused))
+            trial_fault(t, "the fusion was %s", taken ? "taken" : "refused");
+        for (size_t i = 0; !taken && i < 2 * (size_t)p.rows; i++)
+            t->device->norm(t->device, GL_STREAM_MAIN,
+                            &(gl_norm_op){.out = element_at(op.out, t->act, i * c->width),
+                                          .x = halves[i % 2] + first + i / 2 * c->width,
+                                          .weight = weights[i % 2],
+                                          .rows = 1,
+                                          .width = c->width,
+                                          .eps = op.eps});
+    }
+    trial_record_array(t, "out", out, t->act, 2 * (size_t)c->rows, c->width,
+                       rounding_tolerance(t->act));
+}
+
 static void mix_in_steps(trial *t, const gl_mixture_fusion *op, void *partials, float *shared) {
     gl_device *device = t->device;
     uint32_t rows = op->route.rows, top_k = op->route.top_k;

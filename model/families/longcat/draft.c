@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "base/memory.h"
+#include "kernels/fusions.h"
 #include "model/families/longcat/weights.h"
 
 static gl_tensor_name in_layer(const char *part) {
@@ -46,13 +47,21 @@ static void load(void *opaque, gl_loader *loader) {
     draft->indexes = load_indexes(loader, rows);
 }
 
-/* Sets x to the projection of the token's embedding, which has no n-grams here, and of the state in
- * stage->normed. The attention's input then takes that state's place. */
-static void project(const longcat_stage *stage, const gl_pass *pass) {
+/* Puts the norms of x and of stage->normed side by side. It may overwrite x. */
+static void join_norms(const longcat_stage *stage, const gl_pass *pass) {
     const draft_weights *draft = &stage->draft;
     gl_device *device = pass->device;
     size_t most_rows = stage->plan.rows, width = stage->config->width;
-    gl_run_embedding(&stage->embedding, pass, 1, pass->x);
+    gl_joined_norms_fusion all = {.out = draft->joined,
+                                  .x = pass->x,
+                                  .state = stage->normed,
+                                  .x_weight = draft->token_norm.weight,
+                                  .state_weight = draft->state_norm.weight,
+                                  .rows = pass->batch.rows,
+                                  .width = (uint32_t)width,
+                                  .eps = draft->token_norm.eps};
+    if (GL_FUSE(device, joined_norms, GL_STREAM_MAIN, &all))
+        return;
     gl_run_norm(&draft->token_norm, pass, NULL, draft->halves);
     gl_gather_op gather = {.out = pass->x,
                            .table = stage->normed,
@@ -71,6 +80,14 @@ static void project(const longcat_stage *stage, const gl_pass *pass) {
     gather.out_dtype = device->dtype;
     gather.rows *= 2;
     device->gather(device, GL_STREAM_MAIN, &gather);
+}
+
+/* Sets x to the projection of the token's embedding, which has no n-grams here, and of the state in
+ * stage->normed. The attention's input then takes that state's place. */
+static void project(const longcat_stage *stage, const gl_pass *pass) {
+    const draft_weights *draft = &stage->draft;
+    gl_run_embedding(&stage->embedding, pass, 1, pass->x);
+    join_norms(stage, pass);
     gl_run_linear(&draft->input, pass, draft->joined, GL_STORE_F32, pass->x);
     gl_run_norm(&draft->layer.attention_norm, pass, NULL, stage->normed);
 }

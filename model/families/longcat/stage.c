@@ -154,7 +154,7 @@ static gl_context_cost count_context(const void *opaque, uint32_t layer, gl_dtyp
 static gl_layer_schedule schedule(const void *opaque, uint32_t layer) {
     const gl_longcat_config *config = opaque;
     if (layer == config->layers)
-        return (gl_layer_schedule){.products = 6, .attentions = 1, .small_kernels = 12};
+        return (gl_layer_schedule){.products = 6, .attentions = 1, .small_kernels = 12, .fused = 3};
     return (gl_layer_schedule){.products = 10,
                                .attentions = 2,
                                .small_kernels = 6,
