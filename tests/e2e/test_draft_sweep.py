@@ -9,6 +9,7 @@ import random
 
 import grpc
 import pytest
+from faults import workers_of
 from grpc_client import Client, connect, join
 from harness import DEMO, FIXTURES, gramline, grid, wait_until
 from tensor_files import edited_copy, read_raw
@@ -115,10 +116,13 @@ def test_random_requests_and_flags(serve, tmp_path, seed):
     generated = sum(result.usage.completion_tokens for result in expected)
     assert server.status()["counters"]["completion_tokens"] == generated
 
-    # Calls that end with steps in flight must leave the caches whole.
+    # Calls that end with steps in flight must leave the caches whole. Sometimes a worker dies too.
+    victims = rng.sample(workers_of(server), kills := int(seed % 3 == 2))
     survivor = client.call("Generate", requests=turns)
     cancelled = client.call("Generate", requests=first * 3)
     next(cancelled)
+    for victim in victims:
+        victim.kill()
     cancelled.cancel()
     try:
         list(client.call("Generate", requests=first * 9, timeout=rng.uniform(0.002, 0.05)))
@@ -127,7 +131,7 @@ def test_random_requests_and_flags(serve, tmp_path, seed):
     assert [r.logprobs for r in join(survivor)] == [r.logprobs for r in expected[REQUESTS:]]
     assert generate(client, first) + generate(client, turns) == expected
     wait_until(client.is_idle, "the pages and slots to be given back")
-    assert server.status()["counters"]["restarts"] == 0
+    assert server.status()["counters"]["restarts"] == kills
 
 
 def with_nan(tensor, row):
