@@ -38,11 +38,12 @@ __global__ void __launch_bounds__(most_threads) joined_norms(joined_args op) {
     size_t start = (size_t)blockIdx.x * op.width;
     bool second = blockIdx.y == 1;
     void *out = advance(op.out, op.act, 2 * start + (second ? op.width : 0));
-    normalize<8>({out, nullptr, second ? op.state_weight : op.x_weight, op.width, op.eps, op.act},
-                 [&](uint32_t col) {
-                     return second ? load_pack<8>(op.state, op.act, start + col)
-                                   : load_pack<8>(op.x, GL_F32, start + col);
-                 });
+    normalize<8>(
+        {out, op.x + start, second ? op.state_weight : op.x_weight, op.width, op.eps, op.act},
+        [&](uint32_t col) {
+            return second ? load_pack<8>(op.state, op.act, start + col)
+                          : load_pack<8>(op.x, GL_F32, start + col);
+        });
 }
 
 struct store_args : gl_mla_store_op {
