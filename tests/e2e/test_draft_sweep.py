@@ -1,8 +1,10 @@
 """Random requests on servers with random flags must have the bits of one worker without drafts.
 
-GRAMLINE_DRAFT_SWEEP=N runs N seeds, and FIRST:END runs those.
+GRAMLINE_DRAFT_SWEEP=N runs N seeds, and FIRST:END runs those. With GRAMLINE_EMULATED_SWEEP=1 they
+run on the emulated GPU.
 """
 
+import functools
 import json
 import os
 import random
@@ -11,7 +13,7 @@ import grpc
 import pytest
 from faults import workers_of
 from grpc_client import Client, connect, join
-from harness import DEMO, FIXTURES, gramline, grid, wait_until
+from harness import DEMO, FIXTURES, ROOT, gramline, grid, wait_until
 from tensor_files import edited_copy, read_raw
 from test_drafts import MOST, OFF, VOCAB, draft_counts
 
@@ -19,6 +21,7 @@ LONGCAT, QWEN = FIXTURES / "longcat-draft", FIXTURES / "qwen4-exp-draft"
 LLAMA = FIXTURES / "llama-tiny"
 MODELS = [QWEN, DEMO, LONGCAT, QWEN, LLAMA]
 SEEDS = range(*map(int, os.environ.get("GRAMLINE_DRAFT_SWEEP", "2").split(":")))
+EMULATED = bool(os.environ.get("GRAMLINE_EMULATED_SWEEP"))
 PAGE, REQUESTS = 32, 10
 OPTIONS = {
     "top_k": [1, 5],
@@ -87,11 +90,16 @@ def generate(client, requests):
 def test_random_requests_and_flags(serve, tmp_path, seed):
     rng, model = random.Random(seed), MODELS[seed % len(MODELS)]
     context = rng.choice([64, 65, 90, 96, 128])
-    common = ["--max-context", context, "--threads", 1]
+    common = ["--max-context", context]
+    common += ["--device", "cuda", "--deterministic"] if EMULATED else ["--threads", 1]
+    common += [f"--lora=broad={FIXTURES / 'lora/llama-tiny/broad'}"] if model == LLAMA else []
+    serve = functools.partial(serve, launcher=[ROOT / "tests/emulated-gpu"] * EMULATED)
     plain = Client(connect(serve(model, *grid(1, 1), *common, *OFF, "--no-prefix-cache").address))
     shared = [rng.randrange(VOCAB) for _ in range(6)] * 10
     prompts = [[*shared[: rng.choice([0, 7, 30, 31, 32, 60])], i % 3] for i in range(REQUESTS)]
     first = [draw_request(rng, prompt, context, i) for i, prompt in enumerate(prompts)]
+    for request in first[::2] if model == LLAMA else []:
+        request["adapter"] = "broad"
     first = [add_stop(rng, *pair) for pair in zip(first, generate(plain, first), strict=True)]
     expected = generate(plain, first)
     turns = [
@@ -109,7 +117,7 @@ def test_random_requests_and_flags(serve, tmp_path, seed):
         (tmp_path / "scripts.json").write_text(json.dumps(scripts))
         env["GRAMLINE_DRAFT_SCRIPTS"] = str(tmp_path / "scripts.json")
     print(model.name, *common, *flags, env)
-    server = serve(model, *common, *flags, env=env)
+    server = serve(model, *flags, *common, env=env)
     client = Client(connect(server.address))
     assert generate(client, first) == expected[:REQUESTS]
     assert generate(client, turns) == expected[REQUESTS:]
