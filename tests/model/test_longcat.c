@@ -46,7 +46,7 @@ static void expect_yarn(const gl_model *model, double theta, double factor, int 
         double ramp = pair <= low ? 0 : pair >= high ? 1 : (double)(pair - low) / (high - low);
         expect_near(frequencies[pair] / pow(theta, -pair / 32.0), 1 - ramp + ramp / factor, 1e-6);
     }
-    gl_loader counting = {0};
+    gl_loader counting = {.tp.size = 1};
     expect_near(gl_load_mla_work(&counting, mla, 1).score_scale, scale, 1e-7);
 }
 

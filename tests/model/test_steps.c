@@ -237,6 +237,7 @@ static void unsound_drafts_and_masks_are_refused(void **state) {
     g->lanes[0].n_spans = 1;
     add_drafts(g, (int32_t[]){1, 2}, 2);
     g->setup.max_drafts = 3;
+    g->setup.draft_layer = true;
     assert_int_equal(gl_context_check_step(&g->ctx, &g->step, &err), GL_OK);
     gl_sampling_message one_mask = g->sampling;
     one_mask.n_masks = 384 / 32;
