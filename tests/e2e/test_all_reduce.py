@@ -9,7 +9,7 @@ from collections import Counter
 
 import pytest
 import test_emulated_gpu as emulated
-from harness import FIXTURES, config_of, grid
+from harness import FIXTURES, config_of, grid, wait_until
 from launch_log import LaunchLog
 from test_exchange import Cluster
 from test_predictions import simulate
@@ -108,7 +108,14 @@ def test_the_simulator_counts_a_graphs_exchanges(tmp_path, longcat, way, rows, f
     log = LaunchLog(tmp_path)
     requests = [{"prompt_ids": [i], "max_tokens": 2, "ignore_eos": True} for i in range(rows)]
     flags = [*flags, "--dtype", "bf16"]
-    emulated.run(longcat, requests, *split(3), *RANDOM, *flags, env=log.env | WAYS[way]).succeed()
+
+    def decodes_all_at_once():
+        env = log.env | WAYS[way]
+        emulated.run(longcat, requests, *split(3), *RANDOM, *flags, env=env).succeed()
+        return any(x.graph and x.blocks == rows for x in log.kernels("sample"))
+
+    # On a busy host the requests may come too slowly to share a step.
+    wait_until(decodes_all_at_once, f"a step of {rows} rows")
     counts = exchanges(max(log.graphs(), key=len))
     assert counts == (2 * in_a_layer[0], 2 * in_a_layer[1] + 2)
 

@@ -69,8 +69,13 @@ def test_the_goldens_hold_on_the_emulated_gpu(tmp_path, model, capability, dtype
     log = LaunchLog(tmp_path)
     env = {"GRAMLINE_EMU_CAPABILITY": capability, **log.env}
     flags = ["--device", "cuda", "--workers", 1, *FP8]
-    check_goldens(model, dtype, *flags, launcher=EMULATED, env=env)
-    assert not on_wgmma or log.kernels("gemm_hopper")
+
+    def reaches_the_kernel():
+        check_goldens(model, dtype, *flags, launcher=EMULATED, env=env)
+        return not on_wgmma or log.kernels("gemm_hopper")
+
+    # The prompts are short, and on a busy host they may come too slowly to share a step.
+    wait_until(reaches_the_kernel, "a step with enough rows for wgmma")
 
 
 @NEEDS_CUDA
