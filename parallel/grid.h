@@ -1,6 +1,7 @@
 /* grid.h: how the workers are arranged. README.md defines stages, lanes and tensor parallelism. */
 #ifndef GL_PARALLEL_GRID_H
 #define GL_PARALLEL_GRID_H
+#include <assert.h>
 #include <stdint.h>
 
 enum { GL_MAX_STAGE_WORKERS = 256, GL_MAX_TP_SIZE = 16 };
@@ -28,6 +29,7 @@ static inline uint32_t gl_grid_rank(gl_grid grid, gl_grid_place place) {
 }
 
 static inline gl_grid_place gl_grid_place_of(gl_grid grid, uint32_t rank) {
+    assert(gl_stage_workers(grid) > 0);
     return (gl_grid_place){rank / gl_stage_workers(grid), rank / grid.tp_size % grid.lanes,
                            rank % grid.tp_size};
 }
