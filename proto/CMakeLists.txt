@@ -11,14 +11,14 @@ file(GLOB protos CONFIGURE_DEPENDS *.proto)
 set(generated ${PROJECT_BINARY_DIR}/generated)
 
 # protobuf-c ends a string at its first NUL. So the C binding sees users' text as `bytes`, which is
-# the same on the wire. That is a result's `text`, and every string of a Request or a Message but
-# `attention`. Fields of those names in other messages go with them.
+# the same on the wire. That is `text`, `arguments`, and every string of a Request or a Message but
+# `attention` and `name`. Fields of those names in other messages go with them.
 file(READ inference.proto text)
 string(REGEX MATCH "\nmessage Request {.*\nmessage Message {[^}]*}" text "${text}")
 string(REGEX MATCHALL "string [a-z0-9_]+ =" users_text "${text}")
 list(TRANSFORM users_text REPLACE "string (.*) =" "\\1")
-list(REMOVE_ITEM users_text attention)
-list(APPEND users_text text)
+list(REMOVE_ITEM users_text attention name)
+list(APPEND users_text text arguments)
 list(JOIN users_text "|" users_text)
 foreach(proto ${protos})
   get_filename_component(name ${proto} NAME_WE)

@@ -12,6 +12,9 @@
 typedef Gramline__V1__GenerateRequest gl_api_batch;
 typedef Gramline__V1__Request gl_api_request;
 typedef Gramline__V1__Request__LogitBiasEntry gl_api_bias;
+typedef Gramline__V1__Message gl_api_message;
+typedef Gramline__V1__ToolCall gl_api_tool_call;
+typedef Gramline__V1__FunctionCall gl_api_function_call;
 typedef Gramline__V1__GenerateResponse gl_api_response;
 typedef Gramline__V1__Update gl_api_update;
 

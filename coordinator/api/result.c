@@ -9,14 +9,19 @@
 #include "base/memory.h"
 #include "coordinator/api/update_pack.h"
 
+/* Returns what the piece that is packed has of the string: all of it, or nothing. */
+static ProtobufCBinaryData join(gl_text_buffer *joined, ProtobufCBinaryData more, bool is_last) {
+    gl_text_append(joined, (gl_text){(const char *)more.data, more.len});
+    return (ProtobufCBinaryData){is_last ? joined->size : 0, (uint8_t *)joined->bytes};
+}
+
 void gl_api_result_add(gl_api_result *result, const gl_api_update *update) {
     bool is_last = update->usage || update->error;
-    gl_text_append(&result->text, (gl_text){(const char *)update->text.data, update->text.len});
     gl_api_update piece = *update;
     piece.index = 0;
     piece.id = (ProtobufCBinaryData){0};
-    piece.text =
-        (ProtobufCBinaryData){is_last ? result->text.size : 0, (uint8_t *)result->text.bytes};
+    piece.text = join(&result->text, update->text, is_last);
+    piece.reasoning_content = join(&result->reasoning, update->reasoning_content, is_last);
     gl_put_message(&result->packed, &piece.base);
     if (!is_last)
         return;
@@ -39,6 +44,7 @@ void gl_api_result_fail(gl_api_result *result, gl_status status, const char *mes
 
 void gl_api_result_clear(gl_api_result *result) {
     free(result->text.bytes);
+    free(result->reasoning.bytes);
     free(result->packed.bytes);
     gl_message_free(result->whole);
     *result = (gl_api_result){0};

@@ -9,8 +9,8 @@
 
 /* Starts zeroed. */
 typedef struct {
-    gl_text_buffer text, packed; /* the updates so far: their text, and the rest */
-    gl_api_update *whole;        /* NULL until the request has ended */
+    gl_text_buffer text, reasoning, packed; /* the updates so far: their strings, and the rest */
+    gl_api_update *whole;                   /* NULL until the request has ended */
 } gl_api_result;
 
 void gl_api_result_add(gl_api_result *result, const gl_api_update *update);

@@ -37,6 +37,17 @@ const gl_field gl_fields[] = {
     {"messages", "a list of objects, each with a role and a content that are strings",
      .longest = GL_MAX_MESSAGES},
     {"chat_template_kwargs", .expected = "an object, such as {\"enable_thinking\": false}"},
+    {"tools", "a list of objects such as {\"type\": \"function\", \"function\": {\"name\": \"f\"}}",
+     .longest = GL_MAX_JSON_BYTES},
+    {"tool_choice",
+     "\"none\", \"auto\", \"required\" or {\"type\": \"function\", \"function\": {\"name\": "
+     "\"f\"}}",
+     .longest = GL_MAX_JSON_BYTES},
+    {"parallel_tool_calls", .expected = FLAG},
+    {"response_format", "an object, such as {\"type\": \"json_object\"}",
+     .longest = GL_MAX_JSON_BYTES},
+    {"structured_outputs", "an object, such as {\"choice\": [\"yes\", \"no\"]}",
+     .longest = GL_MAX_JSON_BYTES},
     {"audio", "a string: the path of a file", .with_audio = true},
     {"attention", "\"full\", \"local:L,R\" or \"chunked:L,R\", with counts of frames",
      .with_audio = true},
@@ -273,6 +284,8 @@ gl_status gl_fields_check(const gl_api_request *request, gl_error *err) {
         GL_TRY(check_message(i, request->messages[i], err));
     if (request->chat_template_kwargs.len > 0 && request->n_messages == 0)
         return gl_fail(err, GL_INVALID_ARGUMENT, "chat_template_kwargs needs messages");
+    if (request->tools.len > 0 || request->tool_choice.len > 0)
+        return gl_fail(err, GL_INVALID_ARGUMENT, "tools and tool_choice are not supported");
     for (size_t i = 0; i < request->n_stop; i++)
         GL_TRY(check_stop(i, request->stop[i], err));
     return GL_OK;

@@ -16,6 +16,7 @@ enum {
     GL_MAX_ID_BYTES = 1024,
     GL_MAX_PROMPT_BYTES = 16 << 20,
     GL_MAX_MESSAGES = 1 << 18,
+    GL_MAX_JSON_BYTES = 1 << 20, /* of tools, and of each other field that is JSON text */
     GL_MAX_STOPS = 256,
     GL_MAX_STOP_BYTES = 1024,
     GL_MAX_STOP_TOKENS = 4096, /* and of each list of suppressed tokens */

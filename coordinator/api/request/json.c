@@ -243,10 +243,10 @@ static gl_status read_biases(json_t *object, gl_api_request *request, gl_error *
     return GL_OK;
 }
 
-/* The .proto has no type for any JSON object, so such a field crosses the wire as JSON text. */
-static gl_status read_object(const char *name, const json_t *value, ProtobufCBinaryData *out,
-                             gl_error *err) {
-    if (!json_is_object(value) || json_object_get(value, UNREADABLE))
+/* The .proto has no type for any JSON value, so such a field crosses the wire as JSON text. */
+static gl_status read_json(const char *name, const json_t *value, json_type type,
+                           ProtobufCBinaryData *out, gl_error *err) {
+    if (json_typeof(value) != type || json_object_get(value, UNREADABLE))
         return refuse(name, name, value, err);
     char *text = json_dumps(value, JSON_COMPACT);
     *out = (ProtobufCBinaryData){strlen(text), (uint8_t *)text};
@@ -269,8 +269,12 @@ static gl_status read_field(const char *name, json_t *value, gl_api_request *req
         return read_messages(value, request, err);
     if (place == &request->logit_bias)
         return read_biases(value, request, err);
-    if (place == &request->chat_template_kwargs)
-        return read_object(name, value, place, err);
+    if (place == &request->tools)
+        return read_json(name, value, JSON_ARRAY, place, err);
+    if (place == &request->chat_template_kwargs || place == &request->response_format ||
+        place == &request->structured_outputs ||
+        (place == &request->tool_choice && !json_is_string(value)))
+        return read_json(name, value, JSON_OBJECT, place, err);
     if (field->label == PROTOBUF_C_LABEL_REPEATED)
         return read_list(value, field, place, quantifier, err);
     if (!read_value(value, field->type, place))
