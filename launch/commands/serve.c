@@ -1,6 +1,6 @@
 #include "base/log.h"
 #include "base/memory.h"
-#include "coordinator/server/http.h"
+#include "coordinator/server/metrics_port.h"
 #include "launch/cli/connection.h"
 #include "launch/cli/exit_status.h"
 #include "launch/commands/commands.h"
@@ -9,15 +9,15 @@
 
 typedef struct {
     gl_server_options server;
-    gl_http_options http;
+    gl_metrics_port_options metrics;
 } serve_flags;
 
-static gl_status serve_until_stopped(gl_launch *launch, gl_server *server, gl_http *http,
+static gl_status serve_until_stopped(gl_launch *launch, gl_server *server, gl_metrics_port *port,
                                      gl_error *err) {
     gl_signals_direct_server(server);
     GL_TRY(gl_launch_start(launch, err));
     gl_engine *engine = gl_launch_engine(launch);
-    gl_http_watch(http, engine);
+    gl_metrics_port_watch(port, engine);
     gl_server_serve(server, engine, gl_launch_defaults(launch));
     gl_log("listening on %s", gl_server_address(server));
     gl_engine_wait(engine);
@@ -27,15 +27,15 @@ static gl_status serve_until_stopped(gl_launch *launch, gl_server *server, gl_ht
 static int serve(gl_launch *launch, void *context) {
     const serve_flags *flags = context;
     gl_server *server = NULL;
-    gl_http *http = NULL;
+    gl_metrics_port *port = NULL;
     gl_error err;
     int status = GL_EXIT_OK;
     if (gl_server_start(&flags->server, &server, &err) != GL_OK ||
-        gl_http_start(flags->http, server, &http, &err) != GL_OK ||
-        serve_until_stopped(launch, server, http, &err) != GL_OK)
+        gl_metrics_port_start(flags->metrics, server, &port, &err) != GL_OK ||
+        serve_until_stopped(launch, server, port, &err) != GL_OK)
         status = gl_failed_to_start(&err);
     gl_signals_direct_server(NULL);
-    gl_http_stop(http);
+    gl_metrics_port_stop(port);
     gl_server_stop(server);
     return status;
 }
@@ -47,7 +47,7 @@ int gl_serve_main(int argc, char **argv) {
         GL_CLUSTER_OPTIONS(cluster),
         GL_LISTEN_OPTIONS(flags.server),
         {"--metrics", "HOST:PORT", "serve /metrics and /health over HTTP (default: off)",
-         .text = &flags.http.address},
+         .text = &flags.metrics.address},
     };
     const gl_command command = {
         "Serves a model over gRPC until SIGINT or SIGTERM. Under mpirun or srun, rank 0 is the\n"
@@ -59,6 +59,6 @@ int gl_serve_main(int argc, char **argv) {
     if (!gl_parse_options(&command, argc, argv, &status))
         return gl_launch_decline(status);
     flags.server.rpc.kept_files = cluster.workers; /* for their control links */
-    flags.http.model_name = cluster.model;
+    flags.metrics.model_name = cluster.model;
     return gl_launch_run(&cluster, serve, &flags);
 }

@@ -8,9 +8,9 @@
 
 #include "base/memory.h"
 #include "coordinator/api/json_text.h"
+#include "coordinator/api/subtitles.h"
+#include "coordinator/text/plain_text.h"
 #include "launch/batch/printer.h"
-#include "launch/cli/plain_text.h"
-#include "launch/transcribe/subtitles.h"
 
 static char *path_in_folder(const gl_transcript_writer *writer, const char *file) {
     static const char *const extensions[] = {"txt", "json", "srt", "vtt"};

@@ -4,8 +4,8 @@
 
 #include "base/memory.h"
 #include "coordinator/api/request/clip_fields.h"
+#include "coordinator/api/subtitles.h"
 #include "coordinator/api/words.h"
-#include "launch/transcribe/subtitles.h"
 #include "tests/support/expect.h"
 
 /* Ids in the fixture's tokenizer. */

@@ -1,11 +1,11 @@
-#include "launch/transcribe/subtitles.h"
+#include "coordinator/api/subtitles.h"
 
 #include <math.h>
 #include <string.h>
 
 #include "base/memory.h"
 #include "coordinator/api/json_text.h"
-#include "launch/cli/plain_text.h"
+#include "coordinator/text/plain_text.h"
 
 typedef Gramline__V1__Word word;
 

@@ -1,4 +1,4 @@
-#include "coordinator/server/http.h"
+#include "coordinator/server/metrics_port.h"
 
 #include <microhttpd.h>
 #include <stdlib.h>
@@ -22,8 +22,8 @@ typedef struct client {
     int socket; /* -1 once it is displaced */
 } client;
 
-struct gl_http {
-    gl_http_options options;
+struct gl_metrics_port {
+    gl_metrics_port_options options;
     struct MHD_Daemon *daemon;
     gl_server *server;
     gl_engine *_Atomic engine;
@@ -42,14 +42,14 @@ static reply plain_reply(unsigned code, const char *text) {
     return (reply){code, PLAIN_TEXT, gl_format("%s\n", text)};
 }
 
-static reply reply_to(gl_http *http, const char *method, const char *path) {
+static reply reply_to(gl_metrics_port *port, const char *method, const char *path) {
     gl_error cause;
-    bool ready = gl_server_health(http->server, &cause) == GL_OK;
+    bool ready = gl_server_health(port->server, &cause) == GL_OK;
     if (strcmp(method, MHD_HTTP_METHOD_GET) != 0 && strcmp(method, MHD_HTTP_METHOD_HEAD) != 0)
         return plain_reply(MHD_HTTP_METHOD_NOT_ALLOWED, "only GET and HEAD are allowed");
     if (strcmp(path, "/metrics") == 0)
         return (reply){MHD_HTTP_OK, PROMETHEUS_TEXT,
-                       gl_metrics_page(http->options.model_name, ready, http->engine)};
+                       gl_metrics_page(port->options.model_name, ready, port->engine)};
     if (strcmp(path, "/health") == 0 || strcmp(path, "/v2/health/ready") == 0)
         return ready ? plain_reply(MHD_HTTP_OK, "ready")
                      : plain_reply(MHD_HTTP_SERVICE_UNAVAILABLE, cause.message);
@@ -59,49 +59,49 @@ static reply reply_to(gl_http *http, const char *method, const char *path) {
                        "there are /metrics, /health and /live; requests go over gRPC");
 }
 
-static void unlist(gl_http *http, client *c) {
-    TAILQ_REMOVE(&http->clients, c, link);
-    http->client_count--;
+static void unlist(gl_metrics_port *port, client *c) {
+    TAILQ_REMOVE(&port->clients, c, link);
+    port->client_count--;
     c->socket = -1;
 }
 
 static void on_connection(void *context, struct MHD_Connection *connection, void **own,
                           enum MHD_ConnectionNotificationCode event) {
-    gl_http *http = context;
+    gl_metrics_port *port = context;
     client *c = *own;
     if (event == MHD_CONNECTION_NOTIFY_CLOSED) {
         if (c->socket >= 0)
-            unlist(http, c);
+            unlist(port, c);
         free(c);
         return;
     }
-    if (http->client_count == MOST_CONNECTIONS) {
-        client *oldest = TAILQ_FIRST(&http->clients);
+    if (port->client_count == MOST_CONNECTIONS) {
+        client *oldest = TAILQ_FIRST(&port->clients);
         shutdown(oldest->socket, SHUT_RDWR);
-        unlist(http, oldest);
+        unlist(port, oldest);
     }
     *own = c = gl_alloc(1, sizeof *c);
     c->socket = MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
-    TAILQ_INSERT_TAIL(&http->clients, c, link);
-    http->client_count++;
+    TAILQ_INSERT_TAIL(&port->clients, c, link);
+    port->client_count++;
 }
 
-static void note_request(gl_http *http, struct MHD_Connection *connection) {
+static void note_request(gl_metrics_port *port, struct MHD_Connection *connection) {
     client *c =
         MHD_get_connection_info(connection, MHD_CONNECTION_INFO_SOCKET_CONTEXT)->socket_context;
     if (c->socket < 0)
         return;
-    TAILQ_REMOVE(&http->clients, c, link);
-    TAILQ_INSERT_TAIL(&http->clients, c, link);
+    TAILQ_REMOVE(&port->clients, c, link);
+    TAILQ_INSERT_TAIL(&port->clients, c, link);
 }
 
 /* It answers as soon as the headers are in, so no body is ever read. */
-static enum MHD_Result answer(void *http, struct MHD_Connection *connection, const char *path,
+static enum MHD_Result answer(void *port, struct MHD_Connection *connection, const char *path,
                               const char *method, const char *version, const char *upload,
                               size_t *upload_size, void **state) {
     (void)version, (void)upload, (void)upload_size, (void)state;
-    note_request(http, connection);
-    reply made = reply_to(http, method, path);
+    note_request(port, connection);
+    reply made = reply_to(port, method, path);
     struct MHD_Response *response =
         MHD_create_response_from_buffer(strlen(made.body), made.body, MHD_RESPMEM_MUST_COPY);
     free(made.body);
@@ -114,24 +114,25 @@ static enum MHD_Result answer(void *http, struct MHD_Connection *connection, con
     return queued;
 }
 
-static gl_status listen_on(gl_http *http, gl_error *err) {
+static gl_status listen_on(gl_metrics_port *port, gl_error *err) {
     gl_address address;
-    GL_TRY(gl_address_resolve(http->options.address, &address, err));
+    GL_TRY(gl_address_resolve(port->options.address, &address, err));
     int listener;
     GL_TRY(gl_address_listen(&address, &listener, err));
-    TAILQ_INIT(&http->clients);
-    http->daemon = MHD_start_daemon(
-        MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_ITC, 0, NULL, NULL, answer, http,
-        MHD_OPTION_LISTEN_SOCKET, listener, MHD_OPTION_NOTIFY_CONNECTION, on_connection, http,
+    TAILQ_INIT(&port->clients);
+    port->daemon = MHD_start_daemon(
+        MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_ITC, 0, NULL, NULL, answer, port,
+        MHD_OPTION_LISTEN_SOCKET, listener, MHD_OPTION_NOTIFY_CONNECTION, on_connection, port,
         MHD_OPTION_CONNECTION_LIMIT, (unsigned)(MOST_CONNECTIONS + MOST_CLOSING),
         MHD_OPTION_CONNECTION_TIMEOUT, (unsigned)IDLE_SECONDS, MHD_OPTION_END);
-    if (!http->daemon)
-        return gl_fail(err, GL_UNAVAILABLE, "cannot serve HTTP on %s", http->options.address);
+    if (!port->daemon)
+        return gl_fail(err, GL_UNAVAILABLE, "cannot serve HTTP on %s", port->options.address);
     gl_log("metrics are at http://%s:%d/metrics", address.host, address.port);
     return GL_OK;
 }
 
-gl_status gl_http_start(gl_http_options options, gl_server *server, gl_http **out, gl_error *err) {
+gl_status gl_metrics_port_start(gl_metrics_port_options options, gl_server *server,
+                                gl_metrics_port **out, gl_error *err) {
     *out = NULL;
     if (!options.address)
         return GL_OK;
@@ -145,14 +146,14 @@ gl_status gl_http_start(gl_http_options options, gl_server *server, gl_http **ou
     return gl_fail_within(err, "--metrics");
 }
 
-void gl_http_watch(gl_http *http, gl_engine *engine) {
-    if (http)
-        http->engine = engine;
+void gl_metrics_port_watch(gl_metrics_port *port, gl_engine *engine) {
+    if (port)
+        port->engine = engine;
 }
 
-void gl_http_stop(gl_http *http) {
-    if (!http)
+void gl_metrics_port_stop(gl_metrics_port *port) {
+    if (!port)
         return;
-    MHD_stop_daemon(http->daemon);
-    free(http);
+    MHD_stop_daemon(port->daemon);
+    free(port);
 }

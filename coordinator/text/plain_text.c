@@ -1,4 +1,4 @@
-#include "launch/cli/plain_text.h"
+#include "coordinator/text/plain_text.h"
 
 #include <stdbool.h>
 

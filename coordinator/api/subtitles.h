@@ -1,6 +1,6 @@
 /* subtitles.h: timed words as SRT or WebVTT. */
-#ifndef GL_LAUNCH_TRANSCRIBE_SUBTITLES_H
-#define GL_LAUNCH_TRANSCRIBE_SUBTITLES_H
+#ifndef GL_COORDINATOR_API_SUBTITLES_H
+#define GL_COORDINATOR_API_SUBTITLES_H
 #include <stdbool.h>
 
 #include "base/text.h"
