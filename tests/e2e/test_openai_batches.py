@@ -15,6 +15,7 @@ CHATML = (
 )
 FLAGS = ["--no-prefix-cache", "--threads", 1, "--max-context", 320]
 MESSAGES = [{"role": "user", "content": "Who is there?"}]
+UNCACHED = {"prompt_tokens_details": {"cached_tokens": 0}}
 TOKENIZER = Tokenizer.from_file(str(DEMO / "tokenizer.json"))
 
 
@@ -65,7 +66,7 @@ def test_a_completion(server):
     assert abs(body_of(result).pop("created") - time.time()) < 600
     choice = {"index": 0, "text": native["text"], "logprobs": None, "finish_reason": "length"}
     prompt_tokens = native["usage"]["prompt_tokens"]
-    usage = {"prompt_tokens": prompt_tokens, "completion_tokens": 16}
+    usage = {"prompt_tokens": prompt_tokens, "completion_tokens": 16, **UNCACHED}
     body = {
         "id": "cmpl-1",
         "object": "text_completion",
@@ -111,7 +112,7 @@ def test_several_prompts_and_choices(server):
     assert [(c["index"], c["text"]) for c in body["choices"]] == [
         (index, answer["text"]) for index, answer in enumerate(native)
     ]
-    assert body["usage"] == {"prompt_tokens": 3, "completion_tokens": 12, "total_tokens": 15}
+    assert body["usage"] == {"prompt_tokens": 3, "completion_tokens": 12, "total_tokens": 15} | UNCACHED
 
 
 def test_echo_scores_the_prompt(server):
@@ -135,6 +136,32 @@ def test_echo_scores_the_prompt(server):
     own = [row[token] for row, token in zip(rest, logprobs["tokens"][1:], strict=True)]
     assert [first, *own] == logprobs["token_logprobs"]
     assert max(rest[0].values()) == native["prompt_top_logprobs"][1][0]["logprob"]
+
+
+def test_truncation_keeps_a_prompts_last_tokens(server):
+    text, asked = "It was a dark night. " * 900, {"max_tokens": 3, "temperature": 0, "logprobs": 0}
+    ids = TOKENIZER.encode(text).ids
+    for most, kept in ((5, 5), (-1, 320 - 3)):
+        cut = {"truncate_prompt_tokens": most, **asked}
+        lines = [{"prompt": text, **cut}, {"prompt_ids": ids, **cut}]
+        *results, expected = server.generate([*lines, {"prompt_ids": ids[-kept:], **asked}])
+        assert [{**result, "id": "3"} for result in results] == [expected] * 2
+    short, zero = (completion(prompt=[5, 9], truncate_prompt_tokens=most) for most in (9, 0))
+    whole, refused = server.submit([short, zero]).wait().results
+    assert body_of(whole)["usage"]["prompt_tokens"] == 2
+    assert refused["response"]["body"]["error"]["param"] == "truncate_prompt_tokens"
+
+
+def test_a_response_is_a_chat_completion_in_another_shape(server):
+    asked = {"temperature": 0, "ignore_eos": True}
+    body = {"input": MESSAGES, "instructions": "Be brief.", "max_output_tokens": 4, **asked}
+    messages = [{"role": "system", "content": "Be brief."}, *MESSAGES]
+    result, native = server.generate(
+        [line("/v1/responses", "r", body), {"messages": messages, "max_tokens": 4, **asked}]
+    )
+    (item,) = body_of(result)["output"]
+    assert item["content"][0]["text"] == native["text"] and item["status"] == "incomplete"
+    assert body_of(result)["usage"]["input_tokens"] == native["usage"]["prompt_tokens"]
 
 
 def test_model_chooses_an_adapter_if_it_names_one(serve):
@@ -180,8 +207,8 @@ def test_bad_lines_fail_alone(server):
         "needs custom_id, url and an object as its body": {"custom_id": "c", "prompt": "a"},
         'did you mean "method"?': {**chat(), "metod": "POST"},
         'did you mean "max_completion_tokens"?': chat(max_completion_token=1),
-        "tools is not supported": chat(tools=[{"type": "function"}]),
-        "response_format is not supported": chat(response_format={"type": "json_object"}),
+        "functions is not supported": chat(functions=[{"name": "f"}]),
+        "use_beam_search is not supported": chat(use_beam_search=True),
         "top_logprobs needs": chat(top_logprobs=1),
         "needs messages": chat(messages=None),
         "needs a prompt": completion(),

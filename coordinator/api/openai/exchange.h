@@ -3,6 +3,7 @@
  * Threads: one at a time. */
 #ifndef GL_COORDINATOR_API_OPENAI_EXCHANGE_H
 #define GL_COORDINATOR_API_OPENAI_EXCHANGE_H
+#include "coordinator/api/openai/error.h"
 #include "coordinator/api/openai/request.h"
 #include "coordinator/api/served_model.h"
 
@@ -33,10 +34,5 @@ void gl_openai_exchange_fail(gl_openai_exchange *exchange, int http_status, cons
                              gl_text_buffer *out);
 /* Accepts NULL. */
 void gl_openai_exchange_destroy(gl_openai_exchange *exchange);
-
-/* Appends OpenAI's error object, whose `type` follows from the status. `code`, such as
- * "model_not_found", may be NULL. */
-void gl_openai_put_error_object(gl_text_buffer *out, int http_status, const char *code,
-                                const char *message);
 
 #endif

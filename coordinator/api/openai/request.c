@@ -7,86 +7,75 @@
 
 #include "base/json.h"
 #include "base/memory.h"
+#include "coordinator/api/openai/body_fields.h"
+#include "coordinator/api/openai/responses_input.h"
 #include "coordinator/api/request/json.h"
-#include "coordinator/api/request/unknown_field.h"
 #include "kernels/ops.h"
 
 enum { MOST_CHOICES = 1024, MOST_CHOICE_BYTES = 32 << 20, DEFAULT_COMPLETION_TOKENS = 16 };
 
-/* These are OpenAI's own, and are turned into native fields. */
-static const char *const translated[] = {"model", "n", "max_completion_tokens", "top_logprobs",
-                                         "echo"};
-/* These have no bearing on the answer. */
-static const char *const ignored[] = {"user",
-                                      "metadata",
-                                      "store",
-                                      "service_tier",
-                                      "stream",
-                                      "stream_options",
-                                      "prompt_cache_key",
-                                      "safety_identifier",
-                                      "parallel_tool_calls",
-                                      "return_token_ids"};
-/* These are refused, unless they have one of the listed values, which ask for nothing. */
-static const char *const unsupported[][2] = {
-    {"best_of", "[1, 1.0]"},
-    {"suffix", "[\"\"]"},
-    {"tools", "[[]]"},
-    {"functions", "[[]]"},
-    {"tool_choice", "[\"none\", \"auto\"]"},
-    {"function_call", "[\"none\", \"auto\"]"},
-    {"response_format", "[{\"type\": \"text\"}]"},
-    {"modalities", "[[\"text\"]]"},
-    {"reasoning_effort", "[]"},
-    {"audio", "[]"},
-    {"prompt_logprobs", "[]"},
-};
-
-static bool is_among(const char *name, const char *const *names, size_t count) {
-    for (size_t i = 0; i < count; i++)
-        if (strcmp(name, names[i]) == 0)
-            return true;
-    return false;
-}
-
 /* Azure's files leave out the version. */
 gl_status gl_openai_find_endpoint(const char *url, gl_openai_endpoint *endpoint, gl_error *err) {
+    static const char *const paths[] = {[GL_OPENAI_COMPLETION] = "/completions",
+                                        [GL_OPENAI_CHAT] = "/chat/completions",
+                                        [GL_OPENAI_RESPONSE] = "/responses"};
     const char *path = !url ? "" : strncmp(url, "/v1/", 4) == 0 ? url + 3 : url;
-    *endpoint = strcmp(path, "/chat/completions") == 0 ? GL_OPENAI_CHAT : GL_OPENAI_COMPLETION;
-    if (*endpoint == GL_OPENAI_CHAT || strcmp(path, "/completions") == 0)
-        return GL_OK;
+    for (size_t i = 0; i < GL_COUNT(paths); i++) {
+        *endpoint = (gl_openai_endpoint)i;
+        if (strcmp(path, paths[i]) == 0)
+            return GL_OK;
+    }
     return gl_fail(err, GL_INVALID_ARGUMENT,
-                   "url is %.100s, but must be /v1/completions or /v1/chat/completions",
+                   "url is %.100s, but must be /v1/completions, /v1/chat/completions or "
+                   "/v1/responses",
                    url ? url : "missing");
 }
 
-static bool is_listed(const json_t *value, const char *list_as_json) {
-    json_t *list = json_loads(list_as_json, 0, NULL);
-    bool found = false;
-    for (size_t i = 0; i < json_array_size(list); i++)
-        found = found || json_equal(value, json_array_get(list, i));
-    json_decref(list);
-    return found;
+/* Returns the body's object of that name, which it adds if there is none. */
+static json_t *object_in(json_t *body, const char *name) {
+    if (!json_object_get(body, name))
+        json_object_set_new(body, name, json_object());
+    return json_object_get(body, name);
 }
 
-static gl_status drop_ignored_fields(json_t *body, gl_error *err) {
-    for (size_t i = 0; i < GL_COUNT(ignored); i++)
-        json_object_del(body, ignored[i]);
-    for (size_t i = 0; i < GL_COUNT(unsupported); i++) {
-        const json_t *value = gl_json_field(body, unsupported[i][0]);
-        if (value && !is_listed(value, unsupported[i][1]))
-            return gl_fail(err, GL_INVALID_ARGUMENT, "%s is not supported", unsupported[i][0]);
-        json_object_del(body, unsupported[i][0]);
-    }
-    const ProtobufCMessageDescriptor *native = &gramline__v1__request__descriptor;
-    const char *name;
-    json_t *value, *next;
-    json_object_foreach_safe(body, next, name, value) {
-        if (json_is_null(value))
-            json_object_del(body, name);
-        else if (!is_among(name, translated, GL_COUNT(translated)) &&
-                 !protobuf_c_message_descriptor_get_field_by_name(native, name))
-            return gl_refuse_unknown_field(name, native, translated, GL_COUNT(translated), err);
+/* As in vLLM, an effort also turns thinking on or off, for templates that know only that. */
+static gl_status translate_template_variables(json_t *body, gl_error *err) {
+    bool prompts = true, continues = false;
+    GL_TRY(gl_json_optional_flag(body, "add_generation_prompt", &prompts, err));
+    GL_TRY(gl_json_optional_flag(body, "continue_final_message", &continues, err));
+    if (continues)
+        json_object_set_new(object_in(body, "chat_template_kwargs"), "continue_final_message",
+                            json_true());
+    if (!prompts)
+        json_object_set_new(object_in(body, "chat_template_kwargs"), "add_generation_prompt",
+                            json_false());
+    json_t *effort = json_object_get(body, "reasoning_effort");
+    if (!effort)
+        return GL_OK;
+    static const char efforts[] =
+        "[\"none\", \"minimal\", \"low\", \"medium\", \"high\", \"xhigh\", \"max\"]";
+    if (!gl_openai_is_listed(effort, efforts))
+        return gl_fail(err, GL_INVALID_ARGUMENT, "reasoning_effort must be one of %s", efforts);
+    json_t *variables = object_in(body, "chat_template_kwargs");
+    json_object_set(variables, "reasoning_effort", effort);
+    if (!gl_json_field(variables, "enable_thinking"))
+        json_object_set_new(variables, "enable_thinking",
+                            json_boolean(!gl_openai_is_word(effort, "none")));
+    return GL_OK;
+}
+
+/* vLLM's guided_NAME is another spelling of NAME in structured_outputs. */
+static gl_status translate_guides(json_t *body, gl_error *err) {
+    static const char *const names[] = {"guided_json", "guided_regex", "guided_choice",
+                                        "guided_grammar"};
+    for (size_t i = 0; i < GL_COUNT(names); i++) {
+        json_t *guide = json_object_get(body, names[i]);
+        if (guide && json_object_get(body, "structured_outputs"))
+            return gl_fail(err, GL_INVALID_ARGUMENT,
+                           "%s cannot go with structured_outputs or another guide", names[i]);
+        if (guide)
+            json_object_set(object_in(body, "structured_outputs"), names[i] + strlen("guided_"),
+                            guide);
     }
     return GL_OK;
 }
@@ -104,7 +93,7 @@ static gl_status translate_chat(json_t *body, const gl_openai_request *out, gl_e
         return gl_fail(err, GL_INVALID_ARGUMENT, "top_logprobs needs \"logprobs\": true");
     json_object_set_new(body, "logprobs", logprobs ? json_integer(alternatives) : json_null());
     json_object_set_new(body, "fill_context", json_true());
-    return GL_OK;
+    return translate_template_variables(body, err);
 }
 
 static gl_status translate_completion(json_t *body, const gl_openai_request *out, gl_error *err) {
@@ -113,6 +102,10 @@ static gl_status translate_completion(json_t *body, const gl_openai_request *out
     if (json_object_get(body, "top_logprobs"))
         return gl_fail(err, GL_INVALID_ARGUMENT,
                        "top_logprobs is for chat; a completion gives that number as logprobs");
+    if (json_object_get(body, "reasoning_effort"))
+        return gl_fail(err, GL_INVALID_ARGUMENT, "reasoning_effort is for chat");
+    if (out->echo && json_object_get(body, "truncate_prompt_tokens"))
+        return gl_fail(err, GL_INVALID_ARGUMENT, "echo cannot go with truncate_prompt_tokens");
     if (!json_object_get(body, "max_tokens"))
         json_object_set_new(body, "max_tokens", json_integer(DEFAULT_COMPLETION_TOKENS));
     if (out->echo && json_object_get(body, "logprobs"))
@@ -129,13 +122,18 @@ static gl_status translate(json_t *body, gl_openai_request *out, gl_error *err) 
     if (json_object_get(body, "n"))
         GL_TRY(gl_json_count(body, "n", 1, MOST_CHOICES, &out->choices_per_prompt, err));
     GL_TRY(gl_json_optional_flag(body, "echo", &out->echo, err));
+    out->includes_reasoning = true;
+    GL_TRY(gl_json_optional_flag(body, "include_reasoning", &out->includes_reasoning, err));
+    GL_TRY(
+        gl_json_optional_flag(body, "return_tokens_as_token_ids", &out->names_tokens_by_id, err));
+    out->streams_token_ids = json_is_true(json_object_get(body, "return_token_ids"));
+    GL_TRY(translate_guides(body, err));
     json_t *length = json_object_get(body, "max_completion_tokens");
     if (length)
         json_object_set(body, "max_tokens", length);
-    GL_TRY(out->endpoint == GL_OPENAI_CHAT ? translate_chat(body, out, err)
-                                           : translate_completion(body, out, err));
-    for (size_t i = 0; i < GL_COUNT(translated); i++)
-        json_object_del(body, translated[i]);
+    GL_TRY(out->endpoint == GL_OPENAI_COMPLETION ? translate_completion(body, out, err)
+                                                 : translate_chat(body, out, err));
+    gl_openai_drop_translated(body);
     return GL_OK;
 }
 
@@ -154,7 +152,7 @@ static gl_status add_choices(json_t *body, gl_openai_request *out, size_t *bytes
         *bytes += protobuf_c_message_get_packed_size(&request->base);
         if (out->request_count > MOST_CHOICES || *bytes > MOST_CHOICE_BYTES)
             return gl_fail(err, GL_INVALID_ARGUMENT,
-                           "a line may ask for %d choices, whose requests take %d bytes in all",
+                           "a body may ask for %d choices, whose requests take %d bytes in all",
                            MOST_CHOICES, MOST_CHOICE_BYTES);
     }
     return GL_OK;
@@ -177,9 +175,13 @@ static gl_status add_prompts(json_t *body, json_t *prompt, gl_openai_request *ou
 }
 
 static gl_status read_body(json_t *body, gl_openai_request *out, gl_error *err) {
-    GL_TRY(drop_ignored_fields(body, err));
+    if (out->endpoint == GL_OPENAI_RESPONSE) {
+        out->settings = gl_responses_settings(body);
+        GL_TRY(gl_responses_to_chat(body, err));
+    }
+    GL_TRY(gl_openai_sift_fields(body, err));
     GL_TRY(translate(body, out, err));
-    if (out->endpoint == GL_OPENAI_CHAT)
+    if (out->endpoint != GL_OPENAI_COMPLETION)
         return add_choices(body, out, &(size_t){0}, err);
     json_t *prompt = json_incref(json_object_get(body, "prompt"));
     gl_status status = add_prompts(body, prompt, out, err);
@@ -206,5 +208,6 @@ void gl_openai_request_drop_choices(gl_openai_request *request) {
 void gl_openai_request_clear(gl_openai_request *request) {
     gl_openai_request_drop_choices(request);
     free(request->model);
+    free(request->settings);
     *request = (gl_openai_request){0};
 }

@@ -1,5 +1,5 @@
-/* request.h: reads the body of an OpenAI completion or chat completion. It knows nothing of how
- * the body arrived, so any front end can use it. */
+/* request.h: reads the body of an OpenAI completion, chat completion or response. It knows nothing
+ * of how the body arrived, so any front end can use it. */
 #ifndef GL_COORDINATOR_API_OPENAI_REQUEST_H
 #define GL_COORDINATOR_API_OPENAI_REQUEST_H
 #include <jansson.h>
@@ -8,14 +8,15 @@
 #include "base/status.h"
 #include "proto/inference.h"
 
-typedef enum { GL_OPENAI_COMPLETION, GL_OPENAI_CHAT } gl_openai_endpoint;
+typedef enum { GL_OPENAI_COMPLETION, GL_OPENAI_CHAT, GL_OPENAI_RESPONSE } gl_openai_endpoint;
 
 typedef struct {
     gl_openai_endpoint endpoint;
     char *model;        /* NULL unless the body has a string there */
     bool has_bad_model; /* the body's `model` is no string, or has a NUL */
     uint32_t choices_per_prompt;
-    bool echo;
+    bool echo, includes_reasoning, streams_token_ids, names_tokens_by_id;
+    char *settings;            /* for a response: the members that it repeats, as JSON */
     gl_api_request **requests; /* one for each choice, prompt after prompt */
     uint32_t request_count;
 } gl_openai_request;

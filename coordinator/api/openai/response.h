@@ -1,19 +1,33 @@
 /* response.h: writes the body that answers an OpenAI request. */
 #ifndef GL_COORDINATOR_API_OPENAI_RESPONSE_H
 #define GL_COORDINATOR_API_OPENAI_RESPONSE_H
+#include "coordinator/api/openai/error.h"
 #include "coordinator/api/openai/request.h"
 #include "coordinator/api/result.h"
 #include "coordinator/api/served_model.h"
 
-/* Appends a completion or a chat completion, as a JSON object. `results` has one for each choice,
- * and all have ended without an error. `served` needs its vocabulary, to name tokens. `number`
- * makes the response's id. */
+/* Appends a completion, a chat completion or a response, as a JSON object. `results` has one for
+ * each choice, and all have ended without an error. `served` needs its vocabulary, to name tokens.
+ * `number` makes the response's id. */
 void gl_openai_put_response(gl_text_buffer *out, const gl_openai_request *request,
                             const gl_api_result *results, const gl_served_model *served,
                             uint64_t number);
-/* Appends the object that is sent in its place when the request has failed. */
-void gl_openai_put_error(gl_text_buffer *out, const Gramline__V1__Error *error);
-/* NULL stands for success. */
-int gl_openai_http_status(const Gramline__V1__Error *error);
+
+/* The rest is what a stream's chunks share with a whole completion. */
+
+/* Opens the object, as far as the bracket that opens its choices. */
+void gl_openai_put_head(gl_text_buffer *out, const gl_openai_request *request,
+                        const gl_served_model *served, uint64_t number, bool is_chunk);
+
+/* It starts zeroed. */
+typedef struct {
+    uint64_t prompt, completion, cached;
+} gl_openai_usage;
+
+/* Adds the tokens of choice `index`. A prompt counts once, whatever its number of choices. */
+void gl_openai_usage_add(gl_openai_usage *sum, const gl_openai_request *request, uint32_t index,
+                         const Gramline__V1__Usage *usage);
+/* Closes the choices, and then the object after its usage. */
+void gl_openai_put_tail(gl_text_buffer *out, gl_openai_usage usage);
 
 #endif

@@ -37,6 +37,28 @@ static length_limit limit_of(const gl_engine_info *engine) {
                                                             : "KV cache (--kv-tokens)"};
 }
 
+/* A text's last tokens are known only when all of it has been tokenised. */
+static size_t most_ids(const gl_engine_info *engine, const gl_api_request *request) {
+    return (request->truncate_prompt_tokens_set_case ? GL_MAX_PROMPT_BYTES : 0) +
+           (size_t)limit_of(engine).tokens + COUNTED_EXCESS;
+}
+
+/* How many of a prompt's last tokens are kept. */
+static size_t kept_length(const gl_engine_info *engine, const gl_api_request *request,
+                          size_t length) {
+    if (!request->truncate_prompt_tokens_set_case)
+        return length;
+    int64_t room =
+        (int64_t)limit_of(engine).tokens - (request->max_tokens_set_case ? request->max_tokens : 1);
+    int64_t most = request->truncate_prompt_tokens < 0 ? room : request->truncate_prompt_tokens;
+    return GL_MIN(length, (size_t)GL_MAX(most, 1));
+}
+
+static void keep_ids(const int32_t *ids, size_t count, size_t kept, gl_request *out) {
+    out->prompt_length = (uint32_t)kept;
+    out->prompt = kept ? gl_duplicate(ids + count - kept, kept, sizeof *ids) : NULL;
+}
+
 static gl_status refuse_length(const gl_api_request *request, length_limit limit, bool is_exact,
                                size_t tokens, gl_error *err) {
     return gl_fail(err, GL_INVALID_ARGUMENT,
@@ -81,13 +103,13 @@ static gl_status tokenize(const gl_request_rules *rules, const gl_api_request *r
 static gl_status take_text(const gl_request_rules *rules, const gl_api_request *request,
                            gl_request *out, gl_error *err) {
     length_limit limit = limit_of(rules->engine);
-    size_t most = (size_t)limit.tokens + COUNTED_EXCESS;
+    size_t most = most_ids(rules->engine, request);
     gl_traced_text traced = {0};
     gl_int_list ids = {0};
     gl_status status = tokenize(rules, request, most, &traced, &ids, err);
     gl_traced_text_clear(&traced);
-    out->prompt = ids.items;
-    out->prompt_length = (uint32_t)ids.count;
+    keep_ids(ids.items, ids.count, kept_length(rules->engine, request, ids.count), out);
+    free(ids.items);
     if (status == GL_RESOURCE_EXHAUSTED)
         return refuse_length(request, limit, false, most, err);
     return status == GL_OK ? GL_OK : gl_fail_within(err, "%s", prompt_field(request));
@@ -106,14 +128,15 @@ static gl_status take_prompt(const gl_request_rules *rules, const gl_api_request
         return gl_fail(err, GL_INVALID_ARGUMENT,
                        "%s needs a tokenizer.json, which this model lacks; give prompt_ids",
                        prompt_field(request));
-    if (request->n_prompt_ids > limit_of(engine).tokens)
-        return refuse_length(request, limit_of(engine), true, request->n_prompt_ids, err);
-    if (!is_text) {
-        out->prompt_length = (uint32_t)request->n_prompt_ids;
-        out->prompt = gl_duplicate(request->prompt_ids, out->prompt_length, sizeof *out->prompt);
-    } else {
+    if (request->truncate_prompt_tokens_set_case && request->truncate_prompt_tokens == 0)
+        return gl_field_refuse("truncate_prompt_tokens", "truncate_prompt_tokens", "0", err);
+    size_t kept = kept_length(engine, request, request->n_prompt_ids);
+    if (kept > limit_of(engine).tokens)
+        return refuse_length(request, limit_of(engine), true, kept, err);
+    if (is_text)
         GL_TRY(take_text(rules, request, out, err));
-    }
+    else
+        keep_ids(request->prompt_ids, request->n_prompt_ids, kept, out);
     if (out->prompt_length == 0)
         return gl_fail(err, GL_INVALID_ARGUMENT,
                        "the prompt is empty or missing: give prompt, prompt_ids or messages, with "
@@ -289,8 +312,9 @@ size_t gl_request_scratch(const gl_request_rules *rules, const gl_api_request *r
                       request->prompt_set_case ? request->prompt.len : 0};
     const gl_tokenizer *tokenizer = rules->engine->tokenizer;
     if (tokenizer &&
-        !gl_tokenizer_must_have_over(tokenizer, prompt,
-                                     (size_t)limit_of(rules->engine).tokens + COUNTED_EXCESS))
+        !gl_tokenizer_must_have_over(tokenizer, prompt, most_ids(rules->engine, request)))
         scratch += prompt.size * PER_TEXT_BYTE;
+    if (request->truncate_prompt_tokens_set_case) /* each byte may be a token, in a growing list */
+        scratch += prompt.size * 2 * sizeof(int32_t);
     return scratch;
 }

@@ -52,6 +52,7 @@ const gl_field gl_fields[] = {
     {"attention", "\"full\", \"local:L,R\" or \"chunked:L,R\", with counts of frames",
      .with_audio = true},
     {"add_special_tokens", FLAG, .with_audio = true},
+    {"truncate_prompt_tokens", "-1, or an integer from 1 to 2147483647", -1, .most = FLT_MAX},
     {"max_tokens", "an integer from 0 to the room left in the context", 0, FLT_MAX,
      .config_key = "max_new_tokens", .in_vllm = true},
     {"fill_context", .expected = FLAG},

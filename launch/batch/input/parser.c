@@ -88,7 +88,7 @@ static gl_status read_openai(json_t *object, gl_batch_line *line, gl_error *err)
     GL_TRY(check_envelope(object, err));
     GL_TRY(
         gl_openai_find_endpoint(json_string_value(json_object_get(object, "url")), &endpoint, err));
-    line->format = endpoint == GL_OPENAI_CHAT ? GL_FORMAT_CHAT : GL_FORMAT_COMPLETION;
+    line->format = endpoint == GL_OPENAI_COMPLETION ? GL_FORMAT_COMPLETION : GL_FORMAT_CHAT;
     GL_TRY(gl_openai_request_read(json_object_get(object, "body"), endpoint, &line->openai, err));
     line->requests = line->openai.requests;
     line->request_count = line->openai.request_count;

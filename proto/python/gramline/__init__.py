@@ -4,7 +4,7 @@ from .aio import AsyncClient
 from .chat import ChatTemplate
 from .client import Client
 from .connection import Tls
-from .types import Error, Message, ModelInfo, Request, Result, Status
+from .types import Error, Message, ModelInfo, Request, Result, Status, ToolCall
 
 __all__ = [
     "AsyncClient",
@@ -17,4 +17,5 @@ __all__ = [
     "Result",
     "Status",
     "Tls",
+    "ToolCall",
 ]

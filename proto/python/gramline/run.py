@@ -18,7 +18,7 @@ from .types import Error, Request, Result
 # One call takes at most this much, unless a single request is larger.
 CALL_REQUESTS, CALL_BYTES = 16_384, 32 << 20
 JOINED = (
-    *("text", "token_ids", "logprobs", "top_logprobs"),
+    *("text", "reasoning_content", "tool_calls", "token_ids", "logprobs", "top_logprobs"),
     *("prompt_logprobs", "prompt_top_logprobs", "frames", "words"),
 )
 
@@ -36,7 +36,7 @@ class Open:
                 continue
             known, start = getattr(self.so_far, name), self.received[name]
             old = known[start : start + len(values)]
-            if name in ("text", "token_ids") and old != values[: len(old)]:
+            if name in ("text", "reasoning_content", "token_ids") and old != values[: len(old)]:
                 return False
             self.received[name] += len(values)
             setattr(piece, name, values[len(old) :])

@@ -2,8 +2,8 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, TypedDict
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal, NotRequired, TypedDict
 
 
 class Error(Exception):
@@ -18,9 +18,29 @@ class Error(Exception):
         return f"{self.code}: {self.message}"
 
 
+@dataclass
+class FunctionCall:
+    """`arguments` is the text of a JSON object."""
+
+    name: str = ""
+    arguments: str = ""
+
+
+@dataclass
+class ToolCall:
+    id: str = ""
+    type: str = "function"
+    function: FunctionCall = field(default_factory=FunctionCall)
+    index: int = 0
+
+
 class Message(TypedDict):
     role: str
-    content: str | Sequence[Mapping[str, str]]
+    content: NotRequired[str | Sequence[Mapping[str, str]] | None]
+    reasoning_content: NotRequired[str]
+    tool_calls: NotRequired[Sequence[ToolCall | Mapping[str, Any]]]
+    tool_call_id: NotRequired[str]
+    name: NotRequired[str]
 
 
 class Request(TypedDict, total=False):
@@ -31,6 +51,12 @@ class Request(TypedDict, total=False):
     prompt_ids: Sequence[int]
     messages: Sequence[Message]
     chat_template_kwargs: Mapping[str, Any]
+    tools: Sequence[Mapping[str, Any]]
+    tool_choice: Literal["none", "auto", "required"] | Mapping[str, Any]
+    parallel_tool_calls: bool
+    response_format: Mapping[str, Any]
+    structured_outputs: Mapping[str, Any]
+    truncate_prompt_tokens: int
     add_special_tokens: bool
     user_spans: Sequence[int]
     assistant_spans: Sequence[int]
@@ -89,6 +115,8 @@ class Result:
     index: int = 0
     id: str | int = ""
     text: str = ""
+    reasoning_content: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     top_logprobs: list[Alternatives] = field(default_factory=list)
@@ -103,6 +131,18 @@ class Result:
     attention: str = ""
     duration: float = 0.0
     system_fingerprint: str = ""
+
+    def as_message(self) -> Message:
+        """A whole result as the assistant's turn, to add to the conversation."""
+        message: Message = {"role": "assistant", "content": self.text}
+        if self.reasoning_content:
+            message["reasoning_content"] = self.reasoning_content
+        if self.tool_calls:
+            message["tool_calls"] = [
+                {"id": call.id, "type": call.type, "function": asdict(call.function)}
+                for call in self.tool_calls
+            ]
+        return message
 
 
 @dataclass

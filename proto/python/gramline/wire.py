@@ -1,7 +1,8 @@
 """Converts between the types that users see and protobuf's messages."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
 from importlib import resources
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,7 +11,7 @@ from typing import Any
 from google.protobuf import descriptor_pb2, message_factory
 
 from . import types
-from .types import Error, Request
+from .types import Error, Message, Request, ToolCall
 
 _descriptors = resources.files(__package__).joinpath("inference.binpb").read_bytes()
 _classes = message_factory.GetMessages(
@@ -22,14 +23,41 @@ def message_class(name: str) -> Any:
     return _classes[f"gramline.v1.{name}"]
 
 
+def _json_text(value: Any) -> str:
+    """The .proto has no type for any JSON value, so such a field crosses the wire as text."""
+    if isinstance(value, str):
+        return value
+    return json.dumps(value, default=_plain, allow_nan=False, ensure_ascii=False)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, Sequence) and not isinstance(value, bytes):
+        return list(value)
+    raise TypeError(f"a {type(value).__name__} is not JSON")
+
+
+def _plain_call(given: ToolCall | Mapping[str, Any]) -> dict[str, Any]:
+    call = asdict(given) if isinstance(given, ToolCall) else given
+    name, arguments = call["function"]["name"], _json_text(call["function"]["arguments"])
+    function = {"name": name, "arguments": arguments}
+    return {"id": call.get("id"), "type": call.get("type"), "function": function}
+
+
 def _plain_message(message: Mapping[str, Any]) -> dict[str, Any]:
-    for name, value in message.items():
-        if name not in ("role", "content") and value not in (None, []):
-            raise ValueError(f'the server takes no "{name}"; render them with chat_template()')
-    content = message["content"]
+    """A reply that OpenAI's client saved has such keys as "refusal": None."""
+    plain = {name: value for name, value in message.items() if value not in (None, [])}
+    plain["role"] = "system" if message["role"] == "developer" else message["role"]
+    if "reasoning" in plain:
+        plain.setdefault("reasoning_content", plain.pop("reasoning"))
+    if unknown := plain.keys() - Message.__annotations__:
+        raise ValueError(f'the server takes no "{min(unknown)}"; render it with chat_template()')
+    content = plain.get("content", "") if plain["role"] == "assistant" else message["content"]
     if not isinstance(content, str):
         content = "\n".join(part["text"] for part in content)
-    return {"role": message["role"], "content": content}
+    calls = [_plain_call(call) for call in plain.get("tool_calls", ())]
+    return plain | {"content": content, "tool_calls": calls}
 
 
 def _to_wire(name: str, value: Any) -> Any:
@@ -39,6 +67,8 @@ def _to_wire(name: str, value: Any) -> Any:
         return [_plain_message(message) for message in value]
     if name == "chat_template_kwargs":
         return json.dumps(dict(value))
+    if name in ("tools", "tool_choice", "response_format", "structured_outputs"):
+        return _json_text(value)
     if name == "logit_bias":
         return {int(token): bias for token, bias in value.items()}
     if name == "audio":
