@@ -44,6 +44,7 @@ const gl_field gl_fields[] = {
      "\"f\"}}",
      .longest = GL_MAX_JSON_BYTES},
     {"parallel_tool_calls", .expected = FLAG},
+    {"separate_reasoning", .expected = FLAG},
     {"response_format", "an object, such as {\"type\": \"json_object\"}",
      .longest = GL_MAX_JSON_BYTES},
     {"structured_outputs", "an object, such as {\"choice\": [\"yes\", \"no\"]}",
