@@ -155,7 +155,7 @@ def test_a_bad_request_fails_alone(gl, open_client, server, monkeypatch):
         ({"prompt": "\ud83d"}, "prompt: "),
         ({"audio": "/no/such.wav"}, "No such file"),
         ({"messages": [{"role": "user"}]}, "'content' is missing"),
-        ({"messages": [{**HELLO[0], "tool_calls": [1]}]}, 'no "tool_calls"'),
+        ({"messages": [{**HELLO[0], "audio": {"id": "a"}}]}, 'no "audio"'),
         ("Hello", "must be a dict"),
     ]
     client = open_client(server.address)
