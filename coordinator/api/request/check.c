@@ -115,6 +115,15 @@ static gl_status take_text(const gl_request_rules *rules, const gl_api_request *
     return status == GL_OK ? GL_OK : gl_fail_within(err, "%s", prompt_field(request));
 }
 
+gl_status gl_request_tokenize(const gl_request_rules *rules, const gl_api_request *request,
+                              gl_int_list *ids, gl_error *err) {
+    GL_TRY(gl_fields_check(request, err));
+    gl_traced_text traced = {0};
+    gl_status status = tokenize(rules, request, INT32_MAX, &traced, ids, err);
+    gl_traced_text_clear(&traced);
+    return status == GL_OK ? GL_OK : gl_fail_within(err, "%s", prompt_field(request));
+}
+
 static gl_status take_prompt(const gl_request_rules *rules, const gl_api_request *request,
                              gl_request *out, gl_error *err) {
     const gl_engine_info *engine = rules->engine;
