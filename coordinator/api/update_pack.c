@@ -154,6 +154,12 @@ void gl_update_pack(const gl_api_batch *batch, uint32_t index, const gl_update *
         message.token_ids = (int32_t *)&update->generated->token;
     }
 
+    if (request->return_prompt_token_ids &&
+        (update->finish == GL_FINISH_STOP || update->finish == GL_FINISH_LENGTH)) {
+        message.n_prompt_token_ids = update->prompt_tokens;
+        message.prompt_token_ids = (int32_t *)update->prompt_ids;
+    }
+
     columns generated =
         to_columns(update->generated, request->logprobs_set_case ? message.n_token_ids : 0);
     message.n_logprobs = generated.logprob_count;

@@ -46,6 +46,7 @@ typedef struct {
     uint32_t stop_count;
     uint32_t min_tokens;        /* a stop string that ends within this many tokens is ignored */
     bool keeps_special_tokens;  /* in the text */
+    bool keeps_stop;            /* the stop string or token is part of the text */
     gl_logit_rule *logit_rules; /* for distinct tokens, at most GL_MAX_BIASES */
     uint32_t logit_rule_count;
     gl_sampling_params sampling;

@@ -86,7 +86,8 @@ gl_sequence *gl_sequence_create(const gl_submission *submitted, const gl_tokeniz
                                      .longest = (uint32_t)longest,
                                      .empty_prefix = empty_prefix(request)};
     sequence->text = gl_detokenizer_create(tokenizer, request->stop, request->stop_count);
-    gl_detokenizer_configure(sequence->text, request->keeps_special_tokens, request->min_tokens);
+    gl_detokenizer_configure(sequence->text, request->keeps_special_tokens, request->keeps_stop,
+                             request->min_tokens);
     if (request->logit_rule_count > 0) {
         sequence->biased_tokens = gl_alloc(request->logit_rule_count, sizeof(int32_t));
         sequence->biases = gl_alloc(request->logit_rule_count, sizeof(float));
@@ -231,6 +232,7 @@ gl_span_request gl_span_request_of(gl_sequence *sequence, const gl_span_message 
 }
 
 static void report(const gl_sequence *sequence, gl_update update) {
+    update.prompt_ids = sequence->tokens;
     update.prompt_tokens = sequence->submitted.request.prompt_length;
     update.completion_tokens = sequence->length - update.prompt_tokens;
     update.cached_tokens = sequence->cached_tokens;
@@ -287,7 +289,7 @@ static void append_sampled_token(gl_sequence *sequence, gl_span_results *results
 
     gl_update update = {.generated = &sampled};
     bool stop_token = is_stop_token(request, sampled.token);
-    if (!stop_token)
+    if (!stop_token || request->keeps_stop)
         update.text = gl_detokenizer_push(sequence->text, sampled.token);
     report(sequence, update);
     if (stop_token || gl_detokenizer_stopped(sequence->text))

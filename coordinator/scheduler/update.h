@@ -40,7 +40,8 @@ typedef struct {
     gl_finish finish;
     const gl_error *error;                                    /* with GL_FINISH_ERROR */
     uint32_t prompt_tokens, completion_tokens, cached_tokens; /* so far */
-    double admitted; /* when it first left the queue, in gl_seconds; 0 if it has not */
+    const int32_t *prompt_ids; /* prompt_tokens of them, unless it is a clip */
+    double admitted;           /* when it first left the queue, in gl_seconds; 0 if it has not */
     /* A clip gets one update: an error, or GL_FINISH_STOP with this and no text. Its frames count
      * as prompt tokens. */
     const gl_transcript *transcript;

@@ -21,7 +21,7 @@ struct gl_detokenizer {
     const gl_tokenizer *tokenizer;
     stop_string *stops;
     size_t stop_count;
-    bool stopped, keeps_special_tokens;
+    bool stopped, keeps_special_tokens, keeps_stop;
     char partial[4]; /* the start of a character */
     size_t partial_size;
     uint32_t total;     /* the bytes of text so far, which may wrap */
@@ -81,8 +81,9 @@ gl_detokenizer *gl_detokenizer_create(const gl_tokenizer *tokenizer, char *const
 }
 
 void gl_detokenizer_configure(gl_detokenizer *detokenizer, bool keeps_special_tokens,
-                              uint32_t min_tokens) {
+                              bool keeps_stop, uint32_t min_tokens) {
     detokenizer->keeps_special_tokens = keeps_special_tokens;
+    detokenizer->keeps_stop = keeps_stop;
     detokenizer->unchecked = min_tokens;
 }
 
@@ -105,7 +106,7 @@ static void drop_longest_match(gl_detokenizer *detokenizer) {
          stop < detokenizer->stops + detokenizer->stop_count; stop++)
         if (stop->matched == stop->size)
             longest = GL_MAX(longest, matched_text(detokenizer, stop));
-    detokenizer->held.size -= longest;
+    detokenizer->held.size -= detokenizer->keeps_stop ? 0 : longest;
 }
 
 static void add_character(gl_detokenizer *detokenizer, gl_text character) {

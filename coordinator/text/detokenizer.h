@@ -16,10 +16,10 @@ typedef struct gl_detokenizer gl_detokenizer;
  * detokenizer. With a NULL tokenizer every piece is empty. */
 gl_detokenizer *gl_detokenizer_create(const gl_tokenizer *tokenizer, char *const *stops,
                                       size_t stop_count);
-/* Before the first token: whether special tokens add their text, and how many tokens come before
- * the first that may complete a stop string. */
+/* Before the first token: whether special tokens add their text, whether the text ends after a stop
+ * string and not before it, and how many tokens come before the first that may complete one. */
 void gl_detokenizer_configure(gl_detokenizer *detokenizer, bool keeps_special_tokens,
-                              uint32_t min_tokens);
+                              bool keeps_stop, uint32_t min_tokens);
 /* Accepts NULL. */
 void gl_detokenizer_destroy(gl_detokenizer *detokenizer);
 

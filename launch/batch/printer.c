@@ -73,6 +73,10 @@ static void put_answer(gl_text_buffer *out, const gl_api_request *request,
         put_logprobs(out, true, answer->prompt_logprobs, answer->n_prompt_logprobs);
     if (request->prompt_logprobs > 0)
         put_alternatives(out, true, answer->prompt_top_logprobs, answer->n_prompt_top_logprobs);
+    if (request->return_prompt_token_ids) {
+        gl_put(out, ", \"prompt_token_ids\": ");
+        gl_put_integers(out, answer->prompt_token_ids, answer->n_prompt_token_ids);
+    }
     if (request->audio_set_case)
         put_transcript(out, answer);
     gl_put_format(

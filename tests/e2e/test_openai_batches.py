@@ -112,7 +112,10 @@ def test_several_prompts_and_choices(server):
     assert [(c["index"], c["text"]) for c in body["choices"]] == [
         (index, answer["text"]) for index, answer in enumerate(native)
     ]
-    assert body["usage"] == {"prompt_tokens": 3, "completion_tokens": 12, "total_tokens": 15} | UNCACHED
+    assert (
+        body["usage"]
+        == {"prompt_tokens": 3, "completion_tokens": 12, "total_tokens": 15} | UNCACHED
+    )
 
 
 def test_echo_scores_the_prompt(server):
@@ -136,6 +139,42 @@ def test_echo_scores_the_prompt(server):
     own = [row[token] for row, token in zip(rest, logprobs["tokens"][1:], strict=True)]
     assert [first, *own] == logprobs["token_logprobs"]
     assert max(rest[0].values()) == native["prompt_top_logprobs"][1][0]["logprob"]
+
+
+def test_a_text_is_scored_as_its_ids_are(server):
+    text, asked = "It was a dark and", {"max_tokens": 0, "echo": True, "logprobs": 1}
+    listed = {"max_tokens": 1, "prompt_logprobs": 2}
+    of_text, of_ids, of_chat, native = server.generate(
+        [
+            completion(prompt=text, **asked),
+            completion(prompt=TOKENIZER.encode(text).ids, **asked),
+            chat(return_token_ids=True, **listed),
+            {"messages": MESSAGES, "return_prompt_token_ids": True, **listed},
+        ]
+    )
+    assert body_of(of_text)["choices"] == body_of(of_ids)["choices"]
+    ids = native["prompt_token_ids"]
+    assert body_of(of_chat)["prompt_token_ids"] == ids and "Who is there?" in TOKENIZER.decode(ids)
+    first, *rows = body_of(of_chat)["prompt_logprobs"]
+    own = [row[str(token)]["logprob"] for row, token in zip(rows, ids[1:], strict=True)]
+    assert [first, *own] == native["prompt_logprobs"]
+    assert [
+        {entry["rank"]: int(key) for key, entry in row.items() if entry["rank"]} for row in rows
+    ] == [
+        {1: best["token_id"], 2: second["token_id"]}
+        for best, second in native["prompt_top_logprobs"][1:]
+    ]
+
+
+def test_the_stop_can_stay_in_the_text(server):
+    asked = {"prompt": "It was a", "max_tokens": 8, "temperature": 0, "ignore_eos": True}
+    (whole,) = server.generate([asked])
+    text, first = whole["text"], whole["token_ids"][0]
+    stops = [{"stop": text[5:9]}, {"stop_token_ids": [first]}]
+    results = server.generate(
+        completion(**asked, **stop, include_stop_str_in_output=True) for stop in stops
+    )
+    assert [body_of(r)["choices"][0]["text"] for r in results] == [text[:9], *names([first])]
 
 
 def test_truncation_keeps_a_prompts_last_tokens(server):
@@ -212,7 +251,7 @@ def test_bad_lines_fail_alone(server):
         "top_logprobs needs": chat(top_logprobs=1),
         "needs messages": chat(messages=None),
         "needs a prompt": completion(),
-        "needs the prompt as token ids": completion(prompt="a", echo=True, logprobs=0),
+        "echo cannot go with": completion(prompt="a", echo=True, truncate_prompt_tokens=1),
         "n is 0, but": completion(prompt="a", n=0),
         "may ask for 1024 choices": completion(prompt=["a", "b"], n=1000),
         "prompt_ids[0] is 9999, but": completion(prompt=[[1], [9999]]),

@@ -77,10 +77,8 @@ static const char *const unsupported[][2] = {
     {"image", "[]"},
     {"include", "[[], [\"reasoning.encrypted_content\"]]"},
     /* These are vLLM's own. */
-    {"prompt_logprobs", "[]"},
     {"logprob_token_ids", "[[]]"},
     {"use_beam_search", "[false]"},
-    {"include_stop_str_in_output", "[false]"},
     {"truncation_side", "[\"left\"]"},
     {"allowed_token_ids", "[]"},
     {"bad_words", "[[]]"},

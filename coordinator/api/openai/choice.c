@@ -12,6 +12,7 @@ typedef struct {
     const gl_openai_request *body;
     const gl_api_request *request;
     const gl_api_update *answer;
+    const int32_t *prompt;
     size_t echoed; /* of the prompt's token ids, which then come before the answer's */
     size_t *text_offset;
 } choice;
@@ -32,8 +33,7 @@ static position position_at(const choice *c, size_t index) {
     position p = {0};
     if (index < c->echoed) {
         size_t i = index - 1; /* the first wraps round, past every list */
-        p = (position){c->request->prompt_ids[index],
-                       i < a->n_prompt_logprobs ? &a->prompt_logprobs[i] : NULL,
+        p = (position){c->prompt[index], i < a->n_prompt_logprobs ? &a->prompt_logprobs[i] : NULL,
                        .top = i < a->n_prompt_top_logprobs ? a->prompt_top_logprobs[i] : NULL};
     } else {
         size_t i = index - c->echoed;
@@ -160,7 +160,7 @@ static void put_text(const choice *c, bool echo) {
     gl_text_buffer text = {0};
     if (c->request->prompt_set_case)
         gl_text_append(&text, gl_text_of_field(c->request->prompt));
-    for (size_t i = 0; i < c->echoed; i++)
+    for (size_t i = 0; i < c->request->n_prompt_ids; i++)
         gl_text_append(&text, gl_served_model_token(c->served, c->request->prompt_ids[i]));
     gl_text_append(&text, gl_text_of_field(c->answer->text));
     gl_put_string(c->out, gl_text_of(&text));
@@ -202,6 +202,47 @@ static void put_message(const choice *c, bool is_whole, bool is_first) {
     gl_put(c->out, is_whole ? ", \"refusal\": null}" : "}");
 }
 
+/* A token that is not among the alternatives has no known rank, and gives 0 for that. */
+static void put_ranked(const choice *c, size_t index, int32_t token, const float *logprob,
+                       size_t rank) {
+    gl_put_separator(c->out, index);
+    gl_put_format(c->out, "\"%d\": {\"logprob\": ", token);
+    put_logprob(c, logprob);
+    gl_put_format(c->out, rank ? ", \"rank\": %zu" : ", \"rank\": null", rank);
+    gl_put(c->out, ", \"decoded_token\": ");
+    put_token_name(c, token);
+    gl_put(c->out, "}");
+}
+
+static void put_prompt_logprobs(const choice *c) {
+    gl_put(c->out, ", \"prompt_logprobs\": [null");
+    for (size_t index = 1; index < c->echoed; index++) {
+        position p = position_at(c, index);
+        size_t rank = 0, written = 1;
+        for (size_t i = 0; i < p.top_count; i++)
+            rank = p.top->token_ids[i] == p.token ? i + 1 : rank;
+        gl_put(c->out, ", {");
+        put_ranked(c, 0, p.token, p.logprob, rank);
+        for (size_t i = 0; i < p.top_count; i++)
+            if (i + 1 != rank)
+                put_ranked(c, written++, p.top->token_ids[i], &p.top->logprobs[i], i + 1);
+        gl_put(c->out, "}");
+    }
+    gl_put(c->out, "]");
+}
+
+void gl_openai_put_prompt(gl_text_buffer *out, const gl_openai_request *request,
+                          const gl_served_model *served, const gl_api_update *answer) {
+    if (request->lists_prompt_logprobs)
+        put_prompt_logprobs(&(choice){out, served, request, .answer = answer,
+                                      .prompt = answer->prompt_token_ids,
+                                      .echoed = answer->n_prompt_token_ids});
+    if (request->returns_token_ids) {
+        gl_put(out, ", \"prompt_token_ids\": ");
+        gl_put_integers(out, answer->prompt_token_ids, answer->n_prompt_token_ids);
+    }
+}
+
 void gl_openai_put_choice(gl_text_buffer *out, const gl_openai_request *request,
                           const gl_served_model *served, uint32_t index,
                           const gl_api_update *answer, gl_openai_progress *progress) {
@@ -210,13 +251,11 @@ void gl_openai_put_choice(gl_text_buffer *out, const gl_openai_request *request,
     progress = is_whole ? &fresh : progress;
     bool echo = request->echo && !progress->has_begun;
     const gl_api_request *asked = request->requests[index];
-    choice c = {out,
-                served,
-                request,
-                asked,
-                answer,
-                echo ? asked->n_prompt_ids : 0,
-                &progress->text_offset};
+    choice c = {out, served, request, asked, answer, .text_offset = &progress->text_offset};
+    if (echo) {
+        c.prompt = asked->prompt_set_case ? answer->prompt_token_ids : asked->prompt_ids;
+        c.echoed = asked->prompt_set_case ? answer->n_prompt_token_ids : asked->n_prompt_ids;
+    }
     if (index == 0) /* nearly every chunk's is, and this spares it a printf */
         gl_put(out, "{\"index\": 0, ");
     else
@@ -240,9 +279,11 @@ void gl_openai_put_choice(gl_text_buffer *out, const gl_openai_request *request,
         gl_put_string(out, gl_text_of_string(answer->finish_reason));
     else
         gl_put(out, "null");
-    if (is_whole || request->streams_token_ids) {
+    if (is_whole || request->returns_token_ids) {
         gl_put(out, ", \"token_ids\": ");
         gl_put_integers(out, answer->token_ids, answer->n_token_ids);
     }
+    if (is_whole && !is_chat)
+        gl_openai_put_prompt(out, request, served, answer);
     gl_put(out, "}");
 }

@@ -15,5 +15,9 @@ typedef struct {
 void gl_openai_put_choice(gl_text_buffer *out, const gl_openai_request *request,
                           const gl_served_model *served, uint32_t index,
                           const gl_api_update *answer, gl_openai_progress *progress);
+/* Appends what vLLM's fields ask to know of a whole answer's prompt, each member after a comma. A
+ * completion has them in each choice, and a chat completion beside its choices. */
+void gl_openai_put_prompt(gl_text_buffer *out, const gl_openai_request *request,
+                          const gl_served_model *served, const gl_api_update *answer);
 
 #endif

@@ -33,6 +33,8 @@ static gl_status read_body(gl_openai_exchange *x, json_t *body, gl_openai_endpoi
         return gl_fail(err, GL_INVALID_ARGUMENT, "stream_options must be an object");
     GL_TRY(gl_json_optional_flag(body, "stream", &x->streams, err));
     GL_TRY(gl_json_optional_flag(options, "include_usage", &x->streams_usage, err));
+    if (x->streams && gl_json_field(body, "prompt_logprobs"))
+        return gl_fail(err, GL_INVALID_ARGUMENT, "prompt_logprobs cannot go with stream");
     if (getentropy(&x->number, sizeof x->number) != 0)
         return gl_fail(err, GL_INTERNAL, "cannot choose an id: %s", strerror(errno));
     return gl_openai_request_read(body, endpoint, &x->request, err);
@@ -80,7 +82,7 @@ bool gl_openai_exchange_streams(const gl_openai_exchange *exchange) {
 static bool is_news(const gl_openai_exchange *x, const gl_api_update *update) {
     return update->text.len > 0 || update->usage || update->n_tool_calls > 0 ||
            (update->reasoning_content.len > 0 && x->request.includes_reasoning) ||
-           update->n_logprobs > 0 || (update->n_token_ids > 0 && x->request.streams_token_ids);
+           update->n_logprobs > 0 || (update->n_token_ids > 0 && x->request.returns_token_ids);
 }
 
 static void put_chunk(gl_openai_exchange *x, uint32_t index, const gl_api_update *piece,
@@ -90,12 +92,14 @@ static void put_chunk(gl_openai_exchange *x, uint32_t index, const gl_api_update
     gl_put(out, x->streams_usage ? "], \"usage\": null}\n\n" : "]}\n\n");
 }
 
-/* The prompt's scores come in several updates, and go out as one chunk with the first token. */
+/* The prompt's scores come in several updates, and go out as one chunk with the first token. A
+ * text's ids come only with the last update, so its scores wait for that. */
 static void add_to_echo(gl_openai_exchange *x, const gl_api_update *update, gl_text_buffer *out) {
     gl_api_result *result = &x->results[update->index];
     Gramline__V1__Usage nothing = GRAMLINE__V1__USAGE__INIT;
     gl_api_update piece = *update;
-    if (piece.n_token_ids > 0)
+    const gl_api_request *asked = x->request.requests[update->index];
+    if (piece.n_token_ids > 0 && !(asked->prompt_set_case && asked->logprobs_set_case))
         piece.usage = &nothing; /* this makes the result join what it has */
     gl_api_result_add(result, &piece);
     if (!result->whole)
@@ -126,6 +130,7 @@ void gl_openai_exchange_finish(gl_openai_exchange *exchange, gl_text_buffer *out
         return;
     if (exchange->streams_usage) {
         gl_text_append(out, gl_text_of(&exchange->head));
+        gl_put(out, "]");
         gl_openai_put_tail(out, exchange->usage);
         gl_put(out, "\n\n");
     }

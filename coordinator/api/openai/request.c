@@ -93,6 +93,8 @@ static gl_status translate_chat(json_t *body, const gl_openai_request *out, gl_e
         return gl_fail(err, GL_INVALID_ARGUMENT, "top_logprobs needs \"logprobs\": true");
     json_object_set_new(body, "logprobs", logprobs ? json_integer(alternatives) : json_null());
     json_object_set_new(body, "fill_context", json_true());
+    if (!json_object_get(body, "separate_reasoning"))
+        json_object_set_new(body, "separate_reasoning", json_true());
     return translate_template_variables(body, err);
 }
 
@@ -108,7 +110,7 @@ static gl_status translate_completion(json_t *body, const gl_openai_request *out
         return gl_fail(err, GL_INVALID_ARGUMENT, "echo cannot go with truncate_prompt_tokens");
     if (!json_object_get(body, "max_tokens"))
         json_object_set_new(body, "max_tokens", json_integer(DEFAULT_COMPLETION_TOKENS));
-    if (out->echo && json_object_get(body, "logprobs"))
+    if (out->echo && !out->lists_prompt_logprobs)
         json_object_set(body, "prompt_logprobs", json_object_get(body, "logprobs"));
     return GL_OK;
 }
@@ -126,7 +128,8 @@ static gl_status translate(json_t *body, gl_openai_request *out, gl_error *err) 
     GL_TRY(gl_json_optional_flag(body, "include_reasoning", &out->includes_reasoning, err));
     GL_TRY(
         gl_json_optional_flag(body, "return_tokens_as_token_ids", &out->names_tokens_by_id, err));
-    out->streams_token_ids = json_is_true(json_object_get(body, "return_token_ids"));
+    out->lists_prompt_logprobs = json_object_get(body, "prompt_logprobs");
+    out->returns_token_ids = json_is_true(json_object_get(body, "return_token_ids"));
     GL_TRY(translate_guides(body, err));
     json_t *length = json_object_get(body, "max_completion_tokens");
     if (length)
@@ -146,9 +149,9 @@ static gl_status add_choices(json_t *body, gl_openai_request *out, size_t *bytes
         out->requests[out->request_count++] = request;
         if (request->seed_set_case)
             request->seed = (int64_t)((uint64_t)request->seed + choice);
-        if (request->prompt_logprobs_set_case && request->prompt_set_case)
-            return gl_fail(err, GL_INVALID_ARGUMENT,
-                           "echo with logprobs needs the prompt as token ids");
+        request->return_prompt_token_ids =
+            out->returns_token_ids || out->lists_prompt_logprobs ||
+            (request->prompt_logprobs_set_case && request->prompt_set_case);
         *bytes += protobuf_c_message_get_packed_size(&request->base);
         if (out->request_count > MOST_CHOICES || *bytes > MOST_CHOICE_BYTES)
             return gl_fail(err, GL_INVALID_ARGUMENT,

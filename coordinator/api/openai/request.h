@@ -15,9 +15,10 @@ typedef struct {
     char *model;        /* NULL unless the body has a string there */
     bool has_bad_model; /* the body's `model` is no string, or has a NUL */
     uint32_t choices_per_prompt;
-    bool echo, includes_reasoning, streams_token_ids, names_tokens_by_id;
-    char *settings;            /* for a response: the members that it repeats, as JSON */
-    gl_api_request **requests; /* one for each choice, prompt after prompt */
+    bool echo, includes_reasoning, returns_token_ids, names_tokens_by_id;
+    bool lists_prompt_logprobs; /* as vLLM does, apart from any echo */
+    char *settings;             /* for a response: the members that it repeats, as JSON */
+    gl_api_request **requests;  /* one for each choice, prompt after prompt */
     uint32_t request_count;
 } gl_openai_request;
 

@@ -36,7 +36,7 @@ void gl_openai_usage_add(gl_openai_usage *sum, const gl_openai_request *request,
 
 void gl_openai_put_tail(gl_text_buffer *out, gl_openai_usage usage) {
     gl_put_format(out,
-                  "], \"usage\": {\"prompt_tokens\": %" PRIu64 ", \"completion_tokens\": %" PRIu64
+                  ", \"usage\": {\"prompt_tokens\": %" PRIu64 ", \"completion_tokens\": %" PRIu64
                   ", \"total_tokens\": %" PRIu64
                   ", \"prompt_tokens_details\": {\"cached_tokens\": %" PRIu64 "}}}",
                   usage.prompt, usage.completion, usage.prompt + usage.completion, usage.cached);
@@ -56,5 +56,8 @@ void gl_openai_put_response(gl_text_buffer *out, const gl_openai_request *reques
         gl_openai_put_choice(out, request, served, i, results[i].whole, NULL);
         gl_openai_usage_add(&usage, request, i, results[i].whole->usage);
     }
+    gl_put(out, "]");
+    if (request->endpoint == GL_OPENAI_CHAT)
+        gl_openai_put_prompt(out, request, served, results->whole);
     gl_openai_put_tail(out, usage);
 }

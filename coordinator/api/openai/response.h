@@ -27,7 +27,7 @@ typedef struct {
 /* Adds the tokens of choice `index`. A prompt counts once, whatever its number of choices. */
 void gl_openai_usage_add(gl_openai_usage *sum, const gl_openai_request *request, uint32_t index,
                          const Gramline__V1__Usage *usage);
-/* Closes the choices, and then the object after its usage. */
+/* Appends the usage, and closes the object. */
 void gl_openai_put_tail(gl_text_buffer *out, gl_openai_usage usage);
 
 #endif

@@ -226,7 +226,8 @@ static gl_status translate_options(json_t *body, gl_error *err) {
 }
 
 gl_status gl_responses_to_chat(json_t *body, gl_error *err) {
-    static const char *const refused[] = {"prompt", "messages", "n", "logprobs", "top_logprobs"};
+    static const char *const refused[] = {"prompt",   "messages",     "n",
+                                          "logprobs", "top_logprobs", "prompt_logprobs"};
     static const char *const used[] = {"input", "instructions", "reasoning",
                                        "text",  "truncation",   "max_output_tokens"};
     if (gl_openai_is_listed(json_object_get(body, "top_logprobs"), "[0]"))

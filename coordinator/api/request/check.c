@@ -291,6 +291,7 @@ static gl_status take_request(const gl_request_rules *rules, const gl_api_reques
     GL_TRY(take_stops(rules, request, out, err));
     out->keeps_special_tokens =
         request->skip_special_tokens_set_case && !request->skip_special_tokens;
+    out->keeps_stop = request->include_stop_str_in_output;
     out->sampling = choose_sampling(rules, request);
     if (request->seed_set_case)
         out->seed = (uint64_t)request->seed;

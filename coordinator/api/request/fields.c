@@ -61,6 +61,7 @@ const gl_field gl_fields[] = {
     {"stop", "a string or a list of strings", .longest = GL_MAX_STOPS, .config_key = "stop_strings",
      .in_vllm = true},
     {"stop_token_ids", IDS, .longest = GL_MAX_STOP_TOKENS, .in_vllm = true},
+    {"include_stop_str_in_output", .expected = FLAG},
     {"min_tokens", "an integer from 0 to max_tokens", 0, FLT_MAX, .config_key = "min_new_tokens",
      .in_vllm = true},
     {"min_length", "an integer from 0 to 2147483647", 0, FLT_MAX, .config_key = "min_length"},
@@ -89,6 +90,7 @@ const gl_field gl_fields[] = {
      RELEASED_OPTION},
     {"logprobs", "an integer from 0 to 20", 0, GL_MAX_TOP_LOGPROBS, .in_vllm = true},
     {"prompt_logprobs", "an integer from 0 to 20", .most = GL_MAX_TOP_LOGPROBS},
+    {"return_prompt_token_ids", .expected = FLAG},
     {"adapter", "a string: the name of an adapter that --lora loaded", .longest = GL_MAX_ID_BYTES},
     {"cache_salt", "a string", .longest = GL_MAX_ID_BYTES, .in_vllm = true, .with_audio = true},
 };

@@ -126,8 +126,16 @@ static void add_to_sum(ProtobufCBuffer *buffer, size_t size, const uint8_t *byte
  * count. */
 static uint32_t checksum_of(const gl_batch_line *line) {
     checksum_buffer s = {{add_to_sum}, line->format * 2 + line->openai.echo};
-    for (uint32_t i = 0; i < line->request_count; i++)
-        protobuf_c_message_pack_to_buffer(&line->requests[i]->base, &s.base);
+    for (uint32_t i = 0; i < line->request_count; i++) {
+        gl_api_request asked = *line->requests[i];
+        /* The translation of an OpenAI line adds these, and the line itself does not ask them. */
+        if (line->format != GL_FORMAT_NATIVE) {
+            asked.return_prompt_token_ids = false;
+            if (asked.separate_reasoning)
+                asked.separate_reasoning_set_case = 0;
+        }
+        protobuf_c_message_pack_to_buffer(&asked.base, &s.base);
+    }
     const char *model = line->openai.model;
     return model ? gl_checksum(s.sum, gl_text_of_string(model)) : s.sum;
 }

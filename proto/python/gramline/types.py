@@ -56,6 +56,7 @@ class Request(TypedDict, total=False):
     parallel_tool_calls: bool
     response_format: Mapping[str, Any]
     structured_outputs: Mapping[str, Any]
+    separate_reasoning: bool
     truncate_prompt_tokens: int
     add_special_tokens: bool
     user_spans: Sequence[int]
@@ -67,6 +68,7 @@ class Request(TypedDict, total=False):
     ignore_eos: bool
     stop: str | Sequence[str]
     stop_token_ids: Sequence[int]
+    include_stop_str_in_output: bool
     min_tokens: int
     min_length: int
     max_length: int
@@ -84,6 +86,7 @@ class Request(TypedDict, total=False):
     begin_suppress_tokens: Sequence[int]
     logprobs: int
     prompt_logprobs: int
+    return_prompt_token_ids: bool
     adapter: str
     cache_salt: str
 
@@ -115,8 +118,6 @@ class Result:
     index: int = 0
     id: str | int = ""
     text: str = ""
-    reasoning_content: str = ""
-    tool_calls: list[ToolCall] = field(default_factory=list)
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     top_logprobs: list[Alternatives] = field(default_factory=list)
@@ -131,6 +132,10 @@ class Result:
     attention: str = ""
     duration: float = 0.0
     system_fingerprint: str = ""
+    prompt_token_ids: list[int] = field(default_factory=list)
+    # These are taken out of `text`, and come in any piece. Each call comes whole.
+    reasoning_content: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
     def as_message(self) -> Message:
         """A whole result as the assistant's turn, to add to the conversation."""
