@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(gramline VERSION 0.1.0 LANGUAGES C)
+project(gramline VERSION 0.1.0 LANGUAGES C CXX)
 
 set(GRAMLINE_CUDA ON CACHE STRING "Build the CUDA back end: ON if it can be, REQUIRED or OFF")
 option(GRAMLINE_WERROR "Fail the build on a warning or a register spill, as CI does" OFF)

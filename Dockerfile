@@ -5,8 +5,8 @@ ARG RUN_IMAGE=debian:12-slim
 
 FROM ${BUILD_IMAGE} AS build
 WORKDIR /source
-COPY launch/setup.sh launch/
-RUN launch/setup.sh g++ dpkg-dev file
+COPY launch/setup.sh launch/xgrammar.sh launch/xgrammar.patch launch/
+RUN launch/setup.sh dpkg-dev file
 COPY . .
 RUN cmake -S . -B build -GNinja -DGRAMLINE_TESTS=OFF && cmake --build build --target package
 

@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
-# Installs those of Gramline's Debian 12 packages that are missing. Arguments name further ones.
+# Installs those of Gramline's Debian 12 packages that are missing, and compiles XGrammar.
+# Arguments name further packages.
 set -euo pipefail
 
 packages=(
-    gcc libc6-dev cmake ninja-build pkgconf
+    gcc g++ libc6-dev cmake ninja-build pkgconf patch python3-pip ca-certificates
     libopenmpi-dev openmpi-bin libhwloc-dev
     libgrpc-dev grpc-proto libprotobuf-c-dev protobuf-compiler protobuf-c-compiler
     libjansson-dev libpcre2-dev libutf8proc-dev liburing-dev libmicrohttpd-dev libcmocka-dev
@@ -12,9 +13,11 @@ packages=(
     "$@"
 )
 
+xgrammar=$(dirname "$0")/xgrammar.sh
+
 if ! command -v apt-get >/dev/null; then
     echo "There is no apt-get, so see to the equivalents of: ${packages[*]}" >&2
-    exit 0
+    exec "$xgrammar"
 fi
 
 missing=()
@@ -22,7 +25,7 @@ for package in "${packages[@]}"; do
     state=$(dpkg-query --show --showformat='${db:Status-Status} ' "$package" 2>/dev/null) || true
     [[ " $state" == *" installed "* ]] || missing+=("$package")
 done
-((${#missing[@]})) || exit 0
+((${#missing[@]})) || exec "$xgrammar"
 
 apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=120)
 if ((EUID != 0)); then
@@ -35,3 +38,4 @@ fi
 echo "Installing ${missing[*]}" >&2
 "${apt[@]}" update >&2
 "${apt[@]}" install --yes --no-install-recommends "${missing[@]}" >&2
+exec "$xgrammar"

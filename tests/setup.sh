@@ -3,7 +3,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-launch/setup.sh g++ espeak-ng ffmpeg iproute2 jq python3 python3-venv ca-certificates
+launch/setup.sh espeak-ng ffmpeg iproute2 jq python3 python3-venv ca-certificates
 [[ -x .venv/bin/pip ]] || python3 -m venv .venv
 .venv/bin/pip install --quiet --disable-pip-version-check --requirement tests/requirements.txt
 # Debian 12 has no grpcurl. Its test is skipped on a host that has neither it nor micromamba.

@@ -85,9 +85,7 @@ static bool sampling_is_valid(const gl_worker_context *ctx, const gl_span_messag
            sampling->n_seen_tokens <= GL_MIN(vocab, ctx->setup->max_context) &&
            in_vocabulary(sampling->seen_tokens, sampling->n_seen_tokens, vocab) &&
            sampling->n_biased_tokens == sampling->n_biases &&
-           in_vocabulary(sampling->biased_tokens, sampling->n_biases, vocab) &&
-           (sampling->n_masks == 0 ||
-            sampling->n_masks == gl_sampled_rows(span) * gl_mask_words(&ctx->model->info));
+           in_vocabulary(sampling->biased_tokens, sampling->n_biases, vocab);
 }
 
 /* A worker is not sent the `sampling` of another lane's spans. */
@@ -138,11 +136,12 @@ gl_status gl_context_check_step(const gl_worker_context *ctx, const gl_step_mess
             if (!span_is_valid(ctx, span, i == ctx->plan.lane))
                 return gl_fail(err, GL_INTERNAL, "span %zu of a step's lane %zu is invalid", j, i);
             seen += span->sampling ? span->sampling->n_seen_tokens + span->sampling->n_biases : 0;
-            masks += span->sampling && span->sampling->n_masks ? gl_sampled_rows(span) : 0;
+            masks += gl_masked_rows(span);
         }
         gl_lane_size size = gl_size_of_lane(lane);
         if (size.rows > ctx->plan.rows || size.sequences > ctx->setup->max_sequences ||
-            seen > gl_context_most_seen_tokens(ctx) || masks > GL_MAX_LOGIT_ROWS)
+            seen > gl_context_most_seen_tokens(ctx) ||
+            masks > (step->masked ? GL_MAX_LOGIT_ROWS : 0))
             return gl_fail(err, GL_INTERNAL, "lane %zu of a step is too large", i);
     }
     for (size_t i = 0; i < step->n_ahead; i++)

@@ -6,6 +6,7 @@
 #include "model/tables.h"
 #include "parallel/control/control.h"
 #include "parallel/transport/mpi_job.h"
+#include "worker/inbox.h"
 #include "worker/step_timer.h"
 
 /* This is longer than any step, and than the difference between two workers' loading times. */
@@ -15,6 +16,7 @@ typedef struct {
     gl_job *job;
     gl_device *device;
     gl_step_timer *timer;
+    gl_inbox *inbox;        /* in which a step's masks come */
     uint64_t *expert_loads; /* on the device; see expert_counter.h */
     const gl_model *model;
     const gl_setup_message *setup;

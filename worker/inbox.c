@@ -115,6 +115,11 @@ static void pass_entry(gl_inbox *inbox, gl_reader reader) {
 
 static gl_status receive_directly(gl_inbox *inbox, double timeout_seconds, const gl_to_worker **out,
                                   gl_error *err) {
+    if (inbox->read[GL_READER_STAGE]->next) { /* it has been peeked at */
+        pass_entry(inbox, GL_READER_STAGE);
+        *out = inbox->newest->message;
+        return GL_OK;
+    }
     gl_control_free(inbox->newest->message);
     int timeout_ms = isinf(timeout_seconds) ? -1 : (int)ceil(timeout_seconds * 1000);
     gl_status status = gl_control_receive(inbox->control, timeout_ms, &inbox->newest->message, err);
@@ -122,10 +127,8 @@ static gl_status receive_directly(gl_inbox *inbox, double timeout_seconds, const
     return status;
 }
 
-gl_status gl_inbox_next(gl_inbox *inbox, gl_reader reader, double timeout_seconds,
-                        const gl_to_worker **out, gl_error *err) {
-    if (!inbox->threaded)
-        return receive_directly(inbox, timeout_seconds, out, err);
+static gl_status await_message(gl_inbox *inbox, gl_reader reader, double timeout_seconds,
+                               bool peeks, const gl_to_worker **out, gl_error *err) {
     *out = NULL;
     gl_status status = GL_OK;
     double deadline = gl_seconds() + timeout_seconds;
@@ -136,14 +139,30 @@ gl_status gl_inbox_next(gl_inbox *inbox, gl_reader reader, double timeout_second
     if (inbox->shut) {
         status = gl_fail(err, GL_CANCELLED, "the worker is ending");
     } else if (inbox->read[reader]->next) {
-        pass_entry(inbox, reader);
-        *out = inbox->read[reader]->message;
+        *out = inbox->read[reader]->next->message;
+        if (!peeks)
+            pass_entry(inbox, reader);
     } else if (inbox->closed.status != GL_OK) {
         *err = inbox->closed;
         status = err->status;
     }
     pthread_mutex_unlock(&inbox->lock);
     return status;
+}
+
+gl_status gl_inbox_next(gl_inbox *inbox, gl_reader reader, double timeout_seconds,
+                        const gl_to_worker **out, gl_error *err) {
+    return inbox->threaded ? await_message(inbox, reader, timeout_seconds, false, out, err)
+                           : receive_directly(inbox, timeout_seconds, out, err);
+}
+
+gl_status gl_inbox_peek(gl_inbox *inbox, const gl_to_worker **out, gl_error *err) {
+    if (!inbox->threaded && !inbox->read[GL_READER_STAGE]->next) {
+        gl_to_worker *message = NULL;
+        GL_TRY(gl_control_receive(inbox->control, -1, &message, err));
+        deliver(inbox, message);
+    }
+    return await_message(inbox, GL_READER_STAGE, INFINITY, true, out, err);
 }
 
 void gl_inbox_shut(gl_inbox *inbox) {

@@ -17,6 +17,8 @@ void gl_inbox_add_table_reader(gl_inbox *inbox);
  * within a finite `timeout_seconds`. Fails when no more will come. */
 gl_status gl_inbox_next(gl_inbox *inbox, gl_reader reader, double timeout_seconds,
                         const gl_to_worker **out, gl_error *err);
+/* Waits for the stage's next message, and leaves it for gl_inbox_next. Its latest lives on. */
+gl_status gl_inbox_peek(gl_inbox *inbox, const gl_to_worker **out, gl_error *err);
 /* Makes every reader's next call fail, even if messages have come already. */
 void gl_inbox_shut(gl_inbox *inbox);
 bool gl_inbox_is_shut(gl_inbox *inbox);

@@ -212,6 +212,8 @@ static gl_status handle_message(worker *self, const gl_to_worker *message, gl_er
     Gramline__Control__ToWorker__KindCase kind = message->kind_case;
     if (kind == GL_FOR_WORKER(STEP) && self->started)
         return run_step(self, message->step, err);
+    if (kind == GL_FOR_WORKER(MASKS)) /* its step has read it already */
+        return GL_OK;
     if (kind == GL_FOR_WORKER(SETUP) && !self->stage)
         return load(self, message->setup, err);
     if (kind == GL_FOR_WORKER(START) && self->stage && !self->started)
@@ -231,6 +233,7 @@ static gl_status handle_message(worker *self, const gl_to_worker *message, gl_er
  * retries nothing: any failure ends the loop, and the coordinator replaces all the workers. */
 static gl_status serve(worker *self, const gl_worker_options *options, gl_error *err) {
     GL_TRY(gl_inbox_open(self->control, options->job != NULL, &self->inbox, err));
+    self->ctx.inbox = self->inbox;
     GL_TRY(open_device(self, options->device, err));
     for (;;) {
         const gl_to_worker *message = NULL;

@@ -245,6 +245,20 @@ gl_status gl_cluster_post_step(gl_cluster *cluster, const gl_step_message *step,
     return GL_OK;
 }
 
+gl_status gl_cluster_post_masks(gl_cluster *cluster, uint32_t lane, const uint32_t *masks,
+                                size_t words, gl_error *err) {
+    Gramline__Control__Masks message = GRAMLINE__CONTROL__MASKS__INIT;
+    message.words = (ProtobufCBinaryData){words * sizeof *masks, (uint8_t *)masks};
+    for (uint32_t rank = 0, failed; rank < cluster->worker_count; rank++) {
+        const gl_worker_info *worker = &cluster->workers[rank];
+        if (worker->lane == lane && worker->stage + 1 == cluster->layout.stages &&
+            gl_control_post(&cluster->links[rank], 1, GL_TO_WORKER(MASKS, masks, &message), &failed,
+                            err) != GL_OK)
+            return blame_link(cluster, rank, err);
+    }
+    return GL_OK;
+}
+
 static bool take_heartbeat(gl_cluster *cluster, uint32_t rank, const gl_from_worker *message) {
     if (message->kind_case != GL_FROM_WORKER(HEARTBEAT))
         return false;

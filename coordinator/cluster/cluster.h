@@ -96,6 +96,9 @@ gl_status gl_cluster_check_heartbeats(gl_cluster *cluster, gl_error *err);
 /* Sends each worker its view of a step, without waiting. A step of clips goes only to the workers
  * of its lane. */
 gl_status gl_cluster_post_step(gl_cluster *cluster, const gl_step_message *step, gl_error *err);
+/* Sends the latest step's masks to a lane's workers in the last stage, without waiting. */
+gl_status gl_cluster_post_masks(gl_cluster *cluster, uint32_t lane, const uint32_t *masks,
+                                size_t words, gl_error *err);
 /* Gives a worker's next message if it has come, and otherwise NULL. It takes in heartbeats and the
  * experts' loads. A Failure, a closed link and any kind but the expected one are errors. */
 gl_status gl_cluster_collect(gl_cluster *cluster, uint32_t rank, int expected_kind,

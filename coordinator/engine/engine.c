@@ -53,6 +53,8 @@ struct gl_engine {
     double
         last_step_end; /* on the cluster's clock: when a step last ended, or none was in flight */
     gl_follow_up *follow_ups;
+    uint32_t *masks;
+    size_t mask_capacity; /* in words */
 
     /* This lock guards the scheduler and the metrics. It is held while updates are delivered, so
      * that a status never lags behind what a client has seen. */
@@ -299,17 +301,40 @@ static gl_status run_operation(gl_engine *engine, control_operation *due, gl_err
     return GL_OK;
 }
 
+/* The workers are busy with the step's forward pass meanwhile. */
+static gl_status send_due_masks(gl_engine *engine, gl_error *err) {
+    const gl_mask_query *queries;
+    size_t count = gl_scheduler_due_masks(engine->scheduler, &queries);
+    if (count == 0)
+        return GL_OK;
+    size_t row_words = gl_mask_words(engine->info.model), lane_words[GL_MAX_LANES] = {0}, words = 0;
+    for (size_t i = 0; i < count; i++) {
+        lane_words[queries[i].lane] += queries[i].rows * row_words;
+        words += queries[i].rows * row_words;
+    }
+    if (words > engine->mask_capacity)
+        engine->masks = gl_resize(engine->masks, engine->mask_capacity = words, sizeof(uint32_t));
+    gl_matchers_fill(queries, count, engine->info.model->vocab, engine->masks);
+    const uint32_t *masks = engine->masks;
+    for (uint32_t lane = 0; lane < engine->cluster->layout.lanes; masks += lane_words[lane++])
+        GL_TRY(gl_cluster_post_masks(engine->cluster, lane, masks, lane_words[lane], err));
+    return GL_OK;
+}
+
 /* Takes results, then sends as many steps as the pipeline has room for. A waiting control operation
  * holds back new steps until the pipeline is empty. */
 static gl_status advance(gl_engine *engine, gl_error *err) {
     GL_TRY(check_workers(engine, err));
+    GL_TRY(send_due_masks(engine, err));
     control_operation *waiting = waiting_operation(engine);
     if (waiting && gl_scheduler_steps_in_flight(engine->scheduler) > 0)
         return GL_OK;
     if (waiting)
         GL_TRY(run_operation(engine, waiting, err));
-    for (gl_step_message *step; (step = gl_scheduler_plan(engine->scheduler));)
+    for (gl_step_message *step; (step = gl_scheduler_plan(engine->scheduler));) {
         GL_TRY(gl_cluster_post_step(engine->cluster, step, err));
+        GL_TRY(send_due_masks(engine, err));
+    }
     return GL_OK;
 }
 
@@ -414,6 +439,8 @@ gl_engine *gl_engine_start(gl_cluster *cluster, const gl_tokenizer *tokenizer, c
                                     .name = cluster->baseline->name,
                                     .identity = &cluster->baseline->identity,
                                     .max_context = cluster->sizing.max_context};
+    if (tokenizer)
+        engine->info.grammars = gl_grammar_cache_create(tokenizer, engine->info.model->vocab);
     engine->prefix_cache = prefix_cache;
     engine->drain_until = INFINITY;
     adopt_cluster(engine, gl_cluster_hold(cluster));
@@ -601,6 +628,8 @@ void gl_engine_destroy(gl_engine *engine) {
     gl_engine_stop(engine);
     pthread_join(engine->thread, NULL);
     gl_scheduler_destroy(engine->scheduler);
+    gl_grammar_cache_destroy(engine->info.grammars);
+    free(engine->masks);
     gl_cluster_release(engine->cluster);
     close(engine->wake_fd);
     pthread_cond_destroy(&engine->changed);

@@ -25,7 +25,8 @@ typedef struct {
     const gl_identity *identity;
     /* A request's prompt and completion together must not exceed either of these. */
     uint32_t max_context;
-    _Atomic uint32_t kv_tokens; /* an engine's is at most its max_context */
+    _Atomic uint32_t kv_tokens;        /* an engine's is at most its max_context */
+    struct gl_grammar_cache *grammars; /* NULL without a tokenizer */
 } gl_engine_info;
 
 typedef enum {

@@ -29,7 +29,7 @@ void gl_in_flight_free(gl_in_flight *steps) {
 }
 
 void gl_in_flight_begin(gl_in_flight *steps) {
-    steps->message.n_spans = steps->seen_tokens = steps->rows = 0;
+    steps->message.n_spans = steps->seen_tokens = steps->rows = steps->masked_rows = 0;
     steps->decode_cost = steps->prompt_cost = 0;
 }
 
@@ -45,6 +45,7 @@ gl_span_message *gl_in_flight_add(gl_in_flight *steps, gl_sequence *sequence, ui
     gl_span_message *span = new_span(steps, sequence);
     gl_sequence_next_span(sequence, most, history, span, &steps->samplings[span - steps->spans]);
     steps->rows += (uint32_t)span->n_tokens;
+    steps->masked_rows += gl_masked_rows(span);
     steps->seen_tokens += span->sampling ? sequence->seen_count + sequence->bias_count : 0;
     return span;
 }
@@ -55,6 +56,7 @@ void gl_in_flight_add_follower(gl_in_flight *steps, uint32_t index, uint32_t his
     gl_sequence_following_span(before->sequence, gl_sequence_reach(before), before->next_drafts,
                                history, span, &steps->samplings[span - steps->spans]);
     span->follows = 1 + index;
+    steps->masked_rows += gl_masked_rows(span);
     steps->rows += (uint32_t)span->n_tokens;
 }
 

@@ -23,7 +23,7 @@ typedef struct {
     gl_span_message *spans;
     gl_sampling_message *samplings;
     gl_sequence **sequences; /* of `spans` */
-    uint32_t rows;
+    uint32_t rows, masked_rows;
     uint64_t seen_tokens;
     double decode_cost, prompt_cost;
 } gl_in_flight;

@@ -7,6 +7,7 @@
 #include "coordinator/scheduler/lane.h"
 #include "coordinator/scheduler/waiting.h"
 #include "model/clip.h"
+#include "model/pass.h"
 
 typedef struct {
     gl_lane lane;
@@ -48,7 +49,9 @@ typedef struct gl_scheduler {
     double draft_price;         /* in the latest step that sampled; see gl_draft_price */
 
     gl_step_message step;
-    gl_span_message *ahead; /* what step.ahead points at */
+    bool owes_masks, step_follows; /* of that step */
+    gl_mask_query *mask_queries;   /* with room for all lanes' spans */
+    gl_span_message *ahead;        /* what step.ahead points at */
     size_t ahead_capacity;
     gl_clip_step_message clip_step; /* what step.clips points at */
 } gl_scheduler;

@@ -49,6 +49,7 @@ typedef struct {
     bool keeps_stop;            /* the stop string or token is part of the text */
     gl_logit_rule *logit_rules; /* for distinct tokens, at most GL_MAX_BIASES */
     uint32_t logit_rule_count;
+    struct gl_matcher *matcher; /* NULL unless the output has a format */
     gl_sampling_params sampling;
     uint64_t seed;
     uint32_t lora; /* 0 for none, else 1 + its place among the model's */

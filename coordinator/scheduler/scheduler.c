@@ -17,6 +17,9 @@ static void open_lanes(gl_scheduler *scheduler) {
     scheduler->lanes = gl_alloc(config->lanes, sizeof *scheduler->lanes);
     scheduler->row_costs = (gl_row_costs){config->drafts.weights, .lanes = config->lanes};
     scheduler->timed_steps = gl_alloc(gl_scheduler_depth(config), sizeof *scheduler->timed_steps);
+    scheduler->mask_queries =
+        gl_alloc((size_t)config->lanes * config->max_sequences, sizeof *scheduler->mask_queries);
+    scheduler->owes_masks = false;
     for (uint32_t i = 0; i < config->lanes; i++) {
         gl_lane_state *state = &scheduler->lanes[i];
         gl_lane_init(&state->lane,
@@ -33,6 +36,7 @@ static void close_lanes(gl_scheduler *scheduler) {
     }
     free(scheduler->lanes);
     free(scheduler->timed_steps);
+    free(scheduler->mask_queries);
     free(scheduler->step.lanes);
 }
 
@@ -165,6 +169,24 @@ double gl_scheduler_expire(gl_scheduler *scheduler, double now) {
 
 gl_step_message *gl_scheduler_plan(gl_scheduler *scheduler) {
     return scheduler->config.speech_model ? gl_plan_clips(scheduler) : gl_plan_tokens(scheduler);
+}
+
+size_t gl_scheduler_due_masks(gl_scheduler *scheduler, const gl_mask_query **queries) {
+    if (!scheduler->owes_masks ||
+        (scheduler->step_follows && gl_count_steps_in_flight(scheduler) > 1))
+        return 0;
+    scheduler->owes_masks = false;
+    size_t count = 0;
+    for (uint32_t lane = 0; lane < scheduler->config.lanes; lane++) {
+        const gl_in_flight *steps = &scheduler->lanes[lane].steps;
+        const gl_lane_step *step = &steps->ring[scheduler->step.id % steps->depth];
+        for (const gl_span_request *span = step->span_requests;
+             span < step->span_requests + step->count; span++)
+            if (span->samples && span->sequence->submitted.request.matcher)
+                scheduler->mask_queries[count++] = gl_span_mask_query(span, lane);
+    }
+    *queries = scheduler->mask_queries;
+    return count;
 }
 
 gl_status gl_scheduler_complete(gl_scheduler *scheduler, uint32_t lane,

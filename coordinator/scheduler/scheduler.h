@@ -38,6 +38,10 @@ void gl_scheduler_fail_all(gl_scheduler *scheduler, const gl_error *error);
  * nothing to do or the pipeline is full. Within a lane, spans of one token come first, then those
  * with drafts, and within each of the three kinds those of one LoRA are together. */
 gl_step_message *gl_scheduler_plan(gl_scheduler *scheduler);
+/* Lists, lane by lane, the masks that the latest step needs, once, and otherwise returns 0. Those
+ * of a step that follows another wait for that one's results. Call it before and after each plan.
+ */
+size_t gl_scheduler_due_masks(gl_scheduler *scheduler, const gl_mask_query **queries);
 /* Takes a lane's result for its oldest step, and delivers the updates. It fails, and changes
  * nothing, if the result does not match that step. */
 gl_status gl_scheduler_complete(gl_scheduler *scheduler, uint32_t lane,

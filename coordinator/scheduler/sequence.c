@@ -143,6 +143,7 @@ static void describe_sampling(const gl_sequence *sequence, gl_sampling_message *
     sampling->n_biased_tokens = sampling->n_biases = sequence->bias_count;
     sampling->biased_tokens = sequence->biased_tokens;
     sampling->biases = sequence->biases;
+    sampling->masked = request->matcher != NULL;
     sampling->top_logprobs = alternatives(request->logprobs);
 }
 
@@ -280,6 +281,14 @@ static bool is_stop_token(const gl_request *request, int32_t token) {
 
 static void append_sampled_token(gl_sequence *sequence, gl_span_results *results) {
     const gl_request *request = &sequence->submitted.request;
+    const gl_error *ending =
+        gl_matcher_ending(request->matcher, sequence->length - request->prompt_length);
+    if (ending) {
+        bool is_complete = ending->status == GL_OK;
+        gl_sequence_end(sequence, is_complete ? GL_FINISH_STOP : GL_FINISH_ERROR,
+                        is_complete ? NULL : ending);
+        return;
+    }
     gl_scored_token sampled = read_entry(results, request->logprobs);
     sequence->tokens[sequence->length++] = sampled.token;
     if (sequence->seen)
@@ -316,6 +325,21 @@ void gl_span_requests_prefetch(const gl_span_request *span_requests, size_t left
         prefetch_bytes(near->hold.pages,
                        GL_MIN(near->hold.page_count, MOST_PAGES) * sizeof(int32_t));
     }
+}
+
+gl_mask_query gl_span_mask_query(const gl_span_request *span_request, uint32_t lane) {
+    const gl_sequence *sequence = span_request->sequence;
+    const gl_request *request = &sequence->submitted.request;
+    return (gl_mask_query){.matcher = sequence->ended ? NULL : request->matcher,
+                           .output = sequence->tokens + request->prompt_length,
+                           .length = sequence->length - request->prompt_length,
+                           .rows = span_request->samples,
+                           .stop_tokens = request->stop_tokens,
+                           .stop_token_count = request->stop_token_count,
+                           .biased_tokens = sequence->biased_tokens,
+                           .biases = sequence->biases,
+                           .bias_count = sequence->bias_count,
+                           .lane = lane};
 }
 
 uint32_t gl_span_accepted(const gl_span_request *span_request, gl_span_results results) {

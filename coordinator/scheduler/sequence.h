@@ -4,6 +4,7 @@
 #define GL_COORDINATOR_SCHEDULER_SEQUENCE_H
 #include <sys/queue.h>
 
+#include "coordinator/grammar/matcher.h"
 #include "coordinator/scheduler/cache/cache.h"
 #include "coordinator/scheduler/drafts/drafter.h"
 #include "coordinator/scheduler/request.h"
@@ -124,6 +125,8 @@ gl_span_request gl_span_request_of(gl_sequence *sequence, const gl_span_message 
 /* A step leaves the coordinator's CPU caches cold. Call this for each of a step's span requests in
  * turn, and it prefetches what the results of the later ones will touch. */
 void gl_span_requests_prefetch(const gl_span_request *span_requests, size_t left);
+/* Asks for the masks of a span that is next to give the sequence tokens. It points into that. */
+gl_mask_query gl_span_mask_query(const gl_span_request *span_request, uint32_t lane);
 /* Returns how many of the span's drafts equal the tokens sampled before them. */
 uint32_t gl_span_accepted(const gl_span_request *span_request, gl_span_results results);
 /* Turns one span's results into updates, as far as `kept` accepted drafts. Any update may end the

@@ -31,6 +31,7 @@ static bool has_room_for(const gl_scheduler_config *config, const gl_in_flight *
                          const gl_sequence *sequence) {
     return steps->message.n_spans < config->max_sequences &&
            steps->rows < config->max_batch_tokens &&
+           (!sequence->submitted.request.matcher || steps->masked_rows < GL_MAX_LOGIT_ROWS) &&
            (!config->max_seen_tokens || steps->seen_tokens == 0 ||
             steps->seen_tokens + sequence->seen_count + sequence->bias_count <=
                 config->max_seen_tokens);
@@ -225,11 +226,15 @@ gl_step_message *gl_plan_tokens(gl_scheduler *scheduler) {
     gl_plan_drafts(scheduler);
 
     scheduler->step.id = scheduler->planned++;
+    scheduler->step.masked = false;
     for (gl_lane_state *state = scheduler->lanes; state < scheduler->lanes + config->lanes;
          state++) {
         gl_in_flight_end(&state->steps, scheduler->step.id);
         gl_cache_end_step(&state->lane.cache, &state->steps.message);
+        scheduler->step.masked |= state->steps.masked_rows > 0;
     }
+    scheduler->owes_masks = scheduler->step.masked;
+    scheduler->step_follows = follows;
     if (config->read_ahead)
         plan_reading_ahead(scheduler);
     gl_time_step_begin(scheduler);

@@ -4,7 +4,7 @@ set(root ${PROJECT_SOURCE_DIR})
 set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME program)
 
 install(TARGETS gramline DESTINATION bin)
-install(TARGETS gramline-decode DESTINATION lib/gramline)
+install(TARGETS gramline-decode gramline-grammar DESTINATION lib/gramline)
 install(DIRECTORY ${root}/launch/demo/ DESTINATION share/gramline/demo PATTERN *.py EXCLUDE
   PATTERN __pycache__ EXCLUDE)
 install(PROGRAMS ${root}/launch/slurm.sh DESTINATION share/gramline)
@@ -16,6 +16,8 @@ install(FILES ${protos} DESTINATION share/gramline/proto)
 install(DIRECTORY ${root}/docs DESTINATION share/doc/gramline)
 install(FILES ${root}/README.md ${root}/CHANGELOG.md DESTINATION share/doc/gramline)
 install(FILES ${root}/LICENSE DESTINATION share/doc/gramline RENAME copyright)
+
+install(FILES ${root}/build-xgrammar/NOTICE DESTINATION share/doc/gramline RENAME NOTICE.xgrammar)
 
 # The program prints these from its option tables each time that it is installed.
 set(man ${CMAKE_CURRENT_BINARY_DIR}/gramline.1.gz)

@@ -18,6 +18,10 @@ static inline uint32_t gl_sampled_rows(const gl_span_message *span) {
     return span->sampling ? 1 + span->drafts : 0;
 }
 
+static inline uint32_t gl_masked_rows(const gl_span_message *span) {
+    return span->sampling && span->sampling->masked ? 1 + span->drafts : 0;
+}
+
 /* Returns whether a Sampling with these options has seen tokens. */
 static inline bool gl_has_penalty(const gl_sampling_params *params) {
     return params->repetition_penalty != 1 || params->presence_penalty != 0 ||

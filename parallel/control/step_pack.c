@@ -30,7 +30,7 @@ static uint8_t *put_sampling(uint8_t *at, const gl_sampling_message *sampling) {
     at = gl_wire_number(at, 11, sampling->top_logprobs);
     at = put_list(at, 12, sampling->biased_tokens, sampling->n_biased_tokens);
     at = put_list(at, 13, sampling->biases, sampling->n_biases);
-    at = put_list(at, 14, sampling->masks, sampling->n_masks);
+    at = gl_wire_number(at, 14, sampling->masked);
     gl_wire_close(body, (size_t)(at - body));
     return at;
 }
@@ -86,8 +86,7 @@ static size_t most_lane_bytes(const gl_lane_message *lane) {
         if (span->sampling) {
             bytes += span->sampling->params.len;
             items += span->sampling->n_seen_tokens + span->sampling->n_seen_generated +
-                     span->sampling->n_biased_tokens + span->sampling->n_biases +
-                     span->sampling->n_masks;
+                     span->sampling->n_biased_tokens + span->sampling->n_biases;
         }
     }
     return fields * GL_WIRE_FIELD_BYTES + items * sizeof(int32_t) + bytes;

@@ -34,11 +34,12 @@ def pytest_collection_modifyitems(config, items):
 
 
 def descendants():
-    """A server's decoders count only once it has ended, since it starts them on demand."""
+    """A server's helpers count only once it has ended, since it starts them on demand."""
+    helpers = ("gramline-decode", "gramline-grammar")
     me, found = psutil.Process(), set()
     for child in me.children(recursive=True):
         with contextlib.suppress(psutil.NoSuchProcess):
-            if is_alive(child) and (child.name() != "gramline-decode" or child.ppid() == me.pid):
+            if is_alive(child) and (child.name() not in helpers or child.ppid() == me.pid):
                 found.add(child)
     return found
 

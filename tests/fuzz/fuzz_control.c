@@ -215,9 +215,7 @@ static void append_verifying_step(gl_text_buffer *seed, const gl_model_info *inf
     sampling.n_seen_tokens = sampling.n_seen_generated = 1;
     sampling.seen_tokens = tokens;
     sampling.seen_generated = &(uint32_t){1};
-    sampling.n_masks = GL_COUNT(tokens) * gl_mask_words(info);
-    sampling.masks = gl_alloc(sampling.n_masks, sizeof *sampling.masks);
-    memset(sampling.masks, 0x55, sampling.n_masks * sizeof *sampling.masks);
+    sampling.masked = true;
     Gramline__Control__Snapshot snapshot = GRAMLINE__CONTROL__SNAPSHOT__INIT;
     snapshot.tokens = 2;
     snapshot.slot = 1;
@@ -237,8 +235,13 @@ static void append_verifying_step(gl_text_buffer *seed, const gl_model_info *inf
     gl_step_message step = GRAMLINE__CONTROL__STEP__INIT;
     step.n_lanes = 1;
     step.lanes = &(gl_lane_message *){&lane};
+    step.masked = true;
     append_request(seed, GL_TO_WORKER(STEP, step, &step));
-    free(sampling.masks);
+    Gramline__Control__Masks masks = GRAMLINE__CONTROL__MASKS__INIT;
+    masks.words.len = GL_COUNT(tokens) * gl_mask_words(info) * sizeof(uint32_t);
+    masks.words.data = memset(gl_alloc(masks.words.len, 1), 0x55, masks.words.len);
+    append_request(seed, GL_TO_WORKER(MASKS, masks, &masks));
+    free(masks.words.data);
 }
 
 /* With paths from the fixtures' folder, so that a kept input works in any checkout. With `drafts`,

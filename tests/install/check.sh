@@ -123,6 +123,8 @@ fresh() {
 
 from_git() {
     git clone --quiet "file://$root" source
+    cp -r "$root/build-xgrammar" source # which saves compiling it again
+    source/launch/setup.sh
     cmake -S source -B source/build -GNinja -DGRAMLINE_TESTS=OFF -DGRAMLINE_CUDA=OFF >/dev/null
     cmake --build source/build >"$work/log" || fail "$(tail -n 40 "$work/log")"
     cmake --install source/build --prefix "$work/prefix" >/dev/null

@@ -205,15 +205,11 @@ static void each_row_sees_the_drafts_before_it_and_has_its_own_mask(void **state
     g->lanes[0].n_spans = 2;
     add_drafts(g, (int32_t[]){4, 2, 4, 1, 5}, DRAFTS);
     g->params.frequency_penalty = 1;
-    uint32_t masks[(1 + DRAFTS) * WORDS];
-    for (uint32_t i = 0; i < GL_COUNT(masks); i++)
-        masks[i] = i;
     g->sampling.seed = 9;
     g->sampling.n_seen_tokens = g->sampling.n_seen_generated = 3;
     g->sampling.seen_tokens = (int32_t[]){1, 2, 3};
     g->sampling.seen_generated = (uint32_t[]){0, 2, 1};
-    g->sampling.n_masks = GL_COUNT(masks);
-    g->sampling.masks = masks;
+    g->sampling.masked = g->step.masked = true;
     fill(g, &input);
     assert_int_equal(input.shape.samples, 1 + DRAFTS);
     static const uint32_t seen[][6] = {{0, 1, 3, 2, 0, 0}, {0, 1, 3, 2, 2, 0}, {0, 1, 4, 2, 2, 0},
@@ -225,9 +221,9 @@ static void each_row_sees_the_drafts_before_it_and_has_its_own_mask(void **state
         for (int32_t token = 0; token < 6; token++)
             assert_int_equal(seen_by(&input, rule, token), seen[row][token]);
         assert_true(rule->masked);
-        assert_memory_equal((uint32_t *)input.host.lists + rule->mask_start,
-                            masks + (size_t)row * WORDS, WORDS * sizeof *masks);
+        assert_int_equal(rule->mask_start, row * WORDS);
     }
+    assert_int_equal(input.mask_bytes, sizeof(uint32_t) * (1 + DRAFTS) * WORDS);
     gl_step_input_free(&input);
 }
 
@@ -239,8 +235,8 @@ static void unsound_drafts_and_masks_are_refused(void **state) {
     g->setup.max_drafts = 3;
     g->setup.draft_layer = true;
     assert_int_equal(gl_context_check_step(&g->ctx, &g->step, &err), GL_OK);
-    gl_sampling_message one_mask = g->sampling;
-    one_mask.n_masks = 384 / 32;
+    gl_sampling_message masked = g->sampling;
+    masked.masked = true; /* in a step that announces no masks */
     gl_span_message bad[9];
     for (size_t i = 0; i < GL_COUNT(bad); i++)
         bad[i] = g->span;
@@ -248,7 +244,7 @@ static void unsound_drafts_and_masks_are_refused(void **state) {
     bad[1].drafts = 3;
     bad[2].n_tokens = 1 + (bad[2].drafts = 4);
     bad[3].sampling = NULL;
-    bad[4].sampling = &one_mask;
+    bad[4].sampling = &masked;
     bad[5].n_scored_tokens = 1;
     bad[5].scored_tokens = g->tokens;
     bad[6].next_drafts = 4;
@@ -264,8 +260,8 @@ static void unsound_drafts_and_masks_are_refused(void **state) {
     g->span.next_drafts = 1;
     assert_int_equal(gl_context_check_step(&g->ctx, &g->step, &err), GL_OK);
 
-    g->span.sampling = &one_mask;
-    one_mask.n_masks *= 3;
+    g->span.sampling = &masked;
+    g->step.masked = true;
     g->ctx.plan.rows = 3 * MOST_SPANS;
     g->lanes[0].n_spans = GL_MAX_LOGIT_ROWS / 3;
     assert_int_equal(gl_context_check_step(&g->ctx, &g->step, &err), GL_OK);

@@ -43,7 +43,7 @@ void gl_sampler_queue(gl_sampler *sampler, const void *stage, const gl_pass *pas
                                        .rows = count,
                                        .vocab = model->info.vocab,
                                        .biases = input->device.lists,
-                                       .masks = input->device.lists});
+                                       .masks = input->device.masks});
     }
     if (samples > 0)
         device->download(device, GL_STREAM_MAIN, sampler->pinned, sampler->on_device,

@@ -26,6 +26,7 @@ static void find_shape(gl_step_shape *shape, const gl_worker_context *ctx,
     bool any_lora = false;
     shape->decode = true;
     shape->has_lora = false;
+    shape->awaits_masks = step->masked && ctx->plan.head;
     shape->samples = 0;
     for (uint32_t lane = 0; lane < ctx->plan.lanes; lane++) {
         gl_lane_size size = gl_size_of_lane(step->lanes[lane]);
@@ -73,6 +74,7 @@ static gl_step_arrays lay_out(const gl_worker_context *ctx, void *base, uint32_t
     arrays.sample_rows = take(&next, samples, sizeof(int32_t));
     arrays.sampling = take(&next, samples, sizeof(gl_sampling));
     arrays.lists = (void *)next;
+    arrays.masks = NULL;
     return arrays;
 }
 
@@ -99,6 +101,7 @@ typedef struct {
     const gl_step_arrays *arrays;
     uint32_t rows, samples;
     size_t list_bytes;
+    uint32_t mask_words;
 } filling;
 
 static void add_sample(filling *fill, uint32_t row, gl_sampling sampling) {
@@ -165,7 +168,7 @@ static void add_sampled_rows(filling *fill, const gl_span_message *span, size_t 
     gl_sampling rule = {.forced_token = -1,
                         .top_logprobs = wanted->top_logprobs,
                         .bias_count = (uint32_t)wanted->n_biases,
-                        .masked = wanted->n_masks > 0};
+                        .masked = wanted->masked};
     memcpy(&rule.params, wanted->params.data, sizeof rule.params);
     bool penalized = gl_has_penalty(&rule.params);
     const int32_t *drafts = span->tokens + span->n_tokens - span->drafts;
@@ -174,7 +177,6 @@ static void add_sampled_rows(filling *fill, const gl_span_message *span, size_t 
     gl_token_bias *biases = extend_lists(fill, wanted->n_biases, sizeof *biases, &rule.bias_start);
     for (size_t i = 0; i < wanted->n_biases; i++)
         biases[i] = (gl_token_bias){wanted->biased_tokens[i], wanted->biases[i]};
-    uint32_t first_sample = fill->samples;
     for (uint32_t i = 0, row = fill->rows - 1 - span->drafts; row < fill->rows; i++, row++) {
         if (i > 0 && penalized)
             count_draft(&own, drafts[i - 1]);
@@ -182,12 +184,10 @@ static void add_sampled_rows(filling *fill, const gl_span_message *span, size_t 
                own.count * sizeof *own.tokens);
         rule.own_seen_count = (uint32_t)own.count;
         rule.random = gl_row_random(wanted->seed, (uint32_t)fill->arrays->positions[row]);
+        rule.mask_start = fill->mask_words;
+        fill->mask_words += rule.masked ? (uint32_t)mask_words : 0;
         add_sample(fill, row, rule);
     }
-    for (size_t i = 0; rule.masked && i <= span->drafts; i++)
-        memcpy(extend_lists(fill, mask_words, sizeof *wanted->masks,
-                            &fill->arrays->sampling[first_sample + i].mask_start),
-               wanted->masks + i * mask_words, mask_words * sizeof *wanted->masks);
 }
 
 static gl_status add_rows(filling *fill, const gl_span_message *span, uint32_t kv_pages,
@@ -252,5 +252,8 @@ gl_status gl_step_input_fill(gl_step_input *input, const gl_step_message *step, 
     while (fill.samples < shape->samples)
         add_sample(&fill, fill.samples, scoring(0, 0));
     input->bytes = (size_t)((char *)input->host.lists - input->pinned) + fill.list_bytes;
+    input->host.masks = (uint32_t *)(input->pinned + input->bytes);
+    input->device.masks = (uint32_t *)(input->uploaded + input->bytes);
+    input->mask_bytes = fill.mask_words * sizeof(uint32_t);
     return GL_OK;
 }

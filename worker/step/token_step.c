@@ -114,10 +114,8 @@ static gl_status upload_step(gl_token_step *self, const gl_step_message *step, g
     return GL_OK;
 }
 
-/* Queues the forward pass and, on the last stage, the sampling. It reads nothing back from the
- * device, so it can be recorded as a graph. A decode step gives the pass no spans, since those
- * would differ from one replay to the next. */
-static void queue_compute(gl_token_step *self, const gl_lane_message *lane, late_fetch *late) {
+/* A decode step gives the pass no spans, since those would differ from one replay to the next. */
+static gl_pass describe_pass(gl_token_step *self, const gl_lane_message *lane, late_fetch *late) {
     const gl_worker_context *ctx = self->ctx;
     const gl_step_input *input = &self->input;
     bool decode = input->shape.decode;
@@ -148,11 +146,43 @@ static void queue_compute(gl_token_step *self, const gl_lane_message *lane, late
                                .fetch = late ? fetch_late : NULL,
                                .context = late}};
     gl_state_pool_attach(&self->states, lane, &pass);
-    ctx->model->family->forward(self->weights, &pass);
-    if (ctx->plan.head)
-        gl_sampler_queue(&self->sampler, self->weights, &pass, input);
-    if (ctx->plan.draft_layer)
-        gl_draft_runner_follow(&self->draft_runner, &pass, self->sampler.on_device);
+    return pass;
+}
+
+static void queue_sampling(gl_token_step *self, const gl_pass *pass) {
+    gl_sampler_queue(&self->sampler, self->weights, pass, &self->input);
+    if (self->ctx->plan.draft_layer)
+        gl_draft_runner_follow(&self->draft_runner, pass, self->sampler.on_device);
+}
+
+/* Queues the forward pass and, on the last stage, any sampling that needs no masks. It reads
+ * nothing back from the device, so it can be recorded as a graph. */
+static void queue_compute(gl_token_step *self, const gl_lane_message *lane, late_fetch *late) {
+    gl_pass pass = describe_pass(self, lane, late);
+    self->ctx->model->family->forward(self->weights, &pass);
+    if (self->ctx->plan.head && !self->input.shape.awaits_masks)
+        queue_sampling(self, &pass);
+}
+
+/* Waits for the masks, and queues the sampling. If the worker is told to stop instead, nobody will
+ * read the result, but its peers still need it to finish the step. */
+static gl_status sample_with_masks(gl_token_step *self, const gl_lane_message *lane,
+                                   gl_error *err) {
+    gl_step_input *input = &self->input;
+    const gl_to_worker *next;
+    GL_TRY(gl_inbox_peek(self->ctx->inbox, &next, err));
+    if (next->kind_case == GL_FOR_WORKER(STOP))
+        memset(input->host.masks, 0xFF, input->mask_bytes);
+    else if (next->kind_case != GL_FOR_WORKER(MASKS) || next->masks->words.len != input->mask_bytes)
+        return gl_fail(err, GL_INTERNAL, "a step is not followed by its masks");
+    else if (input->mask_bytes > 0)
+        memcpy(input->host.masks, next->masks->words.data, input->mask_bytes);
+    upload_input(self, GL_STREAM_MAIN, input->bytes, input->bytes + input->mask_bytes);
+    gl_pass pass = describe_pass(self, lane, NULL);
+    if (input->shape.padded) /* see queue_guesses */
+        pass.links = gl_step_timer_unwatched(self->ctx->timer);
+    queue_sampling(self, &pass);
+    return GL_OK;
 }
 
 /* The timer's marks are numbered through a step, which a second graph cannot know when it is
@@ -172,7 +202,8 @@ static void queue_guesses(gl_token_step *self) {
 static void replay_compute(gl_token_step *self, const gl_lane_message *lane) {
     gl_device *device = self->ctx->device;
     const gl_step_shape *shape = &self->input.shape;
-    gl_graph **graph = &self->graphs[shape->rows][shape->span_rows][shape->has_lora];
+    gl_graph **graph =
+        &self->graphs[shape->rows][shape->span_rows][shape->has_lora][shape->awaits_masks];
     if (!*graph) {
         device->begin_graph(device);
         queue_compute(self, lane, NULL);
@@ -191,9 +222,9 @@ static void replay_compute(gl_token_step *self, const gl_lane_message *lane) {
  *
  * 3. The activations are received from the stage before.
  *
- * 4. The layers run, with their expert exchanges, and the last stage samples. Table rows that
- * the first layer does not read may be fetched only here; see fetches_late. A draft layer then
- * guesses the next step's drafts.
+ * 4. The layers run, with their expert exchanges, and the last stage samples, once it has any
+ * masks. Table rows that the first layer does not read may be fetched only here; see fetches_late.
+ * A draft layer then guesses the next step's drafts.
  *
  * 5. Snapshots that fall among drafts or at the end of a span are saved, and the activations are
  * sent on. The send is not waited for.
@@ -213,6 +244,8 @@ gl_status gl_token_step_run(gl_token_step *self, const gl_step_message *step,
         replay_compute(self, lane);
     else
         queue_compute(self, lane, fetches_late(self) ? &late : NULL);
+    if (self->input.shape.awaits_masks)
+        GL_TRY(sample_with_masks(self, lane, err));
     if (plan->draft_layer)
         queue_guesses(self);
     if (late.failure.status != GL_OK) {

@@ -21,8 +21,8 @@ typedef struct {
     void *cache;
     uint32_t cache_pages;
     gl_state_pool states;
-    /* These are of padded decode steps, by rows, span_rows and has_lora. */
-    gl_graph *(*graphs)[2 + GL_MAX_DRAFTS][2];
+    /* These are of padded decode steps, by rows, span_rows, has_lora and awaits_masks. */
+    gl_graph *(*graphs)[2 + GL_MAX_DRAFTS][2][2];
 } gl_token_step;
 
 /* Free it even after a failure. */

@@ -10,6 +10,7 @@
 #include "coordinator/api/request/clip_fields.h"
 #include "coordinator/api/request/fields.h"
 #include "coordinator/api/request/logit_rules.h"
+#include "coordinator/api/request/structured.h"
 #include "coordinator/text/chat_template.h"
 
 /* Tokenising goes this far past the limit, so that a near miss is told its length. */
@@ -297,7 +298,10 @@ static gl_status take_request(const gl_request_rules *rules, const gl_api_reques
         out->seed = (uint64_t)request->seed;
     else if (getentropy(&out->seed, sizeof out->seed) != 0)
         return gl_fail(err, GL_INTERNAL, "cannot choose a seed: %s", strerror(errno));
-    return GL_OK;
+    json_t *format;
+    GL_TRY(gl_structured_read(request, &format, err));
+    const char *field = request->structured_outputs.len ? "structured_outputs" : "response_format";
+    return gl_structured_take(rules, request, field, format, out, err);
 }
 
 gl_status gl_request_check(const gl_request_rules *rules, const gl_api_request *request,

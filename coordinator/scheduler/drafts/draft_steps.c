@@ -111,11 +111,15 @@ static void add_drafts(gl_scheduler *scheduler, gl_in_flight *steps, gl_sequence
     gl_guesses *offered = &sequence->drafter.offered;
     gl_guesses_trim(offered, *(const float *)least_chance);
     uint32_t rows_left = scheduler->config.max_batch_tokens - steps->rows;
+    bool masked = gl_masked_rows(span) > 0;
+    if (masked)
+        rows_left = GL_MIN(rows_left, GL_MAX_LOGIT_ROWS - steps->masked_rows);
     offered->count = reserve_after(sequence, span, GL_MIN(offered->count, rows_left));
     gl_sequence_set_drafts(sequence, offered->tokens, offered->count);
     span->drafts = offered->count;
     span->n_tokens += offered->count;
     steps->rows += offered->count;
+    steps->masked_rows += masked ? offered->count : 0;
     gl_cache_place_span(&sequence->hold, span);
 }
 

@@ -27,7 +27,7 @@ static bool lane_can_follow(gl_scheduler *scheduler, gl_lane_state *state, uint3
     if (!TAILQ_EMPTY(&state->lane.prefilling) || state->lane.ready_count > 0)
         return false;
     const gl_lane_step *step = gl_in_flight_oldest(&state->steps);
-    uint64_t rows = 0, seen = 0;
+    uint64_t rows = 0, masked = 0, seen = 0;
     for (const gl_span_request *before = step->span_requests;
          before < step->span_requests + step->count; before++) {
         if (!goes_on(before))
@@ -36,11 +36,12 @@ static bool lane_can_follow(gl_scheduler *scheduler, gl_lane_state *state, uint3
             return false;
         const gl_sequence *sequence = before->sequence;
         rows += 1 + before->next_drafts;
+        masked += sequence->submitted.request.matcher ? 1 + before->next_drafts : 0;
         seen +=
             sequence->bias_count + (sequence->seen ? sequence->seen_count + before->samples : 0);
         ++*spans;
     }
-    return rows <= config->max_batch_tokens &&
+    return rows <= config->max_batch_tokens && masked <= GL_MAX_LOGIT_ROWS &&
            (!config->max_seen_tokens || seen <= config->max_seen_tokens);
 }
 

@@ -1,0 +1,12 @@
+set(xgrammar ${PROJECT_SOURCE_DIR}/build-xgrammar)
+if(NOT EXISTS ${xgrammar}/libxgrammar.a)
+  message(FATAL_ERROR "XGrammar is not in ${xgrammar}. Run launch/setup.sh, which compiles it.")
+endif()
+
+add_executable(gramline-grammar main.c xgrammar.cpp)
+target_compile_features(gramline-grammar PRIVATE cxx_std_17)
+target_include_directories(gramline-grammar SYSTEM PRIVATE ${xgrammar}/include)
+target_link_libraries(gramline-grammar PRIVATE ${xgrammar}/libxgrammar.a Threads::Threads)
+# The library has no sanitizers, and their allocators do not work within the limit of memory.
+set_target_properties(gramline-grammar PROPERTIES UNWATCHED ON LINK_OPTIONS "")
+target_compile_options(gramline-grammar PRIVATE -fno-sanitize=all)

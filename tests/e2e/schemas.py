@@ -1,0 +1,97 @@
+"""Schemas for the tests of structured output. Those in BOUNDED have only short values."""
+
+import datetime
+import decimal
+import enum
+import uuid
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field, HttpUrl
+
+
+def record(**properties):
+    return {"type": "object", "properties": properties, "required": list(properties)}
+
+
+def string(**keywords):
+    return {"type": "string", **keywords}
+
+
+def integer(low, high, **keywords):
+    return {"type": "integer", "minimum": low, "maximum": high, **keywords}
+
+
+class Colour(enum.Enum):
+    RED = "red"
+    GREEN = "gr\u00fcn"
+
+
+class Cat(BaseModel):
+    kind: Literal["cat"]
+    lives: int = Field(ge=1, le=9)
+
+
+class Dog(BaseModel):
+    kind: Literal["dog"]
+    colour: Colour = Field(description="A $ref with a sibling")
+
+
+class Owner(BaseModel):
+    pet: Annotated[Cat | Dog, Field(discriminator="kind")]
+    title: Annotated[str, Field(max_length=4)] | None = None
+
+
+class Event(BaseModel):
+    at: datetime.datetime
+    id: uuid.UUID
+    lasts: datetime.timedelta
+
+
+class Page(BaseModel):
+    url: HttpUrl
+    price: decimal.Decimal
+    counts: dict[Colour, int]
+    pair: tuple[bool, float]
+
+
+class Tree(BaseModel):
+    label: str
+    children: list["Tree"]
+
+
+DIGIT = integer(0, 9)
+BOUNDED = {
+    "boolean": {"type": "boolean"},
+    "enum": {"enum": ['a "b"', "\u65e5\u672c\n", 1.5, None, [1, {"a": 2}]]},
+    "typed enum": {"type": "integer", "enum": [1, "two", 3]},
+    "range": integer(-17.5, 230.5),
+    "multiples": integer(1, 500, multipleOf=7),
+    "fraction": {"type": "number", "exclusiveMinimum": -0.25, "exclusiveMaximum": 0},
+    "lengths": string(minLength=3, maxLength=6),
+    "pattern": string(pattern=r"^[A-Z]{2}-\d{3}(\.x)?$"),
+    "any characters": string(pattern="^\u00e9.{8}[^a-z ]{4}$"),
+    "pattern and lengths": string(pattern="^[a-c]+$", minLength=2, maxLength=5),
+    "dates": record(day=string(format="date"), time=string(format="time")),
+    "addresses": record(ip=string(format="ipv4"), mail=string(format="email")),
+    "types": {"type": ["string", "null", "integer"], "maxLength": 2, "minimum": 3, "maximum": 4},
+    "list": {"type": "array", "items": DIGIT, "minItems": 2, "maxItems": 4},
+    "tuple": {"prefixItems": [{"const": "x"}, DIGIT], "items": False, "minItems": 2},
+    "optional": {"properties": dict.fromkeys("abc", DIGIT), "minProperties": 2},
+    "unlisted": {"type": "object", "required": ["q"], "additionalProperties": DIGIT}
+    | {"maxProperties": 1},
+    "allOf": {"allOf": [record(a=DIGIT), record(b={"type": "null"}, a={"multipleOf": 3})]},
+    "beside $ref": {"$ref": "#/$defs/a~1b", "maximum": 3, "$defs": {"a/b": {"minimum": 2}}},
+    "beside anyOf": string(maxLength=3, anyOf=[{"minLength": 3}, {"pattern": "^z*$"}]),
+    "oneOf": {"oneOf": [DIGIT, {"enum": ["a", "b"]}, {"const": "c"}]},
+    "pydantic union": Owner.model_json_schema(),
+    "pydantic formats": Event.model_json_schema(),
+}
+UNBOUNDED = {
+    "anything": {},
+    "object": {"type": "object"},
+    "text": record(name=string(), age={"type": "integer", "minimum": 0}),
+    "numbers": {"type": "array", "items": {"type": "number"}, "minItems": 1},
+    "keys": {"patternProperties": {"^k[0-9]$": {"type": "boolean"}}, "additionalProperties": False},
+    "pydantic page": Page.model_json_schema(),
+    "pydantic tree": Tree.model_json_schema(),
+}
