@@ -47,8 +47,7 @@ static bool ends_sentence(const word *w) {
     return *w->word && strchr(".?!", w->word[strlen(w->word) - 1]);
 }
 
-/* Returns how many of the words go in the first cue. */
-static size_t measure_cue(word *const *words, size_t count) {
+size_t gl_words_in_cue(word *const *words, size_t count) {
     long start = milliseconds(words[0]->start);
     size_t column = count_characters(words[0]), lines = 1, taken = 1;
     for (; taken < count; taken++) {
@@ -86,7 +85,7 @@ static void put_cue(gl_text_buffer *out, word *const *words, size_t count, long 
 void gl_put_subtitles(gl_text_buffer *out, const gl_api_update *result, bool is_vtt) {
     gl_put(out, is_vtt ? "WEBVTT\n\n" : "");
     for (size_t first = 0, number = 1, count; first < result->n_words; first += count, number++) {
-        count = measure_cue(result->words + first, result->n_words - first);
+        count = gl_words_in_cue(result->words + first, result->n_words - first);
         bool is_last = first + count == result->n_words;
         if (!is_vtt)
             gl_put_format(out, "%zu\n", number);

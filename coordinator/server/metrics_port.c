@@ -15,7 +15,6 @@
 enum { MOST_CONNECTIONS = 48, MOST_CLOSING = 16, IDLE_SECONDS = 10 };
 
 #define PLAIN_TEXT "text/plain; charset=utf-8"
-#define PROMETHEUS_TEXT "text/plain; version=0.0.4; charset=utf-8"
 
 typedef struct client {
     TAILQ_ENTRY(client) link;
@@ -48,7 +47,7 @@ static reply reply_to(gl_metrics_port *port, const char *method, const char *pat
     if (strcmp(method, MHD_HTTP_METHOD_GET) != 0 && strcmp(method, MHD_HTTP_METHOD_HEAD) != 0)
         return plain_reply(MHD_HTTP_METHOD_NOT_ALLOWED, "only GET and HEAD are allowed");
     if (strcmp(path, "/metrics") == 0)
-        return (reply){MHD_HTTP_OK, PROMETHEUS_TEXT,
+        return (reply){MHD_HTTP_OK, GL_PROMETHEUS_TEXT,
                        gl_metrics_page(port->options.model_name, ready, port->engine)};
     if (strcmp(path, "/health") == 0 || strcmp(path, "/v2/health/ready") == 0)
         return ready ? plain_reply(MHD_HTTP_OK, "ready")
@@ -56,7 +55,7 @@ static reply reply_to(gl_metrics_port *port, const char *method, const char *pat
     if (strcmp(path, "/live") == 0 || strcmp(path, "/v2/health/live") == 0)
         return plain_reply(MHD_HTTP_OK, "live");
     return plain_reply(MHD_HTTP_NOT_FOUND,
-                       "there are /metrics, /health and /live; requests go over gRPC");
+                       "there are /metrics, /health and /live; requests go to --listen or --http");
 }
 
 static void unlist(gl_metrics_port *port, client *c) {

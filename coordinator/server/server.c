@@ -44,6 +44,22 @@ static gl_status check_ready(gl_server *server, gl_error *err) {
                    now == LOADING ? "still loading its model" : "shutting down");
 }
 
+gl_status gl_server_admit(gl_server *server, bool while_draining, gl_inference *out,
+                          gl_error *err) {
+    if (!while_draining || server->phase != DRAINING)
+        GL_TRY(check_ready(server, err));
+    *out = server->inference;
+    return GL_OK;
+}
+
+bool gl_server_is_draining(const gl_server *server) {
+    return server->phase >= DRAINING;
+}
+
+gl_rpc_server *gl_server_rpc(gl_server *server) {
+    return server->rpc;
+}
+
 gl_status gl_server_health(gl_server *server, gl_error *err) {
     if (server->phase != SERVING)
         return check_ready(server, err);
@@ -159,9 +175,8 @@ static gl_status dispatch(gl_rpc_call *call, const char *path, void *context, gl
     const gl_method *method = find_method(path);
     if (!method)
         return gl_fail(err, GL_UNIMPLEMENTED, "there is no method %s", path);
-    bool draining = server->phase == DRAINING;
-    if ((draining && method->while_draining) || check_ready(server, err) == GL_OK) {
-        gl_inference own = server->inference;
+    gl_inference own;
+    if (gl_server_admit(server, method->while_draining, &own, err) == GL_OK) {
         static_assert(sizeof own.rules.caller == GL_RPC_CALLER_BYTES, "it holds a whole hash");
         gl_rpc_caller(call, own.rules.caller);
         return method->handle(call, &own, err);

@@ -1,7 +1,7 @@
 /* server.h: the gRPC front of an engine: its services, and their health. */
 #ifndef GL_COORDINATOR_SERVER_SERVER_H
 #define GL_COORDINATOR_SERVER_SERVER_H
-#include "coordinator/engine/engine.h"
+#include "coordinator/server/service.h"
 #include "proto/inference.h"
 #include "proto/rpc/server.h"
 
@@ -18,6 +18,11 @@ typedef struct {
 gl_status gl_server_start(const gl_server_options *options, gl_server **out, gl_error *err);
 /* GL_OK while health is SERVING; otherwise it says why not, in words that anyone may see. */
 gl_status gl_server_health(gl_server *server, gl_error *err);
+/* Gives what a handler works with, but for its caller. It fails while the server takes no work. A
+ * handler that starts none may go on `while_draining`. */
+gl_status gl_server_admit(gl_server *server, bool while_draining, gl_inference *out, gl_error *err);
+bool gl_server_is_draining(const gl_server *server);
+gl_rpc_server *gl_server_rpc(gl_server *server);
 /* HOST:PORT, with the real port. */
 const char *gl_server_address(const gl_server *server);
 /* The engine must outlive the server. */

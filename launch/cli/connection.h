@@ -32,7 +32,7 @@
     {"--tls-key", "FILE", "its private key", .text = &(server).rpc.files.key},                     \
     {"--tls-client-ca", "FILE", "admit only clients with a certificate that this one signed",      \
      .text = &(server).rpc.files.authority},                                                       \
-    {"--insecure", NULL, "allow --listen beyond loopback, with no authentication",                 \
+    {"--insecure", NULL, "allow addresses beyond loopback, with no authentication",                \
      .flag = &(server).rpc.insecure},                                                              \
     {"--max-message", "SIZE", "the largest message from a client (default: 1536M)",                \
      .size = &(server).rpc.max_message},                                                           \

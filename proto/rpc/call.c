@@ -75,19 +75,31 @@ static bool perform_send(gl_rpc_call *call, grpc_op op) {
     return call->writer.ok;
 }
 
+gl_status gl_rpc_authenticate(gl_call_shared *shared, gl_http2_stream *stream,
+                              const grpc_metadata_array *headers,
+                              uint8_t caller[GL_RPC_CALLER_BYTES], gl_error *err) {
+    struct {
+        uint8_t secret[sizeof shared->secret];
+        gl_shown_credentials shown;
+    } all = {0};
+    memcpy(all.secret, shared->secret, sizeof all.secret);
+    pthread_mutex_lock(&shared->lock);
+    bool has_certificate = gl_gate_certificate(shared->gate, stream, &all.shown);
+    gl_status status =
+        gl_credentials_check(&shared->credentials, has_certificate, headers, &all.shown, err);
+    pthread_mutex_unlock(&shared->lock);
+    GL_TRY(status);
+    gl_gate_note_authenticated(shared->gate, stream);
+    if (!SHA256((const uint8_t *)&all, sizeof all, caller))
+        abort(); /* OpenSSL is out of memory */
+    return GL_OK;
+}
+
 gl_status gl_rpc_call_authenticate(gl_rpc_call *call, gl_error *err) {
-    gl_call_shared *shared = call->shared;
     if (call->is_health)
         return GL_OK;
-    pthread_mutex_lock(&shared->lock);
-    call->reloads = shared->reloads;
-    bool has_certificate = gl_gate_certificate(call->shared->gate, call->stream, &call->shown);
-    gl_status status = gl_credentials_check(&shared->credentials, has_certificate, &call->headers,
-                                            &call->shown, err);
-    pthread_mutex_unlock(&shared->lock);
-    if (status == GL_OK)
-        gl_gate_note_authenticated(call->shared->gate, call->stream);
-    return status;
+    call->reloads = call->shared->reloads; /* first, so that a reload in between is not missed */
+    return gl_rpc_authenticate(call->shared, call->stream, &call->headers, call->caller, err);
 }
 
 /* ---- Reading. */
@@ -296,13 +308,7 @@ void gl_rpc_set_idle(gl_rpc_call *call, bool idle) {
 }
 
 void gl_rpc_caller(const gl_rpc_call *call, uint8_t caller[GL_RPC_CALLER_BYTES]) {
-    struct {
-        uint8_t secret[sizeof call->shared->secret];
-        gl_shown_credentials shown;
-    } all = {.shown = call->shown};
-    memcpy(all.secret, call->shared->secret, sizeof all.secret);
-    if (!SHA256((const uint8_t *)&all, sizeof all, caller))
-        abort(); /* OpenSSL is out of memory */
+    memcpy(caller, call->caller, sizeof call->caller);
 }
 
 void gl_rpc_turn_away(gl_rpc_call *call) {

@@ -142,12 +142,18 @@ void gl_credentials_free(gl_credentials *credentials) {
     free(credentials->authority);
 }
 
-static int choose_http2(SSL *connection, const unsigned char **chosen, unsigned char *size,
-                        const unsigned char *offered, unsigned offered_size, void *context) {
-    (void)connection, (void)context;
-    static const unsigned char HTTP2[] = "\2h2";
-    int result = SSL_select_next_proto((unsigned char **)chosen, size, HTTP2, sizeof HTTP2 - 1,
-                                       offered, offered_size);
+void gl_credentials_accept(SSL *connection, bool is_http1) {
+    /* Each of ALPN's names follows its length. */
+    SSL_set_app_data(connection, is_http1 ? "\10http/1.1\10http/1.0" : "\2h2");
+    SSL_set_accept_state(connection);
+}
+
+static int choose_protocol(SSL *connection, const unsigned char **chosen, unsigned char *size,
+                           const unsigned char *offered, unsigned offered_size, void *context) {
+    (void)context;
+    const char *own = SSL_get_app_data(connection);
+    int result = SSL_select_next_proto((unsigned char **)chosen, size, (const unsigned char *)own,
+                                       (unsigned)strlen(own), offered, offered_size);
     return result == OPENSSL_NPN_NEGOTIATED ? SSL_TLSEXT_ERR_OK : SSL_TLSEXT_ERR_ALERT_FATAL;
 }
 
@@ -204,7 +210,7 @@ gl_status gl_credentials_for_server(const gl_credential_files *files,
     /* HTTP/2 demands this version, these ciphers, and that it is chosen by ALPN. */
     SSL_CTX_set_min_proto_version(made, TLS1_2_VERSION);
     SSL_CTX_set_cipher_list(made, "ECDHE+AESGCM:ECDHE+CHACHA20");
-    SSL_CTX_set_alpn_select_cb(made, choose_http2, NULL);
+    SSL_CTX_set_alpn_select_cb(made, choose_protocol, NULL);
     /* No session is resumed, so that every connection shows its certificate anew. */
     SSL_CTX_set_options(made, SSL_OP_NO_RENEGOTIATION | SSL_OP_NO_TICKET);
     SSL_CTX_set_session_cache_mode(made, SSL_SESS_CACHE_OFF);

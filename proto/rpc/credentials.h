@@ -30,6 +30,9 @@ grpc_channel_credentials *gl_credentials_for_channel(const gl_credentials *crede
 /* The value of the header "authorization", with the first token; or NULL. The caller frees it. */
 char *gl_credentials_header(const gl_credentials *credentials);
 
+/* Readies a connection for its client's handshake, which may choose only that version of HTTP. */
+void gl_credentials_accept(SSL *connection, bool is_http1);
+
 /* Digests of what a client showed. They are zero for what the server does not ask for. */
 typedef struct {
     uint8_t token[SHA256_DIGEST_LENGTH], certificate[SHA256_DIGEST_LENGTH];

@@ -90,7 +90,7 @@ static bool open_stream(gl_http2_session *session, uint32_t id) {
                                 .changed = PTHREAD_COND_INITIALIZER};
     LIST_INSERT_HEAD(&session->streams, stream, link);
     session->stream_count++;
-    session->index->new_streams++;
+    session->index->new_streams += !session->is_http1;
     return tsearch(stream, &session->streams_by_id, by_id) &&
            tsearch(stream, &session->index->by_key, by_key);
 }
@@ -105,6 +105,8 @@ static void close_stream(gl_http2_stream *stream) {
     session->stream_count--;
     stream->session = NULL;
     gl_frames_end_arrivals(stream);
+    if (stream->on_close)
+        stream->on_close(stream->close_context);
     free_if_unused(stream);
 }
 
@@ -137,11 +139,17 @@ static void follow_messages(gl_http2_stream *stream, const uint8_t *bytes, size_
 
 /* ---- Frames. */
 
-gl_http2_session gl_frames_start(gl_stream_index *index) {
+gl_http2_session gl_frames_start(gl_stream_index *index, bool is_http1) {
     return (gl_http2_session){.index = index,
+                              .is_http1 = is_http1,
                               .in.left = PREFACE_BYTES,
                               .goaway = UINT32_MAX,
                               .goaway_wanted = UINT32_MAX};
+}
+
+gl_http2_stream *gl_frames_open_http1(gl_http2_session *session) {
+    session->in.has_begun = true;
+    return open_stream(session, 1) ? LIST_FIRST(&session->streams) : NULL;
 }
 
 bool gl_frames_must_pause(const gl_http2_session *session) {
@@ -199,6 +207,10 @@ static void end_client_frame(gl_http2_session *session) {
 
 ssize_t gl_frames_from_client(gl_http2_session *session, const uint8_t *bytes, size_t size) {
     gl_flow *flow = &session->in;
+    if (session->is_http1) {
+        put(flow, bytes, size);
+        return (ssize_t)size;
+    }
     const uint8_t *first = bytes;
     while (size > 0 && !session->is_paused) {
         if (flow->left == 0 && gather_header(flow, &bytes, &size) && !begin_client_frame(session))
@@ -231,6 +243,10 @@ static void put_goaway_if_wanted(gl_http2_session *session) {
 
 void gl_frames_from_server(gl_http2_session *session, const uint8_t *bytes, size_t size) {
     gl_flow *flow = &session->out;
+    if (session->is_http1) {
+        put(flow, bytes, size);
+        return;
+    }
     for (put_goaway_if_wanted(session); size > 0; put_goaway_if_wanted(session)) {
         bool is_new = flow->left == 0;
         if (is_new && !gather_header(flow, &bytes, &size))
@@ -263,8 +279,11 @@ gl_http2_stream *gl_frames_claim(gl_stream_index *index, const grpc_metadata_arr
         if (grpc_slice_str_cmp(h->key, KEY_HEADER) == 0 &&
             GRPC_SLICE_LENGTH(h->value) == KEY_DIGITS)
             memcpy(digits, GRPC_SLICE_START_PTR(h->value), KEY_DIGITS);
-    gl_http2_stream wanted = {.key = strtoull(digits, NULL, 16)};
-    gl_http2_stream **found = tfind(&wanted, &index->by_key, by_key);
+    return gl_frames_claim_key(index, strtoull(digits, NULL, 16));
+}
+
+gl_http2_stream *gl_frames_claim_key(gl_stream_index *index, uint64_t key) {
+    gl_http2_stream **found = tfind(&(gl_http2_stream){.key = key}, &index->by_key, by_key);
     if (!found || (*found)->claimed)
         return NULL;
     (*found)->claimed = true;

@@ -1,6 +1,7 @@
 /* frames.h: follows the streams of an HTTP/2 connection by its frames (RFC 9113), and each stream's
  * messages by the size that gRPC puts before them. It touches no socket, and leaves judging the
- * frames to gRPC. Threads: the caller holds one lock for all sessions that share an index. */
+ * frames to gRPC. A connection of HTTP/1 has no frames, and counts as one stream all its life.
+ * Threads: the caller holds one lock for all sessions that share an index. */
 #ifndef GL_PROTO_RPC_FRAMES_H
 #define GL_PROTO_RPC_FRAMES_H
 #include <pthread.h>
@@ -36,6 +37,7 @@ typedef struct {
 typedef struct {
     gl_stream_index *index;
     gl_flow in, out;
+    bool is_http1;
     bool is_paused; /* it has opened a stream at a time when gl_frames_must_pause */
     LIST_HEAD(, gl_http2_stream) streams;
     void *streams_by_id; /* a tree for tsearch */
@@ -63,12 +65,17 @@ typedef struct gl_http2_stream {
     bool claimed;
     _Atomic double idle_since; /* in gl_seconds, or 0 if it is not idle; this needs no lock */
     pthread_cond_t changed;    /* is signalled when a message begins, or the arrivals end */
+    _Atomic double due; /* when an HTTP/1 connection is dropped, or 0; this needs no lock either */
+    void (*on_close)(void *context); /* may be NULL */
+    void *close_context;
     gl_arrivals arrivals;
     uint32_t prefix_size, size; /* of a message's flag and size, as far as they have come */
     uint32_t missing;           /* bytes of the latest message */
 } gl_http2_stream;
 
-gl_http2_session gl_frames_start(gl_stream_index *index);
+gl_http2_session gl_frames_start(gl_stream_index *index, bool is_http1);
+/* Opens the one stream of an HTTP/1 connection. Returns NULL if it cannot. */
+gl_http2_stream *gl_frames_open_http1(gl_http2_session *session);
 /* Whether a session that opens a stream must pause before it goes on. gRPC would queue new calls
  * with no limit, and so it would the refusals that a client does not read. */
 bool gl_frames_must_pause(const gl_http2_session *session);
@@ -81,6 +88,7 @@ void gl_frames_close_streams(gl_http2_session *session);
 
 /* The stream of the call that has these headers, or NULL if it has closed or is claimed. */
 gl_http2_stream *gl_frames_claim(gl_stream_index *index, const grpc_metadata_array *headers);
+gl_http2_stream *gl_frames_claim_key(gl_stream_index *index, uint64_t key);
 void gl_frames_release(gl_http2_stream *stream);
 void gl_frames_end_arrivals(gl_http2_stream *stream);
 

@@ -4,12 +4,12 @@
  * or the connection has had its turns. It reads no more from one side until the other has taken the
  * last, so a connection holds at most one buffer in each direction, and a slow reader slows its
  * writer. gRPC learns of a connection only with its first bytes after TLS, so that one that stays
- * silent costs a single descriptor.
- * Then it accepts one connection, so that a flood of new ones cannot starve those that are open. At
- * the limit it evicts an anonymous or idle one for it.
- * Last, once a second or when one has closed, it sweeps: it drops connections that are past a
- * deadline, and frees those that have closed. That comes last because the round's events point to
- * connections. Other threads may drop a connection, but only the sweep frees one. */
+ * silent costs a single descriptor. The same goes for the HTTP/1 server.
+ * Then it accepts one connection a port, so that a flood of new ones cannot starve those that are
+ * open. At the limit it evicts an anonymous or idle one for it. Last, once a second or when one has
+ * closed, it sweeps: it drops connections that are past a deadline, and frees those that have
+ * closed. That comes last because the round's events point to connections. Other threads may drop a
+ * connection, but only the sweep frees one. */
 #include "proto/rpc/gate.h"
 
 #include <errno.h>
@@ -32,7 +32,9 @@
 
 enum { BUFFER_BYTES = 64 << 10, TURNS = 16, EVENTS = 64, TICK_MS = 1000, STOPPING_TICK_MS = 10 };
 enum { HANDSHAKE_SECONDS = 10, STALL_SECONDS = 90, STOP_SECONDS = 1, LOG_SECONDS = 60 };
-enum { EVICTION_SECONDS = 1 };
+enum { EVICTION_SECONDS = 1, UNREAD_SECONDS = 10, LINGER_SECONDS = 10 };
+/* HTTP/1 has no pings, so TCP's probes find a client whose host has gone. */
+enum { PROBE_SECONDS = 30, PROBES = 2 };
 /* What a read or a write gives, if not a count of bytes. */
 enum { BLOCKED = 0, ENDED = -1 };
 
@@ -41,10 +43,11 @@ typedef struct connection {
     gl_gate *gate;
     TAILQ_ENTRY(connection) link;
     int outer; /* the client's socket, or -1 once it is dropped */
-    int inner; /* to gRPC, or -1 before the client's first bytes and after gRPC's last */
+    int inner; /* to the server, or -1 before the client's first bytes and after its own last */
     SSL *tls;
     double accepted;
-    double evicted; /* when one of its calls was last evicted, or 0 */
+    double evicted;       /* when one of its calls was last evicted, or 0 */
+    double lingers_until; /* 0 until the HTTP/1 server has closed its end */
     bool authenticated;
     uint8_t *unparsed; /* the client's bytes that came after the session paused */
     size_t unparsed_size;
@@ -56,7 +59,10 @@ typedef struct connection {
 struct gl_gate {
     pthread_mutex_t lock; /* for all of the gate, its connections and their streams */
     pthread_t thread;
-    int listener, events, wakeup;
+    int listener, http1_listener, events, wakeup;
+    gl_gate_handover *hand_over;
+    void *http1_server;
+    bool http1_goes_first;
     SSL_CTX *tls;
     grpc_server *core;                    /* NULL once it takes no connections */
     TAILQ_HEAD(, connection) connections; /* from the oldest */
@@ -73,7 +79,7 @@ static connection *connection_of(const gl_http2_stream *stream) {
     return (connection *)stream->session;
 }
 
-/* An event's owner is a connection, the gate for its listener, or NULL for `wakeup`. */
+/* An event's owner is a connection, the gate for its listeners, or NULL for `wakeup`. */
 static bool watch(gl_gate *gate, int operation, int file, void *owner) {
     uint32_t events = EPOLLIN | EPOLLET | (owner == gate || !owner ? 0 : EPOLLOUT);
     return epoll_ctl(gate->events, operation, file, &(struct epoll_event){events, {owner}}) == 0;
@@ -160,7 +166,18 @@ static void log_shedding(gl_gate *gate, const char *cause) {
            gate->count, cause, gate->shed);
 }
 
-static bool connect_to_grpc(connection *c) {
+static bool hand_to_http1(connection *c, int socket) {
+    gl_http2_stream *stream = gl_frames_open_http1(&c->http2);
+    if (!stream) {
+        close(socket);
+        return false;
+    }
+    stream->due = c->accepted + HANDSHAKE_SECONDS;
+    c->gate->hand_over(c->gate->http1_server, socket, stream->key);
+    return true;
+}
+
+static bool connect_to_server(connection *c) {
     gl_gate *gate = c->gate;
     int pair[2];
     if (!gate->core)
@@ -175,6 +192,8 @@ static bool connect_to_grpc(connection *c) {
         return false;
     }
     c->inner = pair[0];
+    if (c->http2.is_http1)
+        return hand_to_http1(c, pair[1]);
     grpc_server_credentials *none = grpc_insecure_server_credentials_create();
     grpc_server_add_channel_from_fd(gate->core, pair[1], none);
     grpc_server_credentials_release(none);
@@ -201,15 +220,38 @@ static ssize_t read_client(connection *c, uint8_t *buffer) {
     return (ssize_t)c->unparsed_size;
 }
 
-/* This and move_outward return whether there may be more to move. */
+/* An HTTP/1 server may refuse a request whose body is still coming. Closing the socket then would
+ * reset it before the client has read why, so the rest is read and thrown away for a while. */
+static void linger(connection *c) {
+    c->lingers_until = gl_seconds() + LINGER_SECONDS;
+    gl_frames_close_streams(&c->http2);
+    clear(&c->http2.in);
+    if (c->tls) {
+        SSL_shutdown(c->tls);
+        ERR_clear_error();
+    }
+    shutdown(c->outer, SHUT_WR);
+    watch(c->gate, EPOLL_CTL_MOD, c->outer, c);
+}
+
+/* This and the next two return whether there may be more to move. */
+static bool discard_inward(connection *c, uint8_t *buffer) {
+    ssize_t size = receive(c->outer, NULL, buffer);
+    if (size == ENDED)
+        drop(c);
+    return size > 0;
+}
+
 static bool move_inward(connection *c, uint8_t *buffer) {
     if (c->outer < 0)
         return false;
+    if (c->lingers_until > 0)
+        return discard_inward(c, buffer);
     if (c->http2.in.size == 0) {
         ssize_t size = read_client(c, buffer);
         if (size == BLOCKED)
             return false;
-        bool is_open = size != ENDED && (c->inner >= 0 || connect_to_grpc(c));
+        bool is_open = size != ENDED && (c->inner >= 0 || connect_to_server(c));
         ssize_t taken = is_open ? gl_frames_from_client(&c->http2, buffer, (size_t)size) : -1;
         if (taken < 0) {
             drop(c);
@@ -218,7 +260,7 @@ static bool move_inward(connection *c, uint8_t *buffer) {
         c->unparsed_size = (size_t)(size - taken);
         c->unparsed = taken < size ? gl_duplicate(buffer + taken, c->unparsed_size, 1) : NULL;
     }
-    /* If gRPC has closed its end, its last bytes must still reach the client. */
+    /* If the server has closed its end, its last bytes must still reach the client. */
     return c->http2.in.size == 0 || forward(&c->http2.in, c->inner, NULL) != BLOCKED;
 }
 
@@ -229,7 +271,10 @@ static bool move_outward(connection *c, uint8_t *buffer) {
         ssize_t size = receive(c->inner, NULL, buffer);
         if (size == ENDED) {
             close_watched(c->gate, &c->inner);
-            drop(c);
+            if (c->http2.is_http1 && c->outer >= 0)
+                linger(c);
+            else
+                drop(c);
         } else if (c->outer >= 0) {
             gl_frames_from_server(&c->http2, buffer, (size_t)size);
         }
@@ -261,7 +306,10 @@ static void move(connection *c, uint8_t *buffer) {
 
 /* ---- Accepting and evicting connections. */
 
+/* An HTTP/1 server cannot see whether its bytes have been taken, so that is judged here. */
 static bool is_idle(const connection *c) {
+    if (c->http2.is_http1 && c->http2.out.stalled > 0)
+        return gl_seconds() > c->http2.out.stalled + UNREAD_SECONDS;
     for (gl_http2_stream *s = LIST_FIRST(&c->http2.streams); s; s = LIST_NEXT(s, link))
         if (s->idle_since == 0)
             return false;
@@ -292,20 +340,23 @@ static void free_if_closed(connection *c) {
     free(c);
 }
 
-static void add_connection(gl_gate *gate, int socket) {
-    int on = 1;
-    setsockopt(socket, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+static void set_option(int socket, int level, int name, int value) {
+    setsockopt(socket, level, name, &value, sizeof value);
+}
+
+static void add_connection(gl_gate *gate, int socket, bool is_http1) {
+    set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);
     connection *c = gl_alloc(1, sizeof *c);
     *c = (connection){.gate = gate,
                       .outer = socket,
                       .inner = -1,
                       .tls = gate->tls ? SSL_new(gate->tls) : NULL,
-                      .http2 = gl_frames_start(&gate->streams),
+                      .http2 = gl_frames_start(&gate->streams, is_http1),
                       .accepted = gl_seconds()};
     TAILQ_INSERT_TAIL(&gate->connections, c, link);
     gate->count++;
     if (c->tls)
-        SSL_set_accept_state(c->tls);
+        gl_credentials_accept(c->tls, is_http1);
     if ((gate->tls && (!c->tls || !SSL_set_fd(c->tls, socket))) ||
         !watch(gate, EPOLL_CTL_ADD, socket, c))
         drop(c);
@@ -313,10 +364,10 @@ static void add_connection(gl_gate *gate, int socket) {
 
 /* Accepts one connection, and returns whether it did. One beyond the limit gets in while the
  * evicted one closes, and the rest wait for that. */
-static bool accept_one(gl_gate *gate) {
-    if (gate->listener < 0 || gate->count > gate->most)
+static bool accept_one(gl_gate *gate, int listener) {
+    if (listener < 0 || gate->count > gate->most)
         return false;
-    int socket = accept4(gate->listener, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
+    int socket = accept4(listener, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
     if (socket < 0 && errno != EAGAIN && errno != ECONNABORTED)
         log_shedding(gate, strerror(errno));
     if (socket < 0)
@@ -330,8 +381,24 @@ static bool accept_one(gl_gate *gate) {
         }
         drop(victim);
     }
-    add_connection(gate, socket);
+    add_connection(gate, socket, listener == gate->http1_listener);
     return true;
+}
+
+/* The ports take turns to go first, since at the limit only one connection gets in a round. */
+static bool accept_on_each_port(gl_gate *gate) {
+    int ports[] = {gate->listener, gate->http1_listener};
+    gate->http1_goes_first = !gate->http1_goes_first;
+    bool accepted = accept_one(gate, ports[gate->http1_goes_first]);
+    return accept_one(gate, ports[!gate->http1_goes_first]) || accepted;
+}
+
+/* When the connection is dropped unless it gets further, or 0 for never. */
+static double due_time(const connection *c) {
+    if (!c->http2.in.has_begun)
+        return c->accepted + HANDSHAKE_SECONDS;
+    const gl_http2_stream *stream = LIST_FIRST(&c->http2.streams);
+    return stream ? stream->due : c->lingers_until;
 }
 
 /* Frees the connections that have closed, so no event may be left that names one. */
@@ -339,8 +406,8 @@ static void sweep(gl_gate *gate) {
     double now = gl_seconds();
     for (connection *c = TAILQ_FIRST(&gate->connections), *next; c; c = next) {
         next = TAILQ_NEXT(c, link);
-        if (c->outer >= 0 && ((!c->http2.in.has_begun && now > c->accepted + HANDSHAKE_SECONDS) ||
-                              (c->inner < 0 && !gate->core)))
+        double due = due_time(c);
+        if (c->outer >= 0 && ((due > 0 && now > due) || (c->inner < 0 && !gate->core)))
             drop(c);
         drop_if_stalled(c);
         if (gate->stop_until > 0 && now > gate->stop_until) {
@@ -376,7 +443,7 @@ static void *run(void *context) {
         }
         pthread_mutex_lock(&gate->lock);
         bool is_due = gl_seconds() >= next_sweep;
-        bool accepted = (has_backlog || is_due) && accept_one(gate);
+        bool accepted = (has_backlog || is_due) && accept_on_each_port(gate);
         bool is_over_limit = gate->count > gate->most;
         has_backlog = accepted || is_over_limit;
         if (closed || is_due || is_over_limit || gate->stop_until > 0) {
@@ -410,6 +477,7 @@ gl_status gl_gate_start(int listener, SSL_CTX *tls, grpc_server *core, uint32_t 
     gl_gate *gate = gl_alloc(1, sizeof *gate);
     *gate = (gl_gate){.lock = PTHREAD_MUTEX_INITIALIZER,
                       .listener = listener,
+                      .http1_listener = -1,
                       .events = epoll_create1(EPOLL_CLOEXEC),
                       .wakeup = eventfd(0, EFD_CLOEXEC),
                       .tls = tls,
@@ -452,7 +520,7 @@ void gl_gate_note_caught_up(gl_gate *gate) {
 }
 
 static void want_goaway(connection *c, uint32_t last_id) {
-    if (c->outer < 0 || last_id >= c->http2.goaway_wanted)
+    if (c->outer < 0 || c->http2.is_http1 || last_id >= c->http2.goaway_wanted)
         return;
     c->http2.goaway_wanted = last_id;
     gl_frames_from_server(&c->http2, NULL, 0);
@@ -474,7 +542,7 @@ void gl_gate_turn_away(gl_gate *gate, gl_http2_stream *stream) {
     pthread_mutex_lock(&gate->lock);
     if (gate->listener >= 0) {
         /* Closing the port would reset those that wait there, and fail their calls. */
-        while (gate->count < gate->most && accept_one(gate))
+        while (gate->count < gate->most && accept_one(gate, gate->listener))
             continue;
         close_watched(gate, &gate->listener);
         send_goaway_to_all(gate);
@@ -489,6 +557,7 @@ void gl_gate_turn_away(gl_gate *gate, gl_http2_stream *stream) {
 void gl_gate_close(gl_gate *gate) {
     pthread_mutex_lock(&gate->lock);
     close_watched(gate, &gate->listener);
+    close_watched(gate, &gate->http1_listener);
     gate->core = NULL;
     pthread_mutex_unlock(&gate->lock);
 }
@@ -569,5 +638,44 @@ void gl_gate_note_evicted(gl_gate *gate, gl_http2_stream *stream) {
         c->evicted = gl_seconds();
         drop_if_stalled(c);
     }
+    pthread_mutex_unlock(&gate->lock);
+}
+
+/* ---- HTTP/1. */
+
+gl_status gl_gate_open_http1(gl_gate *gate, int listener, gl_gate_handover *hand_over,
+                             void *context, gl_error *err) {
+    /* Connections inherit these. */
+    set_option(listener, SOL_SOCKET, SO_KEEPALIVE, 1);
+    set_option(listener, IPPROTO_TCP, TCP_KEEPIDLE, PROBE_SECONDS);
+    set_option(listener, IPPROTO_TCP, TCP_KEEPINTVL, PROBE_SECONDS);
+    set_option(listener, IPPROTO_TCP, TCP_KEEPCNT, PROBES);
+    gl_status status = GL_OK;
+    pthread_mutex_lock(&gate->lock);
+    gate->http1_listener = listener;
+    gate->hand_over = hand_over;
+    gate->http1_server = context;
+    if (!watch(gate, EPOLL_CTL_ADD, listener, gate)) {
+        status = gl_fail(err, GL_RESOURCE_EXHAUSTED, "cannot watch the port: %s", strerror(errno));
+        close_watched(gate, &gate->http1_listener);
+    }
+    pthread_mutex_unlock(&gate->lock);
+    return status;
+}
+
+gl_http2_stream *gl_gate_claim_key(gl_gate *gate, uint64_t key) {
+    pthread_mutex_lock(&gate->lock);
+    gl_http2_stream *stream = gl_frames_claim_key(&gate->streams, key);
+    pthread_mutex_unlock(&gate->lock);
+    return stream;
+}
+
+void gl_gate_on_close(gl_gate *gate, gl_http2_stream *stream, void (*notify)(void *context),
+                      void *context) {
+    pthread_mutex_lock(&gate->lock);
+    stream->on_close = notify;
+    stream->close_context = context;
+    if (notify && !stream->session)
+        notify(context);
     pthread_mutex_unlock(&gate->lock);
 }

@@ -67,6 +67,7 @@ struct gl_rpc_server {
     gl_rpc_handler *handle;
     void *context;
     gl_credential_files files;
+    bool insecure;
     char *address;
     gl_completion shut_down;
 
@@ -386,6 +387,7 @@ gl_status gl_rpc_server_start(const gl_rpc_listener *listener, gl_rpc_handler *h
         .handle = handle,
         .context = context,
         .files = listener->files,
+        .insecure = listener->insecure,
         .shared = {.max_message = GL_MIN(max_message, INT32_MAX),
                    .memory.most = memory,
                    .lock = PTHREAD_MUTEX_INITIALIZER},
@@ -496,4 +498,39 @@ void gl_rpc_server_stop(gl_rpc_server *server) {
     grpc_completion_queue_destroy(server->queue);
     gl_gate_stop(server->shared.gate);
     free_server(server);
+}
+
+/* ---- What an HTTP/1 server shares with this one. */
+
+gl_status gl_rpc_server_open_http1(gl_rpc_server *server, const char *address,
+                                   gl_gate_handover *hand_over, void *context, char **bound,
+                                   gl_error *err) {
+    gl_rpc_listener rules = {
+        .address = address, .files = server->files, .insecure = server->insecure};
+    gl_address resolved;
+    int listener;
+    GL_TRY(gl_address_resolve(address, &resolved, err));
+    GL_TRY(check_access(&rules, &resolved, err));
+    GL_TRY(gl_address_listen(&resolved, &listener, err));
+    GL_TRY(gl_gate_open_http1(server->shared.gate, listener, hand_over, context, err));
+    *bound = gl_format("%s:%d", resolved.host, resolved.port);
+    return GL_OK;
+}
+
+gl_gate *gl_rpc_server_gate(gl_rpc_server *server) {
+    return server->shared.gate;
+}
+
+uint64_t gl_rpc_server_max_message(const gl_rpc_server *server) {
+    return server->shared.max_message;
+}
+
+gl_status gl_rpc_server_authenticate(gl_rpc_server *server, gl_http2_stream *stream,
+                                     const char *authorization, uint8_t caller[GL_RPC_CALLER_BYTES],
+                                     gl_error *err) {
+    grpc_metadata header = {.key = grpc_slice_from_static_string("authorization"),
+                            .value =
+                                grpc_slice_from_static_string(authorization ? authorization : "")};
+    grpc_metadata_array headers = {.count = 1, .metadata = &header};
+    return gl_rpc_authenticate(&server->shared, stream, &headers, caller, err);
 }

@@ -2,6 +2,7 @@
 #ifndef GL_PROTO_RPC_SERVER_H
 #define GL_PROTO_RPC_SERVER_H
 #include "proto/rpc/call.h"
+#include "proto/rpc/gate.h"
 
 /* At this many calls, or fewer if memory is short, an idle one is evicted for a new one. With none
  * idle the new one gets RESOURCE_EXHAUSTED. Those to health are counted apart, so that neither kind
@@ -41,5 +42,19 @@ gl_status gl_rpc_server_reload(gl_rpc_server *server, gl_error *err);
 void gl_rpc_server_send_away(gl_rpc_server *server);
 /* Gives open calls a second to end, cancels the rest and waits for their handlers. Accepts NULL. */
 void gl_rpc_server_stop(gl_rpc_server *server);
+
+/* ---- What an HTTP/1 server shares with this one. */
+
+/* Opens a second port, under the same rules of access. *bound is its HOST:PORT, for the caller to
+ * free. */
+gl_status gl_rpc_server_open_http1(gl_rpc_server *server, const char *address,
+                                   gl_gate_handover *hand_over, void *context, char **bound,
+                                   gl_error *err);
+gl_gate *gl_rpc_server_gate(gl_rpc_server *server);
+uint64_t gl_rpc_server_max_message(const gl_rpc_server *server);
+/* Checks a request as it would a call. `authorization` is that header's value, or NULL. */
+gl_status gl_rpc_server_authenticate(gl_rpc_server *server, gl_http2_stream *stream,
+                                     const char *authorization, uint8_t caller[GL_RPC_CALLER_BYTES],
+                                     gl_error *err);
 
 #endif

@@ -130,7 +130,7 @@ def shell(code):
 @contextlib.contextmanager
 def serving(code):
     """Runs an example that ends with `serve` on free ports, and yields the address."""
-    code = code.replace("--metrics 127.0.0.1:9400", "--metrics 127.0.0.1:0")
+    code = re.sub(r"(--metrics|--http) 127\.0\.0\.1:\d+", r"\1 127.0.0.1:0", code)
     server = shell(SERVE.sub(lambda line: f"exec {line[0].strip()} --listen 127.0.0.1:0", code))
 
     def listening():
