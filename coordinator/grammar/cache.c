@@ -2,6 +2,7 @@
 
 #include <openssl/sha.h>
 #include <stdlib.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include "base/clock.h"
@@ -91,6 +92,9 @@ static void add_usage(usage *sum, const entry *place) {
  * NULL if the caller must wait. */
 static entry *make_room(gl_grammar_cache *cache, const uint8_t *caller) {
     const uint64_t most_bytes = (uint64_t)MOST_MIB << 20;
+    struct rlimit files; /* of which the server keeps a quarter from its connections */
+    getrlimit(RLIMIT_NOFILE, &files);
+    uint64_t places = GL_MIN(PLACES, files.rlim_cur / 8);
     for (;;) {
         usage all = {0}, own = {0};
         entry *empty = NULL, *oldest = NULL;
@@ -106,9 +110,9 @@ static entry *make_room(gl_grammar_cache *cache, const uint8_t *caller) {
                 add_usage(&own, place);
         }
         if (all.compilers >= cache->compilers || 2 * own.compilers >= cache->compilers ||
-            2 * own.places >= PLACES || 2 * own.bytes >= most_bytes)
+            2 * own.places >= places || 2 * own.bytes >= most_bytes)
             return NULL;
-        if (empty && all.bytes < most_bytes)
+        if (all.places < places && all.bytes < most_bytes)
             return empty;
         if (!oldest)
             return NULL;

@@ -66,7 +66,9 @@ static void ask(const gl_mask_query *query) {
                              (fresh + query->rows - 1) * sizeof(int32_t)});
     matcher->sent = query->length;
     matcher->is_known = true;
-    matcher->ending = NULL;
+    /* A failure lasts through a recovery, since the process may have lost its place. */
+    matcher->ending = matcher->ending == &failed ? &failed : NULL;
+    matcher->ending_length = query->length;
 }
 
 static void set_bit(uint32_t *mask, int32_t token, bool allowed) {

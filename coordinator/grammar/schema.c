@@ -200,8 +200,11 @@ static gl_status merge_keyword(rewriter *r, json_t *into, const char *name, json
         json_object_set(into, name, value);
         return GL_OK;
     }
+    bool is_lower = strcasestr(name, "min"), is_upper = strcasestr(name, "max");
     if (strcmp(name, "type") == 0 && (read_types(old) & read_types(value))) {
         value = write_types(r, read_types(old) & read_types(value));
+    } else if (json_is_number(value) && (is_lower || is_upper)) {
+        value = (json_number_value(value) > json_number_value(old)) == is_lower ? value : old;
     } else if (strcmp(name, "required") == 0) {
         value = own(r, json_copy(value));
         json_array_extend(value, old);
@@ -432,6 +435,17 @@ static gl_status list_required(rewriter *r, json_t *schema) {
     return GL_OK;
 }
 
+static bool has_plain_names(json_t *properties) {
+    const char *name;
+    json_t *value;
+    json_object_foreach(properties, name, value) {
+        for (const char *c = name; *c; c++)
+            if (*c < ' ' || *c > '~' || *c == '"' || *c == '\\')
+                return false;
+    }
+    return true;
+}
+
 static gl_status rewrite_object(rewriter *r, json_t *schema) {
     bool is_open = !json_object_get(schema, "properties");
     GL_TRY(list_required(r, schema));
@@ -456,6 +470,9 @@ static gl_status rewrite_object(rewriter *r, json_t *schema) {
                         both(r, own(r, json_pack("{ss}", "type", "string")), names));
     GL_TRY(rewrite_member(r, schema, "propertyNames"));
     GL_TRY(rewrite_member(r, schema, "additionalProperties"));
+    /* XGrammar would let a listed name of other characters come as an additional one. */
+    if (!has_plain_names(json_object_get(schema, "properties")))
+        json_object_set(schema, "additionalProperties", json_false());
     GL_TRY(rewrite_members(r, schema, "patternProperties"));
     return rewrite_members(r, schema, "properties");
 }

@@ -95,3 +95,53 @@ UNBOUNDED = {
     "pydantic page": Page.model_json_schema(),
     "pydantic tree": Tree.model_json_schema(),
 }
+
+
+TYPES = ["object", "array", "string", "number", "integer", "boolean", "null"]
+NAMES = ["a", "ab", "\u00e9"]
+VALUES = [0, 1, 2.5, "a", "abc", None, True, [], {"a": 1}]
+
+
+def random_schema(rng, depth=2):
+    """Mixes keywords without regard for sense, as schemas that programs put together do."""
+
+    def inner():
+        return random_schema(rng, depth - 1) if depth else {"type": rng.choice(TYPES[2:])}
+
+    def several():
+        return [inner() for _ in range(rng.randint(1, 2))]
+
+    def count():
+        return rng.randint(0, 3)
+
+    def bound():
+        return rng.choice([-10, -1.5, -1, 0, 1e-7, 0.5, 1, 7, 1e12])
+
+    families = {
+        "object": {
+            "properties": lambda: {name: inner() for name in rng.sample(NAMES, count())},
+            "required": lambda: rng.sample(NAMES, rng.randint(0, 2)),
+            "additionalProperties": lambda: rng.choice([True, False, inner()]),
+            "patternProperties": lambda: {"^a": inner()},
+            "propertyNames": lambda: rng.choice([{"maxLength": 1}, {"enum": NAMES}]),
+            **dict.fromkeys(["minProperties", "maxProperties"], count),
+        },
+        "array": {"items": lambda: rng.choice([False, inner(), inner()]), "prefixItems": several}
+        | dict.fromkeys(["minItems", "maxItems"], count),
+        "string": {"pattern": lambda: rng.choice(["^.+$", "^a|b$", "^[^a]{2}$", "[^ ]", ""])}
+        | dict.fromkeys(["minLength", "maxLength"], count),
+        "number": {"multipleOf": lambda: rng.choice([1, 3, 4.0])}
+        | dict.fromkeys(["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"], bound),
+    }
+    family = rng.choice(list(families))
+    makers = {name: make for name, make in families[family].items() if rng.random() < 0.3}
+    general = {
+        "type": lambda: rng.choice([family, family, "integer", rng.sample(TYPES, 2)]),
+        "enum": lambda: rng.sample(VALUES, 3),
+        "const": lambda: rng.choice(VALUES),
+        **dict.fromkeys(["allOf", "anyOf", "oneOf"], several),
+    }
+    makers |= {
+        n: make for n, make in general.items() if rng.random() < (0.5 if n == "type" else 0.07)
+    }
+    return {name: make() for name, make in makers.items()}

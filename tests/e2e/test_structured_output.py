@@ -1,11 +1,13 @@
 """Output that is held to a schema, a choice, a regular expression or a grammar.
 
 The demo model has never seen JSON, so only the masks can make it write some.
-GRAMLINE_SCHEMA_MODEL names another model for the test of 300 requests.
+GRAMLINE_SCHEMA_MODEL names another model for the test of 300 requests, and
+GRAMLINE_RANDOM_SCHEMAS is the number of random ones to try.
 """
 
 import json
 import os
+import random
 import re
 
 import jsonschema
@@ -15,7 +17,7 @@ import test_emulated_gpu as emulated
 from faults import workers_of
 from grpc_client import Client, connect, join
 from harness import DEMO, TINY, Server, as_batch, gramline, grid, is_alive, wait_until
-from schemas import BOUNDED, DIGIT, UNBOUNDED, Event, Owner, record, string
+from schemas import BOUNDED, DIGIT, UNBOUNDED, Event, Owner, random_schema, record, string
 
 EOS = 2
 PLAIN = [*grid(1, 1), "--threads", 1, "--draft", "off"]
@@ -73,6 +75,23 @@ def test_300_samples_over_30_schemas_end_valid_or_say_length(server, serve):
             (Owner if name == "pydantic union" else Event).model_validate_json(result["text"])
     print(f"{300 - cut} valid, {cut} cut")
     assert 0 < cut < 10 * len(UNBOUNDED)
+
+
+def test_a_random_schema_is_refused_or_enforced(server):
+    count = int(os.environ.get("GRAMLINE_RANDOM_SCHEMAS", 100))
+    schemas = [random_schema(random.Random(seed)) for seed in range(count)]
+    cases = [(schema, seed) for schema in schemas for seed in range(3)]
+    requests = [
+        with_outputs(json=schema, disable_any_whitespace=True) | {"temperature": 2, "seed": seed}
+        for schema, seed in cases
+    ]
+    results = server.submit(requests).wait().results
+    for (schema, _), result in zip(cases, results, strict=True):
+        if "error" in result:
+            assert result["error"]["code"] == "INVALID_ARGUMENT", schema
+        elif result["finish_reason"] != "length":
+            assert_valid(result, schema)
+    assert sum(result.get("finish_reason") == "stop" for result in results) > len(cases) / 4
 
 
 def test_choices_expressions_and_grammars(server):
@@ -176,7 +195,7 @@ def test_a_bad_format_fails_alone_and_names_the_cause(server):
 
 
 def test_a_format_that_is_slow_to_compile_or_to_match_fails_alone(serve):
-    server = serve(DEMO, *PLAIN, env={"GRAMLINE_GRAMMAR_MILLISECONDS": "200"})
+    server = serve(DEMO, *PLAIN, env={"GRAMLINE_GRAMMAR_MILLISECONDS": "400"})
     large = record(**{f"p{i}": string(pattern=f".{{{1 + i % 90}}}{i}") for i in range(3000)})
     ambiguous = "root ::= x [\\x00]\nx ::= x x x | x x | [a-z ]"
     requests = [with_schema(large), with_outputs(grammar=ambiguous) | {"max_tokens": 400}]

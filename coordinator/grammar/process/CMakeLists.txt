@@ -4,7 +4,7 @@ if(NOT EXISTS ${xgrammar}/libxgrammar.a)
 endif()
 
 add_executable(gramline-grammar main.c xgrammar.cpp)
-target_compile_features(gramline-grammar PRIVATE cxx_std_17)
+set_target_properties(gramline-grammar PROPERTIES CXX_STANDARD 17 CXX_EXTENSIONS OFF)
 target_include_directories(gramline-grammar SYSTEM PRIVATE ${xgrammar}/include)
 target_link_libraries(gramline-grammar PRIVATE ${xgrammar}/libxgrammar.a Threads::Threads)
 # The library has no sanitizers, and their allocators do not work within the limit of memory.

@@ -20,7 +20,7 @@
 /* Every request of a step waits for its masks. So a grammar earns processor time with each row, by
  * the size of the vocabulary, and ends if it spends more. It can save up a part of the time that it
  * had for compiling. */
-static const double LEAST_ROW_SECONDS = 2e-3, ROW_SECONDS_A_TOKEN = 2e-7, SAVED_PART = 0.1;
+static const double LEAST_ROW_SECONDS = 2e-3, ROW_SECONDS_A_TOKEN = 1e-7, SAVED_PART = 0.05;
 
 static gl_compiled_message too_slow = {.error.status = GL_INVALID_ARGUMENT};
 
