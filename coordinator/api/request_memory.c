@@ -36,6 +36,7 @@ uint64_t gl_request_bytes(const gl_request *request) {
                          sampling->frequency_penalty != 0;
     uint64_t bytes = FIXED_BYTES + token_bytes(request->stop_token_count, false) +
                      token_bytes(request->prompt_length + request->max_tokens, has_penalties);
+    bytes += gl_reply_parser_bytes(request->reply);
     bytes += (uint64_t)request->logit_rule_count * 2 * sizeof(gl_logit_rule);
     for (uint32_t i = 0; i < request->stop_count; i++)
         bytes += STOP_FIXED_BYTES + STOP_BYTES * strlen(request->stop[i]);

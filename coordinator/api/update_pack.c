@@ -5,6 +5,7 @@
 #include "base/memory.h"
 #include "coordinator/api/request/clip_fields.h"
 #include "coordinator/api/request/fields.h"
+#include "coordinator/api/request/tools.h"
 #include "proto/wire.h"
 
 typedef struct {
@@ -63,12 +64,45 @@ static void pack_with_end(gl_api_update message, const gl_update *update, gl_tex
         usage.completion_tokens = update->completion_tokens;
         usage.cached_tokens = update->cached_tokens;
         message.usage = &usage;
-        message.finish_reason = update->finish == GL_FINISH_STOP ? "stop" : "length";
+        usage.reasoning_tokens = update->reply ? update->reply->pushes_of_thoughts : 0;
+        if (!*message.finish_reason)
+            message.finish_reason = update->finish == GL_FINISH_STOP ? "stop" : "length";
     }
     gl_api_response response = GRAMLINE__V1__GENERATE_RESPONSE__INIT;
     response.n_updates = 1;
     response.updates = &(gl_api_update *){&message};
     gl_put_message(out, &response.base);
+}
+
+/* As at OpenAI and in vLLM, a call that `tool_choice` named ends with "stop". */
+static void pack_with_reply(gl_api_update message, const gl_api_request *request,
+                            const gl_update *update, gl_text_buffer *out) {
+    const gl_reply_piece *reply = update->reply;
+    message.reasoning_content =
+        (ProtobufCBinaryData){reply->thoughts.size, (uint8_t *)reply->thoughts.bytes};
+    if (update->finish == GL_FINISH_STOP && reply->calls_so_far > 0 && !gl_tools_names_one(request))
+        message.finish_reason = "tool_calls";
+    struct {
+        gl_api_tool_call call;
+        gl_api_function_call function;
+    } *parts = gl_alloc(reply->call_count, sizeof *parts);
+    message.n_tool_calls = reply->call_count;
+    message.tool_calls = gl_alloc(reply->call_count, sizeof(gl_api_tool_call *));
+    for (size_t i = 0; i < reply->call_count; i++) {
+        const gl_tool_call *found = &reply->calls[i];
+        gl_api_tool_call *call = message.tool_calls[i] = &parts[i].call;
+        gramline__v1__tool_call__init(call);
+        gramline__v1__function_call__init(call->function = &parts[i].function);
+        call->index = found->index;
+        call->id = (ProtobufCBinaryData){strlen(found->id), (uint8_t *)found->id};
+        call->type = "function";
+        call->function->name = found->name;
+        call->function->arguments =
+            (ProtobufCBinaryData){found->arguments.size, (uint8_t *)found->arguments.bytes};
+    }
+    pack_with_end(message, update, out);
+    free(message.tool_calls);
+    free(parts);
 }
 
 static void pack_transcript(gl_api_update message, const gl_update *update, bool logprobs,
@@ -135,7 +169,9 @@ void gl_update_pack(const gl_api_batch *batch, uint32_t index, const gl_update *
     ProtobufCBinaryData id = request->id;
     if (id.len == 0 || (update->finish == GL_FINISH_ERROR && !gl_id_is_valid(id)))
         id = decimal_digits(index + 1, place);
-    if (update->generated && !update->generated->top_count && !update->prompt_count &&
+    bool has_reply =
+        update->reply && (update->reply->thoughts.size + update->reply->call_count > 0);
+    if (update->generated && !has_reply && !update->generated->top_count && !update->prompt_count &&
         update->finish == GL_UNFINISHED && id.len + update->text.size <= SHORT_TEXT_BYTES) {
         pack_token(index, id, update, request->logprobs_set_case, out);
         return;
@@ -172,7 +208,10 @@ void gl_update_pack(const gl_api_batch *batch, uint32_t index, const gl_update *
     message.n_prompt_top_logprobs = prompt.row_count;
     message.prompt_top_logprobs = prompt.rows;
 
-    pack_with_end(message, update, out);
+    if (update->reply)
+        pack_with_reply(message, request, update, out);
+    else
+        pack_with_end(message, update, out);
     free_columns(generated);
     free_columns(prompt);
 }

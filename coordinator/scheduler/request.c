@@ -11,6 +11,7 @@ void gl_request_clear(gl_request *request) {
     free(request->stop_tokens);
     free(request->logit_rules);
     gl_matcher_destroy(request->matcher);
+    gl_reply_parser_destroy(request->reply);
     free(request->prompt);
     free(request->clip.features);
     *request = (gl_request){0};

@@ -4,6 +4,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#include "coordinator/text/reply/parser.h"
 #include "kernels/key_mask.h"
 #include "kernels/sampling_params.h"
 
@@ -47,6 +48,8 @@ typedef struct {
     uint32_t min_tokens;        /* a stop string that ends within this many tokens is ignored */
     bool keeps_special_tokens;  /* in the text */
     bool keeps_stop;            /* the stop string or token is part of the text */
+    gl_int_list shown_tokens;   /* special ones that the text keeps in any case; not owned */
+    gl_reply_parser *reply;     /* takes thoughts and tool calls out of the text; or NULL */
     gl_logit_rule *logit_rules; /* for distinct tokens, at most GL_MAX_BIASES */
     uint32_t logit_rule_count;
     struct gl_matcher *matcher; /* NULL unless the output has a format */

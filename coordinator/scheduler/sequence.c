@@ -86,6 +86,7 @@ gl_sequence *gl_sequence_create(const gl_submission *submitted, const gl_tokeniz
                                      .longest = (uint32_t)longest,
                                      .empty_prefix = empty_prefix(request)};
     sequence->text = gl_detokenizer_create(tokenizer, request->stop, request->stop_count);
+    gl_detokenizer_show(sequence->text, request->shown_tokens);
     gl_detokenizer_configure(sequence->text, request->keeps_special_tokens, request->keeps_stop,
                              request->min_tokens);
     if (request->logit_rule_count > 0) {
@@ -238,6 +239,13 @@ static void report(const gl_sequence *sequence, gl_update update) {
     update.completion_tokens = sequence->length - update.prompt_tokens;
     update.cached_tokens = sequence->cached_tokens;
     update.admitted = sequence->admitted;
+    gl_reply_parser *parser = sequence->submitted.request.reply;
+    gl_reply_piece piece;
+    if (parser && (update.generated || update.finish != GL_UNFINISHED)) {
+        piece = gl_reply_parser_push(parser, update.text, update.finish != GL_UNFINISHED);
+        update.text = piece.text;
+        update.reply = &piece;
+    }
     if (!update.text.bytes)
         update.text.bytes = "";
     sequence->submitted.on_update(sequence->submitted.context, &update);

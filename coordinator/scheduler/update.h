@@ -1,6 +1,7 @@
 /* update.h: what the engine reports about a request, and about itself. */
 #ifndef GL_COORDINATOR_SCHEDULER_UPDATE_H
 #define GL_COORDINATOR_SCHEDULER_UPDATE_H
+#include "coordinator/text/reply/parser.h"
 #include "coordinator/text/tokenizer/tokenizer.h"
 #include "kernels/key_mask.h"
 
@@ -37,6 +38,7 @@ typedef struct {
     uint32_t prompt_count;
     const gl_scored_token *generated; /* one token, or NULL */
     gl_text text;                     /* whole UTF-8; it may be empty, and may lag behind */
+    const gl_reply_piece *reply;      /* what the request's parser took out of it; or NULL */
     gl_finish finish;
     const gl_error *error;                                    /* with GL_FINISH_ERROR */
     uint32_t prompt_tokens, completion_tokens, cached_tokens; /* so far */

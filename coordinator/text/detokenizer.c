@@ -22,6 +22,7 @@ struct gl_detokenizer {
     stop_string *stops;
     size_t stop_count;
     bool stopped, keeps_special_tokens, keeps_stop;
+    gl_int_list shown;
     char partial[4]; /* the start of a character */
     size_t partial_size;
     uint32_t total;     /* the bytes of text so far, which may wrap */
@@ -85,6 +86,10 @@ void gl_detokenizer_configure(gl_detokenizer *detokenizer, bool keeps_special_to
     detokenizer->keeps_special_tokens = keeps_special_tokens;
     detokenizer->keeps_stop = keeps_stop;
     detokenizer->unchecked = min_tokens;
+}
+
+void gl_detokenizer_show(gl_detokenizer *detokenizer, gl_int_list shown) {
+    detokenizer->shown = shown;
 }
 
 void gl_detokenizer_destroy(gl_detokenizer *detokenizer) {
@@ -190,12 +195,19 @@ static bool is_ascii(gl_text text) {
     return bits < 0x80;
 }
 
+static bool shows(const gl_detokenizer *detokenizer, int32_t special) {
+    for (size_t i = 0; i < detokenizer->shown.count; i++)
+        if (detokenizer->shown.items[i] == special)
+            return true;
+    return detokenizer->keeps_special_tokens;
+}
+
 gl_text gl_detokenizer_push(gl_detokenizer *detokenizer, int32_t id) {
     gl_text token =
         detokenizer->tokenizer ? gl_tokenizer_token(detokenizer->tokenizer, id) : (gl_text){0};
     if (token.size == 0 && detokenizer->tokenizer) {
         gl_text special = gl_tokenizer_special_token(detokenizer->tokenizer, id);
-        if (detokenizer->keeps_special_tokens)
+        if (shows(detokenizer, id))
             token = special;
         else if (special.size > 0)
             add_hidden_token(detokenizer, special);

@@ -20,6 +20,8 @@ gl_detokenizer *gl_detokenizer_create(const gl_tokenizer *tokenizer, char *const
  * string and not before it, and how many tokens come before the first that may complete one. */
 void gl_detokenizer_configure(gl_detokenizer *detokenizer, bool keeps_special_tokens,
                               bool keeps_stop, uint32_t min_tokens);
+/* Makes these special tokens add their text in any case. The list must outlive the detokenizer. */
+void gl_detokenizer_show(gl_detokenizer *detokenizer, gl_int_list shown);
 /* Accepts NULL. */
 void gl_detokenizer_destroy(gl_detokenizer *detokenizer);
 

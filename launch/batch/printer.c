@@ -57,10 +57,32 @@ static void put_transcript(gl_text_buffer *out, const gl_api_update *answer) {
     gl_put_float(out, answer->duration);
 }
 
+static void put_calls(gl_text_buffer *out, const gl_api_update *answer) {
+    gl_put(out, ", \"tool_calls\": [");
+    for (size_t i = 0; i < answer->n_tool_calls; i++) {
+        const gl_api_tool_call *call = answer->tool_calls[i];
+        gl_put_separator(out, i);
+        gl_put(out, "{\"id\": ");
+        gl_put_string(out, gl_text_of_field(call->id));
+        gl_put(out, ", \"type\": \"function\", \"function\": {\"name\": ");
+        gl_put_string(out, gl_text_of_string(call->function->name));
+        gl_put(out, ", \"arguments\": ");
+        gl_put_string(out, gl_text_of_field(call->function->arguments));
+        gl_put(out, "}}");
+    }
+    gl_put(out, "]");
+}
+
 static void put_answer(gl_text_buffer *out, const gl_api_request *request,
                        const gl_api_update *answer) {
     gl_put(out, ", \"text\": ");
     gl_put_string(out, gl_text_of_field(answer->text));
+    if (answer->reasoning_content.len > 0 || request->separate_reasoning) {
+        gl_put(out, ", \"reasoning_content\": ");
+        gl_put_string(out, gl_text_of_field(answer->reasoning_content));
+    }
+    if (request->tools.len > 0)
+        put_calls(out, answer);
     gl_put(out, ", \"token_ids\": ");
     gl_put_integers(out, answer->token_ids, answer->n_token_ids);
     gl_put(out, ", \"finish_reason\": ");
@@ -81,9 +103,12 @@ static void put_answer(gl_text_buffer *out, const gl_api_request *request,
         put_transcript(out, answer);
     gl_put_format(
         out,
-        ", \"usage\": {\"prompt_tokens\": %u, \"completion_tokens\": %u, \"cached_tokens\": %u}",
+        ", \"usage\": {\"prompt_tokens\": %u, \"completion_tokens\": %u, \"cached_tokens\": %u",
         answer->usage->prompt_tokens, answer->usage->completion_tokens,
         answer->usage->cached_tokens);
+    if (answer->usage->reasoning_tokens > 0)
+        gl_put_format(out, ", \"reasoning_tokens\": %u", answer->usage->reasoning_tokens);
+    gl_put(out, "}");
 }
 
 static void put_error(gl_text_buffer *out, const Gramline__V1__Error *error) {

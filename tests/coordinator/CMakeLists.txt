@@ -6,6 +6,7 @@ gramline_unit_test(scheduler/test_prefix_cache.c scheduler_world)
 gramline_unit_test(scheduler/test_drafting.c scheduler_world)
 gramline_unit_test(scheduler/test_clip_steps.c gl_coordinator)
 gramline_unit_test(api/test_request_check.c gl_coordinator)
+gramline_unit_test(text/test_reply.c gl_coordinator)
 gramline_unit_test(audio/test_memory_budget.c gl_coordinator)
 
 # Tests in tests/e2e drive these programs, and compare them with Hugging Face's libraries.

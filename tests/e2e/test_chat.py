@@ -1,7 +1,7 @@
 """`messages` on the server, against the ids of transformers' apply_chat_template."""
 
 import pytest
-from chat_models import HELLO, LAYOUTS, TEMPLATES, ask, cases_of, demo_with, folder_of
+from chat_models import CHATML, HELLO, LAYOUTS, TEMPLATES, ask, cases_of, demo_with, folder_of
 from harness import as_batch, gramline
 
 
@@ -11,8 +11,8 @@ def test_ids_are_those_of_transformers(template, tmp_path):
     answers = ask(folder_of(template, tmp_path), [case["request"] for case in cases])
     assert len(cases) >= 12
     for case, answer in zip(cases, answers, strict=True):
-        if "tools" in case["request"]:
-            assert 'has "tool_calls", but the server takes only role and' in answer["error"]
+        if "tools" in case["request"] and template == CHATML:
+            assert "the chat template in tokenizer_config.json drops tools" in answer["error"]
         elif "error" in case:
             assert answer["error"].endswith(f"refuses this conversation: {case['error']}")
         else:

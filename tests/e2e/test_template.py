@@ -3,6 +3,7 @@
 GRAMLINE_TEMPLATES=100000 tries that many random templates instead of a few hundred.
 """
 
+import json
 import os
 import random
 import time
@@ -16,9 +17,14 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 JINJA = ImmutableSandboxedEnvironment(
     trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
 )
+# This is transformers' filter. Jinja's own sorts keys and escapes HTML.
+JINJA.filters["tojson"] = lambda value, **options: json.dumps(
+    value, **{"ensure_ascii": False} | options
+)
 VARIABLES = {
     "s": "\u2003 a,é,,晴😀\n\x1c",
     "e": "",
+    "f": [0.1, -2.5, 100.0, 1e16, 123456789012345.6, 1e-4, 1.5e-5, 5e-324, 1 / 3, 0.0],
     "n": 3,
     "z": None,
     "l": ["a", "b", "c", "a"],
@@ -44,6 +50,11 @@ KNOWN = r"""
 {% macro f(a, b=c, c=n) %}{{ a }}{{ b }}{{ c }}{{ x }}{% endmacro %}{% for x in l %}{{ f(1, c=2) }}{{ f(x) }}{% endfor %}
 {% macro f(i) %}{{ i }}{{ f(i - 1) if i }}{% endmacro %}{% set t %}{{ f(3) }}{% endset %}{{ t * 1 if u else t }}
 {{ 'a' "b" '\t\\\d\'\xe9\U0001F600' }} {{ '}}' }} {# {{ #} { } {{ 1.5 if u }}
+{{ f | tojson }} {{ f[0] }} {{ f[0] is number }} {{ 'y' if f[-1] }} {{ f[1] == 'a' }} {{ u | items | list }}
+{{ [s, '"\\\t\x08\x7f<', z, true, (1, {})] | tojson }} {{ (s ~ '\x7f') | tojson(ensure_ascii=true) }}
+{{ [d, [], m] | tojson(indent=2) }} {{ d | tojson(indent=0) }} {{ d | tojson(separators=(',', ':')) }}
+{{ [s, "'", '"\'', '\x08\xad\U000e0001', z, true, d] }} {{ m | string }} {{ '<' ~ l | tojson | safe }}
+{{ l | map('upper') | join }} {{ m | map(attribute='role') | list }} {{ m | map('tojson') | join }}
 """  # noqa: E501
 BOMBS = {
     "{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}": "nesting",
@@ -86,7 +97,9 @@ def test_time_memory_and_depth_are_bounded():
 
 def test_what_jinja_would_do_otherwise_is_refused():
     hidden = "{% for x in l %}{{ n }}{% endfor %}{% set n = 1 %}"
-    for answer in ours([hidden, "{{ l in d }}", "{{ d.items }}", "{{ 1 < n < 2 }}", "{{ u.a }}"]):
+    twice = "{% set r = l | reverse %}{{ r | join }}{{ r | join }}"
+    short = ["l in d", "d.items", "1 < n < 2", "u.a", "'<' + e | safe", "f[2] == 100"]
+    for answer in ours([hidden, twice, *("{{ " + text + " }}" for text in short)]):
         assert "which the server does not know" in answer["error"]
 
 

@@ -31,7 +31,7 @@ void fuzz_try(gl_text input) {
         gl_api_request *request = fuzz_request(CONVERSATIONS[i]);
         gl_traced_text prompt = {0};
         gl_error err;
-        if (fuzz_ok(gl_chat_render(chat, request, 4096, &prompt, &err), &err))
+        if (fuzz_ok(gl_chat_render(chat, request, (gl_chat_tools){0}, 4096, &prompt, &err), &err))
             assert(fuzz_is_utf8(gl_text_of(&prompt.text)));
         assert(prompt.origins.size == 0 || prompt.origins.size == prompt.text.size);
         gl_traced_text_clear(&prompt);

@@ -29,6 +29,21 @@ def talk(*turns: str) -> list[dict[str, Any]]:
 THOUGHT = "a<think>\nLet me see.\n</think>\n\nThe king."
 CALL = {"function": {"name": "weather", "arguments": {"city": "Zürich <b>", "days": [1, 2.5]}}}
 TOOL = {"type": "function", "function": {"name": "weather", "description": "It's <hot> & 晴"}}
+PROPERTIES = {
+    "city": {"type": "string", "description": 'A "town"\tor city.'},
+    "days": {"type": "array", "items": {"type": "number", "maximum": 0.1}},
+    "hot": {"type": ["boolean", "null"], "default": None},
+}
+PARAMETERS = {"type": "object", "properties": PROPERTIES, "required": ["city"]}
+TYPED_TOOL = {
+    "type": "function",
+    "function": {"name": "forecast", "description": "", "parameters": PARAMETERS},
+}
+TYPED_CALL = {
+    "id": "call12345",
+    "type": "function",
+    "function": {"name": "forecast", "arguments": {"city": "a\nb", "hot": True, "days": 1e-7}},
+}
 CASES: list[dict[str, Any]] = [
     {"messages": talk("uHello")},
     {"messages": talk("sBe brief.", "uWhat is 2+2?")},
@@ -44,6 +59,14 @@ CASES: list[dict[str, Any]] = [
     {
         "messages": [*talk("uWarm?"), {**talk("a")[0], "tool_calls": [CALL]}, *talk("tYes")],
         "tools": [TOOL],
+    },
+    {
+        "messages": [
+            *talk("sBe brief.", "uWarm?"),
+            {**talk("aWait.")[0], "reasoning_content": "Ask.", "tool_calls": [TYPED_CALL]},
+            {**talk('t{"é": 1}')[0], "tool_call_id": "call12345", "name": "forecast"},
+        ],
+        "tools": [TYPED_TOOL],
     },
 ]
 

@@ -16,11 +16,13 @@ from typing import Any
 
 from chat import CASES, FIXTURE, ROOT, load
 
-PLAIN = [case for case in CASES if "tools" not in case]
+# With "none", the server renders tools even if it does not know the model's format of calls.
+ASKED = [case | {"tool_choice": "none"} for case in CASES]
 
 
 def expected_ids(tokenizer: Any, case: dict[str, Any]) -> list[int] | None:
     options = {"add_generation_prompt": True, **case.get("chat_template_kwargs", {})}
+    options["tools"] = case.get("tools")
     try:
         return list(tokenizer.apply_chat_template(case["messages"], **options)["input_ids"]) or None
     except Exception:  # a template can raise whatever Python can
@@ -28,10 +30,10 @@ def expected_ids(tokenizer: Any, case: dict[str, Any]) -> list[int] | None:
 
 
 def judge(build: str, tokenizer: Any, folder: str) -> tuple[str, str]:
-    lines = "".join(json.dumps(case) + "\n" for case in PLAIN)
+    lines = "".join(json.dumps(case) + "\n" for case in ASKED)
     output = subprocess.check_output([Path(build, "tests/prompts"), folder], input=lines, text=True)
     verdict = "same", ""
-    for case, answer in zip(PLAIN, map(json.loads, output.splitlines()), strict=True):
+    for case, answer in zip(ASKED, map(json.loads, output.splitlines()), strict=True):
         if answer.get("ids") != expected_ids(tokenizer, case):
             if "ids" in answer:
                 return "different", json.dumps(case)

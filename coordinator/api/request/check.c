@@ -10,7 +10,7 @@
 #include "coordinator/api/request/clip_fields.h"
 #include "coordinator/api/request/fields.h"
 #include "coordinator/api/request/logit_rules.h"
-#include "coordinator/api/request/structured.h"
+#include "coordinator/api/request/reply.h"
 #include "coordinator/text/chat_template.h"
 
 /* Tokenising goes this far past the limit, so that a near miss is told its length. */
@@ -78,12 +78,15 @@ static void trace_spans(const gl_api_request *request, const int32_t *offsets, s
 
 /* By default a conversation gets no leading tokens, since its template writes its own. */
 static gl_status tokenize(const gl_request_rules *rules, const gl_api_request *request, size_t most,
-                          gl_traced_text *traced, gl_int_list *ids, gl_error *err) {
+                          gl_reply_plan *reply, gl_traced_text *traced, gl_int_list *ids,
+                          gl_error *err) {
     const gl_tokenizer *tokenizer = rules->engine->tokenizer;
     gl_text text = {(const char *)request->prompt.data, request->prompt.len};
     if (request->n_messages > 0) {
-        GL_TRY(gl_chat_render(rules->engine->chat, request, limit_of(rules->engine).tokens, traced,
-                              err));
+        const gl_chat *chat = rules->engine->chat;
+        gl_chat_tools tools = {reply->tools.list, reply->tools.callable};
+        GL_TRY(gl_chat_render(chat, request, tools, limit_of(rules->engine).tokens, traced, err));
+        reply->thinking = gl_thinking_after(gl_chat_reply_syntax(chat).thoughts, traced);
         text = gl_text_of(&traced->text);
     }
     trace_spans(request, request->assistant_spans, request->n_assistant_spans, GL_FROM_ASSISTANT,
@@ -102,12 +105,12 @@ static gl_status tokenize(const gl_request_rules *rules, const gl_api_request *r
 }
 
 static gl_status take_text(const gl_request_rules *rules, const gl_api_request *request,
-                           gl_request *out, gl_error *err) {
+                           gl_reply_plan *reply, gl_request *out, gl_error *err) {
     length_limit limit = limit_of(rules->engine);
     size_t most = most_ids(rules->engine, request);
     gl_traced_text traced = {0};
     gl_int_list ids = {0};
-    gl_status status = tokenize(rules, request, most, &traced, &ids, err);
+    gl_status status = tokenize(rules, request, most, reply, &traced, &ids, err);
     gl_traced_text_clear(&traced);
     keep_ids(ids.items, ids.count, kept_length(rules->engine, request, ids.count), out);
     free(ids.items);
@@ -120,13 +123,17 @@ gl_status gl_request_tokenize(const gl_request_rules *rules, const gl_api_reques
                               gl_int_list *ids, gl_error *err) {
     GL_TRY(gl_fields_check(request, err));
     gl_traced_text traced = {0};
-    gl_status status = tokenize(rules, request, INT32_MAX, &traced, ids, err);
+    gl_reply_plan reply = {0};
+    gl_status status = gl_tools_read(request, &reply.tools, err);
+    if (status == GL_OK && tokenize(rules, request, INT32_MAX, &reply, &traced, ids, err) != GL_OK)
+        status = gl_fail_within(err, "%s", prompt_field(request));
     gl_traced_text_clear(&traced);
-    return status == GL_OK ? GL_OK : gl_fail_within(err, "%s", prompt_field(request));
+    gl_tools_clear(&reply.tools);
+    return status;
 }
 
 static gl_status take_prompt(const gl_request_rules *rules, const gl_api_request *request,
-                             gl_request *out, gl_error *err) {
+                             gl_reply_plan *reply, gl_request *out, gl_error *err) {
     const gl_engine_info *engine = rules->engine;
     bool is_text = request->prompt_set_case || request->n_messages > 0;
     if (request->n_messages > 0 && (request->prompt_set_case || request->n_prompt_ids > 0))
@@ -144,7 +151,7 @@ static gl_status take_prompt(const gl_request_rules *rules, const gl_api_request
     if (kept > limit_of(engine).tokens)
         return refuse_length(request, limit_of(engine), true, kept, err);
     if (is_text)
-        GL_TRY(take_text(rules, request, out, err));
+        GL_TRY(take_text(rules, request, reply, out, err));
     else
         keep_ids(request->prompt_ids, request->n_prompt_ids, kept, out);
     if (out->prompt_length == 0)
@@ -273,7 +280,7 @@ static gl_sampling_params choose_sampling(const gl_request_rules *rules,
 }
 
 static gl_status take_request(const gl_request_rules *rules, const gl_api_request *request,
-                              gl_request *out, gl_error *err) {
+                              gl_reply_plan *reply, gl_request *out, gl_error *err) {
     uint32_t vocab = rules->engine->model->vocab;
     GL_TRY(gl_fields_check(request, err));
     if (gl_is_speech_model(rules->engine->model))
@@ -287,7 +294,8 @@ static gl_status take_request(const gl_request_rules *rules, const gl_api_reques
     GL_TRY(take_alternatives("prompt_logprobs", request->prompt_logprobs_set_case,
                              request->prompt_logprobs, vocab, &out->prompt_logprobs, err));
     GL_TRY(take_lora(rules->engine->model, request->adapter, &out->lora, err));
-    GL_TRY(take_prompt(rules, request, out, err));
+    GL_TRY(gl_tools_read(request, &reply->tools, err));
+    GL_TRY(take_prompt(rules, request, reply, out, err));
     GL_TRY(take_length(rules, request, out, err));
     GL_TRY(take_stops(rules, request, out, err));
     out->keeps_special_tokens =
@@ -298,16 +306,15 @@ static gl_status take_request(const gl_request_rules *rules, const gl_api_reques
         out->seed = (uint64_t)request->seed;
     else if (getentropy(&out->seed, sizeof out->seed) != 0)
         return gl_fail(err, GL_INTERNAL, "cannot choose a seed: %s", strerror(errno));
-    json_t *format;
-    GL_TRY(gl_structured_read(request, &format, err));
-    const char *field = request->structured_outputs.len ? "structured_outputs" : "response_format";
-    return gl_structured_take(rules, request, field, format, out, err);
+    return gl_reply_take(rules, request, reply, out, err);
 }
 
 gl_status gl_request_check(const gl_request_rules *rules, const gl_api_request *request,
                            gl_request *out, gl_error *err) {
     *out = (gl_request){0};
-    gl_status status = take_request(rules, request, out, err);
+    gl_reply_plan reply = {0};
+    gl_status status = take_request(rules, request, &reply, out, err);
+    gl_tools_clear(&reply.tools);
     if (status != GL_OK)
         gl_request_clear(out);
     return status;
@@ -317,11 +324,18 @@ gl_status gl_request_check(const gl_request_rules *rules, const gl_api_request *
  * template's variables. */
 size_t gl_request_scratch(const gl_request_rules *rules, const gl_api_request *request) {
     enum { PER_TEXT_BYTE = 4, PER_JSON_BYTE = 48, PER_MESSAGE = 512, RENDERED_COPIES = 16 };
-    size_t rendered = request->chat_template_kwargs.len * RENDERED_COPIES;
-    for (size_t i = 0; i < request->n_messages; i++)
-        rendered += PER_MESSAGE + request->messages[i]->content.len * RENDERED_COPIES;
-    size_t scratch = GL_MIN(rendered, gl_chat_work_limit(limit_of(rules->engine).tokens)) +
-                     request->chat_template_kwargs.len * PER_JSON_BYTE;
+    size_t json = request->chat_template_kwargs.len + request->tools.len + request->tool_choice.len;
+    size_t rendered = 0;
+    for (size_t i = 0; i < request->n_messages; i++) {
+        const gl_api_message *message = request->messages[i];
+        rendered +=
+            PER_MESSAGE + (message->content.len + message->reasoning_content.len) * RENDERED_COPIES;
+        for (size_t k = 0; k < message->n_tool_calls; k++)
+            json += protobuf_c_message_get_packed_size(&message->tool_calls[k]->base);
+    }
+    rendered += json * RENDERED_COPIES;
+    size_t scratch =
+        GL_MIN(rendered, gl_chat_work_limit(limit_of(rules->engine).tokens)) + json * PER_JSON_BYTE;
     gl_text prompt = {(const char *)request->prompt.data,
                       request->prompt_set_case ? request->prompt.len : 0};
     const gl_tokenizer *tokenizer = rules->engine->tokenizer;

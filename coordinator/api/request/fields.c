@@ -217,25 +217,54 @@ static gl_status check_stop(size_t index, ProtobufCBinaryData stop, gl_error *er
 }
 
 static bool is_role(ProtobufCBinaryData role) {
-    static const char *const roles[] = {"system", "user", "assistant"};
+    static const char *const roles[] = {"system", "developer", "user", "assistant", "tool"};
     for (size_t i = 0; i < GL_COUNT(roles); i++)
         if (role.len == strlen(roles[i]) && memcmp(role.data, roles[i], role.len) == 0)
             return true;
     return false;
 }
 
+static ProtobufCBinaryData bytes_of(const char *string) {
+    return (ProtobufCBinaryData){strlen(string), (uint8_t *)string};
+}
+
+static gl_status check_call(const gl_api_tool_call *call, gl_error *err) {
+    if (!call->function || !*call->function->name ||
+        (*call->type && strcmp(call->type, "function") != 0))
+        return gl_fail(err, GL_INVALID_ARGUMENT, "a call must be of a function that has a name");
+    GL_TRY(check_text("id", call->id, GL_MAX_ID_BYTES, err));
+    GL_TRY(check_text("name", bytes_of(call->function->name), GL_MAX_ID_BYTES, err));
+    return check_text("arguments", call->function->arguments, GL_MAX_JSON_BYTES, err);
+}
+
 /* Some templates pass over a role that they do not know, and its message would be lost. */
-static gl_status check_message(size_t index, const Gramline__V1__Message *message, gl_error *err) {
-    char label[48];
-    snprintf(label, sizeof label, "messages[%zu].content", index);
+static gl_status check_message(size_t index, const gl_api_message *message, gl_error *err) {
+    const struct {
+        const char *name;
+        ProtobufCBinaryData text;
+    } strings[] = {{"content", message->content},
+                   {"reasoning_content", message->reasoning_content},
+                   {"tool_call_id", message->tool_call_id},
+                   {"name", bytes_of(message->name)}};
     if (message->base.n_unknown_fields > 0)
         return gl_fail(err, GL_INVALID_ARGUMENT,
                        "field number %u of messages[%zu] is unknown to this server",
                        message->base.unknown_fields[0].tag, index);
     if (!is_role(message->role))
         return gl_fail(err, GL_INVALID_ARGUMENT,
-                       "messages[%zu].role must be \"system\", \"user\" or \"assistant\"", index);
-    return check_text(label, message->content, GL_MAX_PROMPT_BYTES, err);
+                       "messages[%zu].role must be \"system\", \"user\", \"assistant\" or \"tool\"",
+                       index);
+    for (size_t i = 0; i < GL_COUNT(strings); i++) {
+        if (strings[i].text.len == 0)
+            continue;
+        char label[64];
+        snprintf(label, sizeof label, "messages[%zu].%s", index, strings[i].name);
+        GL_TRY(check_text(label, strings[i].text, GL_MAX_PROMPT_BYTES, err));
+    }
+    for (size_t i = 0; i < message->n_tool_calls; i++)
+        if (check_call(message->tool_calls[i], err) != GL_OK)
+            return gl_fail_within(err, "messages[%zu].tool_calls[%zu]", index, i);
+    return GL_OK;
 }
 
 static gl_status check_biases(const gl_api_request *request, gl_error *err) {
@@ -288,8 +317,6 @@ gl_status gl_fields_check(const gl_api_request *request, gl_error *err) {
         GL_TRY(check_message(i, request->messages[i], err));
     if (request->chat_template_kwargs.len > 0 && request->n_messages == 0)
         return gl_fail(err, GL_INVALID_ARGUMENT, "chat_template_kwargs needs messages");
-    if (request->tools.len > 0 || request->tool_choice.len > 0)
-        return gl_fail(err, GL_INVALID_ARGUMENT, "tools and tool_choice are not supported");
     for (size_t i = 0; i < request->n_stop; i++)
         GL_TRY(check_stop(i, request->stop[i], err));
     return GL_OK;

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/json.h"
 #include "base/memory.h"
 #include "coordinator/api/request/fields.h"
 #include "coordinator/api/request/unknown_field.h"
@@ -161,6 +162,18 @@ static gl_status read_list(const json_t *value, const ProtobufCFieldDescriptor *
     return GL_OK;
 }
 
+/* The .proto has no type for any JSON value, so such a field crosses the wire as JSON text. */
+static gl_status read_json(const char *name, const json_t *value, json_type type,
+                           ProtobufCBinaryData *out, gl_error *err) {
+    if (json_typeof(value) != type || json_object_get(value, UNREADABLE))
+        return refuse(name, name, value, err);
+    char *text = json_dumps(value, JSON_COMPACT);
+    *out = (ProtobufCBinaryData){strlen(text), (uint8_t *)text};
+    if (strstr(text, "{\"" UNREADABLE "\":"))
+        return gl_fail(err, GL_INVALID_ARGUMENT, "%s holds a value that is not valid JSON", name);
+    return GL_OK;
+}
+
 /* OpenAI's clients may cut the text into parts, which vLLM joins with line breaks. */
 static gl_status read_content(const json_t *value, const char *label, ProtobufCBinaryData *out,
                               gl_error *err) {
@@ -171,9 +184,12 @@ static gl_status read_content(const json_t *value, const char *label, ProtobufCB
     gl_text_buffer joined = {0};
     for (size_t i = 0; i < json_array_size(value); i++) {
         const json_t *text = json_object_get(json_array_get(value, i), "text");
+        const char *type = json_string_value(json_object_get(json_array_get(value, i), "type"));
         if (!json_is_string(text))
             return gl_fail(err, GL_INVALID_ARGUMENT,
-                           "%s[%zu] must be {\"type\": \"text\", \"text\": \"...\"}", label, i);
+                           "%s[%zu] must be {\"type\": \"text\", \"text\": \"...\"}%s%s", label, i,
+                           type ? ", but is a part without text, of the type " : "",
+                           type ? type : "");
         gl_text_append(&joined, (gl_text){"\n", i > 0});
         gl_text_append(&joined, (gl_text){json_string_value(text), json_string_length(text)});
         *out = (ProtobufCBinaryData){joined.size, (uint8_t *)joined.bytes};
@@ -181,7 +197,50 @@ static gl_status read_content(const json_t *value, const char *label, ProtobufCB
     return GL_OK;
 }
 
-static gl_status read_message(json_t *object, size_t index, Gramline__V1__Message *message,
+/* Leaves *place alone if the member is null or absent. `owner` is the label of the object. */
+static gl_status read_string(const json_t *object, const char *owner, const char *key,
+                             ProtobufCType type, void *place, gl_error *err) {
+    const json_t *value = gl_json_field(object, key);
+    if (value && !read_value(value, type, place))
+        return gl_fail(err, GL_INVALID_ARGUMENT, "%s.%s must be a valid string", owner, key);
+    return GL_OK;
+}
+
+/* Other members are passed over, since clients save such things as `index` and `parsed_arguments`
+ * with a call. The arguments are JSON text for OpenAI, and an object for transformers. */
+static gl_status read_call(const json_t *object, const char *label, gl_api_tool_call *call,
+                           gl_error *err) {
+    const json_t *function = json_object_get(object, "function");
+    const json_t *arguments = json_object_get(function, "arguments");
+    gramline__v1__function_call__init(call->function = gl_alloc(1, sizeof *call->function));
+    GL_TRY(read_string(object, label, "id", PROTOBUF_C_TYPE_BYTES, &call->id, err));
+    GL_TRY(read_string(object, label, "type", PROTOBUF_C_TYPE_STRING, &call->type, err));
+    GL_TRY(
+        read_string(function, label, "name", PROTOBUF_C_TYPE_STRING, &call->function->name, err));
+    if (json_is_object(arguments))
+        return read_json("messages", arguments, JSON_OBJECT, &call->function->arguments, err);
+    return read_string(function, label, "arguments", PROTOBUF_C_TYPE_BYTES,
+                       &call->function->arguments, err);
+}
+
+static gl_status read_calls(const json_t *list, const char *owner, gl_api_message *message,
+                            gl_error *err) {
+    if (!json_is_array(list))
+        return gl_fail(err, GL_INVALID_ARGUMENT, "%s.tool_calls must be a list", owner);
+    message->tool_calls = gl_alloc(json_array_size(list), sizeof(gl_api_tool_call *));
+    for (size_t i = 0; i < json_array_size(list); i++) {
+        gl_api_tool_call *call = gl_alloc(1, sizeof *call);
+        gramline__v1__tool_call__init(message->tool_calls[message->n_tool_calls++] = call);
+        char label[112];
+        snprintf(label, sizeof label, "%s.tool_calls[%zu]", owner, i);
+        GL_TRY(read_call(json_array_get(list, i), label, call, err));
+    }
+    return GL_OK;
+}
+
+/* A reply that OpenAI's client saved has such keys as "refusal": null, and `parsed`, which repeats
+ * its content. vLLM's newer name for `reasoning_content` is `reasoning`. */
+static gl_status read_message(json_t *object, size_t index, gl_api_message *message,
                               gl_error *err) {
     char label[64];
     const char *name;
@@ -190,16 +249,26 @@ static gl_status read_message(json_t *object, size_t index, Gramline__V1__Messag
     if (!json_is_object(object) || json_object_get(object, UNREADABLE))
         return refuse("messages", label, object, err);
     json_object_foreach(object, name, value) {
-        /* A reply that OpenAI's client saved has such keys as "refusal": null. */
         bool unset = json_is_null(value) || (json_is_array(value) && !json_array_size(value));
-        if (!unset && strcmp(name, "role") != 0 && strcmp(name, "content") != 0)
+        if (!unset && strcmp(name, "parsed") != 0 && strcmp(name, "reasoning") != 0 &&
+            !protobuf_c_message_descriptor_get_field_by_name(message->base.descriptor, name))
             return gl_fail(err, GL_INVALID_ARGUMENT,
-                           "%s has \"%s\", but the server takes only role and content; the Python "
-                           "client can render any conversation",
+                           "%s has \"%s\", which the server does not take; the Python client can "
+                           "render any conversation",
                            label, name);
     }
     read_value(json_object_get(object, "role"), PROTOBUF_C_TYPE_BYTES, &message->role);
-    value = json_object_get(object, "content");
+    GL_TRY(read_string(object, label, "name", PROTOBUF_C_TYPE_STRING, &message->name, err));
+    GL_TRY(read_string(object, label, "tool_call_id", PROTOBUF_C_TYPE_BYTES, &message->tool_call_id,
+                       err));
+    name = gl_json_field(object, "reasoning") ? "reasoning" : "reasoning_content";
+    GL_TRY(
+        read_string(object, label, name, PROTOBUF_C_TYPE_BYTES, &message->reasoning_content, err));
+    if ((value = gl_json_field(object, "tool_calls")))
+        GL_TRY(read_calls(value, label, message, err));
+    value = gl_json_field(object, "content");
+    if (!value && message->n_tool_calls + message->reasoning_content.len > 0)
+        return GL_OK;
     if (!value)
         return gl_fail(err, GL_INVALID_ARGUMENT, "%s has no content", label);
     snprintf(label, sizeof label, "messages[%zu].content", index);
@@ -240,18 +309,6 @@ static gl_status read_biases(json_t *object, gl_api_request *request, gl_error *
         if (!read_value(value, PROTOBUF_C_TYPE_FLOAT, &entry->value))
             return refuse("logit_bias", label, value, err);
     }
-    return GL_OK;
-}
-
-/* The .proto has no type for any JSON value, so such a field crosses the wire as JSON text. */
-static gl_status read_json(const char *name, const json_t *value, json_type type,
-                           ProtobufCBinaryData *out, gl_error *err) {
-    if (json_typeof(value) != type || json_object_get(value, UNREADABLE))
-        return refuse(name, name, value, err);
-    char *text = json_dumps(value, JSON_COMPACT);
-    *out = (ProtobufCBinaryData){strlen(text), (uint8_t *)text};
-    if (strstr(text, "{\"" UNREADABLE "\":"))
-        return gl_fail(err, GL_INVALID_ARGUMENT, "%s holds a value that is not valid JSON", name);
     return GL_OK;
 }
 

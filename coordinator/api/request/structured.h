@@ -4,7 +4,7 @@
 #define GL_COORDINATOR_API_REQUEST_STRUCTURED_H
 #include <jansson.h>
 
-#include "coordinator/api/request/check.h"
+#include "coordinator/api/request/rules.h"
 
 /* Gives the format that response_format or structured_outputs asks for, or NULL. */
 gl_status gl_structured_read(const gl_api_request *request, json_t **format, gl_error *err);

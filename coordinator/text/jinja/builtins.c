@@ -4,7 +4,7 @@
 #include "base/memory.h"
 #include "coordinator/text/jinja/value.h"
 
-enum { MAX_PARAMETERS = 3, MAX_RANGE = 100000 /* the sandbox's */ };
+enum { MAX_PARAMETERS = 4, MAX_RANGE = 100000 /* the sandbox's */ };
 
 typedef struct {
     gl_work *work;
@@ -170,6 +170,8 @@ static gl_value get(const call *c) {
 }
 
 static gl_value view(const call *c) {
+    if (c->subject.kind == GL_V_UNDEFINED)
+        return (gl_value){.kind = GL_V_LAZY};
     if (c->subject.kind != GL_V_DICT)
         return refuse_call(c, c->subject);
     gl_value_list list = {0};
@@ -201,6 +203,43 @@ static gl_value or_default(const call *c) {
 
 static gl_value to_string(const call *c) {
     return gl_value_print(c->work, c->subject);
+}
+
+static gl_value to_safe(const call *c) {
+    gl_value string = gl_value_print(c->work, c->subject);
+    string.index = GL_MARKED_SAFE;
+    return string;
+}
+
+/* This is transformers' filter, which keeps the order of keys and does not escape HTML. */
+static gl_value to_json(const call *c) {
+    gl_value separators = c->arguments[2];
+    int64_t indent = is_given(c->arguments[1]) ? GL_MAX(as_number(c, c->arguments[1], 0), 0) : -1;
+    gl_dump_style style = {true, gl_value_truth(c->work, c->arguments[0]),
+                           .indent = (int32_t)GL_MIN(indent, INT32_MAX)};
+    if (is_given(separators) && (!gl_is_list(separators) || separators.count != 2))
+        return refuse_call(c, separators);
+    for (size_t i = 0; is_given(separators) && i < 2; i++)
+        style.separators[i] = as_string(c, separators.items[i]);
+    if (gl_value_truth(c->work, c->arguments[3]))
+        return gl_work_refuse(c->work, "\"tojson\" with sort_keys");
+    return gl_value_dump(c->work, c->subject, style);
+}
+
+static gl_value map(const call *c) {
+    gl_value all = gl_value_items(c->work, c->subject), member = c->arguments[1];
+    if (is_given(member) == is_given(c->arguments[0]))
+        return refuse_call(c, member);
+    gl_text name = as_text(c, is_given(member) ? member : c->arguments[0]);
+    if (memchr(name.bytes, '.', name.size))
+        return gl_work_refuse(c->work, "the path \"%.*s\"", GL_SHOWN(name));
+    gl_value_list list = {0};
+    for (size_t i = 0; i < all.count && !c->work->failed; i++)
+        gl_work_push(c->work, &list,
+                     is_given(member) ? gl_value_member(c->work, all.items[i], member, false)
+                                      : gl_call_builtin(c->work, GL_CALL_FILTER, name, all.items[i],
+                                                        (gl_value){.kind = GL_V_DICT}));
+    return gl_seal_list(c->work, GL_V_LAZY, list);
 }
 
 static gl_value to_list(const call *c) {
@@ -249,7 +288,7 @@ static gl_value test_kind(const call *c) {
     } tests[] = {
         {"defined", ~KIND(UNDEFINED)}, {"undefined", KIND(UNDEFINED)},
         {"none", KIND(NONE)},          {"boolean", KIND(BOOL)},
-        {"integer", KIND(INTEGER)},    {"number", KIND(BOOL) | KIND(INTEGER)},
+        {"integer", KIND(INTEGER)},    {"number", KIND(BOOL) | KIND(INTEGER) | KIND(FLOAT)},
         {"string", KIND(STRING)},      {"mapping", KIND(DICT)},
         {"sequence", SEQUENCES},       {"iterable", SEQUENCES | KIND(LOOP)},
     };
@@ -298,6 +337,9 @@ static const struct {
     {GL_CALL_FILTER, 0, "length count", length, {0}},
     {GL_CALL_FILTER, 0, "default d", or_default, {"default_value", "boolean"}},
     {GL_CALL_FILTER, 0, "string", to_string, {0}},
+    {GL_CALL_FILTER, 0, "safe", to_safe, {0}},
+    {GL_CALL_FILTER, 0, "tojson", to_json, {"ensure_ascii", "indent", "separators", "sort_keys"}},
+    {GL_CALL_FILTER, 0, "map", map, {"filter", "attribute"}},
     {GL_CALL_FILTER, 0, "list", to_list, {0}},
     {GL_CALL_FILTER, 0, "first last", first_or_last, {0}},
     {GL_CALL_FILTER, 0, "reverse", reverse, {0}},
@@ -327,6 +369,8 @@ void gl_value_bind(gl_work *work, gl_value arguments, const gl_text *names, size
 gl_value gl_call_builtin(gl_work *work, gl_call_style style, gl_text name, gl_value subject,
                          gl_value arguments) {
     static const char *const styles[] = {"function", "method", "filter", "test"};
+    if (subject.kind == GL_V_STRING && subject.index == GL_MARKED_SAFE && style != GL_CALL_TEST)
+        return gl_work_refuse(work, "\"%.*s\" with a safe string", GL_SHOWN(name));
     for (size_t i = 0; i < GL_COUNT(builtins); i++) {
         if (builtins[i].style != style || !gl_is_among(name, builtins[i].names) ||
             (style == GL_CALL_METHOD && builtins[i].owner != subject.kind))

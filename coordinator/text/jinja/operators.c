@@ -40,6 +40,8 @@ static bool contains(gl_work *work, gl_value whole, gl_value part) {
 
 gl_value gl_value_operate(gl_work *work, gl_text symbol, gl_value a, gl_value b) {
     bool adds = gl_spells(symbol, "+") && a.kind == b.kind;
+    if (adds && a.kind == GL_V_STRING && (a.index == GL_MARKED_SAFE || b.index == GL_MARKED_SAFE))
+        return gl_work_refuse(work, "\"+\" with a safe string");
     if (gl_spells(symbol, "~") || (adds && a.kind == GL_V_STRING)) {
         gl_traced_text joined = {0};
         gl_work_put(work, &joined, gl_value_print(work, a));
@@ -98,6 +100,10 @@ static bool names_method(gl_value key) {
 gl_value gl_value_member(gl_work *work, gl_value object, gl_value key, bool dotted) {
     if (object.kind == GL_V_NAMESPACE)
         object = *object.fields;
+    /* Hermes's template comes by these two on the way through a schema. */
+    if ((object.kind == GL_V_DICT && key.kind == GL_V_LIST) ||
+        (object.kind == GL_V_LAZY && key.kind == GL_V_STRING && gl_spells(key.text, "type")))
+        return GL_UNDEFINED;
     if (object.kind == GL_V_DICT) {
         const gl_value *found = gl_value_find(work, object, key);
         if ((dotted || !found) && names_method(key))

@@ -65,8 +65,8 @@ static void define(renderer *r, gl_value name, gl_value value) {
     gl_value_list *list = r->scope == TOP_LEVEL ? &r->globals : &r->locals;
     gl_value *found = find_in(list, r->scope == TOP_LEVEL ? 0 : r->scope, name.text);
     if (value.kind == GL_V_LAZY) /* Python's would be empty the second time through */
-        gl_work_refuse(&r->work, "an iterator in a variable");
-    else if (!found)
+        value.index = GL_MARKED_SHARED;
+    if (!found)
         add_pair(r, list, name, value);
     else if (found[-1].index == GIVEN_AND_READ_WITHIN) /* Jinja would have hidden it from that */
         gl_work_refuse(&r->work, "%.*s set after a block has read it", GL_SHOWN(name.text));
@@ -291,7 +291,7 @@ static gl_value from_json(renderer *r, json_t *json, char origin) {
     if (json_is_boolean(json))
         return gl_bool(json_is_true(json));
     if (json_is_real(json))
-        return (gl_value){.kind = GL_V_UNSURE, .text = gl_text_of_string("a float")};
+        return gl_float(&r->work, json_real_value(json));
     if (json_is_null(json) || !gl_work_descend(&r->work))
         return (gl_value){.kind = GL_V_NONE};
     gl_value_list list = {0};
@@ -316,6 +316,9 @@ static gl_value list_messages(renderer *r, const gl_template_input *input) {
         add_pair(r, &fields, gl_string(gl_text_of_string("role")), gl_string(message->role));
         add_pair(r, &fields, gl_string(gl_text_of_string("content")),
                  gl_string_from(&r->work, message->content, message->origin));
+        gl_value more = message->more ? from_json(r, message->more, GL_FROM_USER) : GL_UNDEFINED;
+        for (size_t k = 0; more.kind == GL_V_DICT && k < more.count; k++)
+            gl_work_push(&r->work, &fields, more.items[k]);
         gl_work_push(&r->work, &list, gl_seal_list(&r->work, GL_V_DICT, fields));
     }
     return gl_seal_list(&r->work, GL_V_LIST, list);
@@ -339,6 +342,9 @@ gl_status gl_template_render(const gl_template *template, const gl_template_inpu
         add_globals(&r, input->own, GL_FROM_TEMPLATE);
     if (input->given)
         add_globals(&r, input->given, GL_FROM_USER);
+    if (input->tools)
+        add_pair(&r, &r.globals, gl_string(gl_text_of_string("tools")),
+                 from_json(&r, input->tools, GL_FROM_TOOLS));
     if (input->messages)
         add_pair(&r, &r.globals, gl_string(gl_text_of_string("messages")),
                  list_messages(&r, input));

@@ -1,5 +1,5 @@
-/* template.h: the part of Jinja that chat templates use on plain conversations, set up as
- * transformers sets it up. The result is Jinja's or an error: whatever is not known is refused. */
+/* template.h: the part of Jinja that chat templates use, set up as transformers sets it up.
+ * The result is Jinja's or an error: whatever is not known is refused. */
 #ifndef GL_COORDINATOR_TEXT_JINJA_TEMPLATE_H
 #define GL_COORDINATOR_TEXT_JINJA_TEMPLATE_H
 #include <jansson.h>
@@ -16,8 +16,12 @@ enum { GL_MAX_TEMPLATE_WORK = 384 << 20 };
 
 typedef struct {
     gl_text role, content;
-    char origin; /* of the content; the role counts as the template's */
+    char origin;  /* of the content; the role counts as the template's */
+    json_t *more; /* an object of further fields, whose strings count as the user's; or NULL */
 } gl_template_message;
+
+/* These origins are GL_FROM_USER with one more bit, which shows whether a template wrote them. */
+enum { GL_FROM_TOOLS = GL_FROM_USER | 4, GL_FROM_TOOL_RESULT = GL_FROM_USER | 8 };
 
 /* Any pointer may be NULL. */
 typedef struct {
@@ -26,6 +30,7 @@ typedef struct {
     size_t message_count;
     const json_t *unsure; /* a list of names. Reading one fails, unless a variable has it. */
     size_t work_limit;
+    json_t *tools; /* its strings are GL_FROM_TOOLS */
 } gl_template_input;
 
 /* `source` must be valid UTF-8. On failure *out is NULL. */

@@ -1,6 +1,5 @@
 #include "coordinator/text/jinja/value.h"
 
-#include <inttypes.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -115,6 +114,7 @@ const char *gl_kind_name(gl_value value) {
                                         "a loop",
                                         "a macro",
                                         "a function",
+                                        "a float",
                                         "an unknown value",
                                         "a missing argument"};
     return names[value.kind];
@@ -157,27 +157,16 @@ bool gl_value_truth(gl_work *work, gl_value value) {
         return value.number != 0;
     if (value.kind == GL_V_STRING)
         return value.text.size > 0;
+    if (value.kind == GL_V_FLOAT)
+        return !gl_is_among(value.text, "0.0 -0.0");
     if (gl_is_list(value) || value.kind == GL_V_DICT)
         return value.count > 0;
     return value.kind != GL_V_UNDEFINED && value.kind != GL_V_NONE && value.kind != GL_V_ABSENT;
 }
 
-gl_value gl_value_print(gl_work *work, gl_value value) {
-    const char *text = "";
-    if (value.kind == GL_V_STRING)
-        return value;
-    if (value.kind == GL_V_NONE)
-        text = "None";
-    else if (value.kind == GL_V_BOOL)
-        text = value.number ? "True" : "False";
-    else if (value.kind == GL_V_INTEGER)
-        text = gl_work_own(work, gl_format("%" PRId64, value.number));
-    else if (value.kind != GL_V_UNDEFINED)
-        gl_work_refuse(work, "%s as text", gl_kind_name(value));
-    return gl_string(gl_text_of_string(text));
-}
-
 gl_value gl_value_items(gl_work *work, gl_value value) {
+    if (value.kind == GL_V_LAZY && value.index == GL_MARKED_SHARED)
+        gl_work_refuse(work, "an iterator in a variable");
     if (gl_is_list(value) || value.kind == GL_V_LAZY)
         return (gl_value){.kind = GL_V_LIST, .items = value.items, .count = value.count};
     gl_value_list list = {0};
@@ -210,6 +199,8 @@ bool gl_value_equal(gl_work *work, gl_value a, gl_value b) {
         return a.number == b.number;
     if (a.kind == GL_V_UNSURE || b.kind == GL_V_UNSURE)
         gl_work_refuse(work, "%.*s", GL_SHOWN((a.kind == GL_V_UNSURE ? a : b).text));
+    if ((a.kind == GL_V_FLOAT && gl_is_number(b)) || (b.kind == GL_V_FLOAT && gl_is_number(a)))
+        gl_work_refuse(work, "a comparison of a float");
     if (a.kind != b.kind)
         return false;
     if (a.kind == GL_V_STRING)

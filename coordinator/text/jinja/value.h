@@ -21,6 +21,7 @@ typedef enum {
     GL_V_LOOP,
     GL_V_MACRO,
     GL_V_FUNCTION,
+    GL_V_FLOAT,  /* it can only be written out, as `text` */
     GL_V_UNSURE, /* not known here, so reading it fails; `text` describes it */
     GL_V_ABSENT, /* an argument that was not given */
 } gl_value_kind;
@@ -28,7 +29,7 @@ typedef enum {
 /* Only a namespace ever changes, so values share their text and items freely. */
 typedef struct gl_value {
     gl_value_kind kind;
-    uint32_t index; /* of a loop, in its items */
+    uint32_t index; /* of a loop, in its items; or one of the marks below */
     union {
         struct {
             gl_text text;
@@ -43,6 +44,10 @@ typedef struct gl_value {
         const struct gl_node *macro;
     };
 } gl_value;
+
+/* A string that `safe` made would escape what is added to it. An iterator in a variable may
+ * have been run through already. */
+enum { GL_MARKED_SAFE = 1, GL_MARKED_SHARED = 1 };
 
 /* Starts zeroed, and grows. */
 typedef struct {
@@ -126,12 +131,21 @@ bool gl_is_among(gl_text word, const char *words);
 /* Python's str.strip, at either end. With `characters` NULL it strips white space. */
 gl_text gl_text_strip(gl_text text, const gl_text *characters, bool left, bool right);
 
-/* Python's bool(), str(), list(), == and dict lookup, which gives NULL for a missing key. */
+/* Python's bool(), list(), == and dict lookup, which gives NULL for a missing key. */
 bool gl_value_truth(gl_work *work, gl_value value);
-gl_value gl_value_print(gl_work *work, gl_value value);
 gl_value gl_value_items(gl_work *work, gl_value value);
 bool gl_value_equal(gl_work *work, gl_value a, gl_value b);
 const gl_value *gl_value_find(gl_work *work, gl_value dict, gl_value key);
+
+/* dump.c: Python's str(), and its json.dumps or repr(). */
+gl_value gl_value_print(gl_work *work, gl_value value);
+typedef struct {
+    bool is_json, only_ascii;
+    int32_t indent;         /* negative for one line */
+    gl_value separators[2]; /* the strings after an item and after a key, or undefined */
+} gl_dump_style;
+gl_value gl_value_dump(gl_work *work, gl_value value, gl_dump_style style);
+gl_value gl_float(gl_work *work, double number);
 
 /* operators.c: `a SYMBOL b`, `object[key]` or `object.key`, and `object[start:stop:step]`. */
 gl_value gl_value_operate(gl_work *work, gl_text symbol, gl_value a, gl_value b);
