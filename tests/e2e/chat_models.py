@@ -65,3 +65,14 @@ LAYOUTS = [
         "|new|",
     ),
 ]
+
+
+# Tools in the Hermes style and thoughts, in few enough tokens for the demo model's context.
+TOOL_TEMPLATE = (
+    "{% for tool in tools or [] %}Tool: {{ tool.function.name }}\n{% endfor %}"
+    "{% for m in messages %}{{ m.role }}: {{ m.content or '' }}"
+    "{% for call in m.tool_calls or [] %}<tool_call>{{ call.function | tojson }}</tool_call>"
+    "{% endfor %}{{ '\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}assistant: "
+    "{{ '<think>' if enable_thinking else '<think></think>' }}{% endif %}"
+)

@@ -15,7 +15,10 @@ CHATML = (
 )
 FLAGS = ["--no-prefix-cache", "--threads", 1, "--max-context", 320]
 MESSAGES = [{"role": "user", "content": "Who is there?"}]
-UNCACHED = {"prompt_tokens_details": {"cached_tokens": 0}}
+NO_DETAILS = {
+    "prompt_tokens_details": {"cached_tokens": 0},
+    "completion_tokens_details": {"reasoning_tokens": 0},
+}
 TOKENIZER = Tokenizer.from_file(str(DEMO / "tokenizer.json"))
 
 
@@ -66,7 +69,7 @@ def test_a_completion(server):
     assert abs(body_of(result).pop("created") - time.time()) < 600
     choice = {"index": 0, "text": native["text"], "logprobs": None, "finish_reason": "length"}
     prompt_tokens = native["usage"]["prompt_tokens"]
-    usage = {"prompt_tokens": prompt_tokens, "completion_tokens": 16, **UNCACHED}
+    usage = {"prompt_tokens": prompt_tokens, "completion_tokens": 16, **NO_DETAILS}
     body = {
         "id": "cmpl-1",
         "object": "text_completion",
@@ -114,7 +117,7 @@ def test_several_prompts_and_choices(server):
     ]
     assert (
         body["usage"]
-        == {"prompt_tokens": 3, "completion_tokens": 12, "total_tokens": 15} | UNCACHED
+        == {"prompt_tokens": 3, "completion_tokens": 12, "total_tokens": 15} | NO_DETAILS
     )
 
 

@@ -16,7 +16,16 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 import test_control_tokens as control
-from chat_models import HELLO, LAYOUTS, TEMPLATES, ask, cases_of, demo_with, folder_of
+from chat_models import (
+    HELLO,
+    LAYOUTS,
+    TEMPLATES,
+    TOOL_TEMPLATE,
+    ask,
+    cases_of,
+    demo_with,
+    folder_of,
+)
 from grpc_client import connect
 from harness import DEMO, FIXTURES, ROOT, TIME_LIMIT, Process, Server, json_lines, start, wait_until
 from test_access import SECOND_TOKEN, identity, keys  # noqa: F401
@@ -179,6 +188,34 @@ def test_status_and_model_info(open_client, server):
     info = client.model_info(with_tokens=True)
     assert (info.vocab_size, info.eos_token_ids, len(info.tokens)) == (2048, [2], 2048)
     assert info.defaults["presence_penalty"] == 0 and "seed" not in info.defaults
+
+
+def test_thoughts_tools_and_schemas(gl, open_client, serve, tmp_path):
+    server = serve(demo_with(tmp_path, {"chat_template.jinja": TOOL_TEMPLATE}), "--threads", 1)
+    client = open_client(server.address)
+    schema = {"type": "object", "properties": {"on": {"type": "boolean"}}, "required": ["on"]}
+    schema["additionalProperties"] = False
+    tools = [{"type": "function", "function": {"name": "switch", "parameters": schema}}]
+    asked = {"messages": HELLO, "tools": tools, "seed": 1, "parallel_tool_calls": False}
+    result = client.generate(**asked, tool_choice="required")
+    (call,) = result.tool_calls
+    assert isinstance(call, gl.ToolCall) and json.loads(call.function.arguments).keys() == {"on"}
+    assert (result.text, result.finish_reason) == ("", "tool_calls")
+    pieces = client.stream(**asked, tool_choice="required")
+    assert [each for piece in pieces for each in piece.tool_calls] == [call]
+
+    report = {"role": "tool", "tool_call_id": call.id, "content": "Done."}
+    asked |= {"messages": [*HELLO, result.as_message(), report], **GREEDY, "ignore_eos": True}
+    asked["chat_template_kwargs"] = {"enable_thinking": True}
+    (expected,) = server.generate([asked])
+    asked["messages"][1] = {"role": "assistant", "tool_calls": [call]}
+    pieces = client.stream(**asked)
+    assert "".join(p.reasoning_content for p in pieces) == expected["reasoning_content"] != ""
+    assert client.generate(**asked).reasoning_content == expected["reasoning_content"]
+
+    shape = {"type": "json_schema", "json_schema": {"name": "s", "schema": schema}}
+    assert json.loads(client.generate(prompt="And", response_format=shape).text).keys() == {"on"}
+    assert client.generate(prompt="And", structured_outputs={"choice": ["é"]}).text == "é"
 
 
 def test_the_types_have_every_field_of_the_proto(gl, site):

@@ -35,14 +35,14 @@ def serve(pipe: Connection, log: Path, setting: str, args: Namespace) -> None:
         pipe.send(engine.time(pipe.recv()))
 
 
-def environment(setting: str, threads: int) -> dict[str, str]:
+def environment(setting: str, threads: int, venv: object = sys.prefix) -> dict[str, str]:
     # Gramline asks for huge pages, and with this so does a peer's malloc.
     variables = {"OMP_NUM_THREADS": str(threads), "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
     if setting.startswith("vllm/"):  # its manual asks for these two libraries
         tcmalloc = ctypes.util.find_library("tcmalloc_minimal")
         if not tcmalloc:
             raise SystemExit("vLLM needs libtcmalloc_minimal to run at its best")
-        variables["LD_PRELOAD"] = f"{tcmalloc}:{sys.prefix}/lib/libiomp5.so"
+        variables["LD_PRELOAD"] = f"{tcmalloc}:{venv}/lib/libiomp5.so"
     return variables
 
 

@@ -28,6 +28,7 @@ void gl_openai_put_head(gl_text_buffer *out, const gl_openai_request *request,
 void gl_openai_usage_add(gl_openai_usage *sum, const gl_openai_request *request, uint32_t index,
                          const Gramline__V1__Usage *usage) {
     sum->completion += usage->completion_tokens;
+    sum->reasoning += usage->reasoning_tokens;
     if (index % request->choices_per_prompt == 0) {
         sum->prompt += usage->prompt_tokens;
         sum->cached += usage->cached_tokens;
@@ -38,8 +39,10 @@ void gl_openai_put_tail(gl_text_buffer *out, gl_openai_usage usage) {
     gl_put_format(out,
                   ", \"usage\": {\"prompt_tokens\": %" PRIu64 ", \"completion_tokens\": %" PRIu64
                   ", \"total_tokens\": %" PRIu64
-                  ", \"prompt_tokens_details\": {\"cached_tokens\": %" PRIu64 "}}}",
+                  ", \"prompt_tokens_details\": {\"cached_tokens\": %" PRIu64 "}",
                   usage.prompt, usage.completion, usage.prompt + usage.completion, usage.cached);
+    gl_put_format(out, ", \"completion_tokens_details\": {\"reasoning_tokens\": %" PRIu64 "}}}",
+                  usage.reasoning);
 }
 
 void gl_openai_put_response(gl_text_buffer *out, const gl_openai_request *request,

@@ -21,7 +21,7 @@ void gl_openai_put_head(gl_text_buffer *out, const gl_openai_request *request,
 
 /* It starts zeroed. */
 typedef struct {
-    uint64_t prompt, completion, cached;
+    uint64_t prompt, completion, cached, reasoning;
 } gl_openai_usage;
 
 /* Adds the tokens of choice `index`. A prompt counts once, whatever its number of choices. */

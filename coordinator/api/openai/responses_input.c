@@ -225,6 +225,16 @@ static gl_status translate_options(json_t *body, gl_error *err) {
                   : GL_OK;
 }
 
+/* These may have no effect, but a response repeats them, and clients check their types. */
+static gl_status check_repeated(const json_t *body, gl_error *err) {
+    const json_t *metadata = gl_json_field(body, "metadata"), *user = gl_json_field(body, "user");
+    if (metadata && !json_is_object(metadata))
+        return gl_fail(err, GL_INVALID_ARGUMENT, "metadata must be an object");
+    if (user && !json_is_string(user))
+        return gl_fail(err, GL_INVALID_ARGUMENT, "user must be a string");
+    return gl_json_optional_flag(body, "parallel_tool_calls", &(bool){0}, err);
+}
+
 gl_status gl_responses_to_chat(json_t *body, gl_error *err) {
     static const char *const refused[] = {"prompt",   "messages",     "n",
                                           "logprobs", "top_logprobs", "prompt_logprobs"};
@@ -236,6 +246,7 @@ gl_status gl_responses_to_chat(json_t *body, gl_error *err) {
         if (gl_json_field(body, refused[i]))
             return gl_fail(err, GL_INVALID_ARGUMENT, "%s is not supported in a response",
                            refused[i]);
+    GL_TRY(check_repeated(body, err));
     GL_TRY(translate_input(body, err));
     GL_TRY(translate_tools(body, err));
     GL_TRY(translate_options(body, err));

@@ -216,9 +216,10 @@ static void put_ended_response(const gl_responses_stream *s, gl_text_buffer *out
                   "{\"cached_tokens\": %u, \"cache_write_tokens\": 0}",
                   usage->prompt_tokens, usage->cached_tokens);
     gl_put_format(out,
-                  ", \"output_tokens\": %u, \"output_tokens_details\": {\"reasoning_tokens\": 0}, "
+                  ", \"output_tokens\": %u, \"output_tokens_details\": {\"reasoning_tokens\": %u}, "
                   "\"total_tokens\": %u}}",
-                  usage->completion_tokens, usage->prompt_tokens + usage->completion_tokens);
+                  usage->completion_tokens, usage->reasoning_tokens,
+                  usage->prompt_tokens + usage->completion_tokens);
 }
 
 gl_responses_stream *gl_responses_stream_create(const gl_openai_request *request, const char *model,

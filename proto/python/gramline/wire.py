@@ -48,12 +48,11 @@ def _plain_call(given: ToolCall | Mapping[str, Any]) -> dict[str, Any]:
 def _plain_message(message: Mapping[str, Any]) -> dict[str, Any]:
     """A reply that OpenAI's client saved has such keys as "refusal": None."""
     plain = {name: value for name, value in message.items() if value not in (None, [])}
-    plain["role"] = "system" if message["role"] == "developer" else message["role"]
     if "reasoning" in plain:
         plain.setdefault("reasoning_content", plain.pop("reasoning"))
     if unknown := plain.keys() - Message.__annotations__:
         raise ValueError(f'the server takes no "{min(unknown)}"; render it with chat_template()')
-    content = plain.get("content", "") if plain["role"] == "assistant" else message["content"]
+    content = plain.get("content", "") if message["role"] == "assistant" else message["content"]
     if not isinstance(content, str):
         content = "\n".join(part["text"] for part in content)
     calls = [_plain_call(call) for call in plain.get("tool_calls", ())]
