@@ -5,7 +5,6 @@
 #include <semaphore.h>
 
 #include "base/quota.h"
-#include "proto/rpc/call.h"
 #include "proto/rpc/gate.h"
 
 /* The tag of a batch: what the queue's thread does when it completes. */
@@ -45,7 +44,7 @@ typedef struct gl_rpc_call {
     sem_t wake_closed;
     bool is_health;
     atomic_bool acknowledged;
-    uint8_t caller[GL_RPC_CALLER_BYTES];
+    uint8_t caller[SHA256_DIGEST_LENGTH];
     uint32_t reloads;  /* the server's, when the credentials were checked */
     uint64_t messages; /* read so far */
     gl_share message;  /* the latest one's memory */
@@ -59,7 +58,7 @@ typedef struct gl_rpc_call {
 /* Checks the certificate of the stream's client, and the token among the headers. */
 gl_status gl_rpc_authenticate(gl_call_shared *shared, gl_http2_stream *stream,
                               const grpc_metadata_array *headers,
-                              uint8_t caller[GL_RPC_CALLER_BYTES], gl_error *err);
+                              uint8_t caller[SHA256_DIGEST_LENGTH], gl_error *err);
 
 void gl_rpc_call_init(gl_rpc_call *call, gl_call_shared *shared);
 /* Checks the call's token and certificate, unless it is to health. It does not wait for the client.

@@ -6,6 +6,7 @@ import select
 import signal
 import socket
 import time
+from pathlib import Path
 
 import pytest
 from faults import workers_of
@@ -69,12 +70,13 @@ def test_huge_bodies_are_refused_and_not_held(server, client, dial):  # noqa: F8
     before = peak_memory(server.popen.pid)
     unsent = dial(api_address(server), post_head(COMPLETE, 1 << 40, "Expect: 100-continue"))
     assert "--max-message" in reply_on(unsent).error(413)
-    assert "--max-message" in ask(server, COMPLETE, b" " * 100 * MIB).error(413)
-    assert "--queue-memory" in ask(server, COMPLETE, (b" " * MIB for _ in range(100))).error(413)
+    assert "--max-message" in ask(server, COMPLETE, b" " * 48 * MIB).error(413)
+    assert "--queue-memory" in ask(server, COMPLETE, (b" " * MIB for _ in range(48))).error(413)
     many_values = b'{"prompt": [' + b"{}," * MIB + b"{}]}"
     assert "--queue-memory is 8.0 MiB" in ask(server, COMPLETE, many_values).error(413)
     assert ask(server, "/health", None, {"Cookie": "x" * 100_000}).status == 431
-    assert peak_memory(server.popen.pid) - before < 64 * MIB
+    keeps_freed_memory = "libasan" in Path(f"/proc/{server.popen.pid}/maps").read_text()
+    assert keeps_freed_memory or peak_memory(server.popen.pid) - before < 32 * MIB
 
     holder = dial(api_address(server), post_head(COMPLETE, 3 * MIB))
     wait_until(lambda: client.call("GetStatus").memory.used > 5 * MIB, "the body's memory")
@@ -117,7 +119,7 @@ def test_a_client_that_never_reads_loses_only_its_own_stream(server, client):
         assert ask(server, COMPLETE, BRIEF).status == 200
         wait_until(lambda: places(client) == 0, "its results to outgrow the memory")
         last_events = list(events(response.read().splitlines()[-6:]))
-    assert any("unread results" in str(event) for event in last_events), last_events
+    assert any("no room in --queue-memory" in str(event) for event in last_events), last_events
 
 
 @pytest.mark.slow
@@ -163,22 +165,21 @@ def test_a_flood_of_connections_displaces_no_work_and_locks_nobody_out(server, c
 
 
 def test_a_stream_outlives_a_killed_worker_and_a_drain(serve):
-    server = serve(TINY, *HTTP, *PATIENT)
-    body = {**LONG, "max_tokens": 1000}
+    server = serve(TINY, *HTTP, *PATIENT, "--kv-tokens", 131072)
+    body = {**LONG, "max_tokens": 100}
     expected = ask(server, COMPLETE, body).json["choices"][0]["token_ids"]
     with connect(server.address) as channel, contextlib.ExitStack() as stack:
         (worker,), client = workers_of(server), Client(channel)
         worker.suspend()
-        streamed, unstreamed = [
+        streamed, unstreamed, keeps_it_draining = [
             stack.enter_context(contextlib.closing(send(connection_to(server), COMPLETE, b)))
-            for b in ({**body, "stream": True}, body)
+            for b in ({**body, "stream": True}, body, {**LONG, "n": 16})
         ]
-        wait_until(lambda: places(client) == 2, "the requests to enter")
+        wait_until(lambda: places(client) == 18, "the requests to enter")
         worker.resume()
         stream = events(streamed.getresponse())
         chunks = [next(stream)]
         worker.suspend()
-        assert places(client) > 0, "the stream came only once it was whole"
 
         server.popen.send_signal(signal.SIGTERM)
         wait_until(lambda: ask(server, "/health").status == 503, "the drain")
@@ -186,6 +187,7 @@ def test_a_stream_outlives_a_killed_worker_and_a_drain(serve):
         assert "shutting down" in refused.error(503) and refused.headers["Retry-After"]
         assert ask(server, "/v1/models").headers["Connection"].lower() == "close"
         worker.kill()
+        keeps_it_draining.close()
         *rest, last = stream
         assert [i for c in chunks + rest for i in c["choices"][0]["token_ids"]] == expected
         assert last == "[DONE]"

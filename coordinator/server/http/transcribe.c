@@ -1,5 +1,6 @@
 #include "coordinator/server/http/transcribe.h"
 
+#include <assert.h>
 #include <math.h>
 #include <microhttpd.h>
 #include <stdlib.h>
@@ -215,6 +216,7 @@ static gl_status transcribe(gl_http_request *request, form *f, gl_api_result *re
     GL_TRY(check_fields(request, f, err));
     GL_TRY(choose_format(f, &as, err));
     GL_TRY(run(request, f, result, err));
+    assert(result->whole);
     put_transcript(request, result->whole, as);
     return GL_OK;
 }
