@@ -142,7 +142,8 @@ def test_results_are_those_of_submit(gl, open_client, server):
     (line,) = server.generate([SCORED])
     result = client.generate(**SCORED)
     assert (result.id, result.text, result.token_ids) == ("1", line["text"], line["token_ids"])
-    assert (result.finish_reason, vars(result.usage)) == ("length", line["usage"])
+    usage = {"reasoning_tokens": 0} | line["usage"]
+    assert (result.finish_reason, vars(result.usage)) == ("length", usage)
     assert result.logprobs == pytest.approx(line["logprobs"], rel=1e-7)
     assert result.prompt_logprobs == pytest.approx(line["prompt_logprobs"][1:], rel=1e-7)
     for name, skipped in (("top_logprobs", 0), ("prompt_top_logprobs", 1)):
