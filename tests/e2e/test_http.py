@@ -227,7 +227,7 @@ def test_tokens_are_needed_and_are_the_tenants_of_grpc(serve, tmp_path):
     with connect(server.address) as channel:
         Client(channel, headers=bearing(TOKEN)).generate([{"prompt_ids": list(range(70))}])
     with contextlib.closing(connection_to(server)) as kept:
-        assert [cached(kept, token) for token in (SECOND_TOKEN, TOKEN)] == [0, 64]
+        assert [cached(kept, token) for token in (TOKEN, SECOND_TOKEN)] == [64, 0]
         tokens.write_text(SECOND_TOKEN)
         assert "reloaded" in reload(server)
         assert cached(kept, SECOND_TOKEN) == 64
