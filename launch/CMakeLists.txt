@@ -13,7 +13,11 @@ add_custom_command(
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.c)
 list(FILTER sources EXCLUDE REGEX "/(main|preload/loopback)\\.c$")
 add_library(gl_launch STATIC ${sources} ${embedded})
-target_link_libraries(gl_launch PUBLIC gl_coordinator gl_worker)
+# Only libcurl's headers are needed here, since hub/client.c loads it on demand.
+pkg_check_modules(CURL REQUIRED libcurl>=7.85)
+pkg_check_modules(CRYPTO REQUIRED IMPORTED_TARGET libcrypto)
+target_include_directories(gl_launch SYSTEM PRIVATE ${CURL_INCLUDE_DIRS})
+target_link_libraries(gl_launch PUBLIC gl_coordinator gl_worker PRIVATE PkgConfig::CRYPTO ${CMAKE_DL_LIBS})
 add_executable(gramline main.c)
 target_link_libraries(gramline PRIVATE gl_launch)
 add_dependencies(gramline gramline-grammar)

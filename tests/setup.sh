@@ -6,6 +6,17 @@ cd "$(dirname "$0")/.."
 launch/setup.sh espeak-ng ffmpeg iproute2 jq python3 python3-venv ca-certificates
 [[ -x .venv/bin/pip ]] || python3 -m venv .venv
 .venv/bin/pip install --quiet --disable-pip-version-check --requirement tests/requirements.txt
+# The tests run offline, and read these tokenizers from the Hugging Face cache.
+.venv/bin/python - <<'END'
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+for name in (
+    ("openai-community/gpt2", "tokenizer.json"),
+    ("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json"),
+    ("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer_config.json"),
+):
+    try_to_load_from_cache(*name) or hf_hub_download(*name)
+END
 # Debian 12 has no grpcurl. Its test is skipped on a host that has neither it nor micromamba.
 if ! command -v grpcurl >/dev/null && [[ ! -x .venv/grpcurl/bin/grpcurl ]] &&
     command -v micromamba >/dev/null; then

@@ -62,3 +62,32 @@ void gl_progress_summarise(gl_progress *progress) {
            (double)progress->completion_tokens / seconds,
            (double)(progress->prompt_tokens + progress->completion_tokens) / seconds);
 }
+
+gl_byte_progress gl_byte_progress_start(uint64_t total, bool is_off) {
+    double now = gl_seconds();
+    return (gl_byte_progress){total, .started = now, .drawn = now, .is_off = is_off,
+                              .on_terminal = isatty(STDERR_FILENO)};
+}
+
+void gl_byte_progress_show(gl_byte_progress *progress, uint64_t file_size, uint64_t received) {
+    progress->received += received;
+    double now = gl_seconds(), pause = !progress->on_terminal ? 10 : progress->visible ? 0.1 : 0;
+    if (progress->is_off || now - progress->drawn < pause)
+        return;
+    double done = (double)(progress->earlier_files + file_size), total = (double)progress->total;
+    char line[128];
+    snprintf(line, sizeof line, "%.0f%%: %.1f of %.1f MB, %.1f MB/s", 100 * done / total,
+             done / 1e6, total / 1e6, (double)progress->received / 1e6 / (now - progress->started));
+    if (progress->on_terminal)
+        fprintf(stderr, ERASE_LINE "%s", line);
+    else
+        gl_log("downloaded %s", line);
+    progress->drawn = now;
+    progress->visible = progress->on_terminal;
+}
+
+void gl_byte_progress_hide(gl_byte_progress *progress) {
+    if (progress->visible)
+        fputs(ERASE_LINE, stderr);
+    progress->visible = false;
+}

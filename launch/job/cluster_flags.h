@@ -26,7 +26,7 @@ typedef struct {
 /* The rows of an option table that fill `flags`. */
 // clang-format off
 #define GL_CLUSTER_OPTIONS(flags)                                                                  \
-    {"MODEL", NULL, "a checkpoint folder, or a name in the local Hugging Face cache",              \
+    {"MODEL", NULL, "a checkpoint folder, or ORG/NAME on the Hugging Face hub",                    \
      .text = &(flags).model},                                                                      \
     {"--workers", "N", "worker processes (default: one a GPU; on CPU, P x T)", .least = 1,         \
      .number = &(flags).workers},                                                                  \
@@ -84,6 +84,7 @@ typedef struct {
 gl_deploy_options gl_deploy_options_of(const gl_cluster_flags *flags);
 /* Returns --workers, or else the workers of one lane in all stages. */
 uint32_t gl_workers_or_stages(const gl_cluster_flags *flags);
+/* These two first download what they need and the Hugging Face cache lacks. */
 gl_status gl_open_model_to_run(const gl_cluster_flags *flags, gl_model **model, gl_error *err);
 /* Opens the model for a plan or a simulation, which needs only config.json. */
 gl_status gl_open_model_to_plan(const gl_cluster_flags *flags, gl_model **model, gl_error *err);

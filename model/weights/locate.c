@@ -29,27 +29,48 @@ static char *expand(const char *text) {
     return whole;
 }
 
-static char *cache_folder(void) {
-    static const struct {
-        const char *variable, *below;
-    } places[] = {{"HF_HUB_CACHE", ""},
-                  {"HUGGINGFACE_HUB_CACHE", ""},
-                  {"HF_HOME", "/hub"},
-                  {"XDG_CACHE_HOME", "/huggingface/hub"},
-                  {"HOME", "/.cache/huggingface/hub"}};
+/* Returns the first of two variables that is set, or else `below` in huggingface_hub's home. */
+static char *hub_path(const char *variable, const char *older_variable, const char *below) {
+    const struct {
+        const char *variable, *home;
+    } places[] = {{variable, NULL},
+                  {older_variable, NULL},
+                  {"HF_HOME", ""},
+                  {"XDG_CACHE_HOME", "/huggingface"},
+                  {"HOME", "/.cache/huggingface"}};
     for (size_t i = 0; i < GL_COUNT(places); i++) {
-        const char *value = getenv(places[i].variable);
+        const char *value = places[i].variable ? getenv(places[i].variable) : NULL;
         if (!value || !*value)
             continue;
-        char *start = expand(value), *folder = gl_format("%s%s", start, places[i].below);
+        char *start = expand(value);
+        if (!places[i].home)
+            return start;
+        char *path = gl_format("%s%s/%s", start, places[i].home, below);
         free(start);
-        return folder;
+        return path;
     }
-    return gl_format(".cache/huggingface/hub");
+    return gl_format(".cache/huggingface/%s", below);
 }
 
-/* Returns the snapshot that the repository's main branch names, or NULL. */
-static char *main_snapshot(const char *repository) {
+static char *cache_folder(void) {
+    return hub_path("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "hub");
+}
+
+char *gl_hub_token_file(void) {
+    return hub_path("HF_TOKEN_PATH", NULL, "token");
+}
+
+char *gl_hub_folder(const char *name, const char *within) {
+    const char *slash = strchr(name, '/');
+    char *cache = cache_folder();
+    char *folder = slash ? gl_format("%s/%smodels--%.*s--%s", cache, within, (int)(slash - name),
+                                     name, slash + 1)
+                         : gl_format("%s/%smodels--%s", cache, within, name);
+    free(cache);
+    return folder;
+}
+
+char *gl_hub_main_commit(const char *repository) {
     char *reference = gl_format("%s/refs/main", repository);
     FILE *file = fopen(reference, "re");
     free(reference);
@@ -58,11 +79,18 @@ static char *main_snapshot(const char *repository) {
     char commit[65];
     bool named = fscanf(file, "%64[0-9a-f]", commit) == 1;
     fclose(file);
-    if (!named)
+    return named ? gl_format("%s", commit) : NULL;
+}
+
+/* Returns the snapshot that the repository's main branch names, or NULL. */
+static char *main_snapshot(const char *repository) {
+    char *commit = gl_hub_main_commit(repository);
+    if (!commit)
         return NULL;
     char *snapshot = gl_format("%s/snapshots/%s", repository, commit);
     char *path = realpath(snapshot, NULL);
     free(snapshot);
+    free(commit);
     return path;
 }
 
@@ -72,12 +100,9 @@ gl_status gl_locate_model(const char *name, char **path, gl_error *err) {
         return GL_OK;
     const char *slash = strchr(name, '/');
     bool hub_name = *name && *name != '.' && slash != name && slash == strrchr(name, '/');
-    if (errno != ENOENT || !hub_name)
+    if ((errno != ENOENT && errno != ENOTDIR) || !hub_name)
         return gl_fail(err, GL_NOT_FOUND, "cannot open %s: %s", name, strerror(errno));
-    char *cache = cache_folder();
-    char *repository =
-        slash ? gl_format("%s/models--%.*s--%s", cache, (int)(slash - name), name, slash + 1)
-              : gl_format("%s/models--%s", cache, name);
+    char *cache = cache_folder(), *repository = gl_hub_folder(name, "");
     *path = main_snapshot(repository);
     if (!*path && access(repository, F_OK) == 0)
         gl_fail(err, GL_NOT_FOUND,

@@ -7,4 +7,12 @@
  * cache. Release it with free. */
 gl_status gl_locate_model(const char *name, char **path, gl_error *err);
 
+/* ---- Places in the Hugging Face cache. Each result is for free. */
+
+/* Returns the folder of the repository `name`. `within` is "", or ".locks/" for its locks. */
+char *gl_hub_folder(const char *name, const char *within);
+/* Returns the commit of the main branch in such a folder, or NULL. */
+char *gl_hub_main_commit(const char *repository);
+char *gl_hub_token_file(void);
+
 #endif

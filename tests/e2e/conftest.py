@@ -9,6 +9,8 @@ from collections import Counter
 import psutil
 import pytest
 
+# No test reaches a real hub. tests/setup.sh fetches the tokenizers that tests read from the cache.
+os.environ["HF_HUB_OFFLINE"] = "1"
 pytest.register_assert_rewrite("harness")
 
 from harness import Server, is_alive, wait_until  # noqa: E402
