@@ -467,8 +467,28 @@ gl_cluster *gl_engine_hold_cluster(gl_engine *engine) {
     return cluster;
 }
 
+static void list_request(void *context, const gl_sequence *sequence, int32_t lane) {
+    gl_open_requests *list = context;
+    uint32_t prompt = sequence->submitted.request.prompt_length;
+    uint32_t generated = sequence->length - prompt;
+    bool decodes = generated > 0 && sequence->scheduled + 1 >= sequence->length;
+    const char *state = lane >= 0                 ? (decodes ? "decode" : "prefill")
+                        : sequence->admitted != 0 ? "preempted"
+                                                  : "waiting";
+    double age = gl_seconds() - gl_request_metrics_arrival(&sequence->submitted);
+    list->items[list->count++] =
+        (gl_open_request){sequence->submitted.number, state, lane, age, prompt, generated};
+}
+
 gl_engine_status gl_engine_get_status(gl_engine *engine) {
+    return gl_engine_list_requests(engine, NULL);
+}
+
+gl_engine_status gl_engine_list_requests(gl_engine *engine, gl_open_requests *list) {
     pthread_mutex_lock(&engine->scheduling);
+    if (list)
+        gl_scheduler_visit(engine->scheduler, GL_MOST_LISTED_RUNNING, GL_MOST_LISTED_WAITING,
+                           list_request, list);
     gl_engine_status status = gl_scheduler_status(engine->scheduler);
     status.restarts = engine->cluster->restarts;
     pthread_mutex_unlock(&engine->scheduling);

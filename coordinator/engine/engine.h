@@ -36,6 +36,23 @@ typedef enum {
     GL_ENGINE_ENDED,
 } gl_engine_phase;
 
+/* What anyone may know of a request that runs or waits. */
+typedef struct {
+    uint64_t number;
+    const char *state;
+    int32_t lane; /* -1 while it waits */
+    double age_seconds;
+    uint32_t prompt_tokens, completion_tokens;
+} gl_open_request;
+
+/* Steps wait while a list is made, so its length is bounded. */
+enum { GL_MOST_LISTED_RUNNING = 4096, GL_MOST_LISTED_WAITING = 100 };
+
+typedef struct {
+    size_t count;
+    gl_open_request items[GL_MOST_LISTED_RUNNING + GL_MOST_LISTED_WAITING];
+} gl_open_requests;
+
 /* Creates the scheduler that an engine on this cluster would have, for the simulator. */
 struct gl_scheduler *gl_engine_create_scheduler(const struct gl_cluster *cluster,
                                                 const gl_tokenizer *tokenizer, bool prefix_cache);
@@ -48,6 +65,8 @@ const gl_engine_info *gl_engine_describe(const gl_engine *engine);
  * with gl_cluster_release. */
 struct gl_cluster *gl_engine_hold_cluster(gl_engine *engine);
 gl_engine_status gl_engine_get_status(gl_engine *engine);
+/* Returns the same, and adds the requests of that same moment to `list`, unless it is NULL. */
+gl_engine_status gl_engine_list_requests(gl_engine *engine, gl_open_requests *list);
 void gl_engine_read_metrics(gl_engine *engine, struct gl_metric_values *readings);
 /* Adds failed requests to the metrics. The caller counts them because only it knows which errors
  * reach a client, and many never reach the engine. */

@@ -92,3 +92,7 @@ void gl_request_metrics_watch(gl_request_metrics *metrics, gl_submission *submis
     submission->on_update = pass_on;
     submission->context = request;
 }
+
+double gl_request_metrics_arrival(const gl_submission *submission) {
+    return ((const watched_request *)submission->context)->arrived;
+}

@@ -49,5 +49,7 @@ typedef struct {
 /* Wraps the callback of a request that arrives now, so that each of its updates is measured on the
  * way. Any thread may call it. */
 void gl_request_metrics_watch(gl_request_metrics *metrics, gl_submission *submission);
+/* Returns when a watched request arrived, in gl_seconds. */
+double gl_request_metrics_arrival(const gl_submission *submission);
 
 #endif

@@ -80,6 +80,18 @@ gl_engine_status gl_scheduler_status(const gl_scheduler *scheduler) {
     return status;
 }
 
+void gl_scheduler_visit(const gl_scheduler *scheduler, size_t running, size_t waiting,
+                        void (*visit)(void *context, const gl_sequence *sequence, int32_t lane),
+                        void *context) {
+    for (uint32_t i = 0; i < scheduler->config.lanes; i++)
+        for (const gl_sequence *sequence = TAILQ_FIRST(&scheduler->lanes[i].lane.running);
+             sequence && running > 0; sequence = TAILQ_NEXT(sequence, queue), running--)
+            visit(context, sequence, (int32_t)i);
+    for (const gl_sequence *sequence = TAILQ_FIRST(&scheduler->waiting.queue);
+         sequence && waiting > 0; sequence = TAILQ_NEXT(sequence, queue), waiting--)
+        visit(context, sequence, -1);
+}
+
 /* ---- Arriving and leaving. */
 
 void gl_scheduler_submit(gl_scheduler *scheduler, const gl_submission *submission) {

@@ -22,6 +22,11 @@ gl_scheduler *gl_scheduler_create(const gl_scheduler_config *config);
 /* Every request must have ended, but steps may be in flight. */
 void gl_scheduler_destroy(gl_scheduler *scheduler);
 gl_engine_status gl_scheduler_status(const gl_scheduler *scheduler);
+/* Shows `visit` up to `running` sequences of the lanes, and then the first `waiting` of the queue.
+ * `lane` is -1 for those. */
+void gl_scheduler_visit(const gl_scheduler *scheduler, size_t running, size_t waiting,
+                        void (*visit)(void *context, const gl_sequence *sequence, int32_t lane),
+                        void *context);
 uint32_t gl_scheduler_steps_in_flight(const gl_scheduler *scheduler);
 
 /* Queues a request, and takes over its arrays. One that cannot run gets its last update at once. */

@@ -91,9 +91,36 @@ static char *name_phase(gl_engine_phase phase) {
                                            : "draining";
 }
 
+/* Adds the requests to the reply, and sends it. */
+static gl_status write_status(gl_rpc_call *call, Gramline__V1__Status reply,
+                              const gl_open_requests *list, gl_error *err) {
+    reply.n_requests = list ? list->count : 0;
+    reply.requests = gl_alloc(reply.n_requests, sizeof(Gramline__V1__OpenRequest *));
+    Gramline__V1__OpenRequest *rows = gl_alloc(reply.n_requests, sizeof *rows);
+    for (size_t i = 0; i < reply.n_requests; i++) {
+        const gl_open_request *request = &list->items[i];
+        Gramline__V1__OpenRequest *row = reply.requests[i] = &rows[i];
+        gramline__v1__open_request__init(row);
+        row->number = request->number;
+        row->state = (char *)request->state;
+        row->lane = request->lane;
+        row->age_seconds = (float)request->age_seconds;
+        row->prompt_tokens = request->prompt_tokens;
+        row->completion_tokens = request->completion_tokens;
+    }
+    gl_status status = gl_rpc_write(call, &reply.base, err);
+    free(rows);
+    free(reply.requests);
+    return status;
+}
+
 static gl_status get_status(gl_rpc_call *call, const gl_inference *service, gl_error *err) {
-    GL_TRY(gl_rpc_skip_one(call, &gramline__v1__get_status_request__descriptor, err));
-    gl_engine_status now = gl_engine_get_status(service->engine);
+    void *request;
+    GL_TRY(gl_rpc_read_one(call, &gramline__v1__get_status_request__descriptor, &request, err));
+    bool with_requests = ((Gramline__V1__GetStatusRequest *)request)->with_requests;
+    gl_message_free(request);
+    gl_open_requests *list = with_requests ? gl_alloc(1, sizeof *list) : NULL;
+    gl_engine_status now = gl_engine_list_requests(service->engine, list);
     Gramline__V1__Queue queue = GRAMLINE__V1__QUEUE__INIT;
     queue.waiting = now.waiting;
     queue.running = now.running;
@@ -134,7 +161,8 @@ static gl_status get_status(gl_rpc_call *call, const gl_inference *service, gl_e
     worker_row *rows = gl_alloc(reply.n_workers, sizeof *rows);
     for (size_t i = 0; i < reply.n_workers; i++)
         reply.workers[i] = describe_worker(&cluster->workers[i], &rows[i]);
-    gl_status status = gl_rpc_write(call, &reply.base, err);
+    gl_status status = write_status(call, reply, list, err);
+    free(list);
     free(rows);
     free(reply.workers);
     gl_cluster_release(cluster);

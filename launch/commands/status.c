@@ -16,6 +16,10 @@ static json_t *message_to_json(const ProtobufCMessage *message);
 /* Covers the types that a Status has. */
 static json_t *item_to_json(ProtobufCType type, const void *items, size_t index) {
     switch (type) {
+    case PROTOBUF_C_TYPE_FLOAT:
+        return json_real(((const float *)items)[index]);
+    case PROTOBUF_C_TYPE_INT32:
+        return json_integer(((const int32_t *)items)[index]);
     case PROTOBUF_C_TYPE_UINT32:
         return json_integer(((const uint32_t *)items)[index]);
     case PROTOBUF_C_TYPE_UINT64:
@@ -44,9 +48,11 @@ static json_t *message_to_json(const ProtobufCMessage *message) {
     return object;
 }
 
-static void print_json(const Gramline__V1__Status *status) {
+static void print_json(const Gramline__V1__Status *status, bool with_requests) {
     json_t *object = message_to_json(&status->base);
-    json_dumpf(object, stdout, 0);
+    if (!with_requests)
+        json_object_del(object, "requests");
+    json_dumpf(object, stdout, JSON_REAL_PRECISION(7));
     putchar('\n');
     json_decref(object);
 }
@@ -74,7 +80,22 @@ static void print_workers(const Gramline__V1__Status *status) {
     }
 }
 
-static void print_text(const Gramline__V1__Status *status) {
+static void print_requests(const Gramline__V1__Status *status) {
+    printf("\n   request  state      lane   age (s)   prompt  generated\n");
+    for (size_t i = 0; i < status->n_requests; i++) {
+        const Gramline__V1__OpenRequest *request = status->requests[i];
+        char lane[16] = "-";
+        if (request->lane >= 0)
+            snprintf(lane, sizeof lane, "%d", request->lane);
+        printf("%10" PRIu64 "  %-9s  %4s  %8.1f  %7u  %9u\n", request->number, request->state, lane,
+               request->age_seconds, request->prompt_tokens, request->completion_tokens);
+    }
+    size_t open = (size_t)status->queue->running + status->queue->waiting;
+    if (open > status->n_requests)
+        printf("and %zu more\n", open - status->n_requests);
+}
+
+static void print_text(const Gramline__V1__Status *status, bool with_requests) {
     const Gramline__V1__Pages *pages = status->pages;
     const Gramline__V1__Counters *counters = status->counters;
     print_workers(status);
@@ -102,17 +123,21 @@ static void print_text(const Gramline__V1__Status *status) {
                100.0 * (double)counters->accepted_tokens / (double)counters->drafted_tokens);
     printf("preemptions  %" PRIu64 "\n", counters->preemptions);
     printf("restarts     %" PRIu64 "\n", counters->restarts);
+    if (with_requests)
+        print_requests(status);
 }
 
-static gl_status print_status(gl_rpc_client *client, bool as_json, gl_error *err) {
+static gl_status print_status(gl_rpc_client *client, bool as_json, bool with_requests,
+                              gl_error *err) {
     Gramline__V1__GetStatusRequest request = GRAMLINE__V1__GET_STATUS_REQUEST__INIT;
+    request.with_requests = with_requests;
     void *reply;
     GL_TRY(gl_rpc_unary(client, GL_GET_STATUS, &request.base, &gramline__v1__status__descriptor,
                         &reply, err));
     const Gramline__V1__Status *status = reply;
     bool is_whole = status->queue && status->pages && status->counters;
     if (is_whole)
-        (as_json ? print_json : print_text)(status);
+        (as_json ? print_json : print_text)(status, with_requests);
     gl_message_free(reply);
     if (!is_whole)
         return gl_fail(err, GL_INTERNAL, "the server's status lacks its queue, pages or counters");
@@ -123,9 +148,11 @@ static gl_status print_status(gl_rpc_client *client, bool as_json, gl_error *err
 
 int gl_status_main(int argc, char **argv) {
     gl_rpc_connection server = {0};
-    bool as_json = false;
+    bool as_json = false, with_requests = false;
     const gl_option options[] = {
         GL_CONNECTION_OPTIONS(server),
+        {"--requests", NULL, "also list what is running and waiting, without its text",
+         .flag = &with_requests},
         {"--json", NULL, "print one line of JSON", .flag = &as_json},
     };
     const gl_command command = {"Shows a server's workers, queue and pages.",
@@ -139,7 +166,7 @@ int gl_status_main(int argc, char **argv) {
     gl_error err;
     gl_status status = gl_rpc_client_connect(&server, &client, &err);
     if (status == GL_OK)
-        status = print_status(client, as_json, &err);
+        status = print_status(client, as_json, with_requests, &err);
     gl_rpc_client_destroy(client);
     if (status != GL_OK)
         gl_log("%s", err.message);

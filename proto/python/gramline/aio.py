@@ -70,8 +70,8 @@ class AsyncClient:
     ) -> AsyncGenerator[Result, None]:
         return self._drive(Run(requests, RetryBudget(self._retries, timeout), streams=True))
 
-    async def status(self, *, timeout: float | None = None) -> Status:
-        return cast(Status, await self._ask("Status", timeout))
+    async def status(self, *, with_requests: bool = False, timeout: float | None = None) -> Status:
+        return cast(Status, await self._ask("Status", timeout, with_requests=with_requests))
 
     async def model_info(
         self, *, with_tokens: bool = False, timeout: float | None = None

@@ -68,8 +68,8 @@ class Client:
         """Yields the pieces of all results as they come. `index` says whose each is."""
         return self._drive(Run(requests, RetryBudget(self._retries, timeout), streams=True))
 
-    def status(self, *, timeout: float | None = None) -> Status:
-        return cast(Status, self._ask("Status", timeout))
+    def status(self, *, with_requests: bool = False, timeout: float | None = None) -> Status:
+        return cast(Status, self._ask("Status", timeout, with_requests=with_requests))
 
     def model_info(self, *, with_tokens: bool = False, timeout: float | None = None) -> ModelInfo:
         return cast(ModelInfo, self._ask("ModelInfo", timeout, with_tokens=with_tokens))

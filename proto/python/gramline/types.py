@@ -203,6 +203,16 @@ class Quota:
 
 
 @dataclass
+class OpenRequest:
+    number: int = 0
+    state: str = ""
+    lane: int = 0
+    age_seconds: float = 0.0
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+
+
+@dataclass
 class Status:
     workers: list[Worker] = field(default_factory=list)
     queue: Queue = field(default_factory=Queue)
@@ -213,6 +223,7 @@ class Status:
     places: Quota = field(default_factory=Quota)
     memory: Quota = field(default_factory=Quota)
     system_fingerprint: str = ""
+    requests: list[OpenRequest] = field(default_factory=list)
 
 
 @dataclass
