@@ -14,6 +14,7 @@
 static const gl_subcommand COMMANDS[] = {
     {"serve", gl_serve_main, "serve a model over gRPC"},
     {"submit", gl_submit_main, "send a batch or one prompt to a server"},
+    {"chat", gl_chat_main, "hold a conversation in the terminal"},
     {"run", gl_run_main, "run a batch with no server"},
     {"transcribe", gl_transcribe_main, "turn recordings into text or subtitles"},
     {"status", gl_status_main, "show a server's workers, queue and pages"},

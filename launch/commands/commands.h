@@ -5,6 +5,7 @@
 
 int gl_serve_main(int argc, char **argv);
 int gl_submit_main(int argc, char **argv);
+int gl_chat_main(int argc, char **argv);
 int gl_run_main(int argc, char **argv);
 int gl_transcribe_main(int argc, char **argv);
 int gl_status_main(int argc, char **argv);
