@@ -11,8 +11,9 @@ COPY . .
 RUN cmake -S . -B build -GNinja -DGRAMLINE_TESTS=OFF && cmake --build build --target package
 
 FROM ${RUN_IMAGE}
+ARG PACKAGES=
 RUN --mount=from=build,source=/source/build,target=/packages \
-    apt-get update && apt-get install --yes --no-install-recommends /packages/*.deb && \
+    apt-get update && apt-get install --yes --no-install-recommends /packages/*.deb $PACKAGES && \
     rm -rf /var/lib/apt/lists/* && useradd --create-home gramline
 USER gramline
 EXPOSE 50051

@@ -8,6 +8,7 @@ install(TARGETS gramline-decode gramline-grammar DESTINATION lib/gramline)
 install(DIRECTORY ${root}/launch/demo/ DESTINATION share/gramline/demo PATTERN *.py EXCLUDE
   PATTERN __pycache__ EXCLUDE)
 install(PROGRAMS ${root}/launch/slurm.sh DESTINATION share/gramline)
+install(DIRECTORY ${root}/launch/deploy DESTINATION share/gramline)
 file(GLOB configs CONFIGURE_DEPENDS ${root}/model/*/configs/*.json)
 install(FILES ${configs} DESTINATION share/gramline/configs)
 file(GLOB protos CONFIGURE_DEPENDS ${root}/proto/*.proto)
@@ -46,7 +47,8 @@ set(CPACK_DEBIAN_PROGRAM_PACKAGE_NAME gramline)
 set(CPACK_DEBIAN_PROGRAM_DESCRIPTION
   "Serves models over gRPC from a grid of MPI workers, on CPUs or NVIDIA GPUs.")
 set(CPACK_DEBIAN_PROGRAM_PACKAGE_SHLIBDEPS ON)
-set(CPACK_DEBIAN_PROGRAM_PACKAGE_DEPENDS openmpi-bin) # it runs mpirun
+# It runs mpirun, and loads libcurl on demand.
+set(CPACK_DEBIAN_PROGRAM_PACKAGE_DEPENDS "openmpi-bin, libcurl4, ca-certificates")
 set(CPACK_DEBIAN_PROGRAM_PACKAGE_SUGGESTS gramline-cuda)
 
 # A package of its own, so that a host with no GPU needs nothing of NVIDIA's. Their libraries are
