@@ -153,7 +153,9 @@ def check_tools(server: Server) -> str:
     (call,) = message.tool_calls
     assert call.function.parsed_arguments == Weather(city="Paris"), call
     messages += [message, {"role": "tool", "tool_call_id": call.id, "content": "Sunny, 23 degrees"}]
-    answer = chat.create(messages=messages, **asked).choices[0].message
+    # SmolLM2 has learnt to call tools, but reads a result only when it is asked about it.
+    messages.append({"role": "user", "content": "So how many degrees is it? Give the number."})
+    answer = chat.create(messages=messages, tool_choice="none", **asked).choices[0].message
     assert "23" in (answer.content or ""), answer
     (same,) = chat_model_of(server).bind_tools(asked["tools"]).invoke(WEATHER).tool_calls
     assert (same["name"], same["args"]) == ("weather", {"city": "Paris"})
