@@ -242,7 +242,10 @@ static void report(const gl_sequence *sequence, gl_update update) {
     gl_reply_parser *parser = sequence->submitted.request.reply;
     gl_reply_piece piece;
     if (parser && (update.generated || update.finish != GL_UNFINISHED)) {
-        piece = gl_reply_parser_push(parser, update.text, update.finish != GL_UNFINISHED);
+        gl_reply_end end = update.finish == GL_UNFINISHED    ? GL_REPLY_GOES_ON
+                           : update.finish == GL_FINISH_STOP ? GL_REPLY_STOPS
+                                                             : GL_REPLY_IS_CUT;
+        piece = gl_reply_parser_push(parser, update.text, end);
         update.text = piece.text;
         update.reply = &piece;
     }

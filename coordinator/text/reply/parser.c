@@ -110,10 +110,11 @@ static void start_part(gl_reply_parser *parser, place part) {
     parser->blanks.size = parser->held.size = 0;
 }
 
-static void end_call(gl_reply_parser *parser) {
+/* `close` is the tag that ends what is held. */
+static void end_call(gl_reply_parser *parser, const char *close) {
     const gl_reply_options *options = &parser->options;
     gl_text body = gl_text_slice(gl_text_of(&parser->held), parser->scan.body,
-                                 parser->held.size - strlen(options->syntax.calls->call.close));
+                                 parser->held.size - strlen(close));
     size_t first = parser->calls.count;
     parser->place = IN_TEXT;
     if (!gl_tool_calls_read(options->syntax.calls, options->tools, body, &parser->calls) ||
@@ -160,7 +161,7 @@ static void read_call(gl_reply_parser *parser, char byte) {
             held_ends_with(parser, scan->in_value ? syntax->value.close : syntax->key.open);
     if (!scan->in_value &&
         (*syntax->call.close ? held_ends_with(parser, syntax->call.close) : scan->depth == 0))
-        end_call(parser);
+        end_call(parser, syntax->call.close);
 }
 
 static void start_call(gl_reply_parser *parser) {
@@ -217,13 +218,23 @@ static void read_byte(gl_reply_parser *parser, char byte) {
         start_part(parser, parser->place == IN_THOUGHTS ? IN_TEXT : IN_THOUGHTS);
 }
 
-gl_reply_piece gl_reply_parser_push(gl_reply_parser *parser, gl_text text, bool is_last) {
+/* Small models often stop without the closing tag. That is harmless if the call has an end of its
+ * own, while LongCat's pairs could have lost an argument to a stop string. */
+static bool shows_its_end(const gl_reply_parser *parser) {
+    const char *pairs_close = parser->options.syntax.calls->pairs_close;
+    return parser->scan.is_json || (pairs_close && *pairs_close);
+}
+
+gl_reply_piece gl_reply_parser_push(gl_reply_parser *parser, gl_text text, gl_reply_end end) {
+    bool is_last = end != GL_REPLY_GOES_ON;
     parser->thoughts.size = parser->text.size = 0;
     gl_tool_calls_cut(&parser->calls, 0);
     bool was_thinking = parser->place == IN_THOUGHTS;
     for (size_t i = 0; i < text.size; i++)
         read_byte(parser, text.bytes[i]);
     parser->pushes_of_thoughts += !is_last && (was_thinking || parser->place == IN_THOUGHTS);
+    if (end == GL_REPLY_STOPS && parser->place == IN_CALL && shows_its_end(parser))
+        end_call(parser, "");
     if (is_last)
         release_held(parser);
     if (is_last && parser->call_count == 0)

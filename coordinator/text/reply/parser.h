@@ -26,6 +26,8 @@ typedef struct {
     uint32_t calls_so_far, pushes_of_thoughts;
 } gl_reply_piece;
 
+typedef enum { GL_REPLY_GOES_ON, GL_REPLY_STOPS, GL_REPLY_IS_CUT } gl_reply_end;
+
 /* Takes over the reference to `tools`. */
 gl_reply_parser *gl_reply_parser_create(gl_reply_options options);
 /* An estimate of the memory that it keeps for the tools. NULL has none. */
@@ -33,6 +35,6 @@ size_t gl_reply_parser_bytes(const gl_reply_parser *parser);
 /* Accepts NULL. */
 void gl_reply_parser_destroy(gl_reply_parser *parser);
 /* Reads more of the reply, which must be whole UTF-8. The last piece releases all that is held. */
-gl_reply_piece gl_reply_parser_push(gl_reply_parser *parser, gl_text text, bool is_last);
+gl_reply_piece gl_reply_parser_push(gl_reply_parser *parser, gl_text text, gl_reply_end end);
 
 #endif

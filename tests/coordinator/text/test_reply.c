@@ -55,7 +55,10 @@ static const example EXAMPLES[] = {
     {HERMES, .reply = CALL("{'name': 'f', 'n': 1}")},
     {HERMES, .reply = CALL("{'name': 'f'} and")},
     {HERMES, .reply = CALL("[]") CALL("")},
-    {HERMES, .reply = "A <tool_call>{'name': 'f', 'arguments': {}}"},
+    {HERMES, "A <tool_call>{'name': 'f', 'arguments': {}}\n", "", "A", "f{}"},
+    {HERMES, .reply = "A <tool_call>{'name': 'f', 'arguments': {}"},
+    {QWEN, "<tool_call><function=now></function>", "", "", "now{}"},
+    {LITE, .reply = "<longcat_tool_call>f\n" LITE_PAIR("n", "7")},
     {FLASH,
      "<longcat_think>A</longcat_think>" LITE_CALL("\n{'name': 'f', 'arguments': {'n': 1}}\n"), "A",
      "", "f{'n': 1}"},
@@ -88,6 +91,7 @@ typedef struct {
 } joined;
 
 static uint64_t seed, draws;
+static gl_reply_end ending = GL_REPLY_STOPS;
 
 static size_t choose(size_t count) {
     return gl_random(seed, draws++) % count;
@@ -142,10 +146,11 @@ static joined parse(gl_reply_options options, const char *reply, size_t longest)
         size_t size = 0;
         for (size_t count = choose(longest + 1); count > 0 && size < rest.size; count--)
             gl_text_next(rest, &size);
-        add_piece(&whole, gl_reply_parser_push(parser, gl_text_slice(rest, 0, size), false));
+        add_piece(&whole,
+                  gl_reply_parser_push(parser, gl_text_slice(rest, 0, size), GL_REPLY_GOES_ON));
         rest = gl_text_slice(rest, size, rest.size);
     }
-    add_piece(&whole, gl_reply_parser_push(parser, rest, true));
+    add_piece(&whole, gl_reply_parser_push(parser, rest, ending));
     gl_reply_parser_destroy(parser);
     return whole;
 }
@@ -183,6 +188,8 @@ static void options_are_obeyed(void **state) {
     expect(options, (example){NULL, twice, "A", "", "f{}now{}"});
     options.most_calls = 1;
     expect(options, (example){NULL, twice, "A", CALL("{'name': 'now'}"), "f{}"});
+    ending = GL_REPLY_IS_CUT;
+    expect(options_for(HERMES), (example){.reply = "<tool_call>{'name': 'now'}"});
     options.tools = NULL;
     expect(options, (example){NULL, twice, "A", twice + strlen("A</think>"), ""});
 }
@@ -219,6 +226,7 @@ static void streamed_equals_whole_wherever_it_is_cut(void **state) {
         draws = 0;
         gl_reply_options options = options_for(templates[kind]);
         options.thinking = options.syntax.thoughts ? (gl_thinking)choose(3) : GL_THINKING_NONE;
+        ending = choose(2) ? GL_REPLY_STOPS : GL_REPLY_IS_CUT;
         char *reply = random_reply(templates[kind]);
         joined whole = parse(options, reply, 0);
         with_calls[kind] += whole.call_count > 0;
