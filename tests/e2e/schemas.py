@@ -145,3 +145,11 @@ def random_schema(rng, depth=2):
         n: make for n, make in general.items() if rng.random() < (0.5 if n == "type" else 0.07)
     }
     return {name: make() for name, make in makers.items()}
+
+
+def random_pattern(rng, depth=3):
+    if depth == 0:
+        return rng.choice(["a", "b", "-", "[cd]", "e"])
+    parts = [random_pattern(rng, rng.randrange(depth)) for _ in range(rng.randint(1, 3))]
+    repeat = rng.choice(["", "?", "?", "*", "+", "{2}", "{1,3}", "{0,2}", "{2,}"])
+    return f"({rng.choice(['', '', '|']).join(parts)}){repeat}"

@@ -17,7 +17,17 @@ import test_emulated_gpu as emulated
 from faults import workers_of
 from grpc_client import Client, connect, join
 from harness import DEMO, TINY, Server, as_batch, gramline, grid, is_alive, wait_until
-from schemas import BOUNDED, DIGIT, UNBOUNDED, Event, Owner, random_schema, record, string
+from schemas import (
+    BOUNDED,
+    DIGIT,
+    UNBOUNDED,
+    Event,
+    Owner,
+    random_pattern,
+    random_schema,
+    record,
+    string,
+)
 
 EOS = 2
 PLAIN = [*grid(1, 1), "--threads", 1, "--draft", "off"]
@@ -78,14 +88,15 @@ def test_300_samples_over_30_schemas_end_valid_or_say_length(server, serve):
 
 
 def test_a_random_schema_is_refused_or_enforced(server):
-    count = int(os.environ.get("GRAMLINE_RANDOM_SCHEMAS", 100))
+    count = int(os.environ.get("GRAMLINE_RANDOM_SCHEMAS", 60))
     schemas = [random_schema(random.Random(seed)) for seed in range(count)]
+    schemas += [string(pattern=f"^{random_pattern(random.Random(i))}$") for i in range(count)]
     cases = [(schema, seed) for schema in schemas for seed in range(3)]
     requests = [
         with_outputs(json=schema, disable_any_whitespace=True) | {"temperature": 2, "seed": seed}
         for schema, seed in cases
     ]
-    results = server.submit(requests).wait().results
+    results = server.submit([r | {"max_tokens": 20} for r in requests]).wait().results
     for (schema, _), result in zip(cases, results, strict=True):
         if "error" in result:
             assert result["error"]["code"] == "INVALID_ARGUMENT", schema
@@ -95,11 +106,13 @@ def test_a_random_schema_is_refused_or_enforced(server):
 
 
 def test_choices_expressions_and_grammars(server):
+    lured = {"logit_bias": {token_of("a"): 100}}
     cases = [
         (with_outputs(choice=["a.b", "(c|d)", "\u00e9\n"]), r"a\.b|\(c\|d\)|\u00e9\n"),
         (with_outputs(regex=r"\d{2}\@[x-z]{3}"), r"\d{2}@[x-z]{3}"),
         (with_outputs(grammar='root ::= "(" digit ")"\ndigit ::= [0-9]'), r"\(\d\)"),
         (with_outputs(grammar='start: "SELECT " C\nC: "id" | "name"'), "SELECT (id|name)"),
+        (with_outputs(json=string(pattern="x(~a{1,2})?")) | lured, '"x(~a{1,2})?"'),
         (with_outputs(json=json.dumps(DIGIT)), r"\d"),
         (
             with_outputs(json=record(a=DIGIT), disable_any_whitespace=True),
