@@ -6,6 +6,7 @@ import json
 import shutil
 import ssl
 
+import openai
 import pytest
 from grpc_client import Client, connect
 from harness import DEMO, FIXTURES, Server, gramline, start
@@ -141,7 +142,14 @@ def test_transcripts_equal_the_commands(serve):
     def command(kind):
         return start("transcribe", "--server", server.address, CLIP1, "--format", kind).succeed()
 
-    assert transcribe(model="ear", language="en", temperature="0.0").json["text"] == TEXT1
+    url, direct = f"http://{api_address(server)}/v1", openai.DefaultHttpxClient(trust_env=False)
+    with openai.OpenAI(base_url=url, api_key="any", http_client=direct) as sdk:
+        more = {
+            "language": "en",
+            "temperature": 0.0,
+            "timestamp_granularities": ["word", "segment"],
+        }
+        assert sdk.audio.transcriptions.create(model="ear", file=CLIP1, **more).text == TEXT1
     for kind in ("text", "srt", "vtt"):
         assert transcribe(response_format=kind).body.decode() == command(kind).stdout
     verbose, (expected,) = transcribe(response_format="verbose_json").json, command("json").results
