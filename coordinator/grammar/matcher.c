@@ -15,8 +15,8 @@ static const gl_error dead_end = {
     GL_INVALID_ARGUMENT, "the output's format cannot go on from here: it has a part that nothing "
                          "matches, or needs a token that is forbidden or is a stop token"};
 static const gl_error failed = {
-    GL_RESOURCE_EXHAUSTED, "the output's format takes too much time or memory to match, or its "
-                           "gramline-grammar process was killed"};
+    GL_INVALID_ARGUMENT, "the output's format takes too much time or memory to match, or its "
+                         "gramline-grammar process was killed"};
 
 struct gl_matcher {
     gl_grammar *grammar;

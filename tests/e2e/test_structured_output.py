@@ -109,6 +109,7 @@ def test_choices_expressions_and_grammars(server):
     lured = {"logit_bias": {token_of("a"): 100}}
     cases = [
         (with_outputs(choice=["a.b", "(c|d)", "\u00e9\n"]), r"a\.b|\(c\|d\)|\u00e9\n"),
+        (with_outputs(choice=[""]), ""),
         (with_outputs(regex=r"\d{2}\@[x-z]{3}"), r"\d{2}@[x-z]{3}"),
         (with_outputs(grammar='root ::= "(" digit ")"\ndigit ::= [0-9]'), r"\(\d\)"),
         (with_outputs(grammar='start: "SELECT " C\nC: "id" | "name"'), "SELECT (id|name)"),
@@ -185,6 +186,7 @@ REFUSED = [
     (with_schema({"$ref": "#/$defs/d0", "$defs": DOUBLING | {"d25": {}}}), "too large"),
     (with_outputs(regex="(a"), "parenthesis"),
     (with_outputs(regex="(" * 100000 + "a" + ")" * 100000), "structured_outputs: "),
+    (with_outputs(regex=""), "structured_outputs: Invalid"),
     (with_outputs(grammar="root ::= other"), "other"),
     (with_outputs(choice=[]), "choice"),
     (with_outputs(choice=["a"], regex="a"), "just one"),

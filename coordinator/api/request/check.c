@@ -336,6 +336,8 @@ size_t gl_request_scratch(const gl_request_rules *rules, const gl_api_request *r
     rendered += json * RENDERED_COPIES;
     size_t scratch =
         GL_MIN(rendered, gl_chat_work_limit(limit_of(rules->engine).tokens)) + json * PER_JSON_BYTE;
+    /* A schema is there both as it came and as it is rewritten. */
+    scratch += (request->response_format.len + request->structured_outputs.len) * 2 * PER_JSON_BYTE;
     gl_text prompt = {(const char *)request->prompt.data,
                       request->prompt_set_case ? request->prompt.len : 0};
     const gl_tokenizer *tokenizer = rules->engine->tokenizer;

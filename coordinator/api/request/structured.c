@@ -67,13 +67,14 @@ static gl_status read_choice(const json_t *choices, json_t **format, gl_error *e
     gl_text_buffer pattern = {0};
     size_t i = 0;
     for (const char *choice; (choice = json_string_value(json_array_get(choices, i))); i++) {
-        gl_text_append(&pattern, gl_text_of_string(i > 0 ? "|" : ""));
+        gl_text_append(&pattern, gl_text_of_string(i > 0 ? "|" : "("));
         for (; *choice; choice++) {
             if (strchr("\\^$.|?*+()[]{}", *choice))
                 gl_text_append_copies(&pattern, '\\', 1);
             gl_text_append(&pattern, (gl_text){choice, 1});
         }
     }
+    gl_text_append_copies(&pattern, ')', 1);
     if (i > 0 && i == json_array_size(choices))
         *format = regex_format(pattern.bytes);
     free(pattern.bytes);

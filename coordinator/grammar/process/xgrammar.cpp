@@ -20,6 +20,9 @@ void refuse(gl_error *err, std::string message) {
     size_t place = message.rfind(".cc:", message.find('\n'));
     if (place != std::string::npos)
         message.erase(0, message.find(' ', place) + 1);
+    const std::string check = " is false: ";
+    if (message.rfind("Check failed: ", 0) == 0 && message.find(check) != std::string::npos)
+        message.erase(0, message.find(check) + check.size());
     if (message.rfind("Warning: ", 0) == 0)
         message.replace(0, message.find(':'), "it cannot be enforced in full");
     message.erase(std::min(message.find('\n'), message.size()));
