@@ -97,7 +97,8 @@ class Hub:
             server.hub = self
             threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         self.env = {"HF_HOME": str(home), "HF_ENDPOINT": self.url(self.front) + "/"}
-        self.env |= {"HF_HUB_OFFLINE": "0", "no_proxy": "*"}
+        self.env |= {"HF_HUB_OFFLINE": "0", "no_proxy": "*", "HF_HUB_DISABLE_PROGRESS_BARS": ""}
+        self.env |= {"HF_HUB_ETAG_TIMEOUT": "90", "HF_HUB_DOWNLOAD_TIMEOUT": "90"}
         for name in ("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_TOKEN", "HF_TOKEN_PATH"):
             self.env[name] = ""
         self.env |= {"HUGGING_FACE_HUB_TOKEN": "", "HF_HUB_DISABLE_IMPLICIT_TOKEN": ""}

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import socket
 import sys
 import threading
@@ -70,6 +71,21 @@ def test_only_what_is_needed_comes_and_only_once(hub, expected):
     assert (cache.warnings, revision.commit_hash, revision.refs) == ([], COMMIT, {"main"})
     in_python(hub, f"snapshot_download({NAME!r})")
     assert hub.names_fetched() == sorted([*NEEDED, *NEEDLESS])
+
+
+@pytest.mark.parametrize("hidden", ["", "1"])
+def test_a_terminal_shows_progress(hub, hidden):
+    screen, terminal = os.openpty()
+    launcher = ("sh", "-c", 'exec "$@" 2>"$0"', os.ttyname(terminal))
+    env = hub.env | {"HF_HUB_DISABLE_PROGRESS_BARS": hidden}
+    start("plan", NAME, env=env, launcher=launcher).succeed()
+    os.write(terminal, b"the end")
+    shown = b""
+    while b"the end" not in shown:
+        shown += os.read(screen, 4096)
+    os.close(screen)
+    os.close(terminal)
+    assert b"downloading config.json" in shown and (b" MB/s" in shown) == (not hidden)
 
 
 def test_a_download_by_huggingface_hub_is_completed_at_its_commit(hub, expected):
