@@ -1,5 +1,5 @@
-/* dump.c: writes a value as Python's str, repr or json.dumps does. Each byte that comes from a string
- * keeps that string's origin. */
+/* dump.c: writes a value as Python's str, repr or json.dumps does. Each byte that comes from a
+ * string keeps that string's origin. */
 #include <float.h>
 #include <inttypes.h>
 #include <stdio.h>
