@@ -136,9 +136,11 @@ static gl_status compile(entry *place, const char *format, uint64_t *bytes, gl_e
     int socket = place->grammar.socket;
     gl_compiled_message reply;
     if (!gl_grammar_send_sized(socket, gl_text_of_string(format), MOST_WAIT_SECONDS) ||
-        !gl_grammar_receive(socket, &reply, sizeof reply, MOST_WAIT_SECONDS))
-        return gl_fail(err, GL_RESOURCE_EXHAUSTED,
+        !gl_grammar_receive(socket, &reply, sizeof reply, MOST_WAIT_SECONDS)) {
+        place->grammar.broken = true; /* it may have been killed, so the refusal is not kept */
+        return gl_fail(err, GL_INVALID_ARGUMENT,
                        "its compiler ended without an answer; it may be too large or too deep");
+    }
     *bytes = reply.bytes;
     if (reply.error.status == GL_OK)
         return GL_OK;

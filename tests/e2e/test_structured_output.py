@@ -186,6 +186,7 @@ REFUSED = [
     (with_schema({"$ref": "#/$defs/d0", "$defs": DOUBLING | {"d25": {}}}), "too large"),
     (with_outputs(regex="(a"), "parenthesis"),
     (with_outputs(regex="(" * 100000 + "a" + ")" * 100000), "structured_outputs: "),
+    (with_schema(string(pattern="(" * 200000 + "a" + ")" * 200000)), "too deep"),
     (with_outputs(regex=""), "structured_outputs: Invalid"),
     (with_outputs(grammar="root ::= other"), "other"),
     (with_outputs(choice=[]), "choice"),
@@ -197,6 +198,7 @@ REFUSED = [
 
 
 def test_a_bad_format_fails_alone_and_names_the_cause(server):
+    """The deepest pattern crashes its compiler."""
     requests = [request for request, _ in REFUSED] + [with_schema(DIGIT)]
     *failures, good = server.submit(requests).wait().results
     for result, (_, cause) in zip(failures, REFUSED, strict=True):

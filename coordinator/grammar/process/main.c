@@ -78,7 +78,7 @@ static bool confine(int socket) {
     sigaddset(&timer, SIGPROF);
     sigprocmask(SIG_UNBLOCK, &timer, NULL);
     return prctl(PR_SET_PDEATHSIG, SIGKILL) == 0 && limit(RLIMIT_CORE, 0) &&
-           limit(RLIMIT_NOFILE, 0) &&
+           limit(RLIMIT_NOFILE, 0) && limit(RLIMIT_STACK, 8 << 20) &&
            limit(RLIMIT_AS, strtoull(pages, NULL, 10) * getpagesize() + GL_GRAMMAR_MEMORY);
 }
 
