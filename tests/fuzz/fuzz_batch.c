@@ -131,6 +131,13 @@ void fuzz_make_seeds(void) {
         "'x'}}\n",
         "{'custom_id': 'b', 'url': '/v1/chat/completions', 'body': {'messages': [{'role': 'user', "
         "'content': [{'type': 'text', 'text': 'Hi'}]}], 'logprobs': true, 'top_logprobs': 2}}\n",
+        "{'custom_id': 'c', 'url': '/v1/responses', 'body': {'instructions': 'a', 'input': "
+        "[{'type': "
+        "'reasoning', 'content': [{'text': 'b'}]}, {'type': 'function_call', 'call_id': 'c', "
+        "'name': "
+        "'f', 'arguments': '{}'}, {'type': 'function_call_output', 'call_id': 'c', 'output': 'd'}, "
+        "{'role': 'user', 'content': 'e'}], 'reasoning': {'effort': 'low'}, 'truncation': 'auto', "
+        "'text': {'format': {'type': 'text'}}, 'metadata': {}, 'max_output_tokens': 1}}\n",
         "{'id': 1, 'prompt': 'a'}\n{'prompt': 'b'}\n{'prompt': 'c'}\n\f"
         "{'id': 1, 'text': '', 'token_ids': [], 'finish_reason': 'stop'}\n"
         "{'id': 2, 'error': {'code': 'UNAVAILABLE', 'message': 'm'}}\n{'id': 3, 'te",
