@@ -78,7 +78,8 @@ CHANGES = {
     "the tokenizer": lambda m: edit_json(
         m / "tokenizer.json", lambda t: t["model"]["merges"].pop()
     ),
-    "the chat template": lambda m: (m / "chat_template.jinja").write_text("{{ messages }}"),
+    # One that renders would also change the guards, which count as part of the tokenizer.
+    "the chat template": lambda m: (m / "chat_template.jinja").write_text("{{ 1 / 0 }}"),
     "the sampling defaults": lambda m: edit_json(
         m / "generation_config.json", lambda c: c.update(top_p=0.5)
     ),
