@@ -8,7 +8,7 @@ packages=(
     libopenmpi-dev openmpi-bin libhwloc-dev
     libgrpc-dev grpc-proto libprotobuf-c-dev protobuf-compiler protobuf-c-compiler
     libjansson-dev libpcre2-dev libutf8proc-dev liburing-dev libmicrohttpd-dev libcmocka-dev
-    libssl-dev libcurl4-openssl-dev ca-certificates zlib1g-dev libxxhash-dev
+    libssl-dev libcurl4-openssl-dev zlib1g-dev libxxhash-dev
     libavformat-dev libavcodec-dev libavutil-dev libsndfile1-dev libsoxr-dev
     "$@"
 )

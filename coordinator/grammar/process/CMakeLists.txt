@@ -1,7 +1,6 @@
 set(xgrammar ${PROJECT_SOURCE_DIR}/build-xgrammar)
-if(NOT EXISTS ${xgrammar}/libxgrammar.a)
-  message(FATAL_ERROR "XGrammar is not in ${xgrammar}. Run launch/setup.sh, which compiles it.")
-endif()
+# This does nothing once launch/setup.sh has run.
+execute_process(COMMAND ${PROJECT_SOURCE_DIR}/launch/xgrammar.sh COMMAND_ERROR_IS_FATAL ANY)
 
 add_executable(gramline-grammar main.c xgrammar.cpp)
 set_target_properties(gramline-grammar PROPERTIES CXX_STANDARD 17 CXX_EXTENSIONS OFF)
