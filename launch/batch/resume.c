@@ -53,7 +53,8 @@ static bool has_fitting_usage(const json_t *result, const gl_batch_line *line) {
     const gl_api_request *request = line->requests[0];
     json_int_t prompt = json_integer_value(json_object_get(usage, "prompt_tokens"));
     json_int_t completion = json_integer_value(json_object_get(usage, "completion_tokens"));
-    return (request->n_prompt_ids == 0 || prompt == (json_int_t)request->n_prompt_ids) &&
+    bool is_counted = request->n_prompt_ids > 0 && !request->truncate_prompt_tokens_set_case;
+    return (!is_counted || prompt == (json_int_t)request->n_prompt_ids) &&
            (!request->max_tokens_set_case || completion <= request->max_tokens);
 }
 

@@ -152,6 +152,13 @@ def test_the_output_of_another_input_is_refused(server, finished):
     assert_refused([{"prompt_ids": [1, 2]}], lines[0], "line 1 answers another request")
 
 
+def test_a_truncated_prompt_resumes_without_its_checksum(server, tmp_path):
+    batch = Batch(tmp_path, [{"prompt_ids": [1, 2], "truncate_prompt_tokens": 1, "max_tokens": 1}])
+    batch.submit(server).succeed()
+    (tmp_path / ".results.jsonl.resume").unlink()
+    assert "which has 1 result" in batch.submit(server, "--resume").succeed().stderr
+
+
 def test_misuse_is_refused(server, finished):
     batch, lines = finished
     submit = ["submit", "--server", server.address, "--resume"]
