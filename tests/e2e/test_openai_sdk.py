@@ -146,7 +146,7 @@ def test_thoughts_come_apart_from_the_text(sdk):
         whole.choices[0].message,
         whole.usage.completion_tokens_details.reasoning_tokens,
     )
-    assert message.content is None and message.reasoning == message.reasoning_content != ""
+    assert message.content == "" and message.reasoning == message.reasoning_content != ""
     deltas = [
         c.choices[0].delta for c in sdk.chat.completions.create(**asked, **ENDLESS, stream=True)
     ]

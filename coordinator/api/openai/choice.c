@@ -190,7 +190,7 @@ static void put_message(const choice *c, bool is_whole, bool is_first) {
     bool has_thoughts = a->reasoning_content.len > 0 && c->body->includes_reasoning;
     gl_put(c->out, is_whole ? "\"message\": {" : "\"delta\": {");
     gl_put(c->out, is_first ? "\"role\": \"assistant\", \"content\": " : "\"content\": ");
-    if (a->text.len == 0 && (a->n_tool_calls > 0 || has_thoughts))
+    if (a->text.len == 0 && (a->n_tool_calls > 0 || (has_thoughts && !is_whole)))
         gl_put(c->out, "null");
     else
         put_text(c, false);

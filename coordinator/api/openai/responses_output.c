@@ -1,6 +1,6 @@
 /* A response is a list of items: thoughts, messages and function calls. One item is open at a time,
  * and it closes when something of another kind arrives. A whole response is a stream of one update
- * whose events are thrown away, so the two cannot differ. */
+ * whose events are thrown away, so the two differ only in the place of text that follows a call. */
 #include "coordinator/api/openai/responses_output.h"
 
 #include <inttypes.h>
