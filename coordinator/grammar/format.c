@@ -10,11 +10,12 @@ enum { MOST_WHITESPACE = 16 };
 
 /* Gives a copy of `node` with its schemas rewritten, and adds its tags' text to `tags`. The node
  * itself stays as it is, since a format may have it in two places. */
-static gl_status ready(json_t *node, gl_text_buffer *tags, json_t **out, gl_error *err) {
+static gl_status ready(json_t *node, gl_text_buffer *tags, size_t *work, json_t **out,
+                       gl_error *err) {
     *out = json_copy(node);
     json_t *schema = json_object_get(node, "json_schema"), *item, *copy;
     if (schema) {
-        GL_TRY(gl_schema_rewrite(schema, &copy, err));
+        GL_TRY(gl_schema_rewrite(schema, work, &copy, err));
         json_object_set_new(*out, "json_schema", copy);
         if (!json_object_get(node, "max_whitespace_cnt"))
             json_object_set_new(*out, "max_whitespace_cnt", json_integer(MOST_WHITESPACE));
@@ -26,13 +27,13 @@ static gl_status ready(json_t *node, gl_text_buffer *tags, json_t **out, gl_erro
         gl_text_append(tags, (gl_text){json_string_value(node), json_string_length(node) + 1});
     gl_status status = GL_OK;
     for (size_t i = 0; status == GL_OK && i < json_array_size(node); i++) {
-        status = ready(json_array_get(node, i), tags, &copy, err);
+        status = ready(json_array_get(node, i), tags, work, &copy, err);
         json_array_set_new(*out, i, copy);
     }
     const char *key;
     json_object_foreach(node, key, item) {
         GL_TRY(status);
-        status = ready(item, tags, &copy, err);
+        status = ready(item, tags, work, &copy, err);
         json_object_set_new(*out, key, copy);
     }
     return status;
@@ -53,7 +54,7 @@ gl_status gl_format_compile(gl_grammar_cache *cache, const gl_tokenizer *tokeniz
                             gl_error *err) {
     gl_text_buffer tags = {0};
     json_t *checked;
-    gl_status status = ready(format, &tags, &checked, err);
+    gl_status status = ready(format, &tags, &(size_t){0}, &checked, err);
     char *text = status == GL_OK ? json_dumps(checked, JSON_COMPACT) : NULL;
     json_decref(checked);
     request.format = text;

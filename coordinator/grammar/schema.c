@@ -8,8 +8,8 @@
 #include "base/memory.h"
 #include "coordinator/grammar/string_formats.h"
 
-/* Work counts the keywords and the items that are read, which allOf and anyOf can multiply. */
-enum { MOST_DEPTH = 64, MOST_WORK = 200000 };
+/* Work counts the keywords, items and text that are read, which allOf and anyOf can multiply. */
+enum { MOST_DEPTH = 64, MOST_WORK = 200000, BYTES_PER_WORK = 16 };
 
 /* Sets of JSON Schema's types, in the order of TYPE_NAMES. A number may be an integer. */
 enum { OBJECT = 1, ARRAY = 2, STRING = 4, FRACTION = 8, INTEGER = 16, BOOLEAN = 32, NIL = 64 };
@@ -173,8 +173,18 @@ static gl_status resolve(rewriter *r, const char *ref, json_t **out) {
     return *out ? GL_OK : REFUSE(r, "$ref is \"%s\", which is not in the schema", ref);
 }
 
-static gl_status check_keyword(rewriter *r, const json_t *schema, const char *name,
-                               const json_t *value) {
+/* Schemas within the value count when they are read, but its names and its literals count here. */
+static size_t work_of(const char *name, json_t *value) {
+    size_t bytes = json_string_length(value);
+    const char *key;
+    json_t *item;
+    json_object_foreach(value, key, item) bytes += strlen(key);
+    if (strcmp(name, "enum") == 0 || strcmp(name, "const") == 0 || strcmp(name, "required") == 0)
+        bytes = json_dumpb(value, NULL, 0, JSON_ENCODE_ANY | JSON_COMPACT);
+    return json_array_size(value) + json_object_size(value) + bytes / BYTES_PER_WORK;
+}
+
+static gl_status check_keyword(rewriter *r, const json_t *schema, const char *name, json_t *value) {
     const keyword *known = find_keyword(name);
     if (!known)
         return REFUSE(r, "the keyword \"%s\" is not supported", name);
@@ -184,9 +194,7 @@ static gl_status check_keyword(rewriter *r, const json_t *schema, const char *na
         (known->takes == INTEGER && json_integer_value(value) < 0) ||
         (strcmp(name, "type") == 0 && !read_types(value)))
         return REFUSE(r, "%s has a value that is not valid", name);
-    return spend(r, 1 + (known->applies_to ? json_array_size(value) + json_object_size(value) +
-                                                 json_string_length(value) / 16
-                                           : 0));
+    return spend(r, 1 + (known->applies_to ? work_of(name, value) : 0));
 }
 
 static json_t *both(rewriter *r, json_t *left, json_t *right) {
@@ -216,7 +224,7 @@ static gl_status merge_keyword(rewriter *r, json_t *into, const char *name, json
             json_object_set(all, key, first ? both(r, first, item) : item);
         }
         value = all;
-        GL_TRY(spend(r, json_object_size(old)));
+        GL_TRY(spend(r, work_of(name, old)));
     } else {
         return REFUSE(r, "allOf, anyOf, oneOf or $ref gives %s two values, which is not supported",
                       name);
@@ -325,45 +333,77 @@ static unsigned possible_types(rewriter *r, const json_t *flat) {
     return types & allowed_types(flat);
 }
 
-/* Proves that no value matches both: by their types, their lists of values, or a required property
- * that differs in one of those two ways. */
-static gl_status prove_disjoint(rewriter *r, json_t *a, json_t *b, bool by_property, bool *proven) {
+/* Proves that no value matches both, by their types or their lists of values. */
+static gl_status prove_disjoint(rewriter *r, json_t *a, json_t *b, bool *proven) {
     json_t *left = listed_values(r, a), *right = listed_values(r, b), *item;
     GL_TRY(spend(r, (1 + json_array_size(left)) * (1 + json_array_size(right))));
-    unsigned shared = possible_types(r, a) & possible_types(r, b);
     bool overlap = !left || !right;
     size_t i;
     json_array_foreach(left, i, item) overlap |= contains(right, item);
-    *proven = !shared || !overlap;
-    json_array_foreach(json_object_get(a, "required"), i, item) {
-        if (*proven || !by_property || shared != OBJECT)
+    *proven = !overlap || !(possible_types(r, a) & possible_types(r, b));
+    return GL_OK;
+}
+
+static bool requires_property(const json_t *flat, const json_t *name) {
+    return contains(json_object_get(flat, "required"), name);
+}
+
+/* Finds a property that no two objects of these schemas can agree in, if there is one. It prefers
+ * one that both require. */
+static gl_status find_discriminator(rewriter *r, json_t *a, json_t *b, json_t **found) {
+    const char *key;
+    json_t *left;
+    json_object_foreach(json_object_get(a, "properties"), key, left) {
+        json_t *right = json_object_get(json_object_get(b, "properties"), key);
+        GL_TRY(spend(r, 1 + strlen(key) / BYTES_PER_WORK));
+        if (!right)
+            continue;
+        bool differs = false;
+        GL_TRY(flatten(r, left, &left));
+        GL_TRY(flatten(r, right, &right));
+        GL_TRY(prove_disjoint(r, left, right, &differs));
+        if (!differs)
+            continue;
+        *found = own(r, json_string(key));
+        GL_TRY(spend(r, json_array_size(json_object_get(a, "required")) +
+                            json_array_size(json_object_get(b, "required"))));
+        if (requires_property(a, *found) && requires_property(b, *found))
             break;
-        GL_TRY(spend(r, 1 + json_array_size(json_object_get(b, "required"))));
-        left = json_object_get(json_object_get(a, "properties"), json_string_value(item));
-        right = json_object_get(json_object_get(b, "properties"), json_string_value(item));
-        if (left && right && contains(json_object_get(b, "required"), item)) {
-            GL_TRY(flatten(r, left, &left));
-            GL_TRY(flatten(r, right, &right));
-            GL_TRY(prove_disjoint(r, left, right, false, proven));
-        }
     }
     return GL_OK;
 }
 
-static gl_status check_one_of(rewriter *r, const json_t *branches) {
-    json_t *flats = own(r, json_array()), *branch, *earlier;
-    size_t i, j;
-    json_array_foreach(branches, i, branch) {
-        GL_TRY(flatten(r, branch, &branch));
-        json_array_foreach(flats, j, earlier) {
+/* Pydantic does not require a discriminator that has a default, but it is always written here. */
+static gl_status require_property(rewriter *r, json_t *branches, json_t *flats, size_t i,
+                                  json_t *name) {
+    if (requires_property(json_array_get(flats, i), name))
+        return GL_OK;
+    json_t *rule = own(r, json_pack("{s[O]}", "required", name));
+    json_array_set(branches, i, both(r, json_array_get(branches, i), rule));
+    return merge(r, json_array_get(flats, i), rule, 0);
+}
+
+/* Makes sure that what is written for one branch matches no other. */
+static gl_status part_branches(rewriter *r, json_t *branches) {
+    json_t *flats = own(r, json_array());
+    for (size_t i = 0; i < json_array_size(branches); i++) {
+        json_t *flat;
+        GL_TRY(flatten(r, json_array_get(branches, i), &flat));
+        json_array_append(flats, flat);
+        for (size_t j = 0; j < i; j++) {
+            json_t *earlier = json_array_get(flats, j), *name = NULL;
             bool proven = false;
-            GL_TRY(prove_disjoint(r, earlier, branch, true, &proven));
-            if (!proven)
-                return REFUSE(r,
-                              "oneOf is supported only if its schemas differ in type, in enum, or "
-                              "in the const of a required property; use anyOf");
+            GL_TRY(prove_disjoint(r, earlier, flat, &proven));
+            if (proven)
+                continue;
+            if ((possible_types(r, earlier) & possible_types(r, flat)) == OBJECT)
+                GL_TRY(find_discriminator(r, earlier, flat, &name));
+            if (!name)
+                return REFUSE(r, "oneOf is supported only if its schemas differ in type, in enum, "
+                                 "or in the const of a property; use anyOf");
+            GL_TRY(require_property(r, branches, flats, i, name));
+            GL_TRY(require_property(r, branches, flats, j, name));
         }
-        json_array_append(flats, branch);
     }
     return GL_OK;
 }
@@ -379,7 +419,7 @@ static gl_status rewrite_choice(rewriter *r, json_t *flat, const char *name, jso
     json_array_foreach(list, i, branch)
         json_array_append(branches, json_object_size(rest) ? both(r, rest, branch) : branch);
     if (strcmp(name, "oneOf") == 0)
-        GL_TRY(check_one_of(r, branches));
+        GL_TRY(part_branches(r, branches));
     json_array_foreach(branches, i, branch) {
         GL_TRY(rewrite(r, branch, &branch));
         json_array_append(rewritten, branch);
@@ -588,7 +628,7 @@ static gl_status rewrite_flat(rewriter *r, json_t *schema, json_t **out) {
 }
 
 static gl_status rewrite_ref(rewriter *r, const char *ref, json_t **out) {
-    GL_TRY(spend(r, 1 + strlen(ref) / 16));
+    GL_TRY(spend(r, 1 + strlen(ref) / BYTES_PER_WORK));
     if ((*out = json_object_get(r->names, ref)))
         return GL_OK;
     json_t *name = own(r, json_sprintf("d%zu", json_object_size(r->names))), *target;
@@ -613,13 +653,14 @@ static gl_status rewrite(rewriter *r, json_t *schema, json_t **out) {
     return GL_OK;
 }
 
-gl_status gl_schema_rewrite(json_t *schema, json_t **out, gl_error *err) {
-    rewriter r = {schema, json_object(), json_object(), json_array(), .err = err};
+gl_status gl_schema_rewrite(json_t *schema, size_t *work, json_t **out, gl_error *err) {
+    rewriter r = {schema, json_object(), json_object(), json_array(), *work, .err = err};
     json_t *root = NULL;
     gl_status status = rewrite_flat(&r, schema, &root);
     *out = status == GL_OK ? json_copy(root) : NULL;
     if (*out && json_object_size(r.defs) > 0)
         json_object_set(*out, "$defs", r.defs);
+    *work = r.work;
     json_decref(r.names);
     json_decref(r.defs);
     json_decref(r.garbage);

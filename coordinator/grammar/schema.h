@@ -9,7 +9,8 @@
 
 #include "base/status.h"
 
-/* A failure names the keyword and its place. The caller releases *out. */
-gl_status gl_schema_rewrite(json_t *schema, json_t **out, gl_error *err);
+/* A failure names the keyword and its place. The caller releases *out. All the schemas of one
+ * request add to the same *work, which starts at 0 and has a limit. */
+gl_status gl_schema_rewrite(json_t *schema, size_t *work, json_t **out, gl_error *err);
 
 #endif

@@ -32,7 +32,7 @@ class Cat(BaseModel):
 
 
 class Dog(BaseModel):
-    kind: Literal["dog"]
+    kind: Literal["dog"] = "dog"
     colour: Colour = Field(description="A $ref with a sibling")
 
 

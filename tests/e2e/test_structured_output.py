@@ -184,6 +184,8 @@ REFUSED = [
     (with_schema({"$ref": "#"}), "circle"),
     (with_schema(nested(200)), "deep"),
     (with_schema({"$ref": "#/$defs/d0", "$defs": DOUBLING | {"d25": {}}}), "too large"),
+    (with_schema({"enum": ["a" * 99999], "anyOf": [{}] * 99}), "too large"),
+    (with_schema({"properties": {"a" * 99999: {}}, "anyOf": [{}] * 99}), "too large"),
     (with_outputs(regex="(a"), "parenthesis"),
     (with_outputs(regex="(" * 100000 + "a" + ")" * 100000), "structured_outputs: "),
     (with_schema(string(pattern="(" * 200000 + "a" + ")" * 200000)), "too deep"),

@@ -146,9 +146,13 @@ def test_thoughts_and_calls_that_the_model_chooses(name, tmp_path):
         base | {"tools": [NOW], "logit_bias": {START_OF_CALL: -100}, "temperature": 0} | choice,
         eager | {"tools": [NOW], "parallel_tool_calls": False, "max_tokens": 16},
     ]
+    large = {"properties": {"a": {"items": {"const": "a" * 99999, "anyOf": [{}] * 20}}}}
+    too_many = [{"name": tool, "parameters": large, "strict": True} for tool in "fg"]
     with Server(write_demo(tmp_path, name)) as server:
         whole, parted, chosen, broken, *called, answered, loose = server.generate(requests)
+        [refused] = server.submit([base | {"tools": too_many}]).wait().results
 
+    assert "the schema is too large" in refused["error"]["message"]
     assert "reasoning_content" not in whole and whole["token_ids"] == parted["token_ids"]
     assert whole["text"] and (parted["reasoning_content"], parted["text"]) == (whole["text"], "")
     assert chosen["reasoning_content"] and chosen["text"] in ("yes", "no")
@@ -239,6 +243,8 @@ def test_bad_tools_are_refused_by_name(tmp_path):
         tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
         return {"tools": tools, "tool_choice": "required"}
 
+    references = {f"p{i}": {"$ref": "#/$defs/long"} for i in range(99)}
+    repeated = {"properties": references, "$defs": {"long": {"enum": ["a" * 99999]}}}
     bad = [
         ({"tools": NOW}, "tools is an object, but must be a list"),
         (
@@ -251,6 +257,7 @@ def test_bad_tools_are_refused_by_name(tmp_path):
         (taking({"minProperties": 1}), 'the parameters of "f" have "minProperties"'),
         (taking({"properties": {"a": {"$ref": "#"}}}), 'the parameters of "f" have "$ref"'),
         (taking({"required": ["a"]}), 'required[0] of "f" is not among its properties'),
+        (taking(repeated), "the enums are too large"),
         ({"tool_choice": "required"}, 'tool_choice "required" needs tools'),
         ({"tools": [NOW], "tool_choice": "any"}, "tool_choice is something else, but must be"),
         ({"tools": [NOW], "tool_choice": NAMED}, 'names "save", which is not in tools'),

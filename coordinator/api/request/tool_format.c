@@ -8,6 +8,10 @@
 #include "base/memory.h"
 #include "coordinator/text/reply/values.h"
 
+/* References can give every parameter one long enum, so its values are counted wherever they are
+ * written out. */
+enum { MOST_LITERAL_BYTES = 4 << 20, BYTES_PER_LITERAL = 32 };
+
 /* These four take over the JSON that they are given. */
 
 static json_t *constant(json_t *text) {
@@ -52,9 +56,16 @@ static json_t *one_of(const json_t *literals) {
     return combine("or", choices);
 }
 
+/* Returns NULL if that takes *literal_bytes past its limit. */
 static json_t *pair_format(const gl_call_syntax *syntax, const json_t *parameters, const char *key,
-                           json_t *schema) {
+                           json_t *schema, size_t *literal_bytes) {
     gl_allowed_values allowed = gl_values_allowed(parameters, gl_text_of_string(key));
+    *literal_bytes += json_array_size(allowed.literals) * BYTES_PER_LITERAL +
+                      json_dumpb(allowed.literals, NULL, 0, JSON_COMPACT);
+    if (*literal_bytes > MOST_LITERAL_BYTES) {
+        json_decref(allowed.literals);
+        return NULL;
+    }
     json_t *value = allowed.any_string   ? any_text()
                     : allowed.types == 0 ? one_of(allowed.literals)
                                          : json_of(with_definitions(parameters, schema));
@@ -86,7 +97,7 @@ static bool refers_to_itself(const json_t *parameters) {
 
 /* Adds a pair for each property, in the schema's order. */
 static gl_status add_pairs(const gl_call_syntax *syntax, const char *name, json_t *parameters,
-                           json_t *pairs, gl_error *err) {
+                           json_t *pairs, size_t *literal_bytes, gl_error *err) {
     json_t *properties = json_object_get(parameters, "properties"), *schema;
     const json_t *listed = json_object_get(parameters, "required");
     const char *key =
@@ -107,7 +118,12 @@ static gl_status add_pairs(const gl_call_syntax *syntax, const char *name, json_
         }
     }
     json_object_foreach(properties, key, schema) {
-        json_t *pair = pair_format(syntax, parameters, key, schema);
+        json_t *pair = pair_format(syntax, parameters, key, schema, literal_bytes);
+        if (!pair) {
+            json_decref(required);
+            return gl_fail(err, GL_INVALID_ARGUMENT,
+                           "tools: the enums are too large once each $ref is written out");
+        }
         json_array_append_new(pairs,
                               json_object_get(required, key)
                                   ? pair
@@ -128,7 +144,7 @@ static json_t *object_format(json_t *parameters, bool is_strict) {
 
 /* Unless the call `is_strict`, only its name and its tags are enforced. */
 static gl_status add_call(const gl_call_syntax *syntax, const char *name, json_t *parameters,
-                          bool is_strict, json_t *calls, gl_error *err) {
+                          bool is_strict, json_t *calls, size_t *literal_bytes, gl_error *err) {
     const char *open = syntax->call.open, *close = syntax->call.close, *gap = *open ? "\n" : "";
     if (syntax->arguments_key) {
         json_array_append_new(calls, tag(json_sprintf("%s%s{\"name\": \"%s\", \"%s\": ", open, gap,
@@ -144,7 +160,7 @@ static gl_status add_call(const gl_call_syntax *syntax, const char *name, json_t
         tag(json_sprintf("%s%s%s%s%s", open, gap, syntax->name.open, name, syntax->name.close),
             combine("sequence", pairs), json_sprintf("%s%s%s", syntax->pairs_close, gap, close)));
     if (is_strict)
-        return add_pairs(syntax, name, parameters, pairs, err);
+        return add_pairs(syntax, name, parameters, pairs, literal_bytes, err);
     json_array_append_new(pairs, any_pairs(syntax));
     return GL_OK;
 }
@@ -178,9 +194,10 @@ gl_status gl_tool_format_add(const gl_tools *tools, const gl_call_syntax *syntax
         else
             *format = combine("or", json_pack("[oo]", *format, answer));
     }
+    size_t literal_bytes = 0;
     json_object_foreach(tools->callable, name, function) {
         GL_TRY(add_call(syntax, name, gl_json_field(function, "parameters"),
-                        tools->is_required || is_strict(function), calls, err));
+                        tools->is_required || is_strict(function), calls, &literal_bytes, err));
     }
     return GL_OK;
 }
