@@ -34,6 +34,7 @@ struct gl_http {
     _Atomic uint32_t open_requests;
     pthread_mutex_t lock; /* for `places`, and for setting the site's model */
     gl_share places;
+    gl_request_rules rules; /* the site's model points into these */
 };
 
 /* A request, and how far it has got. */
@@ -100,8 +101,10 @@ static gl_status check_framing(open_request *r, gl_error *err) {
 static gl_status take_place(open_request *r, gl_error *err) {
     gl_http *http = r->http;
     pthread_mutex_lock(&http->lock);
-    if (!http->site.served)
-        http->site.served = gl_served_model_describe(&r->request.inference.rules, true);
+    if (!http->site.served) {
+        http->rules = r->request.inference.rules;
+        http->site.served = gl_served_model_describe(&http->rules, true);
+    }
     r->has_place = gl_share_resize(&http->places, http->places.amount + GL_RPC_CALL_BYTES, 0);
     pthread_mutex_unlock(&http->lock);
     return r->has_place
@@ -392,10 +395,10 @@ gl_status gl_http_start(gl_http_options options, gl_server *server, gl_http **ou
     gl_rpc_server *rpc = gl_server_rpc(server);
     gl_http *http = gl_alloc(1, sizeof *http);
     *http = (gl_http){
-        .site = {options, server, gl_rpc_server_gate(rpc), time(NULL)},
+        .site = {options, server, gl_rpc_server_gate(rpc), .started = time(NULL)},
         .rpc = rpc,
         .lock = PTHREAD_MUTEX_INITIALIZER,
-        .places = {gl_rpc_server_memory(rpc), (uint64_t)FREE_REQUESTS * GL_RPC_CALL_BYTES}};
+        .places = {gl_rpc_server_memory(rpc), (uint64_t)FREE_REQUESTS * GL_RPC_CALL_BYTES, 0}};
     if (listen_on(http, err) != GL_OK) {
         destroy(http);
         return gl_fail_within(err, "--http");
