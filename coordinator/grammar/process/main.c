@@ -2,6 +2,7 @@
  * and then computes its masks. XGrammar recurses and cannot be interrupted, so only a process can
  * be held to limits. Its standard input is the coordinator's socket; see protocol.h. */
 #include <fcntl.h>
+#include <malloc.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -122,6 +123,7 @@ static _Noreturn void serve_grammar(int socket, gl_vocabulary_message vocabulary
     set_timer(seconds);
     signal(SIGPROF, SIG_DFL);
     free(format);
+    malloc_trim(0); /* The cache counts only the grammar, and not what compiling it took. */
     reply(&compiled, sizeof compiled);
     for (double allowed = processor_seconds() + SAVED_PART * seconds;;)
         answer_queries(vocabulary.tokens, SAVED_PART * seconds, &allowed);
