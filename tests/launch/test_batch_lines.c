@@ -227,7 +227,7 @@ static void results_have_the_documented_shape(void **state) {
     gl_update updates[] = {
         {.prompt = prompt, .prompt_count = 1},
         {.prompt = prompt + 1, .prompt_count = 1, .generated = generated, .text = {" the", 4}},
-        {.generated = generated + 1, {" sea", 4}, GL_FINISH_LENGTH, NULL, 3, 2, 0},
+        {.generated = generated + 1, {" sea", 4}, .finish = GL_FINISH_LENGTH, NULL, 3, 2, 0},
     };
     expect_result(&request, updates, GL_COUNT(updates),
                   "{\"id\": \"a\", \"text\": \" the sea\", \"token_ids\": [17, 80], "
@@ -249,7 +249,7 @@ static void awkward_text_and_numbers_stay_json(void **state) {
     gl_scored_token token = {1, -0.0F, 2, (int32_t[]){1, 4}, (float[]){-2, -INFINITY}};
     static const char text[] = "a\0\x1B\\\n\xC3\xA9\xE2\x80\xA8";
     gl_update update = {
-        .generated = &token, {text, sizeof text - 1}, GL_FINISH_STOP, NULL, 1, 1, 0};
+        .generated = &token, {text, sizeof text - 1}, .finish = GL_FINISH_STOP, NULL, 1, 1, 0};
     expect_result(&request, &update, 1,
                   "{\"id\": \"a\", \"text\": \"a\\u0000\\u001b\\\\\\n\xC3\xA9\\u2028\", "
                   "\"token_ids\": [1], \"finish_reason\": \"stop\", \"logprobs\": [-0.0], "
